@@ -1,0 +1,18 @@
+# @package _global_
+# What the algorithms that train on rollouts share.
+defaults:
+  - _loss
+  - _self_
+algo:
+  num_generations: 8  # samples for each prompt
+  num_iterations: 1  # passes over each generation
+  steps_per_generation: 1  # steps whose prompts are generated together
+  mask_truncated_completions: false  # do not train on samples that were cut off
+  # The reward falls by up to 1 over the last tokens before generation.max_new_tokens: this many, or a share if below 1.
+  soft_punish_cache: 0
+  dynamic_sampling_rounds: 0  # times to replace groups of equal rewards with fresh prompts
+  # Weigh tokens by the trainer's probability over the generator's.
+  vllm_importance_sampling_correction: true
+  vllm_importance_sampling_mode: token_truncate  # or token_mask, sequence_truncate, sequence_mask
+  vllm_importance_sampling_clip_min: null
+  vllm_importance_sampling_clip_max: 3.0

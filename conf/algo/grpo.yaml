@@ -1,0 +1,14 @@
+# @package _global_
+# Group relative policy optimization.
+defaults:
+  - _online
+  - _self_
+algo:
+  name: grpo
+  beta: 0.0  # weight of the KL to the reference; at 0 no reference is loaded
+  use_bias_correction_kl: false  # multiply the KL by the importance ratio
+  epsilon: 0.2  # the ratio is clipped below 1 - epsilon
+  epsilon_high: null  # and above 1 + epsilon_high; null is epsilon
+  scale_rewards: group  # divide advantages by the deviation of the group, of the batch, or by none
+optim:
+  lr: ${demo:2.0e-5,1.0e-6}

@@ -1,0 +1,12 @@
+# @package _global_
+# Kahneman-Tversky optimization, on completions labelled good or bad, against a reference.
+defaults:
+  - _loss
+  - _self_
+algo:
+  name: kto
+  beta: 0.1
+  desirable_weight: 1.0
+  undesirable_weight: 1.0
+optim:
+  lr: 1.0e-6

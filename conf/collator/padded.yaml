@@ -1,0 +1,2 @@
+# Whole sequences as the rows of a [batch, length] tensor.
+name: padded

@@ -1,0 +1,37 @@
+# python -m framework algo=grpo sp=zigzag
+#
+# ${demo:a,b} in these files is `a` when data.path is not set, on the generated task, and `b` on your own data.
+defaults:
+  - _self_
+  - task: train
+  - model: default
+  - peft: none
+  - data: default
+  - sampler: shuffled
+  - collator: tree
+  - reference: auto
+  - generation: local
+  - reward: default
+  - sp: none
+  - zero: stage1
+  - optim: adamw
+  - schedule: cosine
+  - train: default
+  - eval: default
+  - run: default
+  - algo: dpo  # after optim, because an algorithm sets its learning rate
+  - launcher: torchrun
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+# A run writes to run.dir and nowhere else.
+hydra:
+  output_subdir: null
+  run:
+    dir: .
+  sweep:
+    dir: multirun/${now:%Y-%m-%d_%H-%M-%S}
+    subdir: .
+  job:
+    name: framework
+    chdir: false

@@ -1,0 +1,7 @@
+path: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub id or a folder; an adapter's folder continues that adapter
+family: null  # a model plugin, by name or as file.py:name; null chooses by the config's model_type
+dtype: auto  # float32 or bfloat16; auto is bfloat16 on GPUs that have it
+gradient_checkpointing: ${demo:false,true}
+disable_dropout: true  # with dropout on, the update depends on the layout
+head_chunk_tokens: 1024  # logits exist for this many targets at a time
+config_overrides: {}  # changes to the model's config, such as rope_parameters

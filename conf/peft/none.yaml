@@ -1,0 +1,2 @@
+# Train all weights.
+name: none

@@ -1,0 +1,2 @@
+# The order of the file.
+name: sequential

@@ -1,0 +1,2 @@
+# A new order in each epoch, from train.seed.
+name: shuffled

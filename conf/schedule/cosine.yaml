@@ -1,0 +1,4 @@
+# A cosine decay after the warm-up.
+name: cosine
+warmup: 0  # steps, or a share of all steps if below 1
+min_lr_ratio: 0.0  # where the decay ends, as a share of optim.lr

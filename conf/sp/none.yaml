@@ -1,0 +1,5 @@
+# Data parallelism only.
+defaults:
+  - _keys
+  - _self_
+name: none

@@ -1,0 +1,2 @@
+# Evaluate model.path on the evaluation sets, without training.
+name: eval

@@ -1,0 +1,2 @@
+# Train, and write the model to <run.dir>/final.
+name: train

@@ -1,0 +1,1 @@
+"""Longrein: post-training of language models on long sequences."""

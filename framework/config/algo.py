@@ -1,0 +1,35 @@
+"""The `algo` and `reference` groups."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from framework.bounds import Count, NonNegative, Positive, PositiveInt
+from framework.config.section import Choice
+
+
+@dataclass(frozen=True, kw_only=True)
+class AlgoConfig(Choice):
+    """The fields steer the loop. Every other key, such as `beta`, is an argument of the loss."""
+
+    name: str = "dpo"
+    loss: str | None = None
+    params: dict[str, Any] = field(default_factory=dict)
+
+    num_generations: PositiveInt = 8
+    num_iterations: PositiveInt = 1
+    steps_per_generation: PositiveInt = 1
+    mask_truncated_completions: bool = False
+    soft_punish_cache: NonNegative = 0
+    dynamic_sampling_rounds: Count = 0
+    vllm_importance_sampling_correction: bool = True
+    vllm_importance_sampling_mode: Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"] = (
+        "token_truncate"
+    )
+    vllm_importance_sampling_clip_min: NonNegative | None = None
+    vllm_importance_sampling_clip_max: Positive | None = 3.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReferenceConfig:
+    name: Literal["auto", "cached", "live"] = "auto"
+    path: str | None = None

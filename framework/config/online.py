@@ -1,0 +1,28 @@
+"""The `generation` and `reward` groups."""
+
+from dataclasses import dataclass, field
+
+from framework.bounds import Positive, PositiveInt, Share
+from framework.config.section import Choice
+from framework.errors import UserError
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationConfig(Choice):
+    name: str = "local"
+    max_new_tokens: PositiveInt = 512
+    temperature: Positive = 1.0
+    top_p: Share = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class RewardConfig:
+    functions: list[str] = field(default_factory=list)
+    weights: list[float] | None = None
+
+    def __post_init__(self) -> None:
+        if self.weights is not None and len(self.weights) != len(self.functions):
+            raise UserError(
+                f"reward.weights has {len(self.weights)} values for {len(self.functions)} reward.functions; "
+                "give one weight for each function"
+            )

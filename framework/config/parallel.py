@@ -1,0 +1,58 @@
+"""The `sp` and `zero` groups."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from framework.bounds import PositiveInt
+from framework.errors import UserError
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpConfig:
+    name: Literal["none", "ring", "zigzag", "stripe", "llama3", "ulysses", "hybrid"] = "none"
+    degree: PositiveInt | None = None
+    backend: Literal["native", "ring_flash_attn"] = "native"
+    heads_k_stride: PositiveInt = 1
+    ulysses_degree: PositiveInt | None = None
+
+    def __post_init__(self) -> None:
+        if self.name == "none" and self.degree not in (None, 1):
+            raise UserError(f"sp.degree={self.degree} needs a variant, but sp=none; add sp=zigzag")
+        if self.ulysses_degree is not None and self.name != "hybrid":
+            raise UserError(f"sp.ulysses_degree applies to sp=hybrid, not sp={self.name}; remove it")
+
+    def degrees(self, ranks: int) -> tuple[int, int]:
+        """The size of an SP group among `ranks` ranks, and how many of its ranks exchange heads."""
+        degree = 1 if self.name == "none" else self.degree or ranks
+        if ranks % degree:
+            raise UserError(f"sp.degree={degree} does not divide {_ranks(ranks)}; use {_divisors(ranks)}")
+        if self.name != "hybrid":
+            return degree, degree if self.name == "ulysses" else 1
+        ulysses = self.ulysses_degree or (2 if degree % 2 == 0 else 1)
+        if degree % ulysses:
+            raise UserError(f"sp.ulysses_degree={ulysses} does not divide sp.degree={degree}; use {_divisors(degree)}")
+        return degree, ulysses
+
+
+@dataclass(frozen=True, kw_only=True)
+class ZeroConfig:
+    stage: Literal[0, 1, 2, 3] = 1
+    offload_optimizer: bool = False
+    offload_params: bool = False
+    bucket_size: PositiveInt = 50_000_000
+    persistence_threshold: int = 100_000
+
+    def __post_init__(self) -> None:
+        if self.offload_optimizer and self.stage == 0:
+            raise UserError("zero.offload_optimizer needs a sharded optimizer; use zero=stage1 or above")
+        if self.offload_params and self.stage != 3:
+            raise UserError(f"zero.offload_params needs zero=stage3, not stage{self.stage}")
+
+
+def _ranks(count: int) -> str:
+    return "1 rank" if count == 1 else f"{count} ranks"
+
+
+def _divisors(number: int) -> str:
+    *others, last = (str(d) for d in range(1, number + 1) if number % d == 0)
+    return f"{', '.join(others)} or {last}" if others else last

@@ -1,0 +1,92 @@
+"""What all config sections share: checking plain values against types, with errors that name the key."""
+
+import dataclasses
+import difflib
+import inspect
+import typing
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from framework.errors import UserError
+
+_RULES = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, arbitrary_types_allowed=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choice:
+    """A section that names a plugin. Keys that are not fields are the plugin's own, and gather in `options`."""
+
+    name: str
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+def checked(value: Any, annotation: Any, key: str) -> Any:
+    """`value` as the annotated type."""
+    try:
+        # A dataclass cannot be given rules directly; it takes them from the type that holds it.
+        return TypeAdapter(tuple[annotation], config=_RULES).validate_python((value,))[0]
+    except ValidationError as error:
+        problem = error.errors()[0]
+        where = _key_path(key, value, problem["loc"][1:])
+        if problem["type"] in ("unexpected_keyword_argument", "extra_forbidden"):
+            raise unknown_key(where, _field_names(annotation) if where.rpartition(".")[0] == key else ()) from None
+        if problem["type"] == "missing":
+            raise UserError(f"{key}.{problem['loc'][-1]} is missing; set it") from None
+        reason = problem["msg"].replace("Input should", "it should").removeprefix("Value error, ")
+        raise UserError(f"{where}={problem['input']!r} is not allowed: {reason}") from None
+
+
+def parse_section(section: Any, values: Any, key: str) -> Any:
+    """The dataclass `section` from plain values."""
+    if issubclass(section, Choice) and isinstance(values, Mapping):
+        own = set(_field_names(section)) - {"options"}
+        options = {name: value for name, value in values.items() if name not in own}
+        values = {name: value for name, value in values.items() if name in own} | {"options": options}
+    return checked(values, section, key)
+
+
+def unknown_key(key: str, known: Iterable[str]) -> UserError:
+    prefix, dot, name = key.rpartition(".")
+    known = sorted(known)
+    if close := difflib.get_close_matches(name, known, n=1):
+        return UserError(f"{key} is not a known key; did you mean {prefix}{dot}{close[0]}?")
+    return UserError(f"{key} is not a known key; " + (f"use one of {', '.join(known)}" if known else "remove it"))
+
+
+def option_parameters(plugin: Callable[..., Any], skip: int) -> dict[str, inspect.Parameter]:
+    """A plugin's options: its named parameters after the `skip` that the framework passes."""
+    parameters = list(inspect.signature(plugin, eval_str=True).parameters.values())[skip:]
+    return {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+
+
+def bind_options(plugin: Callable[..., Any], options: Mapping[str, Any], key: str, skip: int = 0) -> dict[str, Any]:
+    """The keyword arguments for `plugin`: `options` checked against its annotations, and its defaults."""
+    parameters = option_parameters(plugin, skip)
+    for name in options:
+        if name not in parameters:
+            raise unknown_key(f"{key}.{name}", parameters)
+    bound = {}
+    for name, parameter in parameters.items():
+        if name in options:
+            annotation = Any if parameter.annotation is parameter.empty else parameter.annotation
+            bound[name] = checked(options[name], annotation, f"{key}.{name}")
+        elif parameter.default is parameter.empty:
+            raise UserError(f"{key}.{name} is missing and has no default; set it")
+        else:
+            bound[name] = parameter.default
+    return bound
+
+
+def _field_names(annotation: Any) -> list[str]:
+    return list(typing.get_type_hints(annotation)) if dataclasses.is_dataclass(annotation) else []
+
+
+def _key_path(key: str, value: Any, location: tuple[int | str, ...]) -> str:
+    """Pydantic's location, less the names of union members that it puts between the keys."""
+    for part in location:
+        if (isinstance(value, Mapping) and part in value) or (isinstance(value, list) and isinstance(part, int)):
+            key, value = f"{key}.{part}", value[part]  # type: ignore[index]
+    return key

@@ -1,0 +1,49 @@
+"""The `train`, `optim`, `schedule` and `eval` groups."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from framework.bounds import BelowOne, Count, NonNegative, Positive, PositiveInt, Share
+from framework.errors import UserError
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig:
+    steps: PositiveInt | None = None
+    epochs: Positive = 1
+    seed: Count = 0
+    batch_size: PositiveInt = 8
+    micro_tokens: PositiveInt | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimConfig:
+    name: Literal["adamw", "sgd"] = "adamw"
+    lr: NonNegative = 1e-6
+    weight_decay: NonNegative = 0.0
+    max_grad_norm: NonNegative = 1.0
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
+    eps: Positive = 1e-8
+    momentum: BelowOne = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScheduleConfig:
+    name: Literal["cosine", "linear", "constant"] = "cosine"
+    warmup: NonNegative = 0
+    min_lr_ratio: BelowOne = 0.0
+
+    def __post_init__(self) -> None:
+        if self.warmup > 1 and self.warmup != int(self.warmup):
+            raise UserError(f"schedule.warmup={self.warmup} is neither a share below 1 nor a whole number of steps")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalConfig:
+    every: PositiveInt | None = None
+    at_start: bool = True
+    batch_size: PositiveInt | None = None
+    num_generations: PositiveInt | None = None
+    max_new_tokens: PositiveInt | None = None
+    temperature: NonNegative | None = None
+    top_p: Share | None = None

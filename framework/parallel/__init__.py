@@ -1,0 +1,1 @@
+"""Sequence parallelism: layouts, plans, exchanges and kernels."""

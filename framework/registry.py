@@ -1,0 +1,62 @@
+"""Finds plugins by entry point or as `file.py:name`. A plugin is imported only when a run chooses it."""
+
+import hashlib
+import importlib.util
+import sys
+from importlib.metadata import entry_points
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from framework.errors import UserError, first_line
+
+
+def installed(kind: str) -> list[str]:
+    """The names registered under the entry-point group `framework.<kind>`."""
+    return sorted(entry_points(group=f"framework.{kind}").names)
+
+
+def load(kind: str, name: str, key: str) -> Any:
+    """The plugin that the config key `key` names."""
+    if ":" in name:
+        path, _, attribute = name.rpartition(":")
+        module = _import_file(Path(path).expanduser().resolve(), f"{key}={name}")
+        if not hasattr(module, attribute):
+            raise UserError(f"{key}={name}: {path} defines no `{attribute}`; check the name after the colon")
+        return getattr(module, attribute)
+
+    found = {entry.value: entry for entry in entry_points(group=f"framework.{kind}", name=name)}
+    if not found:
+        raise UserError(
+            f"{key}={name} is not installed; use one of {', '.join(installed(kind))}, or give your own as file.py:name"
+        )
+    if len(found) > 1:
+        raise UserError(f"{key}={name} is registered twice, as {' and '.join(sorted(found))}; uninstall one of them")
+    (entry,) = found.values()
+    try:
+        return entry.load()
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(
+            f"{key}={name}: the plugin {entry.value} cannot be imported ({first_line(error)}); repair or reinstall it"
+        ) from error
+
+
+def _import_file(path: Path, setting: str) -> ModuleType:
+    name = f"_framework_file_{hashlib.sha256(str(path).encode()).hexdigest()[:16]}"
+    if name in sys.modules:
+        return sys.modules[name]
+    spec = importlib.util.spec_from_file_location(name, path) if path.is_file() else None
+    if spec is None or spec.loader is None:
+        raise UserError(f"{setting}: {path} is not a Python file; give the plugin as path/to/file.py:name")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    # The file may import its neighbours, as a script may. Last on the path, they cannot shadow a library.
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        del sys.modules[name]
+        raise UserError(f"{setting}: {path} cannot be imported ({first_line(error)}); repair that file") from error
+    return module
