@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from framework.config.data import DataConfig
+from framework.errors import UserError, first_line
 
 
 @dataclass(frozen=True)
@@ -14,4 +15,15 @@ class Vocabulary:
 
 
 def load_vocabulary(model_path: str, data: DataConfig) -> Vocabulary:
-    raise NotImplementedError
+    from transformers import AutoTokenizer, GenerationConfig
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(model_path)
+    except (OSError, ValueError) as error:
+        raise UserError(f"model.path={model_path} cannot be loaded: {first_line(error)}") from error
+    try:
+        declared = GenerationConfig.from_pretrained(model_path).eos_token_id
+    except OSError:
+        declared = None
+    stops = [tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
+    return Vocabulary(tokenizer, tuple(dict.fromkeys(stop for stop in stops if stop is not None)))
