@@ -1,4 +1,26 @@
-path: null  # a file, folder, glob or hub id; null is a small generated task
-eval_path: null
+# A file, folder, glob or hub id; null is a small generated task. Several sources go in a list, where each may have
+# settings of its own: [a.jsonl, {path: openai/gsm8k, subset: main}].
+path: null
+subset: null  # of a hub data set, or a folder inside a local one
+split: null  # null is train
+revision: null  # of a hub data set
+columns: {}  # our name: yours, as in {prompt: query, completion: reply}
+encoding: null  # of text files; null recognises UTF-8, UTF-16, UTF-32 and Windows-1252
+
+eval_path: null  # one source, or {name: source, ...}
+eval_split: null  # null is validation, else test; without eval_path, it is that split of data.path
+eval_share: 0.0  # share of the training rows to hold out; rows with the same prompt stay together
+
+chat: auto  # put plain rows into the chat template: true, false, or auto (Alpaca and question/answer rows only)
+system_prompt: null  # for rows that have none; it turns chat on
+chat_template: null  # a Jinja file, Jinja text, or a model to take it from; null is the model's own
+chat_template_kwargs: {}  # as in {enable_thinking: false}
+date: "2026-01-01"  # what a template that reads the clock is told, so that tokens do not change overnight
+special_tokens: []  # to add to the vocabulary
+eos_token: null  # added to the vocabulary if it is new
+
 max_length: null  # prompt plus one continuation; null is the model's context
-columns: {}
+overlong: drop  # drop, truncate or error
+skip_bad_rows: false  # count them and go on, instead of stopping at the first
+max_dropped: 0.1  # stop if a source loses a larger share of its rows
+workers: null  # processes that tokenize a large source; null is one for each core, up to 32

@@ -1,13 +1,67 @@
 """The `data` group."""
 
+import datetime
 from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
 
-from framework.bounds import PositiveInt
+from annotated_types import Ge, Le
+
+from framework.bounds import BelowOne, PositiveInt
+from framework.errors import UserError
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceConfig:
+    """One of several sources, where it needs settings of its own. What it leaves out comes from `data`."""
+
+    path: str
+    subset: str | None = None
+    split: str | None = None
+    revision: str | None = None
+    columns: dict[str, str] | None = None
+    encoding: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataConfig:
-    path: str | None = None
-    eval_path: str | dict[str, str] | None = None
-    max_length: PositiveInt | None = None
+    path: str | list[str | SourceConfig] | None = None
+    subset: str | None = None
+    split: str | None = None
+    revision: str | None = None
     columns: dict[str, str] = field(default_factory=dict)
+    encoding: str | None = None
+
+    eval_path: str | dict[str, str | SourceConfig] | None = None
+    eval_split: str | None = None
+    eval_share: BelowOne = 0.0
+
+    chat: Literal["auto"] | bool = "auto"
+    system_prompt: str | None = None
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    date: str = "2026-01-01"
+    special_tokens: list[str] = field(default_factory=list)
+    eos_token: str | None = None
+
+    max_length: PositiveInt | None = None
+    overlong: Literal["drop", "truncate", "error"] = "drop"
+    skip_bad_rows: bool = False
+    max_dropped: Annotated[float, Ge(0), Le(1)] = 0.1
+    workers: PositiveInt | None = None
+
+    def __post_init__(self) -> None:
+        if self.path in ("", []):
+            raise UserError("data.path is empty; give a file, folder, glob or hub id")
+        if self.system_prompt is not None and self.chat is False:
+            raise UserError("data.system_prompt needs the chat template, but data.chat=false; remove one of them")
+        if "" in (self.eos_token, *self.special_tokens):
+            raise UserError("data.special_tokens and data.eos_token cannot hold an empty token; remove it")
+        try:
+            datetime.date.fromisoformat(self.date)
+        except ValueError:
+            raise UserError(f"data.date={self.date!r} is not a date; write it as 2026-01-31") from None
+
+    @property
+    def evaluates(self) -> bool:
+        """Whether there is any evaluation set."""
+        return bool(self.eval_path or self.eval_split or self.eval_share)

@@ -1,17 +1,26 @@
 """Prepared data: examples by index."""
 
 import hashlib
-import json
-from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Protocol
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from framework.config.data import DataConfig
-from framework.data.example import Continuation, Example, RowKind
+from framework.config.data import DataConfig, SourceConfig
+from framework.data.encoder import Recipe
+from framework.data.example import Example, RowKind
+from framework.data.preparation import Preparation
+from framework.data.report import Report, printable
+from framework.data.sources import DemoSource, Source, find_source
+from framework.data.store import Store
 from framework.data.tokenizer import Vocabulary
+from framework.errors import UserError
+
+HELD_OUT = "held_out"
 
 
 @dataclass(frozen=True)
@@ -24,22 +33,57 @@ class Demand:
     numeric_columns: tuple[str, ...] = ()  # columns that the loss reads: a finite number in every row
 
 
-class Dataset(Protocol):
-    def __len__(self) -> int: ...
+class Dataset:
+    """The examples of one source or more, in the order of their files."""
 
-    def __getitem__(self, index: int) -> Example: ...
+    def __init__(self, stores: Sequence[Store], chosen: NDArray[np.int64] | None = None) -> None:
+        self._stores, self._chosen = tuple(stores), chosen  # `chosen` counts through all the stores, ascending
+        self._starts = np.cumsum([0, *map(len, stores)])
 
-    @property
+    def __len__(self) -> int:
+        return int(self._starts[-1]) if self._chosen is None else len(self._chosen)
+
+    def __getitem__(self, index: int) -> Example:
+        position = range(len(self))[index]
+        if self._chosen is not None:
+            position = int(self._chosen[position])
+        source = int(np.searchsorted(self._starts, position, "right")) - 1
+        return self._stores[source][position - int(self._starts[source])]
+
+    def __iter__(self) -> Iterator[Example]:
+        return map(self.__getitem__, range(len(self)))
+
+    @cached_property
     def longest(self) -> int:
         """The most tokens in one example: its prompt once, and all of its continuations."""
+        return int(self.measure("tokens").max())
 
-    @property
+    @cached_property
     def longest_sequence(self) -> int:
         """The most tokens in a prompt and one of its continuations."""
+        return int(self.measure("longest").max())
 
-    @property
+    @cached_property
     def fingerprint(self) -> str:
         """Changes whenever the examples do."""
+        digest = hashlib.sha256("".join(store.fingerprint for store in self._stores).encode())
+        digest.update(b"" if self._chosen is None else self._chosen.tobytes())
+        return digest.hexdigest()
+
+    @property
+    def source_sizes(self) -> tuple[int, ...]:
+        """How many examples each source gives. `Example.row` starts again in each."""
+        starts = self._starts if self._chosen is None else np.searchsorted(self._chosen, self._starts)
+        return tuple(np.diff(starts).tolist())
+
+    @property
+    def reports(self) -> tuple[Report, ...]:
+        return tuple(store.report for store in self._stores)
+
+    def measure(self, name: str) -> NDArray[Any]:
+        """One field of `store.INDEX` for every example, without reading the examples."""
+        values = np.concatenate([store.index[name] for store in self._stores])
+        return values if self._chosen is None else values[self._chosen]
 
 
 @dataclass(frozen=True)
@@ -49,58 +93,97 @@ class Splits:
 
 
 def prepare_data(data: DataConfig, vocabulary: Vocabulary, demand: Demand, quiet: bool = False) -> Splits:
-    def load(path: str | None) -> Dataset:
-        if path is None:
-            from framework.data.demo import demo_rows
+    """Safe to call from many processes at once: one of them tokenizes, and all map the same files."""
+    recipe = _recipe(data, demand)
+    sources = _sources(data, demand.kind, quiet)  # all are found before any takes an hour to tokenize
+    preparation = Preparation(vocabulary, data.workers, quiet)
+    stores: dict[str | None, list[Store]] = {}
+    for name, source, columns in sources:
+        store = preparation.store(source, replace(recipe, columns=columns))
+        store.report.check(data.max_dropped)
+        stores.setdefault(name, []).append(store)
+        if not quiet:
+            print(printable("\n".join(store.report.lines())), file=sys.stderr)
 
-            rows = demo_rows(demand.kind)
-        else:
-            rows = [json.loads(line) for line in Path(path).read_text().splitlines() if line.strip()]
-        return _InMemory([_example(index, row, vocabulary.tokenizer, demand) for index, row in enumerate(rows)])
-
-    sets = {"": data.eval_path} if isinstance(data.eval_path, str) else data.eval_path or {}
-    return Splits(load(data.path), {name: load(path) for name, path in sets.items()})
-
-
-class _InMemory(list[Example]):
-    @property
-    def longest(self) -> int:
-        return max(len(e.prompt) + sum(len(c.ids) for c in e.continuations) for e in self)
-
-    @property
-    def longest_sequence(self) -> int:
-        return max(len(e.prompt) + max((len(c.ids) for c in e.continuations), default=0) for e in self)
-
-    @property
-    def fingerprint(self) -> str:
-        ids = [[e.prompt.tolist(), *(c.ids.tolist() for c in e.continuations)] for e in self]
-        return hashlib.sha256(json.dumps(ids).encode()).hexdigest()
+    training = stores.pop(None)
+    train, evaluation = Dataset(training), {str(name): Dataset(found) for name, found in stores.items()}
+    if data.eval_share:
+        held = _held_out(train.measure("prompt_key"), data.eval_share)
+        train = Dataset(training, np.flatnonzero(~held))
+        evaluation[HELD_OUT if evaluation else ""] = Dataset(training, np.flatnonzero(held))
+    splits = Splits(train, evaluation)
+    if not quiet:
+        for line in _warnings(splits, demand):
+            print(printable(line), file=sys.stderr)
+    return splits
 
 
-def _example(index: int, row: dict[str, Any], tokenizer: Any, demand: Demand) -> Example:
-    prompt = row.get("prompt", row.get("question"))
-    if "messages" in row:
-        prompt, row = row["messages"][:-1], row | {"completion": row["messages"][-1:]}
-    if "prompt_ids" in row:
-        prompt_ids = row["prompt_ids"]
-    elif isinstance(prompt, list):
-        prompt_ids = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_dict=False)
-    else:
-        prompt_ids = tokenizer(prompt)["input_ids"]
+def _recipe(data: DataConfig, demand: Demand) -> Recipe:
+    max_length = data.max_length or demand.context
+    reserve = demand.reserve if demand.kind == "prompts" else 0
+    if max_length is not None and max_length <= reserve:
+        limit = f"data.max_length={max_length}" if data.max_length else f"the model's context of {max_length} tokens"
+        raise UserError(f"generation.max_new_tokens={reserve} leaves no room for a prompt in {limit}; lower it")
+    return Recipe(
+        kind=demand.kind,
+        numeric_columns=demand.numeric_columns,
+        max_length=max_length,
+        reserve=reserve,
+        overlong=data.overlong,
+        skip_bad_rows=data.skip_bad_rows,
+        columns={},
+        chat=data.chat,
+        system_prompt=data.system_prompt,
+        template_kwargs=data.chat_template_kwargs,
+        date=data.date,
+    )
 
-    def continuation(name: str, label: bool | None) -> Continuation:
-        if f"{name}_ids" in row:
-            ids = row[f"{name}_ids"]
-        else:
-            text = row[name][0]["content"] if isinstance(row[name], list) else row[name]
-            ids = [*tokenizer(text, add_special_tokens=False)["input_ids"], tokenizer.eos_token_id]
-        return Continuation(np.array(ids, np.int32), np.ones(len(ids), bool), label if labelled else None)
 
-    labelled = demand.kind == "labelled"
-    if demand.kind == "prompts":
-        return Example(index, np.array(prompt_ids, np.int32), (), row | {"prompt": prompt})
-    sides = [("completion", row.get("label"))]
-    if "chosen" in row or "chosen_ids" in row:
-        sides = [("chosen", True), ("rejected", False)][: 1 if demand.kind == "completions" else 2]
-    columns = {name: float(row[name]) for name in demand.numeric_columns}
-    return Example(index, np.array(prompt_ids, np.int32), tuple(continuation(*side) for side in sides), columns)
+def _sources(data: DataConfig, kind: RowKind, quiet: bool) -> list[tuple[str | None, Source, Mapping[str, str]]]:
+    """Each source, with the evaluation set that it belongs to (None for training) and its column names."""
+    paths = [data.path] if isinstance(data.path, str) else data.path or []
+    wanted: list[tuple[str | None, str | SourceConfig]] = [(None, path) for path in paths]
+    if data.eval_path:
+        wanted += [("", data.eval_path)] if isinstance(data.eval_path, str) else data.eval_path.items()
+    elif data.eval_split:
+        if not paths:
+            raise UserError("data.eval_split needs data.path or data.eval_path; set one")
+        wanted += [("", path if isinstance(path, str) else replace(path, split=None)) for path in paths]
+    if data.eval_share and any(name == HELD_OUT for name, _ in wanted):
+        raise UserError(f"data.eval_path.{HELD_OUT} has the name of the set that data.eval_share makes; rename it")
+
+    sources: list[tuple[str | None, Source, Mapping[str, str]]] = [] if paths else [(None, DemoSource(kind), {})]
+    for name, path in wanted:
+        given = SourceConfig(path=path) if isinstance(path, str) else path
+        # A subset and a revision belong to one data set, so another that is evaluated on does not inherit them.
+        same = name is None or not data.eval_path or given.path in paths
+        given = replace(
+            given,
+            subset=given.subset or (data.subset if same else None),
+            revision=given.revision or (data.revision if same else None),
+            split=given.split or (data.split if name is None else data.eval_split),
+            encoding=given.encoding or data.encoding,
+        )
+        key = "data.path" if name is None or not data.eval_path else f"data.eval_path.{name}".rstrip(".")
+        source = find_source(given, key, name is not None, quiet)
+        sources.append((name, source, data.columns if given.columns is None else given.columns))
+    return sources
+
+
+def _held_out(keys: NDArray[np.uint64], share: float) -> NDArray[np.bool_]:
+    """The rows of the prompts with the lowest hashes, as near to `share` of all rows as whole prompts come."""
+    prompts, counts = np.unique(keys, return_counts=True)
+    if len(prompts) < 2:
+        raise UserError("data.eval_share needs two different prompts or more, and the data has one; remove it")
+    last = np.abs(np.cumsum(counts)[:-1] - share * len(keys)).argmin()
+    return np.asarray(keys <= prompts[last])
+
+
+def _warnings(splits: Splits, demand: Demand) -> Iterator[str]:
+    needed = splits.train.longest_sequence + demand.reserve
+    if demand.context is not None and needed > demand.context:
+        yield f"Sequences reach {needed:,} tokens, beyond the model's context of {demand.context:,}"
+    for name, dataset in splits.eval.items():
+        seen = np.isin(dataset.measure("prompt_key"), splits.train.measure("prompt_key")).sum()
+        overlap = f"; {seen:,} of them have a prompt that is also trained on" if seen else ""
+        yield f"Evaluation set{f' {name}' if name else ''}: {len(dataset):,} rows{overlap}"

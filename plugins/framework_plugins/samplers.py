@@ -3,7 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from framework.bounds import NonNegative
 from framework.data.dataset import Dataset
+from framework.errors import UserError
 
 
 def sequential(dataset: Dataset, seed: int, epoch: int) -> NDArray[np.int64]:
@@ -12,3 +14,31 @@ def sequential(dataset: Dataset, seed: int, epoch: int) -> NDArray[np.int64]:
 
 def shuffled(dataset: Dataset, seed: int, epoch: int) -> NDArray[np.int64]:
     return np.random.default_rng([seed, epoch]).permutation(len(dataset))
+
+
+def weighted(dataset: Dataset, seed: int, epoch: int, weights: list[NonNegative] | None = None) -> NDArray[np.int64]:
+    """Each source fills its weight's share of an epoch, and repeats no row before it has given them all."""
+    sizes = dataset.source_sizes
+    parts = np.array([1.0] * len(sizes) if weights is None else weights, float)
+    if len(parts) != len(sizes):
+        raise UserError(f"sampler.weights has {len(parts)} values for {len(sizes)} sources in data.path; give one each")
+    if not parts.any():
+        raise UserError("sampler.weights are all 0; give some source a weight")
+    counts = np.diff(np.round(np.cumsum([0, *parts]) / parts.sum() * len(dataset))).astype(int)
+
+    drawn, first = [], 0
+    for source, (size, count) in enumerate(zip(sizes, counts, strict=True)):
+        if parts[source] and not (size and count):
+            raise UserError(
+                f"source {source + 1} of data.path would give no row to an epoch; raise its weight, or set it to 0"
+            )
+        if count:
+            # A source is one endless run of shuffled passes, of which each epoch takes the next stretch.
+            passes, positions = np.divmod(np.arange(epoch * count, (epoch + 1) * count), size)
+            numbers = range(passes[0], passes[-1] + 1)
+            orders = np.stack(
+                [np.random.default_rng([seed, number, source + 1]).permutation(size) for number in numbers]
+            )
+            drawn.append(first + orders[passes - passes[0], positions])
+        first += size
+    return np.random.default_rng([seed, epoch]).permutation(np.concatenate(drawn))

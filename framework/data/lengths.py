@@ -1,0 +1,32 @@
+"""Examples that are longer than the limit."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from framework.data.example import Continuation, Example
+
+
+def sequence_length(example: Example) -> int:
+    return len(example.prompt) + max((len(continuation.ids) for continuation in example.continuations), default=0)
+
+
+def trimmed(continuation: Continuation, limit: int | None = None) -> Continuation:
+    """Up to its last trained token within `limit`. It is empty if there is none."""
+    trained = np.flatnonzero(continuation.trained[:limit])
+    end = trained[-1] + 1 if len(trained) else 0
+    return replace(continuation, ids=continuation.ids[:end], trained=continuation.trained[:end])
+
+
+def truncated(example: Example, limit: int) -> Example:
+    """Cuts whichever of prompt and continuations takes more than its half of `limit`.
+
+    A prompt loses its middle, since its start holds the BOS and instructions, and its end the question and the
+    assistant's header. A continuation loses its end, and gets no terminator: it did not stop there.
+    """
+    prompt = example.prompt
+    keep = min(len(prompt), max(limit - (sequence_length(example) - len(prompt)), (limit + 1) // 2))
+    head = keep // 2
+    prompt = np.concatenate([prompt[:head], prompt[len(prompt) - (keep - head) :]])
+    continuations = tuple(trimmed(continuation, limit - keep) for continuation in example.continuations)
+    return replace(example, prompt=prompt, continuations=continuations)

@@ -1,0 +1,56 @@
+"""A row as a reader finds it, and the two ways in which a row fails to become an example."""
+
+import json
+import reprlib
+from typing import Any, Literal, NamedTuple
+
+MAX_ROW_CHARACTERS = 32 * 2**20
+MAX_NESTING = 100
+TOO_LARGE = f"the row is larger than the limit of {MAX_ROW_CHARACTERS:,} characters"
+TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels"
+UNDECODABLE = (
+    "the row holds bytes that are not valid in the rest of the file's encoding; "
+    "save the file as UTF-8, or set data.encoding"
+)
+
+# JSON is exact. A table's cells are all text. Arrow gives every object all the keys of its column, padded with nulls.
+Origin = Literal["json", "table", "arrow"]
+
+
+class BadRow(Exception):
+    """A mistake in one row. The message gives cause and remedy; whoever catches it adds file and line."""
+
+
+class Dropped(Exception):
+    """A sound row that cannot be trained on. The message is the reason under which it is counted."""
+
+
+class Record(NamedTuple):
+    where: str  # file and line
+    origin: Origin
+    value: str | dict[str, Any] | BadRow  # JSON stays text until a worker parses it
+    size: int  # roughly, in characters
+    done: float  # the share of the file, or source, that has been read
+
+
+def parse_json(text: str) -> Any:
+    """Raises ValueError for what is not JSON."""
+    try:
+        value = json.loads(text, strict=False)
+    except RecursionError:
+        raise BadRow(TOO_DEEP) from None
+    if isinstance(value, dict | list) and text.count("[") + text.count("{") > MAX_NESTING:
+        level = [value]
+        for _ in range(MAX_NESTING):
+            inner = (item.values() if isinstance(item, dict) else item for item in level)
+            level = [item for items in inner for item in items if isinstance(item, dict | list)]
+        if level:
+            raise BadRow(TOO_DEEP)
+    return value
+
+
+def quoted(value: Any) -> str:
+    """A user's value for a message: short, on one line, and with no control character."""
+    shortener = reprlib.Repr()
+    shortener.maxstring, shortener.maxlevel = 60, 2
+    return shortener.repr(value)

@@ -1,0 +1,144 @@
+"""`task=inspect`: the tokens that a run would train on, shown before any weights load."""
+
+import json
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from framework.config import Config
+from framework.data.dataset import Dataset
+from framework.data.example import Continuation, Example
+from framework.data.report import printable
+from framework.errors import UserError
+from framework.job import load_job
+
+_SHOWN = 3  # examples
+_SPAN_CHARACTERS = 600
+_BAR_CELLS = 40
+
+Span = tuple[list[int], bool]  # a run of ids, and whether it is trained
+
+
+def run(config: Config) -> None:
+    # A run that would lose too many rows is the one that most needs looking at, so that check comes last.
+    job = load_job(replace(config, data=replace(config.data, max_dropped=1.0)))
+    dataset, tokenizer, kind = job.splits.train, job.vocabulary.tokenizer, job.objective.kind
+    file = config.run_dir / "examples.jsonl"
+    _write_examples(dataset, tokenizer, file)
+
+    console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+    if kind != "prompts":
+        console.print(Text.assemble("Trained tokens are ", _trained("like this"), "."))
+    for index in sorted({int(index) for index in np.linspace(0, len(dataset) - 1, _SHOWN)}):
+        for text in _shown(dataset[index], tokenizer, kind == "pairs"):
+            console.print(text)
+    console.print()
+    console.print(_histogram(dataset))
+    console.print()
+    for report in dataset.reports:
+        console.print(printable("\n".join(report.lines())))
+    stops = ", ".join(tokenizer.convert_ids_to_tokens(list(job.vocabulary.stop_ids)))
+    console.print(printable(f"Stop tokens: {stops}"))
+    for line in _totals(dataset, config.algo.num_generations, config.generation.max_new_tokens):
+        console.print(line)
+    console.print(printable(f"Every kept row is in {file}"))
+    sys.stdout.flush()
+
+    for checked in (dataset, *job.splits.eval.values()):
+        for report in checked.reports:
+            report.check(config.data.max_dropped)
+
+
+def _sequences(example: Example) -> list[list[Span]]:
+    """The prompt with each continuation in turn, or alone."""
+    prompt: Span = (example.prompt.tolist(), False)
+    return [[prompt, *_spans(continuation)] for continuation in example.continuations] or [[prompt]]
+
+
+def _spans(continuation: Continuation) -> list[Span]:
+    edges = np.flatnonzero(np.diff(continuation.trained)) + 1
+    runs = zip(np.split(continuation.ids, edges), np.split(continuation.trained, edges), strict=True)
+    return [(ids.tolist(), bool(trained[0])) for ids, trained in runs]
+
+
+def _decoded(tokenizer: Any, ids: list[int]) -> str:
+    return str(tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
+
+
+def _write_examples(dataset: Dataset, tokenizer: Any, file: Path) -> None:
+    sizes = dataset.source_sizes
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with file.open("w", encoding="utf-8") as lines:
+            for example, source in zip(dataset, np.repeat(range(len(sizes)), sizes), strict=True):
+                sequences = [
+                    {
+                        "text": _decoded(tokenizer, [token for ids, _ in spans for token in ids]),
+                        "trained": [_decoded(tokenizer, ids) for ids, trained in spans if trained],
+                    }
+                    for spans in _sequences(example)
+                ]
+                origin = {"source": int(source)} if len(sizes) > 1 else {}
+                lines.write(json.dumps({"row": example.row, **origin, "sequences": sequences}) + "\n")
+    except OSError as error:
+        raise UserError(f"cannot write {file}: {error.strerror}; set run.dir to a folder that you can write") from error
+
+
+def _trained(text: str) -> Text:
+    """The brackets are for a pipe or a log, which has no colour."""
+    return Text.assemble(("⟦", "dim"), (text, "bold green"), ("⟧", "dim"))
+
+
+def _shown(example: Example, tokenizer: Any, paired: bool) -> Iterator[Text]:
+    def styled(ids: list[int], trained: bool) -> Text:
+        text, half = _decoded(tokenizer, ids), _SPAN_CHARACTERS // 2
+        if len(text) > _SPAN_CHARACTERS:
+            text = f"{text[:half]} [… {len(text) - 2 * half:,} characters …] {text[-half:]}"
+        return _trained(printable(text)) if trained else Text(printable(text))
+
+    yield Text(f"\n── Row {example.row}: prompt, {len(example.prompt):,} tokens", "cyan")
+    yield styled(example.prompt.tolist(), False)
+    for number, side in enumerate(example.continuations):
+        name = {True: "desirable", False: "undesirable", None: "completion"}[side.label]
+        name = ("chosen", "rejected")[number] if paired else name
+        yield Text(f"── {name}, {side.trained.sum():,} of {len(side.ids):,} tokens trained", "cyan")
+        yield Text.assemble(*(styled(*span) for span in _spans(side)))
+
+
+def _histogram(dataset: Dataset) -> Table:
+    """Of all rows before any was dropped or cut, since it is read to choose data.max_length."""
+    counts: Counter[int] = sum((report.lengths for report in dataset.reports), Counter())
+    table = Table("Tokens in a row's longest sequence", "Rows", "", box=None, pad_edge=False)
+    for column in table.columns[:2]:
+        column.justify = "right"
+    for power in range(min(counts).bit_length() - 1, max(counts).bit_length()):
+        count = counts[2**power]
+        bar = "█" * -(-_BAR_CELLS * count // max(counts.values()))
+        table.add_row(f"{2**power // 2 + 1:,} to {2**power:,}", f"{count:,}", bar)
+    return table
+
+
+def _totals(dataset: Dataset, generations: int, new_tokens: int) -> Iterator[str]:
+    prompts, sides, tokens, trained = (
+        dataset.measure(name).astype(np.int64) for name in ("prompt", "continuations", "tokens", "trained")
+    )
+    median = int(np.median(dataset.measure("longest")))
+    yield f"Kept sequences: median {median:,} tokens, longest {dataset.longest_sequence:,}"
+    if sides.any():
+        yield f"An epoch has {tokens.sum():,} tokens, of which {trained.sum():,} are trained"
+        saved = (prompts * (sides - 1)).sum()
+        yield f"Sharing prompts saves {saved / (saved + tokens.sum()):.1%} of the tokens"
+    else:
+        share = prompts.sum() * (generations - 1) / (generations * (prompts + new_tokens).sum())
+        yield (
+            f"Sharing prompts saves at least {share:.1%} of the tokens, "
+            f"with {generations} completions of up to {new_tokens:,} tokens each"
+        )

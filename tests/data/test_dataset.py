@@ -1,0 +1,221 @@
+"""Sources, evaluation sets and the cache."""
+
+import multiprocessing
+import os
+import pickle
+from pathlib import Path
+
+import pytest
+
+from framework.config.data import DataConfig, SourceConfig
+from framework.data import preparation, sources
+from framework.data.dataset import Demand, prepare_data
+from framework.data.workers import CHUNK_ROWS
+from framework.errors import UserError
+from tests.data.vocabularies import CHATML, Model, assistant, user, write_rows
+
+PUBLIC = Path(__file__).parents[3] / "shared" / "data"
+
+
+def rows_of(*prompts):
+    return [{"prompt": str(prompt), "completion": "A"} for prompt in prompts]
+
+
+def prompts(model, dataset):
+    return [model.decode(example.prompt) for example in dataset]
+
+
+@pytest.fixture
+def tokenized(monkeypatch, tmp_path):
+    """How many times a source has been tokenized, by this process or its children."""
+    log, encode_all = tmp_path / "tokenized.log", preparation.encode_all
+    log.touch()
+
+    def counted(*arguments):
+        with log.open("a") as file:
+            file.write("x")
+        return encode_all(*arguments)
+
+    monkeypatch.setattr(preparation, "encode_all", counted)
+    return lambda: len(log.read_text())
+
+
+@pytest.fixture
+def folder(tmp_path):
+    folder = tmp_path / "rows [v1]"
+    (folder / ".git").mkdir(parents=True)
+    for name in ("train-1.jsonl", "train-0.jsonl", "test.jsonl", ".git/train.jsonl"):
+        write_rows(folder / name, rows_of(name))
+    (folder / "LICENSE.txt").write_text("Free")
+    return folder
+
+
+def test_a_folder_gives_its_training_files_in_order_and_keeps_its_test_file_apart(model, folder):
+    splits = model.splits(folder, eval_split="test")
+    assert prompts(model, splits.train) == ["train-0.jsonl", "train-1.jsonl"]
+    assert [example.row for example in splits.train] == [0, 1]
+    assert prompts(model, splits.eval[""]) == ["test.jsonl"]
+    assert prompts(model, model.splits(folder, eval_path=str(folder)).eval[""]) == ["test.jsonl"]
+    with pytest.raises(UserError, match=r"no split 'dev'; set data\.split to one of test, train"):
+        model.prepare(folder, split="dev")
+
+
+def test_a_glob_gives_every_file_that_it_matches(model, folder):
+    assert len(model.prepare(folder.parent / "rows*" / "t*.jsonl")) == 3
+
+
+def test_a_data_set_saved_by_datasets_loads(model, tmp_path):
+    import datasets
+
+    saved = {name: datasets.Dataset.from_list(rows_of(name)) for name in ("train", "validation")}
+    datasets.DatasetDict(saved).save_to_disk(tmp_path / "saved")
+    splits = model.splits(tmp_path / "saved", eval_split="validation")
+    assert (prompts(model, splits.train), prompts(model, splits.eval[""])) == (["train"], ["validation"])
+
+
+@pytest.mark.parametrize(("path", "message"), [("data/none.jsonl", "does not exist"), ("none/*.csv", "matches no")])
+def test_a_missing_source_is_named_before_any_is_tokenized(model, tokenized, path, message):
+    with pytest.raises(UserError, match=rf"data\.eval_path\.extra=.* {message}"):
+        model.prepare(rows_of("Q"), eval_path={"extra": path})
+    assert tokenized() == 0
+
+
+def test_several_sources_follow_one_another_each_with_its_own_columns(model, tmp_path):
+    first = write_rows(tmp_path / "a.jsonl", rows_of("a0", "a1"))
+    second = write_rows(tmp_path / "b.jsonl", [{"ask": "b0", "completion": "A"}])
+    renamed = SourceConfig(path=second, columns={"prompt": "ask"})
+    splits = model.splits((first, renamed), eval_path={"one": first, "two": renamed})
+
+    assert prompts(model, splits.train) == ["a0", "a1", "b0"]
+    assert [example.row for example in splits.train] == [0, 1, 0]
+    assert splits.train.source_sizes == (2, 1)
+    assert {name: len(dataset) for name, dataset in splits.eval.items()} == {"one": 2, "two": 1}
+    assert prompts(model, pickle.loads(pickle.dumps(splits.train))) == ["a0", "a1", "b0"]
+    with pytest.raises(IndexError):
+        splits.train[3]
+
+
+def test_a_held_out_share_keeps_a_prompts_rows_together_whatever_their_order_or_tokenizer(model, tmp_path):
+    rows = rows_of(*[index % 50 for index in range(200)])
+    splits = model.splits(rows, eval_share=0.2)
+    trained, held = prompts(model, splits.train), prompts(model, splits.eval[""])
+    assert (len(trained), len(held)) == (160, 40)
+    assert set(trained).isdisjoint(held)
+    assert splits.train.source_sizes == (160,)
+    assert len({splits.train.fingerprint, splits.eval[""].fingerprint, model.prepare(rows).fingerprint}) == 3
+
+    other = Model(tmp_path, bos="<s>", adds="bos")
+    again = other.splits(rows[::-1], eval_share=0.2).eval[""]
+    assert {prompt.removeprefix("<s>") for prompt in prompts(other, again)} == set(held)
+
+
+def test_a_held_out_share_is_never_empty_and_never_everything(model):
+    documents = [{"text": f"The {index}"} for index in range(3)]
+    assert [len(model.splits(documents, eval_share=share).eval[""]) for share in (0.001, 0.999)] == [1, 2]
+    with pytest.raises(UserError, match="two different prompts"):
+        model.splits(rows_of("Q", "Q"), eval_share=0.5)
+
+
+def test_the_summary_goes_to_stderr_unless_quiet_and_controls_no_terminal(model, tmp_path, capsys):
+    file = write_rows(tmp_path / "a\x1b[2J.jsonl", rows_of("Q"))
+    model.splits(file, eval_path=file)
+    assert capsys.readouterr() == ("", "")
+    model.splits(file, eval_path=file, quiet=False)
+    out, err = capsys.readouterr()
+    assert (out, "\x1b" in err) == ("", False)
+    assert "1 of 1 rows kept; shape: prompt-completion (plain text)" in err
+    assert "1 of them have a prompt that is also trained on" in err
+
+
+@pytest.mark.parametrize("kind", ["completions", "pairs", "labelled", "prompts"])
+def test_the_generated_task_stands_in_for_a_path(model, kind):
+    from framework.data.demo import demo_rows
+
+    assert len(prepare_data(DataConfig(), model.vocabulary, Demand(kind, None), True).train) == len(demo_rows(kind))
+
+
+def test_rows_are_tokenized_again_only_when_content_tokenizer_template_or_settings_change(model, tmp_path, tokenized):
+    file = tmp_path / "rows.jsonl"
+    write_rows(file, [{"messages": [user("Q"), assistant("A")]}])
+    first = model.prepare(file).fingerprint
+    assert model.prepare(file, workers=1, max_dropped=0.5).fingerprint == first
+    assert tokenized() == 1
+
+    assert model.prepare(file, max_length=999).fingerprint == first  # tokenized again, to the same examples
+    changed = [
+        model.prepare(file, chat_template=CHATML.replace("\n", " ")),
+        model.prepare(file, special_tokens=["assistant"]),
+        model.prepare(file, system_prompt="S"),
+        model.prepare(file, "prompts"),
+    ]
+    before = file.stat()
+    file.write_text(file.read_text().replace('"A"', '"B"'))
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    changed.append(model.prepare(file))
+    assert len({first, *(dataset.fingerprint for dataset in changed)}) == 6
+    assert tokenized() == 7
+
+
+def test_a_large_files_digest_is_remembered_until_the_file_changes(model, tmp_path, monkeypatch):
+    file, reads, read_digest = tmp_path / "rows.jsonl", [], sources._read_digest
+    monkeypatch.setattr(sources, "_REMEMBER_DIGEST_ABOVE", 0)
+    monkeypatch.setattr(sources, "_SETTLED_SECONDS", -1)
+    monkeypatch.setattr(sources, "_read_digest", lambda path: reads.append(path) or read_digest(path))
+    for prompt in ("Q", "Other"):
+        write_rows(file, rows_of(prompt))
+        assert prompts(model, model.prepare(file)) == prompts(model, model.prepare(file)) == [prompt]
+    assert len(reads) == 2
+
+
+def test_a_damaged_cache_is_rebuilt_and_a_failure_leaves_nothing_behind(model, tmp_path, cache):
+    file = write_rows(tmp_path / "rows.jsonl", rows_of("Q"))
+    model.prepare(file)
+    [examples] = cache.glob("data/*/examples.bin")
+    examples.write_bytes(b"")
+    assert prompts(model, model.prepare(file)) == ["Q"]
+    with pytest.raises(UserError):
+        model.prepare(file, "pairs")
+    assert [entry for entry in (cache / "data").iterdir() if entry.is_dir()] == [examples.parent]
+
+
+def test_ranks_that_start_together_tokenize_once(model, tmp_path, tokenized):
+    file = write_rows(tmp_path / "rows.jsonl", rows_of(*range(1500)))
+    context = multiprocessing.get_context("fork")
+    results = context.SimpleQueue()
+    ranks = [context.Process(target=lambda: results.put(model.prepare(file).fingerprint)) for _ in range(3)]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join()
+    assert [rank.exitcode for rank in ranks] == [0, 0, 0]
+    assert {results.get() for _ in ranks} == {model.prepare(file).fingerprint}
+    assert tokenized() == 1
+
+
+def test_workers_give_the_examples_of_one_process_and_report_the_first_bad_row(model):
+    rows = [{"prompt_ids": [1 + index % 200], "completion_ids": [2]} for index in range(12 * CHUNK_ROWS)]
+    alone, together = (model.prepare(rows, workers=workers) for workers in (1, 2))
+    assert alone.fingerprint == together.fingerprint
+    assert (together[-1].row, together[5001].prompt.tolist()) == (len(rows) - 1, [2])
+
+    rows[4000] = rows[5000] = {"prompt_ids": [1]}
+    with pytest.raises(UserError, match="line 4001: "):
+        model.prepare(rows, workers=2)
+    assert not multiprocessing.active_children()
+
+
+@pytest.mark.skipif(not PUBLIC.is_dir(), reason="the public data is not beside the checkout")
+@pytest.mark.parametrize(
+    ("file", "kind", "rows"),
+    [
+        ("gsm8k/test.jsonl", "prompts", 1319),
+        ("gsm8k/test.jsonl", "completions", 1319),
+        ("qa-feedback/pairs.jsonl", "pairs", 488),
+        ("squality/pairs.jsonl", "pairs", 50),
+        ("pandalm/pairs.jsonl", "pairs", 888),
+        ("self-instruct/alpaca.json", "completions", 427),
+        ("fastchat/sharegpt.json", "completions", 500),
+    ],
+)
+def test_public_data_loads_whole_with_no_settings(model, file, kind, rows):
+    assert len(model.prepare(PUBLIC / file, kind)) == rows

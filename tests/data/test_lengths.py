@@ -1,0 +1,80 @@
+import itertools
+
+import pytest
+
+from framework.data.encoder import IDENTICAL, TRUNCATED
+from framework.data.report import TOO_LONG
+from framework.errors import UserError
+from tests.data.vocabularies import write_rows
+
+LENGTHS = list(itertools.product(range(1, 11), repeat=3))
+PAIRS = [
+    {"prompt_ids": list(range(p)), "chosen_ids": list(range(20, 20 + c)), "rejected_ids": list(range(40, 40 + r))}
+    for p, c, r in LENGTHS
+]
+
+
+def rows_of(*lengths):
+    return [{"input_ids": [1] * length} for length in lengths]
+
+
+def test_rows_over_the_limit_are_dropped_and_counted_and_the_rest_keep_their_index(model):
+    dataset = model.prepare(PAIRS, "pairs", max_length=8, max_dropped=1)
+    fitting = [row for row, (p, c, r) in enumerate(LENGTHS) if p + max(c, r) <= 8]
+    assert [example.row for example in dataset] == fitting
+    assert dataset.reports[0].dropped == {TOO_LONG: len(LENGTHS) - len(fitting)}
+    assert (dataset.longest_sequence, dataset.longest) == (8, 1 + 7 + 7)
+
+
+@pytest.mark.parametrize("limit", [2, 7, 8])
+def test_truncation_fills_the_limit_and_never_empties_a_side(model, limit):
+    dataset = model.prepare(PAIRS, "pairs", max_length=limit, overlong="truncate")
+    for row, (p, c, r), example in zip(PAIRS, LENGTHS, dataset, strict=True):
+        chosen, rejected = (side.ids.tolist() for side in example.continuations)
+        assert len(example.prompt) + max(len(chosen), len(rejected)) == min(limit, p + max(c, r))
+        assert (chosen, rejected) == (row["chosen_ids"][: len(chosen) or 1], row["rejected_ids"][: len(rejected) or 1])
+        assert example.prompt[-1] == p - 1
+    assert dataset.reports[0].notes == {TRUNCATED: sum(p + max(c, r) > limit for p, c, r in LENGTHS)}
+
+
+def test_a_truncated_prompt_loses_its_middle_and_leaves_room_to_generate(model):
+    [example] = model.prepare([{"prompt_ids": list(range(20))}], "prompts", context=10, reserve=6, overlong="truncate")
+    assert example.prompt.tolist() == [0, 1, 18, 19]
+
+
+def test_a_pair_that_truncation_makes_identical_is_reported(model):
+    row = {"prompt_ids": [1], "chosen_ids": [2, 3, 4], "rejected_ids": [2, 3, 5]}
+    assert IDENTICAL in model.prepare([row], "pairs", max_length=3, overlong="truncate").reports[0].notes
+
+
+def test_truncation_leaves_no_untrained_tail(model):
+    row = {"input_ids": [1, 2, 3, 4, 5, 6], "loss_mask": [0, 1, 0, 0, 0, 1]}
+    [example] = model.prepare([row], max_length=4, overlong="truncate")
+    assert example.continuations[0].ids.tolist() == [2]
+
+
+def test_losing_more_than_a_tenth_stops_the_run_unless_allowed(model, tmp_path):
+    assert len(model.prepare(rows_of(*[4] * 9, 5), context=4)) == 9
+    rows = write_rows(tmp_path / "rows.jsonl", rows_of(*[4] * 8, 7))
+    remedies = r"1 of 9 rows .*line 9.*raise data\.max_length to 7 .*data\.max_dropped=0\.12"
+    for _ in ("tokenized", "cached"):
+        with pytest.raises(UserError, match=remedies):
+            model.prepare(rows, context=4)
+    assert len(model.prepare(rows, context=4, max_dropped=0.12)) == 8
+    assert len(model.prepare(rows, context=4, max_length=7)) == 9
+
+
+def test_losing_every_row_stops_the_run_whatever_is_allowed(model):
+    with pytest.raises(UserError, match="none of its 2 rows is left"):
+        model.prepare(rows_of(5, 6), max_length=4, max_dropped=1)
+
+
+def test_a_long_row_can_be_an_error(model):
+    with pytest.raises(UserError, match=r"line 2: the row needs 5 tokens and data\.max_length is 4"):
+        model.prepare(rows_of(4, 5), max_length=4, overlong="error", skip_bad_rows=True)
+
+
+def test_a_prompt_must_leave_room_for_what_is_generated(model):
+    assert [e.row for e in model.prepare(rows_of(4, 5), "prompts", context=10, reserve=6, max_dropped=1)] == [0]
+    with pytest.raises(UserError, match=r"generation\.max_new_tokens=10 leaves no room"):
+        model.prepare(rows_of(4), "prompts", context=10, reserve=10)

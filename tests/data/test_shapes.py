@@ -1,0 +1,226 @@
+import json
+import re
+
+import pytest
+
+from framework.data.encoder import EMPTY_SIDE, IDENTICAL
+from framework.errors import UserError
+from tests.data.vocabularies import Model, assistant, template, user
+
+END = "<|im_end|>"
+ASKED = f"<|im_start|>user\nQ{END}\n<|im_start|>assistant\n"
+SYSTEM = f"<|im_start|>system\nS{END}\n"
+A, B = f"«A{END}»", f"«B{END}»"
+HUMAN, GPT = {"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}
+WHOLE = {"chosen": [user("Q"), assistant("A")], "rejected": [user("Q"), assistant("B")]}
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"text": "QA"}, ["Q", A]),
+        ({"prompt": "Q", "completion": "A"}, ["Q", A]),
+        ({"prompt": "Q", "response": "A"}, ["Q", A]),
+        ({"prompt": "Q", "completion": 42}, ["Q", f"«42{END}»"]),
+        ({"prompt": "Q", "completion": "A", "label": True}, ["Q", A]),
+        ({"prompt": "Q", "chosen": "A", "rejected": "B"}, ["Q", A]),
+        (WHOLE, [ASKED, A]),
+        ({"messages": [user("Q"), assistant("A")], "prompt": "Q"}, [ASKED, A]),
+        ({"messages": json.dumps([user("Q"), assistant("A")])}, [ASKED, A]),
+        ({"Messages ": [{"Role": "User", "Content": "Q"}, assistant("A")]}, [ASKED, A]),
+        ({"prompt": [user("Q")], "completion": [assistant("A")]}, [ASKED, A]),
+        ({"prompt": [user("Q")], "completion": "A"}, [ASKED, A]),
+        ({"messages": [user("Q")], "response": "A"}, [ASKED, A]),
+        ({"conversations": [HUMAN, GPT], "system": "S"}, [SYSTEM + ASKED, A]),
+        ({"instruction": "Q", "input": "", "output": "A", "text": "ignored"}, [ASKED, A]),
+        ({"instruction": "Q", "input": "I", "output": "A"}, [ASKED.replace("Q", "Q\n\nI"), A]),
+        ({"instruction": "Q", "context": "I", "response": "A"}, [ASKED.replace("Q", "Q\n\nI"), A]),
+        ({"instruction": "Q", "output": "A", "history": [["Q", "B"]]}, [f"{ASKED}B{END}\n{ASKED}", A]),
+        ({"question": "Q", "answer": "A"}, [ASKED, A]),
+        ({"messages": [{"role": "developer", "content": "S"}, user("Q"), assistant("A")]}, [SYSTEM + ASKED, A]),
+        ({"messages": [user([{"type": "text", "text": "Q"}]), assistant([{"type": "text", "text": "A"}])]}, [ASKED, A]),
+    ],
+)
+def test_a_row_for_sft_needs_no_settings(model, row, expected):
+    assert model.shown([row]) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"prompt": "Q", "chosen": "A", "rejected": "B"}, ["Q", A, B]),
+        ({"chosen": "It is blue", "rejected": "It is black"}, ["It is", f"« blue{END}»", f"« black{END}»"]),
+        ({"chosen": "It is", "rejected": "It is not"}, ["It", f"« is{END}»", f"« is not{END}»"]),
+        ({"chosen": "天空是蓝色", "rejected": "天空是绿色"}, ["天空是", f"«蓝色{END}»", f"«绿色{END}»"]),
+        ({"prompt": [user("Q")], "chosen": [assistant("A")], "rejected": [assistant("B")]}, [ASKED, A, B]),
+        (WHOLE, [ASKED, A, B]),
+        (WHOLE | {"prompt": "Q"}, [ASKED, A, B]),
+        (WHOLE | {"prompt": [user("Q")]}, [ASKED, A, B]),
+        (WHOLE | {"messages": WHOLE["chosen"]}, [ASKED, A, B]),
+        (WHOLE | {"rejected": WHOLE["chosen"]}, [ASKED, A, A]),
+        ({"conversations": [HUMAN], "chosen": GPT, "rejected": GPT | {"value": "B"}}, [ASKED, A, B]),
+        ({"system": "S", "question": "Q", "chosen": "A", "rejected": "B"}, [SYSTEM + ASKED, A, B]),
+        ({"instruction": "Q", "chosen": "A", "rejected": "B"}, [ASKED, A, B]),
+    ],
+)
+def test_a_pair_needs_no_settings_and_serves_as_two_labelled_sides(model, row, expected):
+    [pair], [labelled] = model.prepare([row], "pairs"), model.prepare([row], "labelled")
+    assert model.show(pair) == model.show(labelled) == expected
+    assert [side.label for side in (*pair.continuations, *labelled.continuations)] == [None, None, True, False]
+    assert model.shown([row], "prompts") == [[row["prompt"] if row.get("prompt") == "Q" else expected[0]]]
+
+
+def test_labels_are_read_in_their_usual_spellings(model):
+    labels = [True, "True", 1, "yes", " TRUE ", 1.0, False, "False", 0, "no", "0"]
+    examples = model.prepare([{"prompt": "Q", "completion": "A", "label": label} for label in labels], "labelled")
+    assert [example.continuations[0].label for example in examples] == [True] * 6 + [False] * 5
+
+
+def test_a_conversations_label_judges_its_last_answer(model):
+    row = {"messages": [user("Q"), assistant("B"), user("Q"), assistant("A")], "kto_tag": False}
+    assert model.shown([row], "labelled") == [[f"{ASKED}B{END}\n{ASKED}", A]]
+
+
+def test_sft_never_trains_on_what_is_labelled_undesirable(model):
+    dataset = model.prepare([{"prompt": "Q", "completion": "A", "label": label} for label in (False, False, True)])
+    assert [example.row for example in dataset] == [2]
+
+
+def test_a_prompt_keeps_the_rows_other_columns_as_json_has_them(model):
+    extras = [{"answer": "007", "meta": {"a": None}}, {"answer": 7, "meta": [1.5, "2024-01-05"]}]
+    plain = model.prepare([{"prompt": "Q", **extra} for extra in extras], "prompts")
+    assert [example.columns for example in plain] == [{"prompt": "Q", **extra} for extra in extras]
+
+    [asked] = model.prepare([{"Question": "Q", "Answer": "A"}], "prompts")
+    assert model.show(asked) == [ASKED]
+    assert asked.columns == {"prompt": "Q", "Answer": "A", "answer": "A"}
+    [chat] = model.prepare([{"question": "Q", "answer": "A"}], "prompts", chat=True)
+    assert chat.columns == {"prompt": [user("Q")], "answer": "A"}
+    [answered] = model.prepare([{"messages": WHOLE["chosen"]}], "prompts")
+    assert answered.columns == {"prompt": [user("Q")], "messages": WHOLE["chosen"]}
+
+
+def test_plain_rows_go_into_the_template_on_request(model):
+    row = {"prompt": "Q", "completion": "A"}
+    assert model.shown([row], chat=True) == [[ASKED, A]]
+    assert model.shown([row], system_prompt="S") == [[SYSTEM + ASKED, A]]
+    assert model.shown([row | {"system": "S"}], system_prompt="other") == [[SYSTEM + ASKED, A]]
+    assert model.shown([{"question": "Q", "answer": "A"}], chat=False) == [["Q\n\n", A]]
+
+
+def test_instructions_stay_plain_for_a_model_with_no_template(tmp_path):
+    row = {"instruction": "Q", "input": "I", "output": "A"}
+    assert Model(tmp_path, chat_template=None).shown([row]) == [["Q\n\nI\n\n", A]]
+
+
+def test_columns_can_be_renamed_and_then_win_over_those_that_would_be_found(model):
+    row = {"ask": "Q", "Reply": "A", "completion": "B", "messages": [user("no"), assistant("no")]}
+    assert model.shown([row], columns={"prompt": "ask", "completion": "reply"}) == [["Q", A]]
+    assert model.shown([row | {"body": "QA"}], columns={"text": "body"}) == [["Q", A]]
+    swapped = {"chosen": "rejected", "rejected": "chosen"}
+    assert model.shown([{"prompt": "Q", "chosen": "A", "rejected": "B"}], "pairs", columns=swapped) == [["Q", B, A]]
+    assert model.shown([{"text": "Q", "answer": "A"}], columns={"prompt": "text"}) == [["Q", A]]
+    with pytest.raises(UserError, match=r"as in data\.columns\.prompt=ask"):
+        model.prepare([{"ask": "Q", "completion": "A"}], columns={"ask": "prompt"})
+
+
+def test_the_losss_columns_are_floats(model):
+    rows = [{"prompt": "Q", "completion": "A", "score": score, "other": "x"} for score in (2, "0.5")]
+    dataset = model.prepare(rows, numeric=("score",))
+    assert [example.columns for example in dataset] == [{"score": 2.0}, {"score": 0.5}]
+    assert dataset.reports[0].unused == ["other"]
+    for score in ("0,5", "inf", None, [1]):
+        with pytest.raises(UserError, match=r"line 1: .*'score'"):
+            model.prepare([rows[0] | {"score": score}], numeric=("score",))
+
+
+def test_empty_and_identical_sides_are_kept_and_reported(model):
+    rows = [{"prompt": "Q", "chosen": "A", "rejected": rejected} for rejected in ("B", "", "A")]
+    dataset = model.prepare(rows, "pairs")
+    assert model.show(dataset[1]) == ["Q", A, f"«{END}»"]
+    assert dataset.reports[0].notes == {EMPTY_SIDE: 1, IDENTICAL: 1}
+    assert dataset.reports[0].first[IDENTICAL].endswith("line 3")
+
+
+@pytest.mark.parametrize(
+    ("kind", "row", "prompt", "sides"),
+    [
+        ("prompts", {"prompt_ids": [1, 2]}, [1, 2], []),
+        ("completions", {"prompt_ids": [1], "completion_ids": [2, 3]}, [1], [([2, 3], [1, 1])]),
+        ("labelled", {"prompt_ids": [1], "completion_ids": [2], "label": 0}, [1], [([2], [1])]),
+        ("pairs", {"prompt_ids": [1], "chosen_ids": [2], "rejected_ids": [3, 4]}, [1], [([2], [1]), ([3, 4], [1, 1])]),
+        ("completions", {"input_ids": [1, 2, 3]}, [1], [([2, 3], [1, 1])]),
+        (
+            "completions",
+            {"input_ids": [1, 2, 3, 4, 5], "labels": [-100, 2, -100, 4, -100]},
+            [1],
+            [([2, 3, 4], [1, 0, 1])],
+        ),
+        ("completions", {"input_ids": [1, 2, 3], "completion_mask": [0, 0, 1]}, [1, 2], [([3], [1])]),
+        ("completions", {"input_ids": [9, 1, 2, 9], "attention_mask": [0, 1, 1, 0]}, [1], [([2], [1])]),
+        ("prompts", {"input_ids": [1, 2, 3], "assistant_masks": [False, False, True]}, [1, 2], []),
+    ],
+)
+def test_tokenized_rows_are_taken_as_they_are(model, kind, row, prompt, sides):
+    [example] = model.prepare([row], kind)
+    assert example.prompt.tolist() == prompt
+    assert [(side.ids.tolist(), side.trained.tolist()) for side in example.continuations] == sides
+
+
+def test_every_spelling_of_tool_use_gives_the_same_tokens(tmp_path):
+    model = Model(tmp_path, chat_template=template("qwen2_5"))
+    schema = {"name": "find", "parameters": {"properties": {"zip": {"type": "string", "default": None}}}}
+    tools = [{"type": "function", "function": schema}]
+    call = {"name": "find", "arguments": {"zip": "007", "né": None, "n": 1, "x": 1.0}}
+    as_text = call | {"arguments": json.dumps(call["arguments"])}
+    result = {"role": "tool", "content": "R"}
+    standard = [user("Q"), assistant("", tool_calls=[{"type": "function", "function": call}]), result, assistant("A")]
+    sharegpt = [HUMAN, {"from": "function_call", "value": json.dumps(call)}, {"from": "observation", "value": "R"}, GPT]
+    rows = [
+        {"tools": tools, "messages": standard},
+        {"tools": tools, "messages": [user("Q"), assistant(None, tool_calls=[{"function": as_text}]), *standard[2:]]},
+        {"functions": [schema], "messages": [user("Q"), assistant(None, function_call=as_text), *standard[2:]]},
+        {"tools": json.dumps([schema]), "conversations": sharegpt},
+    ]
+    expected = model.tokenizer.apply_chat_template(standard, tools=tools, tokenize=False).removesuffix("\n")
+    assert [re.sub("[«»]", "", "".join(shown)) for shown in model.shown(rows)] == [expected] * 4
+
+
+@pytest.mark.parametrize(
+    ("kind", "row", "cause"),
+    [
+        ("pairs", {"prompt": "Q", "chosen": "A"}, "no 'rejected' column"),
+        ("pairs", {"prompt": "Q", "chosen": "A", "rejected": None}, "'rejected' has no value"),
+        ("pairs", {"prompt": None, "chosen": "It is A", "rejected": "It is B"}, "'prompt' has no value"),
+        ("pairs", {"chosen": "It is A", "rejected": "It is B"}, "no 'prompt' column, though the first row has"),
+        ("pairs", {"ask": "Q", "chosen": "A", "rejected": "B"}, "data.columns.prompt=NAME"),
+        ("pairs", {"prompt": " ", "chosen": "A", "rejected": "B"}, "the prompt is empty"),
+        ("pairs", {"prompt": "Q", "Prompt": "P", "chosen": "A", "rejected": "B"}, "could each be prompt"),
+        ("labelled", {"prompt": "Q", "completion": "A", "label": -1}, "label is -1"),
+        ("labelled", {"prompt": "Q", "completion": "A"}, "no 'label' column"),
+        ("completions", {"problem": "Q", "solution": "A", "answer": "1"}, "could each be the completion"),
+        ("completions", {"prompt": "Q", "completion": float("nan")}, "'completion' has no value"),
+        ("completions", {"prompt": "Q", "completion": True}, "completion should be text"),
+        ("completions", {"prompt": "Q", "completion": "\ud83d"}, "half of a character"),
+        ("completions", {"a": "Q", "b": "A"}, "no known shape: it has 'a', 'b'"),
+        ("completions", {"messages": ["Q", "A"]}, "message 1 of messages should have a role"),
+        ("completions", {"messages": [{"role": "narrator", "content": "Q"}]}, "the role 'narrator'"),
+        ("completions", {"messages": [user("Q"), assistant(None)]}, "message 2 of messages has no content"),
+        ("completions", {"messages": [user([{"type": "image_url"}]), assistant("A")]}, "of type 'image_url'"),
+        ("completions", {"messages": [user("Q"), assistant("A", weight=0.5)]}, "weight=0.5"),
+        ("completions", {"messages": [user("Q")] * 2001}, "limit of 2,000"),
+        ("completions", {"input_ids": [1, 2], "labels": [2, -100]}, "do not shift them"),
+        ("completions", {"input_ids": [1, 2], "loss_mask": [1]}, "1 values for 2"),
+        ("completions", {"input_ids": [1, 10**12]}, "outside the model's vocabulary"),
+        ("completions", {"prompt_ids": [], "completion_ids": [1]}, "prompt_ids is empty"),
+        ("prompts", {"text": "Q"}, "no 'prompt' column"),
+        ("prompts", ["Q"], "should be a JSON object"),
+    ],
+)
+def test_a_bad_row_stops_the_run_with_file_line_and_cause_or_is_skipped_on_request(model, kind, row, cause):
+    good = {"prompt": "Q", "chosen": "A", "rejected": "B"}
+    with pytest.raises(UserError, match=rf"rows\d+\.jsonl, line 2: .*{re.escape(cause)}"):
+        model.prepare([good, row, good], kind)
+    dataset = model.prepare([good, row, good], kind, skip_bad_rows=True, max_dropped=0.5)
+    assert [example.row for example in dataset] == [0, 2]
+    assert cause in "\n".join(dataset.reports[0].lines())

@@ -1,0 +1,49 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from framework.errors import UserError
+from framework_plugins.samplers import sequential, shuffled, weighted
+
+
+class Sources:
+    def __init__(self, *sizes):
+        self.source_sizes = sizes
+
+    def __len__(self):
+        return sum(self.source_sizes)
+
+
+def test_sequential_is_the_files_order():
+    assert sequential(Sources(2, 2), 5, 1).tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("sampler", [shuffled, weighted])
+def test_an_epoch_has_each_row_once_in_an_order_that_only_seed_and_epoch_decide(sampler):
+    orders = [sampler(Sources(20, 20), seed, epoch).tolist() for seed, epoch in [(0, 0), (0, 0), (0, 1), (1, 0)]]
+    assert all(sorted(order) == list(range(40)) for order in orders)
+    assert orders[0] == orders[1]
+    assert len(set(map(tuple, orders))) == 3
+
+
+def test_weights_are_shares_of_an_epoch_and_no_row_repeats_before_its_source_is_used_up():
+    epochs = [weighted(Sources(90, 10), 0, epoch, weights=[1, 3]) for epoch in range(18)]
+    assert all((len(epoch), np.sum(epoch >= 90)) == (100, 75) for epoch in epochs)
+    assert 0 < np.sum(epochs[0][:25] < 90) < 25  # mixed, not one source after the other
+
+    early = np.concatenate(epochs[:3])
+    assert len(set(early[early < 90])) == 75
+    assert Counter(np.concatenate(epochs).tolist()) == {row: 5 if row < 90 else 135 for row in range(100)}
+
+
+def test_a_weight_of_zero_leaves_a_source_out():
+    assert set(weighted(Sources(3, 2), 0, 0, weights=[0, 1]).tolist()) == {3, 4}
+
+
+@pytest.mark.parametrize(
+    ("weights", "message"), [([1], "1 values for 2 sources"), ([0, 0], "all 0"), ([1000, 1], "source 2 .* no row")]
+)
+def test_weights_that_cannot_be_met_are_refused(weights, message):
+    with pytest.raises(UserError, match=message):
+        weighted(Sources(5, 5), 0, 0, weights=weights)
