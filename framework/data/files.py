@@ -45,12 +45,12 @@ def read_file(path: Path, encoding: str | None, columns: Collection[str], remark
         elif start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
             raise UserError(f"{path} is a spreadsheet or a zip archive; save it as CSV, or unpack it")
         else:
-            yield from _read_text(path, encoding or _encoding(path, remarks), columns)
+            yield from _read_text(path, encoding or _encoding(path, remarks), columns, remarks)
     except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError) as error:
         raise UserError(f"{path} cannot be read ({first_line(error)}); check that it is whole") from error
 
 
-def _read_text(path: Path, encoding: str, columns: Collection[str]) -> Iterator[Record]:
+def _read_text(path: Path, encoding: str, columns: Collection[str], remarks: list[str]) -> Iterator[Record]:
     total, suffix = max(path.stat().st_size, 1), format_of(path)
     with path.open("rb") as raw, _decoded(raw, encoding) as text:
         opening = text.read(4096).lstrip("\ufeff \t\n")[:1]
@@ -58,7 +58,7 @@ def _read_text(path: Path, encoding: str, columns: Collection[str]) -> Iterator[
         origin: Origin = "table"
         rows: Iterator[tuple[int, Any, int]]
         if suffix in (".csv", ".tsv"):
-            rows = read_table(text, path, "\t" if suffix == ".tsv" else ",", columns)
+            rows = read_table(text, path, "\t" if suffix == ".tsv" else ",", columns, remarks)
         elif suffix in (".json", ".jsonl", ".ndjson") or (suffix != ".txt" and opening in ("{", "[")):
             origin, rows = "json", read_json(text, path, columns)
         elif suffix == ".txt":

@@ -18,7 +18,7 @@ _ROLES = {
     "tool": ("tool", "observation", "function", "function_response", "tool_response", "ipython"),
 }
 _REASONING = ("reasoning_content", "thinking", "reasoning")
-_OPT_OUT = ("weight", "train", "training", "loss")
+_OPT_OUT = ("weight", "train", "training", "trainable", "loss", "loss_mask")
 _UNDERSTOOD = frozenset(
     ("role", "from", "content", "value", "refusal", "tool_calls", "function_call", *_REASONING, *_OPT_OUT)
 )
@@ -86,6 +86,8 @@ def _assistant_keys(given: dict[str, Any], calls: Any, place: str) -> Message:
         keys["reasoning_content"] = as_text(reasoning, f"the reasoning in {place}")
     if calls := calls and as_structure(calls, f"the tool call in {place}"):
         keys["tool_calls"] = [_call(call, place) for call in (calls if isinstance(calls, list) else [calls])]
+    if given.get("train_detail"):
+        raise BadRow(f"{place} has train_detail, but a message is trained whole or not at all; use train instead")
     for key in _OPT_OUT:
         flag = as_flag(given.get(key, True))
         if flag is None:

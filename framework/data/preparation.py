@@ -23,6 +23,8 @@ from framework.data.tokenizer import Vocabulary
 from framework.data.workers import encode_all
 from framework.errors import UserError
 
+_MOST_REMARKS = 10
+
 
 class Preparation:
     def __init__(self, vocabulary: Vocabulary, workers: int | None, quiet: bool) -> None:
@@ -85,6 +87,10 @@ class Preparation:
                     report.add(part)
                     show(done, report.rows)
                     yield block
+            del report.remarks[_MOST_REMARKS:]
+            plain = any(shape.endswith("(plain text)") and not shape.startswith("text") for shape in report.shapes)
+            if plain and recipe.chat == "auto" and self._vocabulary.tokenizer.chat_template:
+                report.remarks.append("the model has a chat template; to put these rows into it, set data.chat=true")
 
         folder.mkdir()
         store.write(folder, blocks(), report)

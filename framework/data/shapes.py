@@ -126,6 +126,8 @@ class Shapes:
         for role in (*_CONVERSATIONS, "prompt", "instruction", *_QUESTIONS):
             if fields.name(role):
                 raise BadRow(f"column {quoted(fields.name(role))} has no value")
+        if fields.has("completion"):
+            raise fields.missing("prompt")
         raise BadRow(
             f"the row is in no known shape: it has {fields.listing}; name your columns, as in "
             "data.columns.prompt=NAME data.columns.completion=NAME, or data.columns.messages=NAME"

@@ -13,7 +13,9 @@ from framework.errors import UserError
 _HEADER_WITHIN = 30  # lines
 
 
-def read_table(text: IO[str], path: Path, delimiter: str, columns: Collection[str]) -> Iterator[tuple[int, Any, int]]:
+def read_table(
+    text: IO[str], path: Path, delimiter: str, columns: Collection[str], remarks: list[str]
+) -> Iterator[tuple[int, Any, int]]:
     """Each row's first line, its cells by name, and its size."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     lines = _lines(text, path)
@@ -21,6 +23,8 @@ def read_table(text: IO[str], path: Path, delimiter: str, columns: Collection[st
     if not any(line.strip() for line in head):
         return
     above, delimiter, header = _header(head, delimiter, columns)
+    if any(line.strip() for line in head[:above]):
+        remarks.append(f"{path}: line {above + 1} was taken as the header, and what is above it left out")
     spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:] if name)
     names = [name.strip().strip('"') for name in header]
     for name in names:
@@ -28,7 +32,7 @@ def read_table(text: IO[str], path: Path, delimiter: str, columns: Collection[st
             raise UserError(f"{path}, line {above + 1}: two columns are called {name!r}; rename one")
 
     taken: list[str] = []  # the lines of the row in hand
-    body = (taken.append(line) or line for line in itertools.chain(head[above + 1 :], lines))  # type: ignore[func-returns-value]
+    body = _copied(itertools.chain(head[above + 1 :], lines), taken)
     reader = csv.reader(body, delimiter=delimiter, strict=True, skipinitialspace=spaced)
     while True:
         number = above + 2 + reader.line_num
@@ -55,17 +59,25 @@ def _lines(text: IO[str], path: Path) -> Iterator[str]:
         yield line.lstrip("\ufeff").removesuffix("\x1a")
 
 
+def _copied(lines: Iterator[str], copy: list[str]) -> Iterator[str]:
+    for line in lines:
+        copy.append(line)
+        yield line
+
+
 def _header(head: list[str], usual: str, columns: Collection[str]) -> tuple[int, str, list[str]]:
     """The line and the delimiter that give the most known names; failing that, the first line with any text."""
     candidates = []
-    for above, line in enumerate(head):
-        for delimiter in dict.fromkeys((usual, ",", ";", "\t", "|")):
+    for delimiter in dict.fromkeys((usual, ",", ";", "\t", "|")):
+        widest = 0
+        for above, line in enumerate(head):
             cells = next(csv.reader([line[: 2**16]], delimiter=delimiter), [])
             filled = [folded(cell.strip().strip('"')) for cell in cells if cell.strip()]
-            if known := len(set(filled).intersection(columns)):
-                candidates.append(((known, len(filled) > 1, -above, len(filled)), above, delimiter, cells))
-            elif filled:
-                candidates.append(((0, False, -above, len(filled)), above, delimiter, cells))
+            known = len(set(filled).intersection(columns))
+            # Under a line that is as wide, one known name is a value that happens to be such a word.
+            if filled and not (known == 1 and widest >= len(filled) > 1):
+                candidates.append(((known, known and len(filled) > 1, -above, len(filled)), above, delimiter, cells))
+            widest = max(widest, len(filled))
     return max(candidates, key=lambda candidate: candidate[0])[1:]
 
 

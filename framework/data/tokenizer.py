@@ -111,12 +111,12 @@ def _why_not(error: BaseException, local: bool) -> str:
 def _json(home: str, name: str) -> dict[str, Any]:
     """A model's file, or nothing if it has none."""
     from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
+    from huggingface_hub.errors import EntryNotFoundError, GatedRepoError
 
     try:
         file = Path(home, name) if Path(home).is_dir() else Path(hf_hub_download(home, name))
         return dict(json.loads(file.read_text(encoding="utf-8")))
-    except (FileNotFoundError, EntryNotFoundError):
+    except (FileNotFoundError, EntryNotFoundError, GatedRepoError):  # a gated model may load from the cache
         return {}
 
 

@@ -1,5 +1,6 @@
 """`task=inspect`: the tokens that a run would train on, shown before any weights load."""
 
+import io
 import json
 import sys
 from collections import Counter
@@ -22,7 +23,7 @@ from framework.job import load_job
 
 _SHOWN = 3  # examples
 _SPAN_CHARACTERS = 600
-_BAR_CELLS = 40
+_BAR_CELLS = 30
 
 Span = tuple[list[int], bool]  # a run of ids, and whether it is trained
 
@@ -34,6 +35,8 @@ def run(config: Config) -> None:
     file = config.run_dir / "examples.jsonl"
     _write_examples(dataset, tokenizer, file)
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # the terminal's encoding may lack the data's characters
     console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
     if kind != "prompts":
         console.print(Text.assemble("Trained tokens are ", _trained("like this"), "."))

@@ -1,0 +1,134 @@
+"""The real clients, against a stand-in for the hub on loopback."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+import pytest
+
+CARD = """---
+configs:
+- config_name: main
+  data_files: [{split: train, path: main-train.jsonl}, {split: test, path: main-test.jsonl}]
+- config_name: other
+  data_files: [{split: train, path: other-train.jsonl}]
+---
+"""
+# The clients read their settings when they are imported, so each scene is a process.
+SCRIPT = """
+import json, sys
+from framework.config.data import DataConfig
+from framework.data import hub
+from framework.data.dataset import Demand, prepare_data
+from framework.data.tokenizer import load_vocabulary
+from framework.errors import UserError
+
+hub._TRUST_SECONDS = 0
+scenes = json.loads(sys.argv[1])
+if sys.argv[2] == "online":
+    import datasets
+    datasets.config.USE_PARQUET_EXPORT = False  # a second host, which the stand-in does not play
+for model, settings in scenes:
+    try:
+        data = DataConfig(**settings)
+        vocabulary = load_vocabulary(model, data)
+        splits = prepare_data(data, vocabulary, Demand("prompts", None), quiet=True)
+        print(json.dumps([[e.columns["prompt"] for e in part] for part in (splits.train, *splits.eval.values())]))
+    except UserError as error:
+        print(json.dumps(str(error)))
+"""
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path, files, commit = unquote(urlsplit(self.path).path), self.server.files, self.server.commit
+        entries = [
+            {"type": "file", "path": name, "size": len(text), "oid": hashlib.sha1(text.encode()).hexdigest()}
+            for name, text in files.items()
+        ]
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if "acme/gated" in path:
+            self.reply(403, "", "GatedRepo")
+        elif "datasets/acme/rows" not in path:
+            self.reply(404, "", "RepoNotFound")
+        elif "/resolve/" in path:
+            text = files.get(path.rpartition("/")[2])
+            self.reply(404, "", "EntryNotFound") if text is None else self.reply(200, text)
+        elif "/tree/" in path or "/paths-info/" in path:
+            self.reply(200, json.dumps(entries))
+        else:
+            self.reply(200, json.dumps({"id": "acme/rows", "sha": commit}))
+
+    do_HEAD = do_POST = do_GET
+
+    def reply(self, status, text, error=None):
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(text)))
+        self.send_header("ETag", hashlib.sha1(text.encode()).hexdigest())
+        self.send_header("X-Repo-Commit", self.server.commit)
+        if error:
+            self.send_header("X-Error-Code", error)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(text.encode())
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def server():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        names = ("main-train", "main-test", "other-train")
+        server.files = {"README.md": CARD} | {f"{name}.jsonl": json.dumps({"prompt": name}) + "\n" for name in names}
+        server.commit = "a" * 40
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_hub_data_set_loads_follows_its_commits_and_stays_available_offline(server, model, tmp_path):
+    def play(mode, *scenes):
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HOME": str(tmp_path / "hf"),
+            "HF_HUB_OFFLINE": str(int(mode == "offline")),
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_HUB_DISABLE_XET": "1",
+            "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+        }
+        command = [sys.executable, "-c", SCRIPT, json.dumps(scenes), mode]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+        assert done.returncode == 0, done.stderr
+        return [json.loads(line) for line in done.stdout.splitlines()]
+
+    main = {"path": "acme/rows", "subset": "main", "eval_split": "test"}
+    both, other, no_subset, no_split, no_data, no_model, gated = play(
+        "online",
+        (model.path, main),
+        (model.path, {"path": "acme/rows", "subset": "other"}),
+        (model.path, {"path": "acme/rows"}),
+        (model.path, main | {"split": "dev"}),
+        (model.path, {"path": "acme/misspelt"}),
+        ("acme/misspelt", {}),
+        ("acme/gated", {}),
+    )
+    assert (both, other) == ([["main-train"], ["main-test"]], [["other-train"]])
+    assert "['main', 'other']" in no_subset
+    assert "['train', 'test']" in no_split
+    assert no_data.startswith("data.path=acme/misspelt is neither a file nor a data set")
+    assert no_model.startswith("model.path=acme/misspelt is neither a folder nor a model")
+    assert gated.startswith("model.path=acme/gated is gated")
+
+    server.commit, server.files["main-train.jsonl"] = "b" * 40, json.dumps({"prompt": "revised"})
+    assert play("online", (model.path, main)) == [[["revised"], ["main-test"]]]
+
+    prepared, never_seen, no_model = play("offline", (model.path, main), (model.path, {"path": "a/b"}), ("a/b", {}))
+    assert prepared == [["revised"], ["main-test"]]
+    assert "did not load from the hub" in never_seen
+    assert "HF_HUB_OFFLINE" in no_model
