@@ -49,7 +49,7 @@ class Shapes:
             row = Row("already tokenized", "ids", *tokenized)
         elif self.kind == "prompts":
             row = self._prompt_alone(fields)
-        elif self.kind == "pairs" or (fields.filled("chosen") and not fields.filled("completion")):
+        elif self.kind == "pairs" or (fields.has("chosen") and not fields.filled("completion")):
             row = self._pair(fields)
         else:
             row = self._single(fields)

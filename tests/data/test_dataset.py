@@ -213,6 +213,7 @@ def test_workers_give_the_examples_of_one_process_and_report_the_first_bad_row(m
         ("qa-feedback/pairs.jsonl", "pairs", 488),
         ("squality/pairs.jsonl", "pairs", 50),
         ("pandalm/pairs.jsonl", "pairs", 888),
+        ("pandalm/pairs.jsonl", "labelled", 888),
         ("self-instruct/alpaca.json", "completions", 427),
         ("fastchat/sharegpt.json", "completions", 500),
     ],

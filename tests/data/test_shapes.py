@@ -134,6 +134,12 @@ def test_the_losss_columns_are_floats(model):
             model.prepare([rows[0] | {"score": score}], numeric=("score",))
 
 
+def test_an_empty_chosen_side_is_labelled_and_is_nothing_for_sft_to_learn(model):
+    rows = [{"prompt": "Q", "chosen": chosen, "rejected": "B"} for chosen in ("", "A")]
+    assert model.shown(rows, "labelled")[0] == ["Q", f"«{END}»", B]
+    assert model.prepare(rows, max_dropped=0.5).reports[0].dropped == {"an empty completion": 1}
+
+
 def test_empty_and_identical_sides_are_kept_and_reported(model):
     rows = [{"prompt": "Q", "chosen": "A", "rejected": rejected} for rejected in ("B", "", "A")]
     dataset = model.prepare(rows, "pairs")
