@@ -1,0 +1,57 @@
+"""How keys meet queries. An exchange is built for one pack and serves all of its layers."""
+
+from abc import ABC, abstractmethod
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from framework.parallel.kernels.base import Merged, Qkv, Scoring, Upstream
+
+
+class Exchange(Protocol):
+    def attend(self, qkv: Qkv, scoring: Scoring, sinks: Tensor | None = None) -> Tensor:
+        """Attention for this rank's tokens: [tokens, heads, head size] in and out. Collective, in backward too."""
+
+
+class KernelExchange(ABC):
+    """An exchange that calls kernels itself, and so writes its own backward pass."""
+
+    def attend(self, qkv: Qkv, scoring: Scoring, sinks: Tensor | None = None) -> Tensor:
+        return _Attention.apply(*qkv, sinks, self, scoring)
+
+    @abstractmethod
+    def forward(self, qkv: Qkv, scoring: Scoring, merged: Merged) -> None: ...
+
+    @abstractmethod
+    def backward(self, qkv: Qkv, scoring: Scoring, upstream: Upstream) -> Qkv: ...
+
+
+def join_kv(k: Tensor, v: Tensor) -> Tensor:
+    """Keys and values travel as one message."""
+    return torch.cat([k, v], dim=-1)
+
+
+def split_kv(q: Tensor, kv: Tensor) -> Qkv:
+    return Qkv(q, kv[..., : q.shape[-1]], kv[..., q.shape[-1] :])
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, exchange: KernelExchange, scoring: Scoring
+    ) -> Tensor:
+        merged = Merged.start(q, v, sinks)
+        exchange.forward(Qkv(q, k, v), scoring, merged)
+        out = merged.out.to(q.dtype)
+        ctx.save_for_backward(q, k, v, sinks, out, merged.lse)
+        ctx.exchange, ctx.scoring = exchange, scoring
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, sinks, out, lse = ctx.saved_tensors
+        upstream = Upstream(grad.contiguous(), out, lse)
+        grads = ctx.exchange.backward(Qkv(q, k, v), ctx.scoring, upstream)
+        sink_grad = upstream.sink_gradient(sinks) if ctx.needs_input_grad[3] else None
+        return *(part.to(q.dtype) for part in grads), sink_grad, None, None

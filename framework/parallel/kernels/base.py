@@ -1,0 +1,77 @@
+"""What all kernels take and give. Tensors are [tokens, heads, head size]; keys may have fewer heads than queries."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from framework.parallel.plan import Plan
+
+# The log-sum-exp of no keys. It is finite, so that merging two empty results gives no NaN.
+_NOTHING = -1e30
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How one layer turns queries and keys into scores."""
+
+    scale: float
+    window: int | None = None
+    softcap: float | None = None
+
+
+class Qkv(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+
+
+class Merged(NamedTuple):
+    """The result over the keys met so far, in float32."""
+
+    out: Tensor  # [tokens, heads, head size]
+    lse: Tensor  # [tokens, heads]
+
+    @classmethod
+    def start(cls, q: Tensor, v: Tensor, sinks: Tensor | None) -> "Merged":
+        """A sink is a score with no value, so it is where the log-sum-exp starts."""
+        lse = q.new_full(q.shape[:2], _NOTHING, dtype=torch.float32)
+        if sinks is not None:
+            lse[:] = sinks
+        return cls(lse.new_zeros(*q.shape[:2], v.shape[-1]), lse)
+
+    def add(self, rows: slice | Tensor, out: Tensor, lse: Tensor) -> None:
+        """Merges a result over other keys into the queries `rows`, none of which is named twice."""
+        total = torch.logaddexp(self.lse[rows], lse)
+        merged = self.out[rows].lerp_(out.float(), (lse - total).exp_()[..., None])
+        if isinstance(rows, Tensor):  # indexing by a tensor made a copy
+            self.out[rows] = merged
+        self.lse[rows] = total
+
+
+class Upstream(NamedTuple):
+    """What backward needs of the whole result. With it, each rectangle's gradient is exact on its own."""
+
+    grad: Tensor
+    out: Tensor
+    lse: Tensor
+
+    def select(self, rows: slice | Tensor | tuple[slice, slice]) -> "Upstream":
+        return Upstream(self.grad[rows], self.out[rows], self.lse[rows])
+
+    def sink_gradient(self, sinks: Tensor) -> Tensor:
+        share = (sinks.float() - self.lse).exp()
+        return -(share * (self.grad.float() * self.out).sum(-1)).sum(0).to(sinks.dtype)
+
+
+class Kernel(Protocol):
+    def forward(self, qkv: Qkv, plan: Plan, scoring: Scoring, merged: Merged) -> None:
+        """Merges attention over the plan into `merged`."""
+
+    def backward(self, qkv: Qkv, plan: Plan, scoring: Scoring, upstream: Upstream, grads: Qkv) -> None:
+        """Adds the plan's share of the gradients to `grads`, which are float32."""
+
+
+def float_zeros(like: Tensor) -> Tensor:
+    return torch.zeros(like.shape, dtype=torch.float32, device=like.device)

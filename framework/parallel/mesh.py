@@ -1,0 +1,111 @@
+"""The ranks of a run, and the groups that they form."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Group:
+    """Some ranks, seen from one of them. A group of one never communicates."""
+
+    ranks: tuple[int, ...] = (0,)
+    index: int = 0
+    handle: Any = None
+
+    @property
+    def size(self) -> int:
+        return len(self.ranks)
+
+    def gather_objects(self, mine: T) -> list[T]:
+        if self.size == 1:
+            return [mine]
+        everyone: list[Any] = [None] * self.size
+        dist.all_gather_object(everyone, mine, group=self.handle)
+        return everyone
+
+    def barrier(self) -> None:
+        if self.size > 1:
+            dist.barrier(group=self.handle)
+
+    def start_gather(self, mine: Tensor) -> tuple[Tensor, Any]:
+        """Begins to join all ranks' equally shaped tensors along dimension 0; wait on the second result."""
+        joined = mine.new_empty(self.size * len(mine), *mine.shape[1:])
+        gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed in torch 2.13
+        return joined, gather(joined, mine.contiguous(), group=self.handle, async_op=True)
+
+    def sum_scatter(self, joined: Tensor) -> Tensor:
+        """This rank's slice of the sum over all ranks: the adjoint of `start_gather`."""
+        mine = joined.new_empty(len(joined) // self.size, *joined.shape[1:])
+        scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+        scatter(mine, joined, group=self.handle)
+        return mine
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """An SP group is a run of consecutive ranks, and so is each Ulysses group inside it."""
+
+    device: torch.device
+    world: Group = Group()  # on gloo whatever the device: it carries Python objects, never a layer's tensors
+    sp: Group = Group()
+    ulysses: Group = Group()
+    ring: Group = Group()  # the ranks of an SP group that have the same place in their Ulysses groups
+
+    @classmethod
+    def build(cls, device: torch.device, degree: int, ulysses_degree: int, timeout: timedelta) -> "Mesh":
+        """Collective over the default process group."""
+        grid = torch.arange(dist.get_world_size()).view(-1, degree // ulysses_degree, ulysses_degree)
+        sp = _own_group(grid.flatten(1).tolist(), timeout)
+
+        def inside_sp(groups: list[list[int]]) -> Group:
+            return sp if len(groups[0]) == degree else _own_group(groups, timeout)
+
+        return cls(
+            device=device,
+            world=_own_group([grid.flatten().tolist()], timeout, backend="gloo"),
+            sp=sp,
+            ulysses=inside_sp(grid.flatten(0, 1).tolist()),
+            ring=inside_sp(grid.transpose(1, 2).flatten(0, 1).tolist()),
+        )
+
+    def close(self) -> None:
+        """Collective, so that no rank leaves while another still reads what it sent."""
+        self.world.barrier()
+        for group in dict.fromkeys((self.ring, self.ulysses, self.sp, self.world)):
+            if group.handle is not None:
+                dist.destroy_process_group(group.handle)
+
+    @property
+    def rank(self) -> int:
+        return self.world.index
+
+    @property
+    def dp_size(self) -> int:
+        return self.world.size // self.sp.size
+
+    @property
+    def dp_index(self) -> int:
+        return self.rank // self.sp.size
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """A host tensor on the device, without waiting for the device's queue."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def _own_group(groups: Sequence[list[int]], timeout: timedelta, backend: str | None = None) -> Group:
+    rank = dist.get_rank()
+    if len(groups[0]) == 1:
+        return Group((rank,))
+    # Every rank takes part in creating every group.
+    handles = [dist.new_group(ranks, timeout=timeout, backend=backend) for ranks in groups]
+    ranks, handle = next(pair for pair in zip(groups, handles, strict=True) if rank in pair[0])
+    return Group(tuple(ranks), ranks.index(rank), handle)

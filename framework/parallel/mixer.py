@@ -1,0 +1,73 @@
+"""The one object through which a model's tokens meet. Everything else in a model works on each token alone."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from framework.parallel.exchange import Exchange
+from framework.parallel.forest import ROOT, Forest
+from framework.parallel.kernels.base import Qkv, Scoring
+from framework.parallel.layout import Layout
+from framework.parallel.mesh import Mesh
+from framework.parallel.swap import HeadShares, Swap
+
+State = tuple[Tensor, ...]  # each [batch, ...]
+
+# A layer that carries a state from token to token, each head on its own:
+# (inputs [batch, length, heads, size], weights [heads, size], state or None) -> ([batch, length, heads, size], state)
+Recurrence = Callable[[Sequence[Tensor], Sequence[Tensor], State | None], tuple[Tensor, State]]
+
+
+class Mixer(Protocol):
+    """Tensors are [tokens, heads, size]. `layer` tells the layers apart, for mixers that remember earlier tokens."""
+
+    def attend(self, layer: Hashable, qkv: Qkv, scoring: Scoring, sinks: Tensor | None) -> Tensor: ...
+
+    def scan(
+        self, layer: Hashable, recurrence: Recurrence, inputs: Sequence[Tensor], weights: Sequence[Tensor]
+    ) -> Tensor: ...
+
+
+class PackMixer:
+    """Mixes the tokens of a pack that is spread over an SP group."""
+
+    def __init__(self, forest: Forest, layout: Layout, exchange: Exchange, mesh: Mesh) -> None:
+        self._forest, self._layout, self._exchange, self._mesh = forest, layout, exchange, mesh
+
+    def attend(self, layer: Hashable, qkv: Qkv, scoring: Scoring, sinks: Tensor | None) -> Tensor:
+        return self._exchange.attend(qkv, scoring, sinks)
+
+    def scan(
+        self, layer: Hashable, recurrence: Recurrence, inputs: Sequence[Tensor], weights: Sequence[Tensor]
+    ) -> Tensor:
+        """A state cannot pass around a ring without making it serial, so every variant trades tokens for heads."""
+        group = self._mesh.sp
+        if group.size == 1:
+            return scan_forest(self._forest, recurrence, inputs, weights)[0]
+        shares = HeadShares(max(part.shape[1] for part in inputs), group.size)
+        swapped = self._swap.to_heads([shares.split(part) for part in inputs])
+        mine = [shares.split(weight[None])[0, group.index] for weight in weights]
+        out, _ = scan_forest(self._forest, recurrence, [part[: self._forest.size] for part in swapped], mine)
+        return self._swap.to_tokens(pad(out, (0, 0, 0, 0, 0, len(swapped[0]) - len(out))), shares.heads)
+
+    @cached_property
+    def _swap(self) -> Swap:
+        return Swap(self._layout.tokens, self._mesh.sp, self._mesh.device)
+
+
+def scan_forest(
+    forest: Forest, recurrence: Recurrence, inputs: Sequence[Tensor], weights: Sequence[Tensor]
+) -> tuple[Tensor, list[State]]:
+    """The outputs, and each segment's last state. A segment starts from its parent's, so a prompt is scanned once."""
+    lengths = [segment.end - segment.start for segment in forest.segments]
+    outputs: list[Tensor] = []
+    states: list[State] = []
+    for segment, *pieces in zip(forest.segments, *(part[None].split(lengths, dim=1) for part in inputs), strict=True):
+        out, state = recurrence(pieces, weights, None if segment.parent == ROOT else states[segment.parent])
+        outputs.append(out[0])
+        states.append(state)
+    return torch.cat(outputs), states

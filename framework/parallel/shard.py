@@ -1,0 +1,83 @@
+"""One rank's share of a pack, and the way back from its targets to whole sequences."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from framework.parallel.forest import Forest
+from framework.parallel.layout import Layout
+from framework.parallel.mesh import Group, Mesh, to_device
+from framework.parallel.mixer import Mixer, PackMixer
+from framework.parallel.variant import Variant
+
+
+@dataclass(frozen=True)
+class Pack:
+    """One micro-batch, on the host. Nothing is shifted after sharding: a target says which token predicts it."""
+
+    ids: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    forest: Forest
+    predictors: Tensor  # [targets]: the token whose hidden state predicts; one sequence's targets after another's
+    labels: Tensor  # [targets]
+    rows: int = 1  # the model sees the tokens as [rows, tokens / rows]
+    real_tokens: int = 0  # without padding or filler
+
+
+@dataclass(frozen=True)
+class Shard:
+    """On the device."""
+
+    ids: Tensor  # [rows, length]
+    positions: Tensor  # [rows, length]
+    mixer: Mixer
+    predictors: Tensor  # [own targets], into the flattened ids
+    labels: Tensor  # [own targets]
+    group: Group
+    most_targets: int  # on one rank of the group
+    target_order: Tensor  # [targets]: where each is among all ranks' values, padded to `most_targets` and joined
+
+    @classmethod
+    def of(cls, pack: Pack, variant: Variant, mesh: Mesh) -> "Shard":
+        layout = variant.layout(pack.forest, mesh)
+        targets = Layout(layout.owner[pack.predictors], layout.degree)
+        own_tokens, own_targets = layout.tokens[mesh.sp.index], targets.tokens[mesh.sp.index]
+        if not len(own_tokens):
+            own_tokens = torch.zeros(1, dtype=torch.long)  # the dummy: any valid token will do
+        return cls(
+            ids=to_device(pack.ids[own_tokens].view(pack.rows, -1), mesh.device),
+            positions=to_device(pack.positions[own_tokens].view(pack.rows, -1), mesh.device),
+            mixer=PackMixer(pack.forest, layout, variant.exchange(pack.forest, layout, mesh), mesh),
+            predictors=to_device(layout.local_index[pack.predictors[own_targets]], mesh.device),
+            labels=to_device(pack.labels[own_targets], mesh.device),
+            group=mesh.sp,
+            most_targets=max(targets.sizes),
+            target_order=to_device(targets.padded_index(), mesh.device),
+        )
+
+    def gather(self, values: Tensor) -> Tensor:
+        """[own targets, n] becomes [targets, n], on every rank of the group.
+
+        Each rank then evaluates the same loss, and its gradient flows into that rank's own targets alone. The sum of
+        the ranks' gradients is therefore the loss's gradient.
+        """
+        if self.group.size == 1:
+            return values
+        padded = pad(values, (0, 0, 0, self.most_targets - len(values)))
+        return _Gather.apply(padded, self.group).index_select(0, self.target_order)
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, mine: Tensor, group: Group) -> Tensor:
+        ctx.group = group
+        joined, request = group.start_gather(mine)
+        request.wait()
+        return joined
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad.chunk(ctx.group.size)[ctx.group.index], None
