@@ -1,0 +1,71 @@
+"""What a collator is, and how its arrangement of tokens becomes a pack."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+
+from framework.data.example import Example, Ids
+from framework.parallel.forest import Forest, Segment
+from framework.parallel.shard import Pack
+
+PAD = -1
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    ids: Ids  # [tokens]; PAD marks padding, which may only follow a sequence's last token
+    segments: Sequence[Segment]
+    # For each continuation of each example, in order: where its prompt starts, and where it starts itself.
+    starts: Sequence[tuple[int, int]]
+    rows: int = 1  # above 1, each row is one segment, whose length is a multiple of twice the SP degree
+
+
+class Collator(Protocol):
+    """Built as `Collator(degree, **options)`, where `degree` is the size of an SP group."""
+
+    def size(self, examples: Sequence[Example]) -> int:
+        """The tokens that the examples would take in one pack."""
+
+    def arrange(self, examples: Sequence[Example]) -> Arrangement: ...
+
+
+def collate(examples: Sequence[Example], collator: Collator, prompts: bool = False) -> Pack:
+    """The targets are each continuation's trained tokens in order, and then, if asked for, each example's prompt."""
+    if not examples:
+        return filler()
+    arranged = collator.arrange(examples)
+    starts = iter(arranged.starts)
+    predictors, labels, prompt_predictors = [], [], []
+    for example in examples:
+        for continuation in example.continuations:
+            prompt_start, start = next(starts)
+            before = np.arange(start - 1, start + len(continuation.ids) - 1)
+            before[0] = prompt_start + len(example.prompt) - 1
+            predictors.append(before[continuation.trained])
+            labels.append(continuation.ids[continuation.trained])
+        if prompts:
+            prompt_predictors.append(np.arange(prompt_start, prompt_start + len(example.prompt) - 1))
+    if prompts:
+        labels += [example.prompt[1:] for example in examples]
+
+    forest = Forest(tuple(Segment(*segment) for segment in arranged.segments))
+    ids = torch.from_numpy(arranged.ids.astype(np.int64))
+    real = ids != PAD
+    return Pack(
+        ids=ids * real,
+        positions=forest.positions(torch.arange(forest.size)) * real,
+        forest=forest,
+        predictors=torch.from_numpy(np.concatenate(predictors + prompt_predictors)),
+        labels=torch.from_numpy(np.concatenate(labels, dtype=np.int64)),
+        rows=arranged.rows,
+        real_tokens=int(real.sum()),
+    )
+
+
+def filler() -> Pack:
+    """What a rank runs when it has no work, to keep its collectives in step with the others'."""
+    token, nothing = torch.zeros(1, dtype=torch.long), torch.zeros(0, dtype=torch.long)
+    return Pack(token, token, Forest((Segment(0, 1),)), nothing, nothing)

@@ -1,0 +1,122 @@
+"""Deals a step's examples into packs for the data-parallel groups. Every rank works out the same answer."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from framework.data.example import Example
+from framework.packing.collator import Collator
+
+# Splitting a group repeats its prompt, so it must shorten the step by at least this share.
+_WORTH_SPLITTING = 0.1
+
+
+@dataclass(frozen=True)
+class Piece:
+    """An example, with some or all of its continuations."""
+
+    example: Example
+    origins: tuple[tuple[int, int], ...]  # for each continuation: (example in the step, continuation in that example)
+
+
+@dataclass
+class Load:
+    """What one pack will hold."""
+
+    pieces: list[Piece] = field(default_factory=list)
+    cost: float = 0.0
+
+    @property
+    def examples(self) -> list[Example]:
+        return [piece.example for piece in self.pieces]
+
+
+@dataclass(frozen=True)
+class Dealer:
+    collator: Collator
+    budget: int  # tokens in a pack
+    groups: int  # data-parallel
+    pairs_per_token: float  # query-key pairs that cost as much as one token's matrix products
+
+    def deal(self, examples: Sequence[Example], keep_whole: bool = False) -> list[list[Load]]:
+        """Rounds, each with a load for every group. Those of one round run at once, and cost about the same.
+
+        A continuation with no trained token is left out.
+        """
+        whole = [
+            piece
+            for index, example in enumerate(examples)
+            if (piece := _piece(example, index, [i for i, c in enumerate(example.continuations) if c.trained.any()]))
+        ]
+        if keep_whole:
+            return self._rounds(whole)
+        best = self._rounds([part for piece in whole for part in self._split(piece, float("inf"))])
+        if self.groups > 1:
+            fair = sum(load.cost for loads in best for load in loads) / self.groups
+            for most in (fair, fair / 2, fair / 4):
+                if _duration(best) * (1 - _WORTH_SPLITTING) <= fair:
+                    break
+                other = self._rounds([part for piece in whole for part in self._split(piece, most)])
+                if _duration(other) < _duration(best) * (1 - _WORTH_SPLITTING):
+                    best = other
+        return best
+
+    def _split(self, piece: Piece, most_cost: float) -> Iterator[Piece]:
+        """Runs of continuations, each as long as fits a pack and costs at most `most_cost`."""
+
+        def part(first: int, end: int) -> Piece:
+            example = replace(piece.example, continuations=piece.example.continuations[first:end])
+            return Piece(example, piece.origins[first:end])
+
+        def fits(candidate: Piece) -> bool:
+            return self.collator.size([candidate.example]) <= self.budget and self._cost(candidate) <= most_cost
+
+        if fits(piece):
+            yield piece
+            return
+        count, first = len(piece.origins), 0
+        for end in range(1, count + 1):
+            if end == count or not fits(part(first, end + 1)):
+                yield part(first, end)
+                first = end
+
+    def _rounds(self, pieces: Sequence[Piece]) -> list[list[Load]]:
+        """The dearest piece first, each to the cheapest load with room for it, in as few rounds as that allows."""
+        priced = sorted(((self._cost(piece), piece) for piece in pieces), key=lambda pair: -pair[0])
+        tokens = sum(min(self.collator.size([piece.example]), self.budget) for piece in pieces)
+        count = -(-tokens // (self.budget * self.groups))
+        while True:
+            loads = [Load() for _ in range(count * self.groups)]
+            left_over = sum(not self._place(piece, cost, loads) for cost, piece in priced)
+            if not left_over:
+                break
+            count += max(1, left_over // (4 * self.groups))
+        loads.sort(key=lambda load: -load.cost)
+        rounds = [loads[first : first + self.groups] for first in range(0, len(loads), self.groups)]
+        # Every other round is reversed, for the ZeRO stages in which groups do not wait for each other between packs.
+        return [loads[::-1] if index % 2 else loads for index, loads in enumerate(rounds) if loads[0].pieces]
+
+    def _place(self, piece: Piece, cost: float, loads: list[Load]) -> bool:
+        for load in sorted(loads, key=lambda load: load.cost):
+            if not load.pieces or self.collator.size([*load.examples, piece.example]) <= self.budget:
+                load.pieces.append(piece)
+                load.cost += cost
+                return True
+        return False
+
+    def _cost(self, piece: Piece) -> float:
+        prompt, lengths = len(piece.example.prompt), [len(c.ids) for c in piece.example.continuations]
+        size = self.collator.size([piece.example])
+        copies = min(max((size - sum(lengths)) // prompt, 1), len(lengths))
+        pairs = copies * prompt * prompt / 2 + sum(length * (prompt + length / 2) for length in lengths)
+        return size + pairs / self.pairs_per_token
+
+
+def _piece(example: Example, index: int, kept: Sequence[int]) -> Piece | None:
+    if not kept:
+        return None
+    continuations = tuple(example.continuations[i] for i in kept)
+    return Piece(replace(example, continuations=continuations), tuple((index, i) for i in kept))
+
+
+def _duration(rounds: Sequence[Sequence[Load]]) -> float:
+    return sum(max(load.cost for load in loads) for loads in rounds)

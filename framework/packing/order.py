@@ -1,0 +1,35 @@
+"""The rows of each batch. It is a pure function of the batch's number, so a position in the data is one integer."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from framework.data.dataset import Dataset
+from framework.data.example import Example
+
+# (dataset, seed, epoch) -> that epoch's indices into the dataset, as many in every epoch
+Sampler = Callable[[Dataset, int, int], Sequence[int]]
+
+
+class Order:
+    """An epoch's last batch may be short; it never borrows from the next epoch."""
+
+    def __init__(self, dataset: Dataset, sampler: Sampler, seed: int, batch_size: int) -> None:
+        self._dataset, self._sampler, self._seed, self._batch_size = dataset, sampler, seed, batch_size
+        self._epoch, self._indices = 0, np.asarray(sampler(dataset, seed, 0))
+        self.batches_per_epoch = -(-len(self._indices) // batch_size)
+
+    def batch(self, number: int) -> list[Example]:
+        """Batches count from 0, on through the epochs."""
+        epoch, within = divmod(number, self.batches_per_epoch)
+        if epoch != self._epoch:
+            indices = np.asarray(self._sampler(self._dataset, self._seed, epoch))
+            if len(indices) != len(self._indices):
+                raise ValueError(f"the sampler gave {len(self._indices)} rows in epoch 0 and {len(indices)} in {epoch}")
+            self._epoch, self._indices = epoch, indices
+        first = within * self._batch_size
+        return [self._dataset[int(index)] for index in self._indices[first : first + self._batch_size]]
+
+
+def in_file_order(dataset: Dataset, batch_size: int) -> Order:
+    return Order(dataset, lambda dataset, seed, epoch: range(len(dataset)), 0, batch_size)
