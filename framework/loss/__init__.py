@@ -1,1 +1,26 @@
-"""x"""
+"""All that a loss imports. A loss is a function from a record of whole sequences to terms."""
+
+from framework.bounds import BelowOne, NonNegative, Positive
+from framework.loss.advantages import Groups, group_relative
+from framework.loss.needs import Statistic, needs
+from framework.loss.records import Completions, Labelled, Pairs, Rollouts, Sequences
+from framework.loss.terms import Mean, Term, Terms, Weight
+
+__all__ = [
+    "BelowOne",
+    "Completions",
+    "Groups",
+    "Labelled",
+    "Mean",
+    "NonNegative",
+    "Pairs",
+    "Positive",
+    "Rollouts",
+    "Sequences",
+    "Statistic",
+    "Term",
+    "Terms",
+    "Weight",
+    "group_relative",
+    "needs",
+]

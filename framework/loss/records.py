@@ -1,0 +1,129 @@
+"""What a loss receives: some of the step's sequences, each whole.
+
+Per-token values are flat, one sequence's trained tokens after another's. There is no padding, and so no mask to forget.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor
+
+from framework.data.example import RowKind
+from framework.errors import UserError
+
+T = TypeVar("T")
+
+
+def _declared(value: T | None, name: str, declaration: str) -> T:
+    if value is None:
+        raise UserError(f"the loss reads `{name}` without asking for it; decorate it with @needs({declaration})")
+    return value
+
+
+class Columns(dict[str, Tensor]):
+    def __missing__(self, name: str) -> Tensor:
+        return _declared(None, f"columns[{name!r}]", f"columns=[{name!r}]")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sequences:
+    logp: Tensor  # [tokens], under the policy, with gradient
+    is_greedy: Tensor  # [tokens]: 1 where no token was likelier than this one
+    lengths: Tensor  # [sequences]: trained tokens
+    asked: Mapping[str, Tensor] = field(default_factory=dict)  # the values that exist only on request
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @property
+    def ref_logp(self) -> Tensor:
+        """[tokens], under the reference."""
+        return _declared(self.asked.get("ref_logp"), "ref_logp", "reference=True")
+
+    @property
+    def entropy(self) -> Tensor:
+        """[tokens]: of the policy's distribution over the vocabulary, with gradient."""
+        return _declared(self.asked.get("entropy"), "entropy", "entropy=True")
+
+    @property
+    def sum_logp(self) -> Tensor:
+        return self.sum(self.logp)
+
+    @property
+    def mean_logp(self) -> Tensor:
+        return self.mean(self.logp)
+
+    def sum(self, per_token: Tensor) -> Tensor:
+        """[tokens] to [sequences]. Summed in float64, because a sequence may have a hundred thousand terms."""
+        totals = per_token.new_zeros(len(self), dtype=torch.float64)
+        return totals.index_add(0, self._sequence, per_token.double()).to(self.logp.dtype)
+
+    def mean(self, per_token: Tensor) -> Tensor:
+        """[tokens] to [sequences]."""
+        return self.sum(per_token) / self.lengths.clamp(min=1)
+
+    def spread(self, per_sequence: Tensor) -> Tensor:
+        """[sequences] to [tokens]: each token gets its sequence's value."""
+        return per_sequence[self._sequence]
+
+    @cached_property
+    def _sequence(self) -> Tensor:
+        return torch.repeat_interleave(self.lengths, output_size=len(self.logp))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    """What all kinds of row have. Per-row values have one entry for each pair, or else for each sequence."""
+
+    kind: ClassVar[RowKind]
+    columns: Columns = field(default_factory=Columns)
+    context: Mapping[str, Any] = field(default_factory=dict)  # the values that exist only on request
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def prompt(self) -> Sequences:
+        """The prompts' own tokens as targets, from the second on."""
+        return _declared(self.context.get("prompt"), "prompt", "prompt=True")
+
+    @property
+    def statistic(self) -> Tensor:
+        """The step-wide value, without gradient."""
+        return _declared(self.context.get("statistic"), "statistic", "statistic=Statistic(...)")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pairs(Record):
+    kind: ClassVar[RowKind] = "pairs"
+    chosen: Sequences
+    rejected: Sequences
+
+    def __len__(self) -> int:
+        return len(self.chosen)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completions(Sequences, Record):
+    kind: ClassVar[RowKind] = "completions"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Labelled(Sequences, Record):
+    kind: ClassVar[RowKind] = "labelled"
+    labels: Tensor  # [sequences]: True where desirable
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rollouts(Sequences, Record):
+    """All log-probs are taken at the sampling temperature."""
+
+    kind: ClassVar[RowKind] = "prompts"
+    advantages: Tensor  # [sequences]
+    old_logp: Tensor  # [tokens], under the trainer's weights at the time of the rollout
+    sampler_logp: Tensor  # [tokens], as the generator reported them
+    correction: Tensor  # [tokens]: the importance weight from the generator to the old policy; 1 if turned off
+    max_new_tokens: int

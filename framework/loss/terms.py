@@ -1,0 +1,47 @@
+"""What a loss returns. It never divides by a count of rows or tokens: it names the count, and the loop divides."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from torch import Tensor
+
+Count = Literal["pairs", "sequences", "tokens", "chosen_tokens", "rejected_tokens", "prompt_tokens"]
+
+
+@dataclass(frozen=True)
+class Weight:
+    """The sum of a column over the step's pairs or sequences, or over their trained tokens."""
+
+    column: str
+    tokens: bool = False
+
+
+# A tuple stands for the sum of its counts.
+Denominator = Count | tuple[Count, ...] | Weight | float
+
+
+@dataclass(frozen=True)
+class Term:
+    """Adds to the loss: weight * (the sum of `values` over the whole step) / (the step's total of `per`)."""
+
+    values: Tensor
+    per: Denominator
+    weight: float = 1.0
+
+
+@dataclass(frozen=True)
+class Mean:
+    """A metric over some of its values."""
+
+    values: Tensor
+    where: Tensor
+
+
+@dataclass(frozen=True)
+class Terms:
+    # A bare tensor has a value for each pair, or else for each sequence, and is averaged over them.
+    # Named terms are also logged, without their weights.
+    loss: Tensor | Term | Mapping[str, Term]
+    # Each is logged as its mean over the whole step.
+    metrics: Mapping[str, Tensor | Mean] = field(default_factory=dict)

@@ -1,0 +1,18 @@
+"""PPO's clipped objective (Schulman et al., 2017), for tokens or for sequences."""
+
+import torch
+from torch import Tensor
+
+
+def clipped(
+    log_ratio: Tensor, advantages: Tensor, epsilon: float, epsilon_high: float | None
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """-min(r A, clip(r, 1 - epsilon, 1 + epsilon_high) A) with r = exp(log_ratio), and where it clipped."""
+    floor, ceiling = 1 - epsilon, 1 + (epsilon if epsilon_high is None else epsilon_high)
+    ratio = log_ratio.detach().exp()
+    low, high = (ratio < floor) & (advantages < 0), (ratio > ceiling) & (advantages > 0)
+    # Select before the exponential: the zero gradient of a clipped ratio that overflows would be 0 * inf.
+    inactive = low | high | (advantages == 0)
+    ratio = torch.where(inactive, ratio.clamp(floor, ceiling), log_ratio.masked_fill(inactive, 0).exp())
+    metrics = {"clip_ratio/low_mean": low, "clip_ratio/high_mean": high, "clip_ratio/region_mean": low | high}
+    return -ratio * advantages, metrics
