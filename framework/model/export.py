@@ -1,0 +1,139 @@
+"""Writes a model as `from_pretrained` and vLLM load it. Rank 0 holds one file's worth of weights at a time."""
+
+import copy
+import json
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers import GenerationConfig
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.utils import cached_file
+
+from framework.data.tokenizer import Vocabulary
+from framework.model.adapter import TRAINED
+from framework.model.policy import Policy
+
+_FILE_BYTES = 4 * 2**30
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+
+
+def export(policy: Policy, vocabulary: Vocabulary, folder: Path, merge: bool = False) -> None:
+    """Collective. The folder appears whole or not at all."""
+    writes = policy.mesh.rank == 0
+    partial = folder.with_name(f".{folder.name}.partial")
+    if writes:
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+
+    if policy.adapter is not None and not merge:
+        save_adapter(policy, partial)
+    elif writes:
+        write_weights(checkpoint_weights(policy), partial)
+        _stock_config(policy, vocabulary).save_pretrained(partial)
+    else:
+        for _ in policy.weights():
+            pass
+
+    if writes:
+        vocabulary.tokenizer.save_pretrained(partial)
+        _generation_config(policy, vocabulary).to_json_file(partial / "generation_config.json")
+        if policy.source.config is not policy.source.text_config:
+            _copy_processor(policy.source.path, partial)
+        shutil.rmtree(folder, ignore_errors=True)
+        partial.rename(folder)
+    policy.mesh.world.barrier()
+
+
+def save_adapter(policy: Policy, folder: Path) -> None:
+    """Collective; rank 0 writes."""
+    assert policy.adapter is not None
+    weights = policy.adapter_weights()
+    if policy.mesh.rank == 0:
+        config = copy.deepcopy(policy.adapter.wrapper.peft_config[TRAINED])
+        base = Path(policy.source.path)
+        config.base_model_name_or_path = str(base.resolve()) if base.is_dir() else policy.source.path
+        config.inference_mode = True
+        config.save_pretrained(str(folder))
+        save_file(weights, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+
+
+def checkpoint_weights(policy: Policy) -> Iterator[dict[str, Tensor]]:
+    """`Policy.weights`, under the names and in the shapes of the model's files: experts are fused only in memory."""
+    model = policy.scorer.model
+    for bucket in policy.weights():
+        yield revert_weight_conversion(model, bucket)
+    buffers = {name: buffer for name, buffer in model.named_buffers() if _is_saved(model, name)}
+    if buffers:
+        yield revert_weight_conversion(model, buffers)
+
+
+def write_weights(buckets: Iterable[dict[str, Tensor]], folder: Path) -> None:
+    files: list[list[str]] = []
+    waiting: dict[str, Tensor] = {}
+    total = 0
+
+    def flush() -> None:
+        save_file(waiting, folder / f"{len(files)}.part", metadata={"format": "pt"})
+        files.append(list(waiting))
+        waiting.clear()
+
+    for bucket in buckets:
+        if sum(tensor.nbytes for tensor in waiting.values()) >= _FILE_BYTES:
+            flush()
+        # Copied, because the pieces of a fused weight are views of one another's storage.
+        waiting |= {k: v.to("cpu", copy=True, memory_format=torch.contiguous_format) for k, v in bucket.items()}
+        total += sum(tensor.nbytes for tensor in bucket.values())
+    flush()
+
+    if len(files) == 1:
+        (folder / "0.part").rename(folder / "model.safetensors")
+        return
+    weight_map = {}
+    for index, names in enumerate(files):
+        file = f"model-{index + 1:05d}-of-{len(files):05d}.safetensors"
+        (folder / f"{index}.part").rename(folder / file)
+        weight_map |= dict.fromkeys(names, file)
+    listing = {"metadata": {"total_size": total}, "weight_map": weight_map}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(listing, indent=2))
+
+
+def _is_saved(model: Any, buffer: str) -> bool:
+    owner, _, name = buffer.rpartition(".")
+    return name not in model.get_submodule(owner)._non_persistent_buffers_set
+
+
+def _stock_config(policy: Policy, vocabulary: Vocabulary) -> Any:
+    """The source's, so that what was changed only for training, such as dropout, is not saved."""
+    config = copy.deepcopy(policy.source.config)
+    text = config.get_text_config()
+    config.architectures = [type(policy.scorer.model).__name__]
+    config.dtype = text.dtype = policy.dtype
+    text.vocab_size = policy.scorer.model.config.get_text_config().vocab_size
+    declared = getattr(text, "eos_token_id", None)
+    if not set(vocabulary.stop_ids) <= set(declared if isinstance(declared, list) else [declared]):
+        text.eos_token_id = _stop_setting(vocabulary)
+    return config
+
+
+def _generation_config(policy: Policy, vocabulary: Vocabulary) -> Any:
+    config = copy.deepcopy(getattr(policy.scorer.model, "generation_config", None)) or GenerationConfig()
+    config.eos_token_id = _stop_setting(vocabulary)
+    return config
+
+
+def _stop_setting(vocabulary: Vocabulary) -> int | list[int]:
+    return vocabulary.stop_ids[0] if len(vocabulary.stop_ids) == 1 else list(vocabulary.stop_ids)
+
+
+def _copy_processor(path: str, folder: Path) -> None:
+    for name in _PROCESSOR_FILES:
+        found = cached_file(
+            path, name, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
+        )
+        if found is not None:
+            shutil.copyfile(found, folder / name)

@@ -1,0 +1,34 @@
+"""What a model plugin is: all that a family of models needs beyond its stock transformers class."""
+
+from typing import Any, Protocol
+
+from torch import nn
+
+
+class Family(Protocol):
+    """Built as `Family(config)` from the transformers config, before any weights load."""
+
+    @property
+    def model_class(self) -> Any:
+        """Has `from_config` and `from_pretrained`."""
+
+    @property
+    def logit_scale(self) -> float:
+        """Multiplies the LM head's output."""
+
+    @property
+    def logit_softcap(self) -> float | None:
+        """Then logits become cap * tanh(logits / cap)."""
+
+    @property
+    def exact_length(self) -> int | None:
+        """The longest sequence whose result does not depend on what else is in its pack, if there is a limit."""
+
+    def check(self, skeleton: Any) -> None:
+        """Raises UserError for what cannot be trained exactly. `skeleton` is the model on the meta device."""
+
+    def prepare(self, model: Any) -> None:
+        """Makes the layers that mix tokens other than by attention use the `mixer` keyword."""
+
+    def body(self, model: Any) -> nn.Module:
+        """The module from token ids to the hidden states that the LM head reads."""

@@ -1,0 +1,146 @@
+"""The LM head, on target positions only and a chunk at a time, so that [tokens, vocabulary] logits never exist."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from framework.errors import UserError
+
+LOGP, IS_GREEDY, ENTROPY = range(3)  # the columns of a head's result
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What to read off the head."""
+
+    temperature: float = 1.0
+    entropy: bool = False
+
+
+@dataclass(frozen=True)
+class Logits:
+    """How a family turns the head's product into logits, and for how many targets at a time."""
+
+    scale: float
+    softcap: float | None
+    chunk: int
+
+
+class Head(nn.Module):
+    """Shares the parameters of the model's own head. It is entered once for each pack, however many chunks there are
+    on this rank, so under ZeRO-3 all ranks gather it equally often."""
+
+    def __init__(self, stock: Any, adapter: str | None, logits: Logits) -> None:
+        super().__init__()
+        self.logits = logits
+        self.down = self.up = None
+        inner = dict(stock.named_children())
+        if "original_module" in inner:
+            stock = stock.modules_to_save[adapter] if adapter else stock.original_module
+        elif "base_layer" in inner:
+            if stock.lora_variant or any(stock.lora_bias.values()):
+                raise UserError("only plain LoRA can adapt the LM head; take it out of the adapter's target_modules")
+            if adapter:
+                self.down, self.up = stock.lora_A[adapter].weight, stock.lora_B[adapter].weight
+                self.scaling, self.dropout = stock.scaling[adapter], getattr(stock.lora_dropout[adapter], "p", 0.0)
+            stock = stock.base_layer
+        if type(stock) is not nn.Linear:
+            raise UserError(f"the LM head is a {type(stock).__name__}, not a plain linear layer; use another model")
+        self.weight, self.bias = stock.weight, stock.bias
+
+    def forward(self, hidden: Tensor, labels: Tensor | None, reading: Reading) -> Tensor:
+        """[targets, 3] in float32; or, with no labels, the logits themselves."""
+        factors = [hidden, self.weight]
+        if self.down is not None and self.up is not None:
+            low = nn.functional.linear(nn.functional.dropout(hidden, self.dropout, self.training), self.down)
+            factors += [low * self.scaling, self.up]
+        if labels is None:
+            return _logits(factors, self.bias, slice(None), self.logits, reading.temperature)
+        return _Chunked.apply(labels, self.logits, reading, self.bias, *factors)
+
+
+def _logits(factors: Sequence[Tensor], bias: Tensor | None, rows: slice, how: Logits, temperature: float) -> Tensor:
+    """The product is the sum of input @ weight.T over the pairs in `factors`: the head's, and an adapter's."""
+    product = factors[0][rows] @ factors[1].T
+    if len(factors) > 2:
+        product.addmm_(factors[2][rows], factors[3].T)
+    logits = (product if bias is None else product.add_(bias)).float()
+    if how.softcap is not None:
+        return logits.mul_(how.scale / how.softcap).tanh_().mul_(how.softcap / temperature)
+    return logits if how.scale == temperature else logits.mul_(how.scale / temperature)
+
+
+def _chunks(targets: int, size: int) -> Iterator[slice]:
+    """The last is a full one, because backward reuses it."""
+    return (slice(max(end - size, 0), end) for end in reversed(range(targets, 0, -size)))
+
+
+class _Chunked(torch.autograd.Function):
+    """Backward computes each chunk's logits again, and sums the weight's gradient over the chunks in float32."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, labels: Tensor, how: Logits, reading: Reading, bias: Tensor | None, *factors: Tensor
+    ) -> Tensor:
+        result = labels.new_zeros(len(labels), 3, dtype=torch.float32)
+        normalizer = result.new_empty(len(labels), 1)
+        ctx.last = None
+        for rows in _chunks(len(labels), how.chunk):
+            ctx.last = logits = _logits(factors, bias, rows, how, reading.temperature)
+            top = logits.amax(1, keepdim=True)
+            picked = logits.sub_(top).gather(1, labels[rows, None])[:, 0]
+            weights = logits.exp()
+            total = weights.sum(1)
+            result[rows, LOGP], result[rows, IS_GREEDY] = picked - total.log(), picked == 0
+            if reading.entropy:
+                result[rows, ENTROPY] = total.log() - weights.mul_(logits).sum(1) / total
+            normalizer[rows] = top + total.log()[:, None]
+            ctx.last_log_total = total.log()[:, None]
+        ctx.save_for_backward(labels, normalizer, result[:, ENTROPY, None].clone(), bias, *factors)
+        ctx.how, ctx.reading = how, reading
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        labels, normalizer, entropy, bias, *factors = ctx.saved_tensors
+        how, reading = ctx.how, ctx.reading
+        d_bias, *d_factors = (
+            torch.zeros_like(tensor, dtype=torch.float32) if needed else None
+            for tensor, needed in zip((bias, *factors), ctx.needs_input_grad[3:], strict=True)
+        )
+        for rows in reversed(list(_chunks(len(labels), how.chunk))):
+            if ctx.last is not None:
+                logp, ctx.last = ctx.last.sub_(ctx.last_log_total), None
+            else:
+                logp = _logits(factors, bias, rows, how, reading.temperature).sub_(normalizer[rows])
+            slope = None
+            if how.softcap is not None:
+                slope = (logp + normalizer[rows]).mul_(reading.temperature / how.softcap).square_().neg_().add_(1)
+
+            scaled = grad[rows] * (how.scale / reading.temperature)
+            pull = scaled[:, LOGP, None]
+            push = (logp + entropy[rows]).mul_(-scaled[:, ENTROPY, None]).sub_(pull) if reading.entropy else -pull
+            d_logits = logp.exp_().mul_(push).scatter_add_(1, labels[rows, None], pull)
+            if slope is not None:
+                d_logits *= slope
+            if d_bias is not None:
+                d_bias += d_logits.sum(0)
+            _add_factor_gradients(d_logits.to(factors[0].dtype), rows, factors, d_factors)
+
+        pairs = zip((d_bias, *d_factors), (bias, *factors), strict=True)
+        return None, None, None, *(None if total is None else total.to(tensor.dtype) for total, tensor in pairs)
+
+
+def _add_factor_gradients(
+    d_logits: Tensor, rows: slice, factors: Sequence[Tensor], totals: Sequence[Tensor | None]
+) -> None:
+    for inputs, weight, d_inputs, d_weight in zip(factors[::2], factors[1::2], totals[::2], totals[1::2], strict=True):
+        if d_inputs is not None:
+            d_inputs[rows] = d_logits @ weight
+        if d_weight is not None and d_logits.dtype == torch.float32:
+            d_weight.addmm_(d_logits.T, inputs[rows])
+        elif d_weight is not None:
+            d_weight += d_logits.T @ inputs[rows]

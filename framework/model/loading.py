@@ -1,0 +1,97 @@
+"""Loads a stock model's weights and makes it ready for packs."""
+
+import copy
+import importlib.util
+import re
+from typing import Any
+
+import torch
+from torch import nn
+
+from framework.config.model import ModelConfig
+from framework.data.tokenizer import Vocabulary
+from framework.errors import UserError, first_line
+from framework.model import attention
+from framework.model.sharding import full_shape, whole
+from framework.model.source import Source
+
+_NOISE = re.compile(r"dropout|pdrop|jitter|layerdrop")
+
+
+def resolve_dtype(model: ModelConfig, device: torch.device) -> torch.dtype:
+    if model.dtype != "auto":
+        return getattr(torch, model.dtype)
+    native_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if native_bfloat16 else torch.float32
+
+
+def require_bitsandbytes() -> None:
+    if importlib.util.find_spec("bitsandbytes") is None:
+        raise UserError("peft=qlora needs bitsandbytes; run `pip install '.[qlora]'` in the Longrein checkout")
+
+
+def load_model(
+    source: Source,
+    settings: ModelConfig,
+    vocabulary: Vocabulary,
+    device: torch.device,
+    quantize: bool = False,
+) -> Any:
+    """The full weights, without any adapter."""
+    config, dtype = copy.deepcopy(source.config), resolve_dtype(settings, device)
+    if settings.disable_dropout:
+        _silence_config(config.get_text_config())
+    try:
+        model, report = source.family.model_class.from_pretrained(
+            source.path,
+            config=config,
+            dtype=dtype,
+            attn_implementation=attention.register(),
+            output_loading_info=True,
+            **(_quantization(dtype, device) if quantize else {}),
+        )
+    except OSError as error:
+        raise UserError(f"{source.key}={source.path}: the weights cannot be read ({first_line(error)})") from error
+    if missing := sorted(report["missing_keys"]):
+        raise UserError(
+            f"{source.key}={source.path} has no weights for {missing[0]} ({len(missing)} in all), which would start at "
+            "random; check that it is a causal language model, and check model.config_overrides"
+        )
+    if settings.disable_dropout:
+        for module in model.modules():
+            if isinstance(module, nn.Dropout):
+                module.p = 0.0
+    _grow_vocabulary(model, vocabulary)
+    source.family.prepare(model)
+    return model
+
+
+def _silence_config(config: Any) -> None:
+    """Attention dropout and a router's jitter are numbers in the config, not modules."""
+    for name, value in config.to_dict().items():
+        if _NOISE.search(name) and isinstance(value, float):
+            setattr(config, name, 0.0)
+
+
+def _quantization(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+    from transformers import BitsAndBytesConfig
+
+    settings = BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+    )
+    return {"quantization_config": settings, "device_map": {"": device}}
+
+
+def _grow_vocabulary(model: Any, vocabulary: Vocabulary) -> None:
+    """A new token starts as the mean of the others: the same on every rank, and never likelier than all of them."""
+    old_rows = full_shape(model.get_input_embeddings().weight)[0]
+    rows = len(vocabulary.tokenizer)
+    if rows > old_rows:
+        model.resize_token_embeddings(rows, mean_resizing=False)
+    fresh = sorted({*vocabulary.added_ids, *range(old_rows, rows)})
+    if not fresh:
+        return
+    for module in (model.get_input_embeddings(), model.get_output_embeddings()):
+        with whole(module.parameters(), write=True):
+            for parameter in module.parameters():
+                parameter[fresh] = parameter[: fresh[0]].mean(0, dtype=torch.float32).to(parameter.dtype)

@@ -1,0 +1,39 @@
+"""The one module that the engine wraps: a stock model's body, and our head."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from framework.model.adapter import TRAINED, Adapter
+from framework.model.family import Family
+from framework.model.head import Head, Logits, Reading
+from framework.parallel.mixer import Mixer
+
+
+class Scorer(nn.Module):
+    """A parameter's name here is "model." and its name in the transformers model."""
+
+    def __init__(self, model: Any, family: Family, adapter: Adapter | None, chunk: int) -> None:
+        super().__init__()
+        self.model = model
+        self._family = family
+        stock, logits = model.get_output_embeddings(), Logits(family.logit_scale, family.logit_softcap, chunk)
+        self.head = Head(stock, adapter and TRAINED, logits)
+        self.starting_head = adapter and Head(stock, adapter.starting_name, logits)
+
+    def forward(
+        self,
+        ids: Tensor,  # [rows, length]
+        positions: Tensor,  # [rows, length]
+        mixer: Mixer | None,
+        predictors: Tensor,  # [targets], into the flattened ids
+        labels: Tensor | None = None,  # [targets]
+        reading: Reading = Reading(),  # noqa: B008
+        starting: bool = False,
+    ) -> Tensor:
+        """See `Head.forward`. With no mixer, the stock model's own logits, to compare with."""
+        if mixer is None:
+            return self.model(input_ids=ids, use_cache=False).logits.flatten(0, 1)[predictors].float()
+        hidden = self._family.body(self.model)(input_ids=ids, position_ids=positions, use_cache=False, mixer=mixer)[0]
+        head = self.starting_head if starting and self.starting_head else self.head
+        return head(hidden.flatten(0, 1).index_select(0, predictors), labels, reading)

@@ -1,0 +1,45 @@
+"""Working with parameters that ZeRO-3 may have cut into pieces. All of it does nothing to ordinary ones."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+
+def is_sharded(parameter: nn.Parameter) -> bool:
+    return hasattr(parameter, "ds_id")
+
+
+def full_shape(parameter: nn.Parameter) -> torch.Size:
+    return getattr(parameter, "ds_shape", parameter.shape)
+
+
+@contextmanager
+def whole(parameters: Iterable[nn.Parameter], write: bool = False) -> Iterator[None]:
+    """Collective. Inside, the parameters are whole on every rank; with `write`, rank 0's changes are kept."""
+    sharded = list({id(parameter): parameter for parameter in parameters if is_sharded(parameter)}.values())
+    if not sharded:
+        with torch.no_grad():
+            yield
+        return
+    from deepspeed.runtime.zero import GatheredParameters
+
+    with GatheredParameters(sharded, modifier_rank=0 if write else None), torch.no_grad():
+        yield
+
+
+@contextmanager
+def loading_sharded(deepspeed_config: dict[str, Any] | None) -> Iterator[None]:
+    """Inside, transformers cuts up each parameter as it creates it, if the config is of stage 3."""
+    if deepspeed_config is None or deepspeed_config["zero_optimization"]["stage"] != 3:
+        yield
+        return
+    from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
+
+    _held = HfDeepSpeedConfig(deepspeed_config)  # transformers keeps only a weak reference
+    try:
+        yield
+    finally:
+        unset_hf_deepspeed_config()

@@ -1,0 +1,135 @@
+"""What is known of a model before its weights load."""
+
+import copy
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig
+from transformers.utils import cached_file
+
+from framework import registry
+from framework.config.model import ModelConfig
+from framework.config.section import unknown_key
+from framework.errors import UserError, first_line
+from framework.model import attention
+from framework.model.family import Family
+
+_WEIGHT_SUFFIXES = (".safetensors", ".bin")
+
+
+@dataclass(frozen=True)
+class Source:
+    key: str  # the config key that named it
+    path: str  # of the full weights
+    adapter: str | None  # of an adapter on top of them
+    config: Any  # transformers', with the user's overrides
+    family: Family
+
+    @classmethod
+    def describe(cls, model: ModelConfig, path: str | None = None, key: str = "model.path") -> "Source":
+        path = path or model.path
+        try:
+            path, adapter = _base_and_adapter(str(Path(path).expanduser()) if path.startswith("~") else path)
+            config = AutoConfig.from_pretrained(path)
+        except (OSError, ValueError) as error:
+            raise UserError(
+                f"{key}={path} cannot be read ({first_line(error)}); give a model's folder or its hub id"
+            ) from error
+        config = _overridden(config, model.config_overrides)
+        name = model.family or (config.model_type if config.model_type in registry.installed("models") else "default")
+        return cls(key, path, adapter, config, registry.load("models", name, "model.family")(config))
+
+    @property
+    def text_config(self) -> Any:
+        return self.config.get_text_config()
+
+    @property
+    def context(self) -> int | None:
+        return getattr(self.text_config, "max_position_embeddings", None)
+
+    def skeleton(self) -> Any:
+        """The model without weights, once its family has accepted it."""
+        try:
+            with torch.device("meta"):
+                config = copy.deepcopy(self.config)
+                skeleton = self.family.model_class.from_config(config, attn_implementation=attention.register())
+        except (KeyError, ValueError) as error:
+            raise UserError(
+                f"{self.key}: `{self.config.model_type}` is not a causal language model that lets its attention be "
+                f"replaced ({first_line(error)}); use a family listed in docs/parallelism.md"
+            ) from error
+        self.family.check(skeleton)
+        return skeleton
+
+    def fingerprint(self) -> str:
+        """Covers the weights' content, the config and the code that runs them."""
+        folders = [_folder(self.path, "config.json")]
+        if self.adapter is not None:
+            folders.append(_folder(self.adapter, "adapter_config.json"))
+        files = [
+            _content_hash(file)
+            for folder in folders
+            for file in sorted(folder.iterdir())
+            if file.suffix in _WEIGHT_SUFFIXES or file.name == "adapter_config.json"
+        ]
+        family = type(self.family).__module__, type(self.family).__qualname__
+        described = [files, self.config.to_json_string(), family, transformers.__version__]
+        return hashlib.sha256(json.dumps(described).encode()).hexdigest()
+
+
+def _base_and_adapter(path: str) -> tuple[str, str | None]:
+    found = cached_file(
+        path,
+        "adapter_config.json",
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,
+    )
+    if found is None:
+        return path, None
+    settings = json.loads(Path(found).read_text())
+    if settings.get("peft_type") != "LORA" or not settings.get("base_model_name_or_path"):
+        raise ValueError("it is an adapter, but not a LoRA adapter that names its base model")
+    return settings["base_model_name_or_path"], path
+
+
+def _folder(path: str, file: str) -> Path:
+    return Path(cached_file(path, file)).parent
+
+
+def _content_hash(file: Path) -> str:
+    if file.resolve().parent.name == "blobs":  # the hub's cache names a file by its hash
+        return file.resolve().name
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()
+
+
+def _overridden(config: Any, overrides: Mapping[str, Any]) -> Any:
+    """Rebuilt, not assigned to, so that the config's own checks run. In a multimodal config, keys find the text part."""
+    if not overrides:
+        return config
+    values = config.to_dict()
+    text = values.get("text_config") or values
+    for key, value in overrides.items():
+        if key == "rope_scaling" and isinstance(value, Mapping):  # as model cards still write it
+            key, value = "rope_parameters", {"rope_type" if k == "type" else k: v for k, v in value.items()}
+        if key not in text and key not in values:
+            raise unknown_key(f"model.config_overrides.{key}", [*text, *values])
+        target = text if key in text else values
+        target[key] = _merged(target[key], value)
+    try:
+        return type(config).from_dict(values)
+    except Exception as error:  # configs validate with several libraries' exceptions
+        reason = " ".join(str(error).split())
+        raise UserError(f"model.config_overrides gives a config that transformers rejects: {reason}") from error
+
+
+def _merged(old: Any, new: Any) -> Any:
+    if isinstance(old, Mapping) and isinstance(new, Mapping):
+        return {**old, **{key: _merged(old.get(key), value) for key, value in new.items()}}
+    return new

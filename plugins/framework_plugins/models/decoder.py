@@ -1,0 +1,82 @@
+"""The family of all models that need nothing special: decoders whose tokens meet only in attention."""
+
+from typing import Any, ClassVar
+
+from torch import nn
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+from framework.errors import UserError
+
+_ELSEWHERE = "use a family listed in docs/parallelism.md, or describe this one in a model plugin"
+
+
+class Decoder:
+    """Subclass this for a family of your own, and register it under its config's `model_type`."""
+
+    layer_types: ClassVar[frozenset[str]] = frozenset({"full_attention", "sliding_attention"})
+
+    def __init__(self, config: Any) -> None:
+        self.config, self.text = config, config.get_text_config()
+
+    @property
+    def model_class(self) -> Any:
+        """A multimodal checkpoint loads whole, so that it is saved whole. Only its text part is run."""
+        multimodal = (
+            self.text is not self.config and self.config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+        )
+        return AutoModelForImageTextToText if multimodal else AutoModelForCausalLM
+
+    @property
+    def logit_scale(self) -> float:
+        return (getattr(self.text, "logit_scale", None) or 1.0) / (getattr(self.text, "logits_scaling", None) or 1.0)
+
+    @property
+    def logit_softcap(self) -> float | None:
+        return getattr(self.text, "final_logit_softcapping", None)
+
+    @property
+    def exact_length(self) -> int | None:
+        """Past it, dynamic RoPE and LongRoPE choose their frequencies by the largest position that a rank holds."""
+        rope = getattr(self.text, "rope_parameters", None) or {}
+        limits = []
+        for parameters in (rope, *(value for value in rope.values() if isinstance(value, dict))):
+            kind = parameters.get("rope_type", "")
+            if "dynamic" in kind:
+                limits.append(self.text.max_position_embeddings)
+            elif kind == "longrope":
+                limits.append(parameters["original_max_position_embeddings"])
+        return min(limits, default=None)
+
+    def check(self, skeleton: Any) -> None:
+        name = f"`{self.config.model_type}`"
+        if getattr(self.config, "is_encoder_decoder", False) or getattr(self.text, "use_bidirectional_attention", None):
+            raise UserError(f"model.path: {name} is not a causal decoder; {_ELSEWHERE}")
+        for kind in getattr(self.text, "layer_types", None) or ():
+            if kind not in self.layer_types:
+                raise UserError(f"model.path: {name} has `{kind}` layers, which are not handled; {_ELSEWHERE}")
+        for where, module in self.body(skeleton).named_modules():
+            if isinstance(module, nn.Conv1d | nn.RNNBase) and not self.handles(where):
+                raise UserError(f"model.path: {name} mixes tokens in `{where}`, which is not handled; {_ELSEWHERE}")
+        if getattr(self.text, "attn_temperature_tuning", False):
+            raise UserError(
+                f"model.path: {name} has attn_temperature_tuning, which counts a rank's own tokens and so depends on "
+                f"the layout; {_ELSEWHERE}"
+            )
+        if getattr(self.text, "output_router_logits", False):
+            raise UserError(
+                f"model.path: {name} asks for the router's auxiliary loss, which depends on the layout; train without "
+                "it by model.config_overrides.output_router_logits=false"
+            )
+        if getattr(self.config, "quantization_config", None):
+            raise UserError(f"model.path: this {name} checkpoint is quantized; use its bfloat16 release")
+
+    def handles(self, module_name: str) -> bool:
+        """Whether `prepare` takes care of this convolution."""
+        return False
+
+    def prepare(self, model: Any) -> None:
+        pass
+
+    def body(self, model: Any) -> nn.Module:
+        return model.get_decoder()
