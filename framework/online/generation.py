@@ -1,0 +1,43 @@
+"""What a generation back end is. Token ids go in and come out; text is never involved."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from framework.data.example import Ids, Logps
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_new_tokens: int
+    temperature: float  # 0 is greedy
+    top_p: float
+    stop_ids: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    prompt: Ids
+    seeds: tuple[int, ...]  # one for each sample; consecutive numbers
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    ids: Ids  # with the stop token, if one came
+    logps: Logps | None  # over the whole vocabulary, at the sampling temperature; None if the back end has none
+    finished: bool  # False if it was cut off at max_new_tokens
+
+
+class Generator(Protocol):
+    """Built on every rank as `Generator(policy, longest, **options)`; `longest` is a prompt and its sample, at most.
+
+    All ranks call each method together.
+    """
+
+    def update(self) -> None:
+        """Takes over the policy's weights. Called before the first rollout, and whenever they have changed since."""
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
+        """Samples for this rank's share of the work, which may be empty. No other rank is asked for the same."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,46 @@
+"""Metrics of rollouts, under TRL's names. Every rank holds all rollouts, so none of this communicates."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from framework.online.rollouts import RolloutGroup
+
+
+def is_tied(group: RolloutGroup) -> bool:
+    return len({rollout.score.reward for rollout in group.rollouts} - {None}) <= 1
+
+
+def rollout_metrics(groups: Sequence[RolloutGroup]) -> dict[str, float]:
+    rollouts = [rollout for group in groups for rollout in group.rollouts]
+    lengths = [len(rollout.sample.ids) for rollout in rollouts]
+    metrics = {
+        "completions/mean_length": float(np.mean(lengths)),
+        "completions/min_length": min(lengths),
+        "completions/max_length": max(lengths),
+        "completions/clipped_ratio": float(np.mean([not rollout.sample.finished for rollout in rollouts])),
+        "frac_reward_zero_std": float(np.mean([is_tied(group) for group in groups])),
+    }
+    metrics |= _moments([rollout.score.reward for rollout in rollouts], "reward", "reward_std")
+    for name in rollouts[0].score.parts:
+        values = [rollout.score.parts[name] for rollout in rollouts]
+        metrics |= _moments(values, f"rewards/{name}/mean", f"rewards/{name}/std")
+    return metrics
+
+
+def pass_at_k(groups: Sequence[RolloutGroup], pass_reward: float) -> dict[str, float]:
+    """The unbiased estimate (Chen et al., 2021) for k = 1, 2, 4, ... and the group's size."""
+    size = len(groups[0].rollouts)
+    failures = [sum(r.score.reward is None or r.score.reward < pass_reward for r in g.rollouts) for g in groups]
+    return {
+        f"pass@{k}": float(np.mean([1 - math.comb(failed, k) / math.comb(size, k) for failed in failures]))
+        for k in sorted({size, *(2**power for power in range(size.bit_length()))})
+    }
+
+
+def _moments(values: Sequence[float | None], mean: str, deviation: str) -> dict[str, float]:
+    given = [value for value in values if value is not None]
+    if not given:
+        return {}
+    return {mean: float(np.mean(given)), deviation: float(np.std(given, ddof=1)) if len(given) > 1 else 0.0}
