@@ -21,6 +21,7 @@ defaults:
   - run: default
   - algo: dpo  # after optim, because an algorithm sets its learning rate
   - launcher: torchrun
+  - experiment: null  # a recipe that sets several groups at once
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 

@@ -85,7 +85,7 @@ def hydra_errors() -> Iterator[None]:
 
 def _demo(in_demo: Any, otherwise: Any, *, _root_: DictConfig) -> Any:
     """`${demo:a,b}` is `a` on the generated task and `b` on a user's data."""
-    return in_demo if _root_.data.path is None else otherwise
+    return in_demo if _root_.data.path is None and _root_.data.eval_path is None else otherwise
 
 
 class _PluginConfigs(SearchPathPlugin):

@@ -7,3 +7,4 @@ num_generations: null
 max_new_tokens: null
 temperature: null  # 0 is greedy
 top_p: null
+pass_reward: 1.0  # for pass@k, a sample passes if its reward is at least this

@@ -17,6 +17,7 @@ from framework.config.parallel import SpConfig, ZeroConfig
 from framework.config.run import LauncherConfig, RunConfig, TaskConfig
 from framework.config.section import Choice, parse_section, unknown_key
 from framework.config.training import EvalConfig, OptimConfig, ScheduleConfig, TrainConfig
+from framework.errors import UserError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +42,12 @@ class Config:
     eval: EvalConfig = field(default_factory=EvalConfig)
     launcher: LauncherConfig = field(default_factory=LauncherConfig)
     run: RunConfig = field(default_factory=RunConfig)
+
+    def __post_init__(self) -> None:
+        if self.peft.name == "qlora" and self.zero.stage == 3:
+            raise UserError("peft=qlora cannot run under zero=stage3, which does not shard 4-bit weights; use stage2")
+        if self.model.dtype == "bfloat16":
+            self.zero.check_bfloat16()
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "Config":
@@ -67,7 +74,9 @@ class Config:
             f"{group}.{key}": value
             for group, values in self.to_dict().items()
             for key, value in values.items()
-            if group != "task" and (key not in defaults[group] or value != defaults[group][key])
+            if key not in defaults[group] or value != defaults[group][key]
         }
+        if self.task.name not in ("eval", "verify"):  # the other tasks work in the training run's folder
+            changed.pop("task.name", None)
         digest = hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()
         return Path("runs") / f"{self.algo.name}-{digest[:10]}"

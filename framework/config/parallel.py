@@ -48,6 +48,13 @@ class ZeroConfig:
         if self.offload_params and self.stage != 3:
             raise UserError(f"zero.offload_params needs zero=stage3, not stage{self.stage}")
 
+    def check_bfloat16(self) -> None:
+        if self.stage == 0:
+            raise UserError(
+                "zero=stage0 cannot accumulate gradients in float32 under bfloat16, so the update would depend on the "
+                "micro-batch size; use zero=stage1, or model.dtype=float32"
+            )
+
 
 def _ranks(count: int) -> str:
     return "1 rank" if count == 1 else f"{count} ranks"

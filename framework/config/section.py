@@ -62,8 +62,17 @@ def option_parameters(plugin: Callable[..., Any], skip: int) -> dict[str, inspec
     return {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
 
 
-def bind_options(plugin: Callable[..., Any], options: Mapping[str, Any], key: str, skip: int = 0) -> dict[str, Any]:
-    """The keyword arguments for `plugin`: `options` checked against its annotations, and its defaults."""
+def bind_options(
+    plugin: Callable[..., Any],
+    options: Mapping[str, Any],
+    key: str,
+    skip: int = 0,
+    keys: Mapping[str, str] | None = None,
+) -> dict[str, Any]:
+    """The keyword arguments for `plugin`: `options` checked against its annotations, and its defaults.
+
+    Errors call an option `<key>.<name>`, unless `keys` has another name for it.
+    """
     parameters = option_parameters(plugin, skip)
     for name in options:
         if name not in parameters:
@@ -72,7 +81,7 @@ def bind_options(plugin: Callable[..., Any], options: Mapping[str, Any], key: st
     for name, parameter in parameters.items():
         if name in options:
             annotation = Any if parameter.annotation is parameter.empty else parameter.annotation
-            bound[name] = checked(options[name], annotation, f"{key}.{name}")
+            bound[name] = checked(options[name], annotation, (keys or {}).get(name, f"{key}.{name}"))
         elif parameter.default is parameter.empty:
             raise UserError(f"{key}.{name} is missing and has no default; set it")
         else:

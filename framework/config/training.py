@@ -47,3 +47,4 @@ class EvalConfig:
     max_new_tokens: PositiveInt | None = None
     temperature: NonNegative | None = None
     top_p: Share | None = None
+    pass_reward: float = 1.0

@@ -1,0 +1,36 @@
+# Each target does its own set-up. `make VENV=/path/to/env test` keeps the environment elsewhere.
+VENV ?= .venv
+PYTHON ?= python3
+BIN := $(abspath $(VENV))/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+INSTALLED := $(VENV)/.installed
+export PATH := $(BIN):$(PATH)
+
+.PHONY: install demo test lint test-vllm test-slurm
+
+install: $(INSTALLED)
+
+# torch comes first and alone, so that no other package's range picks its build.
+$(INSTALLED): pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(PIP) torch==2.13.0
+	$(PIP) --editable '.[dev]'
+	touch $@
+
+demo: install
+	python -m framework algo=grpo sp=zigzag
+
+test: install
+	pytest
+
+lint: install
+	ruff check .
+	ruff format --check .
+	mypy
+	lint-imports
+
+test-vllm:
+	PYTHON=$(PYTHON) tests/vllm/run.sh
+
+test-slurm: install
+	tests/slurm/run.sh

@@ -1,0 +1,32 @@
+"""Keeps libraries from talking over the progress display. LONGREIN_VERBOSE=1 lets them."""
+
+import logging
+import os
+import warnings
+
+_LIBRARIES = ("accelerate", "bitsandbytes", "datasets", "deepspeed", "huggingface_hub", "peft", "torch", "transformers")
+
+
+def quiet_libraries() -> None:
+    """Call before importing them. Ranks inherit the environment, but must call this again for the rest."""
+    if os.environ.get("LONGREIN_VERBOSE"):
+        return
+    for name in ("TRANSFORMERS_VERBOSITY", "DATASETS_VERBOSITY", "HF_HUB_VERBOSITY"):
+        os.environ.setdefault(name, "error")
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    warnings.filterwarnings("ignore", module=rf"({'|'.join(_LIBRARIES)}|trl)(\.|$)")
+    # DeepSpeed sets its logger's level as it is imported, and logs at once; a filter outlasts that.
+    for name in ("DeepSpeed", "torch.distributed.elastic.multiprocessing.api", "torch.multiprocessing.spawn"):
+        logging.getLogger(name).addFilter(_is_critical)
+
+
+def quiet_weight_bars() -> None:
+    """Every rank would draw one. It is called after the download, whose bar is wanted."""
+    if not os.environ.get("LONGREIN_VERBOSE"):
+        from transformers.utils.logging import disable_progress_bar
+
+        disable_progress_bar()
+
+
+def _is_critical(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.CRITICAL

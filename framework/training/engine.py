@@ -1,0 +1,112 @@
+"""DeepSpeed, behind the few things that the loop asks of it."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from framework.config.parallel import ZeroConfig
+from framework.config.training import OptimConfig
+from framework.model.policy import Policy
+from framework.model.sharding import full_shape
+
+
+def start_deepspeed() -> None:
+    """Joins DeepSpeed to the process group that exists."""
+    import deepspeed
+
+    # On CPU it would spend a minute compiling a shared-memory collective, under a lock that a killed build leaves
+    # behind. The module is taken from sys.modules because the attribute `deepspeed.comm.torch` is torch itself.
+    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # type: ignore[attr-defined]
+    deepspeed.init_distributed(dist_backend=torch.distributed.get_backend(), dist_init_required=False, verbose=False)
+
+
+def deepspeed_config(zero: ZeroConfig, dtype: torch.dtype, max_grad_norm: float = 0.0) -> dict[str, Any]:
+    if dtype == torch.bfloat16:
+        zero.check_bfloat16()
+    cuda = torch.cuda.is_available()
+    sharding: dict[str, Any] = {
+        "stage": zero.stage,
+        "overlap_comm": cuda and zero.stage >= 2,
+        "reduce_bucket_size": zero.bucket_size,
+        "allgather_bucket_size": zero.bucket_size,
+        "stage3_prefetch_bucket_size": zero.bucket_size,
+        "stage3_param_persistence_threshold": zero.persistence_threshold,
+    }
+    for key, wanted in (("offload_optimizer", zero.offload_optimizer), ("offload_param", zero.offload_params)):
+        if wanted:
+            sharding[key] = {"device": "cpu", "pin_memory": cuda}
+    return {
+        # The loop decides how many packs make a step, and scales the loss itself.
+        "train_micro_batch_size_per_gpu": 1,
+        "managed_gradient_accumulation": False,
+        "gradient_clipping": max_grad_norm if zero.stage else 0.0,
+        "zero_optimization": sharding,
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+        "bf16": {"enabled": dtype == torch.bfloat16},
+        "data_types": {"grad_accum_dtype": "fp32"},
+        "communication_data_type": "fp32",
+    }
+
+
+class Engine:
+    """ZeRO shards over all ranks, those of an SP group included."""
+
+    def __init__(self, policy: Policy, zero: ZeroConfig, optim: OptimConfig) -> None:
+        import deepspeed
+
+        self._ranks, self._max_grad_norm = policy.mesh.world.size, optim.max_grad_norm
+        self._optimizer = _optimizer(policy.scorer, optim)
+        self._norm: Tensor | None = None
+        if zero.stage == 0:
+            self._optimizer.register_step_pre_hook(self._clip)
+        config = deepspeed_config(zero, policy.dtype, optim.max_grad_norm)
+        self._engine, *_ = deepspeed.initialize(model=policy.scorer, optimizer=self._optimizer, config=config)
+        policy.forward = self._engine
+        policy.scorer.train()
+
+    def backward(self, loss: Tensor) -> None:
+        """The step's gradient is the sum over all calls on all ranks. DeepSpeed would average over the ranks."""
+        self._engine.backward(loss * self._ranks, scale_wrt_gas=False)
+
+    def step(self, lr: float) -> float:
+        """Updates the weights, and gives the gradient's norm before clipping."""
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr
+        self._engine.step()
+        return float(self._engine.get_global_grad_norm() if self._norm is None else self._norm)
+
+    def close(self) -> None:
+        self._engine.destroy()
+
+    def _clip(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        """At stage 0 DeepSpeed reports no norm, so it is taken here, between its reduction and the update."""
+        parameters = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+        self._norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters])
+        if self._max_grad_norm:
+            nn.utils.clip_grads_with_norm_(parameters, self._max_grad_norm, self._norm)
+
+
+def serve_frozen(policy: Policy, zero: ZeroConfig) -> None:
+    """Makes a model that is never trained ready to run. Sharded weights need an engine to fetch them."""
+    policy.scorer.requires_grad_(False).eval()
+    if not policy.sharded:
+        policy.scorer.to(policy.mesh.device)
+        return
+    import deepspeed
+
+    policy.forward, *_ = deepspeed.initialize(model=policy.scorer, config=deepspeed_config(zero, policy.dtype))
+    policy.scorer.eval()
+
+
+def _optimizer(scorer: nn.Module, optim: OptimConfig) -> torch.optim.Optimizer:
+    trained = [parameter for parameter in scorer.parameters() if parameter.requires_grad]
+    matrices = [parameter for parameter in trained if len(full_shape(parameter)) > 1]
+    vectors = [parameter for parameter in trained if len(full_shape(parameter)) <= 1]
+    groups = [{"params": matrices, "weight_decay": optim.weight_decay}, {"params": vectors, "weight_decay": 0.0}]
+    groups = [group for group in groups if group["params"]]
+    if optim.name == "sgd":
+        return torch.optim.SGD(groups, lr=optim.lr, momentum=optim.momentum)
+    return torch.optim.AdamW(groups, lr=optim.lr, betas=optim.betas, eps=optim.eps, fused=True)

@@ -1,0 +1,90 @@
+"""Loads the policy and the reference for a job."""
+
+import functools
+import hashlib
+import json
+
+import torch
+
+from framework.cache import cache_dir
+from framework.config.model import PeftConfig
+from framework.job import Job
+from framework.model.adapter import Adapter
+from framework.model.loading import load_model, resolve_dtype
+from framework.model.policy import Policy
+from framework.model.scorer import Scorer
+from framework.model.selfcheck import check_against_stock
+from framework.model.sharding import loading_sharded
+from framework.model.source import Source
+from framework.parallel.mesh import Mesh
+from framework.training.engine import deepspeed_config, serve_frozen
+from framework.training.logp_cache import LogpCache
+from framework.training.passes import Passes
+from framework.training.reference import CachedReference, LiveReference, Reference
+
+
+def load_policy(job: Job, mesh: Mesh) -> Policy:
+    """Not yet on the device, and not yet able to run if it is sharded: an engine does both."""
+    config = job.config
+    policy = _load(job, job.source, config.peft, mesh)
+    if config.model.gradient_checkpointing:
+        policy.scorer.model.gradient_checkpointing_enable({"use_reentrant": False})
+    if policy.adapter is not None and config.peft.merge:
+        policy.adapter.check_mergeable()
+    return policy
+
+
+class ReferenceChoice:
+    """Settles `reference=auto`, and loads a second model only once something needs it."""
+
+    def __init__(self, job: Job, policy: Policy, passes: Passes) -> None:
+        self._job, self._policy, self._passes = job, policy, passes
+        settings = job.config.reference
+        self._inside = settings.path is None and policy.adapter is not None
+        self.cached = settings.name == "cached" or (
+            settings.name == "auto" and not self._inside and not job.objective.online
+        )
+
+    def reference(self) -> Reference:
+        return CachedReference(self._cache()) if self.cached else LiveReference(self.model(), self._passes)
+
+    def model(self) -> Policy:
+        """The cache is filled before the first update, so then the policy is its own reference."""
+        own = self._inside or (self.cached and self._job.config.reference.path is None)
+        return self._policy if own else self._frozen
+
+    @functools.cached_property
+    def _frozen(self) -> Policy:
+        frozen = _load(self._job, self._job.reference_source(), PeftConfig(), self._policy.mesh)
+        serve_frozen(frozen, self._job.config.zero)
+        check_against_stock(frozen)
+        return frozen
+
+    def _cache(self) -> LogpCache:
+        job, world = self._job, self._policy.mesh.world
+        key = None
+        if world.index == 0:  # one reader of the weights is enough
+            quantized = job.config.reference.path is None and job.config.peft.name == "qlora"
+            tokens = len(job.vocabulary.tokenizer), job.vocabulary.added_ids
+            described = [job.reference_source().fingerprint(), str(self._policy.dtype), quantized, tokens]
+            key = hashlib.sha256(json.dumps(described).encode()).hexdigest()[:32]
+        return LogpCache(cache_dir("reference") / str(world.gather_objects(key)[0]))
+
+
+def _load(job: Job, source: Source, peft: PeftConfig, mesh: Mesh) -> Policy:
+    config = job.config
+    dtype = resolve_dtype(config.model, mesh.device)
+    with loading_sharded(deepspeed_config(config.zero, dtype)):
+        model = load_model(source, config.model, job.vocabulary, mesh.device, quantize=peft.name == "qlora")
+    adapter = None
+    if peft.name != "none":
+        torch.manual_seed(config.train.seed)  # a new adapter is the same on every rank, in every layout
+        keep_start = job.objective.reference and config.reference.path is None
+        adapter = Adapter.attach(model, source, peft, bool(job.vocabulary.added_ids), keep_start)
+    else:
+        if source.adapter is not None:
+            Adapter.attach(model, source, peft, train_embeddings=False, keep_start=False).fold_in()
+        model.requires_grad_(False)  # a vision tower is kept, but never run
+        source.family.body(model).requires_grad_(True)
+        model.get_output_embeddings().requires_grad_(True)
+    return Policy(Scorer(model, source.family, adapter, config.model.head_chunk_tokens), source, adapter, mesh, dtype)

@@ -1,0 +1,128 @@
+"""Puts the parts of a run together on one rank."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+
+import torch
+
+from framework.data.dataset import Dataset
+from framework.display import Display
+from framework.job import Job
+from framework.model.policy import Policy
+from framework.model.selfcheck import check_against_stock
+from framework.online.rollouts import first_seed
+from framework.packing.dealer import Dealer
+from framework.packing.order import Order
+from framework.parallel.mesh import Mesh
+from framework.parallel.variant import Variant
+from framework.training.engine import Engine, serve_frozen, start_deepspeed
+from framework.training.evaluation import Evaluation, Judge, LossJudge, batches_of
+from framework.training.feed import Annotator, Feed, OfflineFeed
+from framework.training.models import ReferenceChoice, load_policy
+from framework.training.online_setup import open_online
+from framework.training.passes import Passes
+from framework.training.records import RecordBuilder
+from framework.training.reference import CachedReference
+
+# A rank's share of a pack, where the data asks for no more.
+_MICRO_TOKENS = {"cpu": 2048, "cuda": 8192}
+
+
+@dataclass(frozen=True)
+class Session:
+    job: Job
+    policy: Policy
+    engine: Engine | None  # None if there are no steps to take
+    passes: Passes
+    feed: Feed
+    evaluation: Evaluation
+    steps: int
+
+
+@contextmanager
+def open_session(
+    job: Job, mesh: Mesh, display: Display, steps: int | None = None, sets: Mapping[str, Dataset] | None = None
+) -> Iterator[Session]:
+    """Collective. By default the run's own steps and evaluation sets; the reference is scored ahead for just those."""
+    config, order = job.config, job.order()
+    steps, sets = job.steps(order) if steps is None else steps, job.splits.eval if sets is None else sets
+    eval_batch = config.eval.batch_size or config.train.batch_size
+    start_deepspeed()
+    with ExitStack() as closing:
+        policy, engine = load_policy(job, mesh), None
+        if steps:
+            engine = Engine(policy, config.zero, config.optim)
+            closing.callback(engine.close)
+        else:
+            serve_frozen(policy, config.zero)
+        check_against_stock(policy)
+        passes = build_passes(job, mesh)
+        display.note(_summary(job, policy, passes))
+
+        annotator = Annotator(job.objective, policy, passes, None, job.max_length)
+        if job.objective.reference and (steps or not job.objective.online):
+            annotator = _with_reference(job, annotator, display, order, steps, sets, eval_batch)
+
+        feed: Feed = OfflineFeed(order, annotator)
+        judge: Judge = LossJudge(annotator)
+        if job.objective.online:
+            feed, judge = closing.enter_context(open_online(job, order, annotator, display, steps))
+
+        torch.manual_seed(first_seed(config.train.seed, 2, mesh.rank))  # for dropout, which differs between ranks
+        yield Session(job, policy, engine, passes, feed, Evaluation(sets, eval_batch, judge), steps)
+
+
+def build_passes(job: Job, mesh: Mesh) -> Passes:
+    config = job.config
+    dealer = Dealer(
+        collator=job.plugin("collator", "collators", 1)(mesh.sp.size),
+        budget=_pack_tokens(job, mesh),
+        groups=mesh.dp_size,
+        pairs_per_token=6 * job.source.text_config.hidden_size,
+    )
+    return Passes(
+        mesh=mesh,
+        variant=Variant(config.sp.name, config.sp.heads_k_stride),
+        dealer=dealer,
+        records=RecordBuilder(job.objective, config.algo, config.generation.max_new_tokens),
+        temperature=config.generation.temperature if job.objective.online else 1.0,
+    )
+
+
+def _pack_tokens(job: Job, mesh: Mesh) -> int:
+    config, train = job.config, job.splits.train
+    if config.train.micro_tokens is not None:
+        return config.train.micro_tokens * mesh.sp.size
+    needed = train.longest
+    if job.objective.online:
+        # Room for samples as long in all as the prompt: then repeating the prompt is at most half of the work.
+        room = config.generation.max_new_tokens
+        needed += min(config.algo.num_generations * room, train.longest + room)
+    return max(needed, _MICRO_TOKENS.get(mesh.device.type, 2048) * mesh.sp.size)
+
+
+def _with_reference(
+    job: Job, annotator: Annotator, display: Display, order: Order, steps: int, sets: Mapping[str, Dataset], rows: int
+) -> Annotator:
+    choice = ReferenceChoice(job, annotator.policy, annotator.passes)
+    reference = choice.reference()
+    if isinstance(reference, CachedReference):
+        batches = itertools.chain(map(order.batch, range(steps)), *(batches_of(data, rows) for data in sets.values()))
+        count = steps + sum(-(-len(dataset) // rows) for dataset in sets.values())
+        tracked = display.track(batches, count, "scoring the reference")
+        reference.fill((part for b in tracked for part in annotator.to_be_scored(b)), choice.model, annotator.passes)
+    return replace(annotator, reference=reference)
+
+
+def _summary(job: Job, policy: Policy, passes: Passes) -> str:
+    config, mesh = job.config, policy.mesh
+    dtype = str(policy.dtype).removeprefix("torch.")
+    return (
+        f"{config.algo.loss or config.algo.name} on {config.model.path}: {len(job.splits.train)} rows\n"
+        f"ranks: {mesh.world.size} on {mesh.device.type}, as {mesh.dp_size} data-parallel x {mesh.sp.size} "
+        f"sequence-parallel (sp={config.sp.name}); ZeRO stage {config.zero.stage}; "
+        f"packs of {passes.dealer.budget} tokens\n"
+        f"dtypes: weights and compute {dtype}; master weights, gradient sums and optimizer state float32"
+    )
