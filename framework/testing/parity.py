@@ -1,0 +1,116 @@
+"""Trains two steps of plain SGD, without clipping, and compares the updates. Adam or clipping would hide a scale."""
+
+import json
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from framework.compose import compose
+from framework.config import Config
+from framework.testing import tiny
+from framework.testing.ranks import Ranks
+from framework.training.objective import Objective
+
+# (ranks, overrides). Between them: SP, DP, both, ZeRO-3, sharing, one pack and many.
+LAYOUTS: tuple[tuple[int, tuple[str, ...]], ...] = (
+    (2, ("sp=zigzag", "zero=stage3")),
+    (4, ("sp=ulysses", "sp.degree=2", "train.micro_tokens=16")),
+)
+_BASELINE = (1, ("zero=stage0", "collator=packed", "train.micro_tokens=1"))
+_PLAIN = (
+    "optim=sgd",
+    "optim.lr=0.05",
+    "optim.max_grad_norm=0",
+    "schedule=constant",
+    "sampler=sequential",
+    "train.steps=2",
+    "train.batch_size=4",
+    "model.dtype=float32",
+    "model.gradient_checkpointing=false",
+    "zero.persistence_threshold=0",  # or a tiny model is never sharded
+    "zero.bucket_size=5000",
+    "generation.max_new_tokens=13",
+)
+_MEASUREMENTS = {"step_seconds", "peak_memory_bytes", "tokens", "sampling/sampling_logp_difference/mean"}
+
+
+@dataclass(frozen=True)
+class Update:
+    metrics: list[dict[str, float]]  # for each step
+    change: Mapping[str, Tensor]  # of each saved weight; of an adapter, its values
+
+
+def train(ranks: Ranks, model: Path, rows: Sequence[Mapping[str, Any]], folder: Path, *overrides: str) -> Update:
+    """The run goes to `folder / "run"`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    data, run = folder / "rows.jsonl", folder / "run"
+    data.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    paths = f"model.path='{model}'", f"data.path='{data}'", f"run.dir='{run}'"
+    ranks.run(_run, compose([*_PLAIN, f"reward.functions=['{tiny.__file__}:tiny_reward']", *paths, *overrides]))
+    metrics = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    before = _weights(model)
+    return Update(
+        metrics, {name: value.float() - before.get(name, 0) for name, value in _weights(run / "final").items()}
+    )
+
+
+def assert_close(actual: Update, expected: Update, tolerance: float = 1e-4) -> None:
+    """Each expected metric, and each weight's change, to a relative tolerance."""
+    assert len(actual.metrics) == len(expected.metrics)
+    for step, (ours, theirs) in enumerate(zip(actual.metrics, expected.metrics, strict=True), 1):
+        for name in theirs.keys() - _MEASUREMENTS:
+            assert name in ours, f"step {step} does not log {name}"
+            # A mean of terms near 1 that cancel, such as a first loss on rollouts, is zero only to their rounding.
+            allowed = tolerance * max(abs(theirs[name]), 0.05)
+            assert abs(ours[name] - theirs[name]) <= allowed, f"step {step}: {name} {ours[name]}, not {theirs[name]}"
+
+    assert actual.change.keys() == expected.change.keys()
+    whole = torch.stack([change.norm() for change in expected.change.values()]).norm()
+    errors = {name: (actual.change[name] - change).norm() for name, change in expected.change.items()}
+    assert whole > 0, "the expected update is zero, so it proves nothing"
+    assert (off := torch.stack(list(errors.values())).norm() / whole) <= tolerance, f"the update is off by {off:.2g}"
+    for name, change in expected.change.items():
+        # A change far below the others is mostly the rounding of the weight that it was added to.
+        assert (off := errors[name] / max(change.norm(), 0.05 * whole)) <= tolerance, f"{name} is off by {off:.2g}"
+
+
+def assert_same_update(
+    *overrides: str,
+    columns: Mapping[str, list[Any]] | None = None,
+    layouts: Sequence[tuple[int, Sequence[str]]] = LAYOUTS,
+) -> None:
+    """Proves that a run with these overrides makes the same update in each layout as on one rank, row by row.
+
+    `columns` gives values for the columns that the loss or the reward reads.
+    """
+    rows = tiny.tiny_rows(Objective.load(compose(overrides).algo).kind, **(columns or {}))
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="longrein-parity-")))
+        stack.enter_context(mock.patch.dict(os.environ, LONGREIN_CACHE=str(folder / "cache")))
+        model, updates = tiny.tiny_model(folder / "model"), []
+        for index, (count, layout) in enumerate([_BASELINE, *layouts]):
+            with Ranks(count) as ranks:
+                updates.append(train(ranks, model, rows, folder / str(index), *overrides, *layout))
+            try:
+                assert_close(updates[-1], updates[0])
+            except AssertionError as error:
+                raise AssertionError(f"on {count} ranks with {' '.join(layout)}: {error}") from None
+
+
+def _run(config: Config) -> Any:
+    from framework.rank import checked_job, run_connected
+
+    return run_connected(checked_job(config, torch.distributed.get_world_size(), quiet=True), torch.device("cpu"))
+
+
+def _weights(folder: Path) -> dict[str, Tensor]:
+    return {name: value for file in sorted(folder.glob("*.safetensors")) for name, value in load_file(file).items()}

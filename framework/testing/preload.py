@@ -1,0 +1,15 @@
+"""Imported once by the process that test ranks are forked from, so that none of them pays for these imports."""
+
+import importlib
+
+from framework.quiet import quiet_libraries
+
+quiet_libraries()
+for _name in (
+    "deepspeed",
+    "peft",
+    "framework.rank",
+    "framework.tasks.train",
+    "transformers.models.llama.modeling_llama",
+):
+    importlib.import_module(_name)

@@ -1,0 +1,33 @@
+import os
+
+import pytest
+
+# Before torch is imported: tests run beside their ranks on few cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LONGREIN_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """`ranks(n)` is n gloo ranks that all tests share."""
+    from framework.testing import Ranks
+
+    started = {}
+    yield lambda count: started.setdefault(count, Ranks(count, timeout_seconds=180))
+    for group in started.values():
+        group.close()
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """A tiny Llama with tied embeddings."""
+    from framework.testing import tiny_model
+
+    return tiny_model(tmp_path_factory.mktemp("llama"), tie_word_embeddings=True)

@@ -1,0 +1,269 @@
+"""The slow, obvious implementation that everything must equal: stock transformers, one sequence at a time, one process.
+
+It shares no code with the framework. Each loss is written from its paper, for the whole step at once.
+"""
+
+import copy
+import json
+import statistics
+from dataclasses import dataclass
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
+from torch.nn.functional import logsigmoid
+from transformers import AutoModelForCausalLM
+from transformers.core_model_loading import revert_weight_conversion
+
+from framework.testing import Update
+
+
+@dataclass
+class Scored:
+    logp: torch.Tensor
+    entropy: torch.Tensor
+    greedy: torch.Tensor
+    prompt_logp: torch.Tensor
+
+
+def score(model, prompt, completion, temperature=1.0):
+    ids = torch.tensor(prompt + completion)
+    logp = (model(input_ids=ids[None], use_cache=False).logits[0, :-1].float() / temperature).log_softmax(-1)
+    picked, cut = logp.gather(1, ids[1:, None])[:, 0], len(prompt) - 1
+    entropy = -(logp.exp() * logp).sum(-1)
+    return Scored(picked[cut:], entropy[cut:], (logp.argmax(-1) == ids[1:])[cut:].float(), picked[:cut])
+
+
+def mean(values):
+    return torch.stack(list(values)).float().mean()
+
+
+def token_mean(values):
+    return torch.cat(list(values)).float().mean()
+
+
+def sft(policy, reference, rows, completion_only_loss=True):
+    scored = [score(policy, row["prompt_ids"], row["completion_ids"]) for row in rows]
+    if not completion_only_loss:
+        return -token_mean(part for s in scored for part in (s.prompt_logp, s.logp)), {}
+    metrics = {
+        "entropy": token_mean(s.entropy for s in scored),
+        "mean_token_accuracy": token_mean(s.greedy for s in scored),
+        "trained_tokens": sum(len(s.logp) for s in scored),
+    }
+    return -token_mean(s.logp for s in scored), metrics
+
+
+def sides(model, rows):
+    return ([score(model, row["prompt_ids"], row[side]) for row in rows] for side in ("chosen_ids", "rejected_ids"))
+
+
+def sums(scored):
+    return torch.stack([s.logp.sum() for s in scored])
+
+
+def means(scored):
+    return torch.stack([s.logp.mean() for s in scored])
+
+
+def smoothed(margin, label_smoothing):
+    return (-(1 - label_smoothing) * logsigmoid(margin) - label_smoothing * logsigmoid(-margin)).mean()
+
+
+def rewards(chosen, rejected):
+    return {
+        "rewards/chosen": chosen.mean(),
+        "rewards/rejected": rejected.mean(),
+        "rewards/margins": (chosen - rejected).mean(),
+    }
+
+
+def dpo(policy, reference, rows, beta=0.1, label_smoothing=0.0, rpo_alpha=0.0):
+    (won, lost), (ref_won, ref_lost) = sides(policy, rows), sides(reference, rows)
+    chosen, rejected = beta * (sums(won) - sums(ref_won)), beta * (sums(lost) - sums(ref_lost))
+    loss = smoothed(chosen - rejected, label_smoothing) - rpo_alpha * token_mean(s.logp for s in won)
+    return loss, rewards(chosen, rejected) | {"logps/chosen": sums(won).mean(), "logps/rejected": sums(lost).mean()}
+
+
+def ipo(policy, reference, rows, beta=0.1):
+    (won, lost), (ref_won, ref_lost) = sides(policy, rows), sides(reference, rows)
+    margin = means(won) - means(ref_won) - means(lost) + means(ref_lost)
+    return ((margin - 1 / (2 * beta)) ** 2).mean(), {"logps/chosen": sums(won).mean()}
+
+
+def cpo(policy, reference, rows, beta=0.1, label_smoothing=0.0, cpo_alpha=1.0):
+    won, lost = sides(policy, rows)
+    chosen, rejected, nll = beta * sums(won), beta * sums(lost), -token_mean(s.logp for s in won)
+    return smoothed(chosen - rejected, label_smoothing) + cpo_alpha * nll, rewards(chosen, rejected) | {"nll_loss": nll}
+
+
+def simpo(policy, reference, rows, beta=2.0, simpo_gamma=0.5, label_smoothing=0.0, cpo_alpha=0.0):
+    won, lost = sides(policy, rows)
+    chosen, rejected, nll = beta * means(won), beta * means(lost), -token_mean(s.logp for s in won)
+    metrics = rewards(chosen, rejected) | {"rewards/accuracies": (chosen > rejected).float().mean()}
+    return smoothed(chosen - rejected - simpo_gamma, label_smoothing) + cpo_alpha * nll, metrics
+
+
+def orpo(policy, reference, rows, beta=0.1):
+    won, lost = sides(policy, rows)
+    p, q = means(won).exp(), means(lost).exp()
+    log_odds = torch.log(p / (1 - p)) - torch.log(q / (1 - q))
+    nll = -token_mean(part for s in won for part in (s.prompt_logp, s.logp))
+    metrics = {"nll_loss": nll, "log_odds_chosen": log_odds.mean(), "log_odds_ratio": logsigmoid(log_odds).mean()}
+    return nll - beta * logsigmoid(log_odds).mean(), metrics
+
+
+def kto(policy, reference, rows, beta=0.1, desirable_weight=1.0, undesirable_weight=1.0):
+    def log_ratio(prompt, completion):
+        return (score(policy, prompt, completion).logp - score(reference, prompt, completion).logp).sum()
+
+    def completions(row):
+        if "label" in row:
+            return [(row["completion_ids"], row["label"])]
+        return [(row["chosen_ids"], True), (row["rejected_ids"], False)]
+
+    mismatched = [(row["prompt_ids"], ids) for i, row in enumerate(rows) for ids, _ in completions(rows[i - 1])]
+    z = mean(log_ratio(*pair) for pair in mismatched).detach().clamp(min=0) if len(rows) > 1 else 0.0
+    ratios = [(log_ratio(row["prompt_ids"], ids), good) for row in rows for ids, good in completions(row)]
+    losses = [
+        desirable_weight * (1 - torch.sigmoid(beta * (ratio - z)))
+        if good
+        else undesirable_weight * (1 - torch.sigmoid(beta * (z - ratio)))
+        for ratio, good in ratios
+    ]
+    metrics = {"kl": z}
+    for name, label in (("rewards/chosen", True), ("rewards/rejected", False)):
+        if theirs := [beta * ratio for ratio, good in ratios if good == label]:
+            metrics[name] = mean(theirs)
+    return mean(losses), metrics
+
+
+@dataclass
+class Online:
+    """The losses on rollouts. A row is a line of rollouts.jsonl; only its tokens, row and reward are believed."""
+
+    name: str
+    beta: float | None = None
+    epsilon: float | None = None
+    epsilon_high: float | None = None
+    scale_rewards: str | None = None
+    use_bias_correction_kl: bool = False
+    normalize_advantages: bool = False
+    mask_truncated_completions: bool = False
+    temperature: float = 1.0
+    max_new_tokens: int = 13
+    old: object = None  # the model that sampled
+
+    def __post_init__(self):
+        if self.beta is None:
+            self.beta = 0.05 if self.name == "rloo" else 0.0
+        if self.epsilon is None:
+            self.epsilon = 3e-4 if self.name == "gspo" else 0.2
+        self.epsilon_high = self.epsilon_high or {"gspo": 4e-4, "dapo": 0.28}.get(self.name, self.epsilon)
+        self.scale_rewards = self.scale_rewards or ("none" if self.name == "dr_grpo" else "group")
+
+    def __call__(self, policy, reference, rows):
+        now, old, ref = (
+            [score(model, row["prompt_ids"], row["completion_ids"], self.temperature) for row in rows]
+            for model in (policy, self.old, reference)
+        )
+        advantages = self.advantages(rows, [float((o.logp - r.logp).sum()) for o, r in zip(old, ref, strict=True)])
+        kept = [
+            i for i, row in enumerate(rows) if row["completion_ids"][-1] == 1 or not self.mask_truncated_completions
+        ]
+        losses, clips, kls = [], [], []
+        for i in kept:
+            log_ratio = now[i].logp - old[i].logp
+            pooled = {"gspo": log_ratio.mean()[None], "rloo": log_ratio.sum()[None]}.get(self.name, log_ratio)
+            plain = pooled.exp() * advantages[i]
+            bounded = pooled.exp().clamp(1 - self.epsilon, 1 + self.epsilon_high) * advantages[i]
+            gap = ref[i].logp - now[i].logp
+            kl = (gap.exp() - gap - 1) * (log_ratio.exp() if self.use_bias_correction_kl else 1)
+            losses.append(-torch.minimum(plain, bounded) + (0 if self.name == "rloo" else self.beta * kl))
+            clips.append(bounded < plain)
+            kls.append(old[i].logp - ref[i].logp if self.name == "rloo" else kl)
+
+        metrics = {
+            "entropy": token_mean(now[i].entropy for i in kept),
+            "clip_ratio/region_mean": token_mean(clips),
+            "trained_tokens": sum(len(now[i].logp) for i in kept),
+        }
+        if self.beta:
+            metrics["kl"] = token_mean(kls)
+        if self.name == "dapo":
+            return token_mean(losses), metrics
+        if self.name == "dr_grpo":
+            return torch.cat(losses).sum() / (len(rows) * self.max_new_tokens), metrics
+        return sum(loss.mean() for loss in losses) / len(rows), metrics
+
+    def advantages(self, rows, kls):
+        weight = self.beta if self.name == "rloo" else 0
+        scored = {i: row["reward"] - weight * kls[i] for i, row in enumerate(rows) if row["reward"] is not None}
+        found = {}
+        for i, reward in scored.items():
+            group = [value for j, value in scored.items() if rows[j]["group"] == rows[i]["group"]]
+            if len(group) < 2:
+                found[i] = 0.0
+            elif self.name == "rloo":
+                found[i] = reward - (sum(group) - reward) / (len(group) - 1)
+            else:
+                scale = statistics.stdev(scored.values() if self.scale_rewards == "batch" else group) + 1e-4
+                found[i] = (reward - statistics.mean(group)) / (1 if self.scale_rewards == "none" else scale)
+        if self.normalize_advantages:
+            centre, scale = statistics.mean(found.values()), statistics.stdev(found.values()) + 1e-4
+            found = {i: (value - centre) / scale for i, value in found.items()}
+        return [found.get(i, 0.0) for i in range(len(rows))]
+
+
+OFFLINE = {loss.__name__: loss for loss in (sft, dpo, ipo, cpo, simpo, orpo, kto)}
+ONLINE = ("grpo", "gspo", "dapo", "dr_grpo", "rloo")
+
+
+def load(path, model_class=AutoModelForCausalLM, **settings):
+    return model_class.from_pretrained(path, attn_implementation="eager", dtype=torch.float32, **settings).eval()
+
+
+def with_lora(model, adapter=None, **settings):
+    """A saved adapter, or the new one that `train.seed=0` gives."""
+    if adapter is not None:
+        return PeftModel.from_pretrained(model, adapter, is_trainable=True).eval()
+    torch.manual_seed(0)
+    return get_peft_model(model, LoraConfig(**{"r": 16, "lora_alpha": 32, "target_modules": "all-linear"} | settings))
+
+
+def read_rollouts(run, group_size):
+    """The lines of each step that generated, with their groups numbered."""
+    steps = {}
+    for number, line in enumerate((run / "rollouts.jsonl").read_text().splitlines()):
+        row = json.loads(line)
+        steps.setdefault(row["step"], []).append(row | {"group": number // group_size})
+    return steps
+
+
+def train(
+    model, loss, batches, lr=0.05, generates=None, reference=None, optimizer=None, max_grad_norm=None, eval_rows=None
+):
+    """One update for each batch. `generates` holds the steps before which the sampling policy is renewed."""
+    start = copy.deepcopy(model).requires_grad_(False)
+    reference = reference or start
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = optimizer or torch.optim.SGD(trained, lr=lr)
+    metrics = []
+    for step, rows in enumerate(batches, 1):
+        if isinstance(loss, Online) and (generates is None or step in generates):
+            loss.old = copy.deepcopy(model).requires_grad_(False)
+        optimizer.zero_grad()
+        value, logged = loss(model, reference, rows)
+        value.backward()
+        norm = torch.nn.utils.clip_grad_norm_(trained, max_grad_norm or torch.inf)
+        optimizer.step()
+        metrics.append({"loss": value, "grad_norm": norm} | logged)
+    if eval_rows is not None:
+        value, logged = loss(model, reference, eval_rows)
+        metrics[-1] |= {f"eval/{k}": v for k, v in ({"loss": value} | logged).items() if k != "trained_tokens"}
+    metrics = [{name: torch.as_tensor(value).item() for name, value in line.items()} for line in metrics]
+
+    if isinstance(model, PeftModel):
+        return Update(metrics, get_peft_model_state_dict(model, save_embedding_layers=False))
+    before = dict(start.named_parameters())
+    change = {name: parameter.detach() - before[name] for name, parameter in model.named_parameters()}
+    return Update(metrics, revert_weight_conversion(model, change))
