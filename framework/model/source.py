@@ -110,7 +110,7 @@ def _content_hash(file: Path) -> str:
 
 
 def _overridden(config: Any, overrides: Mapping[str, Any]) -> Any:
-    """Rebuilt, not assigned to, so that the config's own checks run. In a multimodal config, keys find the text part."""
+    """Rebuilt, not assigned to, so that the config's checks run. In a multimodal config, keys find the text part."""
     if not overrides:
         return config
     values = config.to_dict()

@@ -1,6 +1,8 @@
 """The ranks of a run, and the groups that they form."""
 
+import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -94,6 +96,17 @@ class Mesh:
     @property
     def dp_index(self) -> int:
         return self.rank // self.sp.size
+
+
+def share_cores_with_gloo() -> None:
+    """For ranks on the CPU; call it before creating process groups, whose threads inherit the setting.
+
+    Woken by a message, gloo's network thread takes the core from the thread that holds its lock, and then spins on that
+    lock for a whole time slice. Threads of Linux's batch class do not take the core from one another when they wake.
+    """
+    if hasattr(os, "SCHED_BATCH"):
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:

@@ -67,7 +67,7 @@ def assert_close(actual: Update, expected: Update, tolerance: float = 1e-4) -> N
     """Each expected metric, and each weight's change, to a relative tolerance."""
     assert len(actual.metrics) == len(expected.metrics)
     for step, (ours, theirs) in enumerate(zip(actual.metrics, expected.metrics, strict=True), 1):
-        for name in theirs.keys() - _MEASUREMENTS:
+        for name in (name for name in theirs if name not in _MEASUREMENTS and not name.startswith("time/")):
             assert name in ours, f"step {step} does not log {name}"
             # A mean of terms near 1 that cancel, such as a first loss on rollouts, is zero only to their rounding.
             allowed = tolerance * max(abs(theirs[name]), 0.05)

@@ -1,5 +1,6 @@
 """Imported once by the process that test ranks are forked from, so that none of them pays for these imports."""
 
+import gc
 import importlib
 
 from framework.quiet import quiet_libraries
@@ -13,3 +14,4 @@ for _name in (
     "transformers.models.llama.modeling_llama",
 ):
     importlib.import_module(_name)
+gc.freeze()  # DeepSpeed collects garbage often, and would walk all these modules each time

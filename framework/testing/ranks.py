@@ -13,6 +13,7 @@ from typing import Any, Self, TypeVar
 from unittest import mock
 
 from framework.errors import RankError, UserError
+from framework.parallel.mesh import share_cores_with_gloo
 
 T = TypeVar("T")
 
@@ -97,6 +98,7 @@ def _serve(rank: int, count: int, folder: str, pipe: Connection) -> None:
     place = _ON_CPU | {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(count)}
     os.environ.update(place)
     torch.set_num_threads(1)
+    share_cores_with_gloo()
     dist.init_process_group("gloo", f"file://{folder}/store", timedelta(minutes=5), count, rank)
     while True:
         try:

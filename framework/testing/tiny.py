@@ -27,7 +27,7 @@ _SHAPE = {
     "max_position_embeddings": 512,
     "initializer_range": 0.15,  # large enough that a token seen by mistake shows
 }
-# (prompt, first continuation, second continuation): primes, lengths below any degree, and a prompt that fills most ranks
+# A prompt and two continuations: primes, lengths below any degree, and a prompt that fills most ranks
 _LENGTHS = ((7, 31, 3), (1, 1, 1), (53, 2, 1), (2, 13, 29), (19, 5, 11), (11, 3, 2))
 
 
