@@ -1,4 +1,6 @@
-"""The error that stands for a user's mistake."""
+"""The ways in which a run ends early."""
+
+import signal
 
 
 class UserError(Exception):
@@ -7,6 +9,17 @@ class UserError(Exception):
 
 class RankError(Exception):
     """A rank ended for a reason other than a user's mistake. The message holds that rank's traceback."""
+
+
+class Stopped(BaseException):
+    """A signal ended the run. Like KeyboardInterrupt it is no error, and passes every `except Exception`."""
+
+    def __init__(self, number: int, detail: str = "") -> None:
+        super().__init__(number, detail)
+        self.signal, self.detail = signal.Signals(number), detail
+
+    def __str__(self) -> str:
+        return f"stopped by {self.signal.name}{self.detail}"
 
 
 def first_line(error: BaseException) -> str:

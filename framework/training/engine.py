@@ -58,12 +58,12 @@ class Engine:
         import deepspeed
 
         self._ranks, self._max_grad_norm = policy.mesh.world.size, optim.max_grad_norm
-        self._optimizer = _optimizer(policy.scorer, optim)
+        self.optimizer = _optimizer(policy.scorer, optim)
         self._norm: Tensor | None = None
         if zero.stage == 0:
-            self._optimizer.register_step_pre_hook(self._clip)
+            self.optimizer.register_step_pre_hook(self._clip)
         config = deepspeed_config(zero, policy.dtype, optim.max_grad_norm)
-        self._engine, *_ = deepspeed.initialize(model=policy.scorer, optimizer=self._optimizer, config=config)
+        self._engine, *_ = deepspeed.initialize(model=policy.scorer, optimizer=self.optimizer, config=config)
         policy.forward = self._engine
         policy.scorer.train()
 
@@ -73,7 +73,7 @@ class Engine:
 
     def step(self, lr: float) -> float:
         """Updates the weights, and gives the gradient's norm before clipping."""
-        for group in self._optimizer.param_groups:
+        for group in self.optimizer.param_groups:
             group["lr"] = lr
         self._engine.step()
         return float(self._engine.get_global_grad_norm() if self._norm is None else self._norm)

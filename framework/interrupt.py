@@ -1,0 +1,69 @@
+"""Stopping on a signal, at a point that all ranks agree on.
+
+Inside `listening`, a signal only leaves a mark. Work that takes long, such as decoding, may look at `requested` and
+return early with anything at all, provided that `agree` is called before its results are used.
+"""
+
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from framework.errors import Stopped
+
+if TYPE_CHECKING:
+    from framework.parallel.mesh import Group
+
+SIGNALS = (signal.SIGTERM, signal.SIGUSR2, signal.SIGINT)
+# One Ctrl-C can arrive twice: from the terminal, and passed on by the launcher.
+_ECHO_SECONDS = 1.0
+
+
+class Listener:
+    """A signal handler that remembers the first signal. A second Ctrl-C stops at once."""
+
+    def __init__(self, pass_on: Callable[[int], None] | None = None) -> None:
+        self.signal: int | None = None
+        self._pass_on, self._heard = pass_on, 0.0
+
+    def __call__(self, number: int, _frame: Any) -> None:
+        if self._pass_on is not None:
+            self._pass_on(number)
+        if self.signal is None:
+            self.signal, self._heard = number, time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() - self._heard > _ECHO_SECONDS:
+            raise KeyboardInterrupt
+
+
+@contextmanager
+def listening(pass_on: Callable[[int], None] | None = None) -> Iterator[Listener]:
+    listener = Listener(pass_on)
+    with handled(SIGNALS, listener):
+        yield listener
+
+
+@contextmanager
+def handled(numbers: Iterable[int], handler: Any) -> Iterator[None]:
+    """Python lets only the main thread set handlers; in any other this does nothing."""
+    main = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, handler) for number in numbers if main}
+    try:
+        yield
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
+
+
+def requested() -> int | None:
+    """The signal that this process has had, if any. Cheap enough to call for every token."""
+    handler = signal.getsignal(signal.SIGUSR2)
+    return handler.signal if isinstance(handler, Listener) else None
+
+
+def agree(world: "Group") -> None:
+    """Collective. Raises Stopped on all ranks if any of them has had a signal."""
+    for number in world.gather_objects(requested()):
+        if number is not None:
+            raise Stopped(number)
