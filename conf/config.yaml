@@ -18,6 +18,8 @@ defaults:
   - schedule: cosine
   - train: default
   - eval: default
+  - checkpoint: default
+  - logger: none
   - run: default
   - algo: dpo  # after optim, because an algorithm sets its learning rate
   - launcher: torchrun

@@ -24,9 +24,9 @@ def run(config: Config) -> Any:
     task = task_module(config)
     if hasattr(task, "run"):
         return task.run(config) if os.environ.get("RANK", "0") == "0" else None
-    if hasattr(task, "is_done") and task.is_done(config):
+    if hasattr(task, "earlier_result") and (result := task.earlier_result(config)) is not None:
         print(f"the run in {config.run_dir} is finished; choose another run.dir to train again", file=sys.stderr)
-        return None
+        return result
     return registry.load("launchers", config.launcher.name, "launcher")(config)
 
 

@@ -15,12 +15,16 @@ _LOG_SECONDS = 30
 
 
 class Display:
-    def __init__(self, shows: bool) -> None:
+    def __init__(self, shows: bool, copy: Callable[[str], None] | None = None) -> None:
+        """`copy` gets each note, shown or not."""
+        self._copy = copy
         # Paths and names are the user's text, never markup.
         self._console = Console(stderr=True, quiet=not shows, markup=False, highlight=False, emoji=False)
 
     def note(self, text: str) -> None:
         self._console.print(text, soft_wrap=True)
+        if self._copy is not None:
+            self._copy(text)
 
     def evaluated(self, step: int, metrics: Mapping[str, float]) -> None:
         self.note(f"after step {step}: " + "  ".join(f"{name} {value:.4g}" for name, value in metrics.items()))
@@ -46,7 +50,7 @@ class Display:
 
         def show(metrics: Mapping[str, float]) -> None:
             step = int(metrics["step"])
-            left = (time.monotonic() - started) / (step - done) * (total - step)
+            left = (time.monotonic() - started) / max(step - done, 1) * (total - step)
             figures = [f"{name} {metrics[name]:.4g}" for name in ("loss", "reward") if name in metrics]
             figures += [f"{metrics['tokens'] / metrics['step_seconds']:,.0f} tokens/s"]
             figures += [f"{timedelta(seconds=round(left))} left"]

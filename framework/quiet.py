@@ -1,8 +1,11 @@
 """Keeps libraries from talking over the progress display. LONGREIN_VERBOSE=1 lets them."""
 
+import io
 import logging
 import os
 import warnings
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
+from typing import Any
 
 _LIBRARIES = ("accelerate", "bitsandbytes", "datasets", "deepspeed", "huggingface_hub", "peft", "torch", "transformers")
 
@@ -26,6 +29,11 @@ def quiet_weight_bars() -> None:
         from transformers.utils.logging import disable_progress_bar
 
         disable_progress_bar()
+
+
+def quiet_prints() -> AbstractContextManager[Any]:
+    """For a library call that prints instead of logging."""
+    return nullcontext() if os.environ.get("LONGREIN_VERBOSE") else redirect_stdout(io.StringIO())
 
 
 def _is_critical(record: logging.LogRecord) -> bool:

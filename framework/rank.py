@@ -20,6 +20,8 @@ def checked_job(config: Config, ranks: int, quiet: bool = False) -> Job:
     config.sp.degrees(ranks)
     job = load_job(config, quiet)
     job.check()
+    if check := getattr(task_module(config), "check", None):
+        check(job)
     return job
 
 

@@ -1,18 +1,27 @@
 """The files of a run. Only rank 0 writes them."""
 
+import errno
+import fcntl
 import json
 import math
-from collections.abc import Iterable, Mapping
+import os
+import time
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import yaml
+from safetensors import SafetensorError
 
 from framework.config import Config
 from framework.errors import UserError
+from framework.redaction import redacted
 
-_LOGS = ("metrics.jsonl", "rollouts.jsonl", "eval.jsonl")
+LOGS = ("metrics.jsonl", "rollouts.jsonl", "eval.jsonl")
+_LOCK_SECONDS = 3  # the ranks of a run that was just killed take a moment to go
 
 
 @dataclass(frozen=True)
@@ -24,23 +33,136 @@ class RunFolder:
     def final(self) -> Path:
         return self.path / "final"
 
-    def begin(self, config: Config) -> None:
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    def exported(self, step: int) -> Path:
+        return self.path / "exports" / step_name(step)
+
+    def begin(self, config: Config, kept: Mapping[str, int] | None = None, origin: Path | None = None) -> None:
+        """Writes the config. Each log is left with its lines up to the step in `kept`, taken from the run `origin`."""
         if not self.writes:
             return
-        values = config.to_dict()
+        values = redacted(config.to_dict())
         values["run"]["dir"] = str(self.path)
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            (self.path / "config.yaml").write_text(yaml.safe_dump(values, sort_keys=False, allow_unicode=True), "utf-8")
-        except OSError as error:
-            raise UserError(f"run.dir={self.path} cannot be written ({error.strerror}); choose another") from error
-        for name in _LOGS:
-            (self.path / name).unlink(missing_ok=True)
+        self._create()
+        with writing(self.path):
+            replace_text(self.path / "config.yaml", yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
+            for name in LOGS:
+                source = (origin or self.path) / name
+                if kept is None or not source.exists():
+                    (self.path / name).unlink(missing_ok=True)
+                elif origin is None:
+                    os.truncate(source, sum(map(len, _lines_until(source, kept[name]))))
+                else:
+                    with (self.path / name).open("wb") as file:
+                        file.writelines(_lines_until(source, kept[name]))
 
     def append(self, name: str, lines: Iterable[Mapping[str, Any]]) -> None:
         if self.writes and (text := "".join(_json_line(line) for line in lines)):
-            with (self.path / name).open("a", encoding="utf-8") as file:
+            with writing(self.path / name), (self.path / name).open("a", encoding="utf-8") as file:
                 file.write(text)
+
+    def read(self, name: str) -> Iterator[dict[str, Any]]:
+        """The whole lines of a log, which may be absent."""
+        if (self.path / name).exists():
+            yield from map(json.loads, _lines_until(self.path / name, math.inf))
+
+    def last_metrics(self) -> dict[str, float]:
+        """The last value of each."""
+        lines = self.read("metrics.jsonl")
+        return {name: math.nan if value is None else value for line in lines for name, value in line.items()}
+
+    def config(self) -> dict[str, dict[str, Any]] | None:
+        try:
+            values = yaml.safe_load((self.path / "config.yaml").read_text("utf-8"))
+        except (OSError, yaml.YAMLError):
+            return None
+        return values if isinstance(values, dict) else None
+
+    def identifier(self) -> str:
+        """Random, and the same for as long as the folder lasts."""
+        file = self.path / ".id"
+        if not file.exists():
+            with writing(file):
+                replace_text(file, uuid.uuid4().hex[:16])
+        return file.read_text()
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system drops the lock with the process, however that ends."""
+        self._create()
+        with writing(self.path):
+            file = (self.path / ".lock").open("a")
+        with file:
+            self._lock(file, fcntl.LOCK_EX)
+            yield
+
+    def check_free(self) -> None:
+        if (self.path / ".lock").exists():
+            with (self.path / ".lock").open() as file:
+                self._lock(file, fcntl.LOCK_SH)
+
+    def _lock(self, file: IO[str], kind: int) -> None:
+        """lockf, because NFS honours it and forked helpers do not inherit it."""
+        deadline = time.monotonic() + _LOCK_SECONDS
+        while True:
+            try:
+                return fcntl.lockf(file, kind | fcntl.LOCK_NB)
+            except OSError as error:
+                if error.errno not in (errno.EAGAIN, errno.EACCES):
+                    return  # a file system without locks
+            if time.monotonic() > deadline:
+                raise UserError(
+                    f"another run is using run.dir={self.path} (its status.json says where); stop it, or choose "
+                    "another run.dir"
+                )
+            time.sleep(0.1)
+
+    def _create(self) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UserError(f"run.dir={self.path} cannot be written ({error.strerror}); choose another") from error
+
+
+def step_name(step: int) -> str:
+    return f"step-{step:06d}"
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Rewords a full disk and its like."""
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise UserError(
+            f"{path} cannot be written ({getattr(error, 'strerror', None) or error}); earlier checkpoints are intact, "
+            "so make room or repair the disk, and run the same command again"
+        ) from error
+
+
+def replace_text(path: Path, text: str) -> None:
+    """A reader sees the old text or the new, never a part."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        partial.write_text(text, "utf-8", errors="backslashreplace")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _lines_until(log: Path, step: float) -> Iterator[bytes]:
+    """A kill can leave half of a line at the end."""
+    with log.open("rb") as file:
+        for line in file:
+            try:
+                if not line.endswith(b"\n") or json.loads(line)["step"] > step:
+                    return
+            except (ValueError, KeyError, TypeError):
+                return
+            yield line
 
 
 def _json_line(line: Mapping[str, Any]) -> str:

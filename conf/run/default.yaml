@@ -1,2 +1,6 @@
 dir: null  # null is runs/<algo>-<hash of the config>
+resume_from: null  # a checkpoint or a run's folder, to branch from into this run's folder
+metric: loss  # its last value is what a job gives to Hydra's sweeper
+sweep: null  # the name that groups runs in a tracker; a sweep sets it
 timeout_seconds: 1800  # how long a rank waits for the others in one collective
+max_skipped_steps: 5  # stop after this many steps in a row with a loss or gradient that is not finite

@@ -14,7 +14,7 @@ from framework.config.data import DataConfig
 from framework.config.model import ModelConfig, PeftConfig
 from framework.config.online import GenerationConfig, RewardConfig
 from framework.config.parallel import SpConfig, ZeroConfig
-from framework.config.run import LauncherConfig, RunConfig, TaskConfig
+from framework.config.run import CheckpointConfig, LauncherConfig, RunConfig, TaskConfig
 from framework.config.section import Choice, parse_section, unknown_key
 from framework.config.training import EvalConfig, OptimConfig, ScheduleConfig, TrainConfig
 from framework.errors import UserError
@@ -40,6 +40,8 @@ class Config:
     schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    logger: Choice = field(default_factory=lambda: Choice(name="none"))
     launcher: LauncherConfig = field(default_factory=LauncherConfig)
     run: RunConfig = field(default_factory=RunConfig)
 
@@ -65,6 +67,12 @@ class Config:
         return sections
 
     @property
+    def chosen_metrics(self) -> dict[str, str]:
+        """The keys that name a metric, and their values."""
+        named = {"run.metric": self.run.metric, "checkpoint.best_metric": self.checkpoint.best_metric}
+        return {key: name for key, name in named.items() if name is not None}
+
+    @property
     def run_dir(self) -> Path:
         if self.run.dir is not None:
             return Path(self.run.dir).expanduser()
@@ -74,9 +82,16 @@ class Config:
             f"{group}.{key}": value
             for group, values in self.to_dict().items()
             for key, value in values.items()
-            if key not in defaults[group] or value != defaults[group][key]
+            if (key not in defaults[group] or value != defaults[group][key]) and _names_folder(group, key)
         }
-        if self.task.name not in ("eval", "verify"):  # the other tasks work in the training run's folder
-            changed.pop("task.name", None)
+        if self.task.name in ("eval", "verify"):  # the other tasks work in the training run's folder
+            changed["task.name"] = self.task.name
         digest = hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()
         return Path("runs") / f"{self.algo.name}-{digest[:10]}"
+
+
+def _names_folder(group: str, key: str) -> bool:
+    """Another partition or time limit, or a tracker that is added later, still finds the run."""
+    if group in ("launcher", "run"):
+        return key in ("nproc", "nodes", "resume_from")
+    return group not in ("task", "checkpoint", "logger") and (group, key) != ("peft", "merge")

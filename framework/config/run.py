@@ -1,20 +1,38 @@
-"""The `task`, `run` and `launcher` groups."""
+"""The `task`, `run`, `checkpoint` and `launcher` groups."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
-from framework.bounds import PositiveInt
+from framework.bounds import Count, Positive, PositiveInt
 
 
 @dataclass(frozen=True, kw_only=True)
 class TaskConfig:
     name: Literal["train", "inspect", "prepare", "verify", "eval", "export"] = "train"
+    # task=export
+    checkpoint: str | None = None
+    output: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunConfig:
     dir: str | None = None
+    resume_from: str | None = None
+    metric: str = "loss"
+    sweep: str | None = None
     timeout_seconds: PositiveInt = 1800
+    max_skipped_steps: PositiveInt = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointConfig:
+    every: Count | None = None
+    every_minutes: Positive | None = 30
+    at_end: bool = True
+    keep: PositiveInt = 2
+    export_every: Count | None = None
+    best_metric: str | None = None
+    best_mode: Literal["auto", "min", "max"] = "auto"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,3 +40,16 @@ class LauncherConfig:
     name: str = "torchrun"
     nproc: PositiveInt | None = None
     nodes: PositiveInt = 1
+    address: str | None = None
+    max_requeues: Count = 10
+    # launcher=slurm
+    partition: str | None = None
+    account: str | None = None
+    time: PositiveInt | str = 240
+    memory: str | None = None
+    gpus_per_node: Count | None = None
+    cpus_per_rank: PositiveInt | None = None
+    signal_seconds: PositiveInt = 300
+    max_parallel: PositiveInt = 256
+    setup: list[str] = field(default_factory=list)
+    sbatch: dict[str, bool | int | str] = field(default_factory=dict)

@@ -1,6 +1,7 @@
 """What `task=` chooses: a module for each option.
 
-A task that needs no ranks has `run(config)`. The others have `run_on_rank(job, mesh)`, and may have `is_done(config)`.
+A task that needs no ranks has `run(config)`. The others have `run_on_rank(job, mesh)`, and may have `check(job)`, for
+mistakes that can be found before any weights load, and `earlier_result(config)`, which is None unless the work is done.
 """
 
 import importlib

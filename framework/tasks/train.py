@@ -1,20 +1,100 @@
 """`task=train`."""
 
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+from framework import interrupt
+from framework.checkpoint import resume
+from framework.checkpoint.identity import Identity
+from framework.checkpoint.keeper import Keeper
+from framework.checkpoint.position import Position
+from framework.checkpoint.progress import Progress
+from framework.checkpoint.store import on_first, together
 from framework.config import Config
 from framework.display import Display
+from framework.errors import UserError
 from framework.job import Job
-from framework.parallel.mesh import Mesh
+from framework.journal import Journal, open_journal
+from framework.parallel.mesh import Group, Mesh
+from framework.report.logbook import open_logbook
 from framework.run_folder import RunFolder
-from framework.training.loop import train
+from framework.training.loop import Loop
 from framework.training.session import open_session
 
+_SHARING_SECONDS = 90  # NFS may remember for a minute that a file was not there
 
-def is_done(config: Config) -> bool:
-    return RunFolder(config.run_dir).final.is_dir()
+
+def earlier_result(config: Config) -> dict[str, float] | None:
+    folder = RunFolder(config.run_dir)
+    if not folder.final.is_dir():
+        return None
+    resume.check_config(config)
+    return folder.last_metrics()
+
+
+def check(job: Job) -> None:
+    config = job.config
+    if config.logger.name != "none":
+        job.plugin("logger", "loggers", 1)
+    for key, name in config.chosen_metrics.items():
+        if name.startswith("eval/") and not job.splits.eval:
+            raise UserError(f"{key}={name} needs an evaluation set; set data.eval_path or data.eval_share")
+    RunFolder(config.run_dir).check_free()
+    resume.check_folder(job)
 
 
 def run_on_rank(job: Job, mesh: Mesh) -> dict[str, float]:
-    folder, display = RunFolder(job.config.run_dir, mesh.rank == 0), Display(mesh.rank == 0)
-    folder.begin(job.config)
+    config, world = job.config, mesh.world
+    folder = RunFolder(config.run_dir, mesh.rank == 0)
+    with ExitStack() as stack:
+        on_first(world, lambda: stack.enter_context(folder.locked()))
+        # Another run may have finished here since the launcher looked.
+        if (result := on_first(world, lambda: earlier_result(config))) is not None:
+            return result
+        _check_shared(folder, world)
+        _train(job, mesh, folder, stack.enter_context(open_journal(config, mesh.rank)))
+        return on_first(world, folder.last_metrics)
+
+
+def _train(job: Job, mesh: Mesh, folder: RunFolder, journal: Journal) -> None:
+    config, display = job.config, Display(mesh.rank == 0, journal.note)
+    start = resume.choose_start(job, mesh.world, display.note)
+    journal.enter("loading", 0 if start is None else start.step)
     with open_session(job, mesh, display) as session:
-        return train(session, folder, display)
+        identity = on_first(mesh.world, lambda: Identity.of(job, loaded=True))
+        if start is None:
+            progress = Progress(position=Position.of(session.feed, 0))
+            folder.begin(config)
+        else:
+            progress = resume.restore(session, start, identity)
+            folder.begin(config, progress.logged_steps(), None if resume.is_own(start, config) else _run_of(start.path))
+            display.note(f"resuming after step {progress.step}, from {start.path}")
+
+        keeper = Keeper(session, folder, journal, identity, progress.step)
+        first_step = progress.step + progress.recorded
+        with interrupt.listening(), open_logbook(job, folder, display, session.steps, first_step) as logbook:
+            Loop(session, keeper, logbook, journal).run(progress)
+            keeper.export(folder.final, session.steps)
+    display.note(f"saved {folder.final}")
+
+
+def _run_of(checkpoint: Path) -> Path:
+    """A checkpoint that was copied out of its run has no logs beside it, and its own folder holds none."""
+    return checkpoint.parent.parent if checkpoint.parent.name == "checkpoints" else checkpoint
+
+
+def _check_shared(folder: RunFolder, world: Group) -> None:
+    """Ranks write their own parts of a checkpoint, so find out now, and not at the first save."""
+    identifier = on_first(world, folder.identifier)
+
+    def look() -> None:
+        deadline = time.monotonic() + _SHARING_SECONDS
+        while not (folder.path / ".id").exists() and time.monotonic() < deadline:
+            time.sleep(1)
+        if not (folder.path / ".id").exists() or folder.identifier() != identifier:
+            raise UserError(
+                f"rank {world.index} does not see run.dir={folder.path}; put it on a disk that all nodes share"
+            )
+
+    together(world, look)

@@ -1,15 +1,18 @@
 """DeepSpeed, behind the few things that the loop asks of it."""
 
+import math
 import sys
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from framework.checkpoint.pieces import Partition
 from framework.config.parallel import ZeroConfig
 from framework.config.training import OptimConfig
 from framework.model.policy import Policy
 from framework.model.sharding import full_shape
+from framework.quiet import quiet_prints
 
 
 def start_deepspeed() -> None:
@@ -63,19 +66,26 @@ class Engine:
         if zero.stage == 0:
             self.optimizer.register_step_pre_hook(self._clip)
         config = deepspeed_config(zero, policy.dtype, optim.max_grad_norm)
-        self._engine, *_ = deepspeed.initialize(model=policy.scorer, optimizer=self.optimizer, config=config)
+        with quiet_prints():
+            self._engine, *_ = deepspeed.initialize(model=policy.scorer, optimizer=self.optimizer, config=config)
+        trained = {name: parameter for name, parameter in policy.scorer.named_parameters() if parameter.requires_grad}
+        self.partition = Partition(trained, self.optimizer, self._engine.optimizer, zero.stage, policy.mesh.world)
         policy.forward = self._engine
         policy.scorer.train()
 
     def backward(self, loss: Tensor) -> None:
         """The step's gradient is the sum over all calls on all ranks. DeepSpeed would average over the ranks."""
-        self._engine.backward(loss * self._ranks, scale_wrt_gas=False)
+        # A loss that is not finite spoils its gradient, and so all ranks skip the step with no further exchange.
+        scale = torch.where(loss.detach().isfinite(), float(self._ranks), math.nan)
+        self._engine.backward(loss * scale, scale_wrt_gas=False)
 
     def step(self, lr: float) -> float:
-        """Updates the weights, and gives the gradient's norm before clipping."""
+        """Updates the weights, and gives the gradient's norm before clipping. If that is not finite, nothing changes."""
         for group in self.optimizer.param_groups:
             group["lr"] = lr
         self._engine.step()
+        if getattr(self._engine.optimizer, "overflow", False):
+            return math.nan
         return float(self._engine.get_global_grad_norm() if self._norm is None else self._norm)
 
     def close(self) -> None:
@@ -85,7 +95,9 @@ class Engine:
         """At stage 0 DeepSpeed reports no norm, so it is taken here, between its reduction and the update."""
         parameters = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
         self._norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters])
-        if self._max_grad_norm:
+        if not self._norm.isfinite():
+            optimizer.zero_grad()  # it passes over parameters that have no gradient
+        elif self._max_grad_norm:
             nn.utils.clip_grads_with_norm_(parameters, self._max_grad_norm, self._norm)
 
 

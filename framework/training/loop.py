@@ -1,73 +1,118 @@
 """The training loop, the same for every algorithm."""
 
+import math
+import random
 import resource
 import sys
 import time
+from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 
-from framework.display import Display
-from framework.model.export import export
-from framework.run_folder import RunFolder
+from framework import interrupt
+from framework.checkpoint.keeper import Keeper
+from framework.checkpoint.position import Position
+from framework.checkpoint.progress import Progress
+from framework.errors import RankError, Stopped
+from framework.journal import Journal
+from framework.online.rollouts import first_seed
+from framework.report.logbook import Logbook
 from framework.training.schedule import lr_factor
 from framework.training.session import Session
 from framework.training.tally import LOOP_KEYS
 from framework.training.totals import Totals
 
 
-def train(session: Session, folder: RunFolder, display: Display) -> dict[str, float]:
-    """Collective. Gives the last step's metrics."""
-    config, evaluation = session.job.config, session.evaluation
-    metrics: dict[str, float] = {}
+@dataclass(frozen=True)
+class Loop:
+    session: Session
+    keeper: Keeper
+    logbook: Logbook
+    journal: Journal
 
-    def evaluate(step: int) -> dict[str, float]:
-        results = evaluation.run(step)
-        folder.append("eval.jsonl", [{"step": step} | results])
-        display.evaluated(step, results)
-        return results
+    def run(self, progress: Progress) -> Progress:
+        """Collective. `progress` changes only once a phase is whole, so it can be saved wherever Stopped is raised."""
+        try:
+            while True:
+                if not progress.recorded:
+                    progress = self._record(progress)
+                self.keeper.save_if_due(progress)
+                if progress.step >= self.session.steps:
+                    return progress
+                interrupt.agree(self.session.policy.mesh.world)
+                progress = self._count_skipped(self._take_step(progress))
+        except Stopped as stop:
+            self.keeper.save(progress)
+            raise Stopped(stop.signal, f" after step {progress.step}; the same command resumes from there") from None
 
-    if evaluation.sets and config.eval.at_start:
-        evaluate(0)
-    with display.steps(session.steps) as show:
-        for step in range(1, session.steps + 1):
-            metrics = _take_step(session, step, folder)
-            if evaluation.sets and (step == session.steps or step % (config.eval.every or session.steps) == 0):
-                metrics |= evaluate(step)
-            folder.append("metrics.jsonl", [metrics])
-            show(metrics)
-    export(session.policy, session.job.vocabulary, folder.final, config.peft.merge)
-    display.note(f"saved {folder.final}")
-    return metrics
+    def _take_step(self, before: Progress) -> Progress:
+        session, step = self.session, before.step + 1
+        config, objective, mesh, engine = session.job.config, session.job.objective, session.policy.mesh, session.engine
+        assert engine is not None
+        lr = config.optim.lr * lr_factor(config.schedule, step, session.steps)
+        _seed(config.train.seed, 2, step, mesh.rank)
+
+        started = time.perf_counter()
+        self.journal.enter("generating" if objective.online else "reading a batch", before.step)
+        fed = session.feed.next(step)
+        fed_at = time.perf_counter()
+        self.journal.enter("updating", before.step)
+        tally = session.passes.train(session.policy, fed.batch, engine.backward)
+        grad_norm = engine.step(lr)
+        sums = tally.reduce(mesh, _peak_memory(mesh.device))
+        ended = time.perf_counter()
+
+        self.logbook.rollouts(fed.rollouts)
+        totals, means = Totals(fed.batch.examples, objective.paired), sums.means()
+        metrics = {
+            "step": step,
+            "loss": means.pop("loss"),
+            "grad_norm": grad_norm,
+            "lr": lr,
+            "step_seconds": ended - started,
+            "tokens": sums.tokens,
+            "trained_tokens": int(totals.of(("tokens", "prompt_tokens") if objective.prompt else "tokens")),
+            "peak_memory_bytes": sums.peak_memory,
+            **means,
+            **{name: value for name, value in fed.metrics.items() if name not in LOOP_KEYS},
+            "time/update": ended - fed_at,
+        }
+        return replace(before, step=step, recorded=False, metrics=metrics, position=Position.of(session.feed, step))
+
+    def _count_skipped(self, progress: Progress) -> Progress:
+        skip = not math.isfinite(progress.metrics["grad_norm"])
+        skipped, in_a_row = progress.skipped + skip, (progress.skipped_in_a_row + 1) * skip
+        metrics = progress.metrics | {"skipped_steps": skipped}
+        if in_a_row >= self.session.job.config.run.max_skipped_steps:
+            self.logbook.step(progress.step, metrics, {})
+            raise RankError(
+                f"the loss or its gradient was not finite in {in_a_row} steps in a row, up to step {progress.step}, "
+                "and none of them was applied; lower optim.lr, check the loss and the rewards, or raise "
+                "run.max_skipped_steps"
+            )
+        return replace(progress, metrics=metrics, skipped=skipped, skipped_in_a_row=in_a_row)
+
+    def _record(self, progress: Progress) -> Progress:
+        session, step, results = self.session, progress.step, {}
+        config = session.job.config
+        due = step == session.steps or step % (config.eval.every or session.steps) == 0
+        if session.evaluation.sets and (due if step else config.eval.at_start):
+            self.journal.enter("evaluating", step)
+            _seed(config.train.seed, 3, step, session.policy.mesh.rank)
+            results = session.evaluation.run(step)
+        self.logbook.step(step, progress.metrics, results)
+        metrics = progress.metrics | results
+        self.keeper.export_if_due(step, metrics)
+        return replace(progress, recorded=True, metrics=metrics)
 
 
-def _take_step(session: Session, step: int, folder: RunFolder) -> dict[str, float]:
-    config, objective, mesh, engine = session.job.config, session.job.objective, session.policy.mesh, session.engine
-    assert engine is not None
-    started = time.perf_counter()
-    lr = config.optim.lr * lr_factor(config.schedule, step, session.steps)
-
-    fed = session.feed.next(step)
-    tally = session.passes.train(session.policy, fed.batch, engine.backward)
-    grad_norm = engine.step(lr)
-    sums = tally.reduce(mesh, _peak_memory(mesh.device))
-
-    folder.append("rollouts.jsonl", fed.rollouts)
-    trained = Totals(fed.batch.examples, objective.paired).of(
-        ("tokens", "prompt_tokens") if objective.prompt else "tokens"
-    )
-    means = sums.means()
-    return {
-        "step": step,
-        "loss": means.pop("loss"),
-        "grad_norm": grad_norm,
-        "lr": lr,
-        "step_seconds": time.perf_counter() - started,
-        "tokens": sums.tokens,
-        "trained_tokens": int(trained),
-        "peak_memory_bytes": sums.peak_memory,
-        **means,
-        **{name: value for name, value in fed.metrics.items() if name not in LOOP_KEYS},
-    }
+def _seed(*identity: int) -> None:
+    """For dropout and users' functions. Seeded afresh in each phase, the generators have no state to save."""
+    seed = first_seed(*identity)
+    torch.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
 
 
 def _peak_memory(device: torch.device) -> int:

@@ -5,14 +5,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
-import torch
-
 from framework.data.dataset import Dataset
 from framework.display import Display
 from framework.job import Job
 from framework.model.policy import Policy
 from framework.model.selfcheck import check_against_stock
-from framework.online.rollouts import first_seed
 from framework.packing.dealer import Dealer
 from framework.packing.order import Order
 from framework.parallel.mesh import Mesh
@@ -70,7 +67,6 @@ def open_session(
         if job.objective.online:
             feed, judge = closing.enter_context(open_online(job, order, annotator, display, steps))
 
-        torch.manual_seed(first_seed(config.train.seed, 2, mesh.rank))  # for dropout, which differs between ranks
         yield Session(job, policy, engine, passes, feed, Evaluation(sets, eval_batch, judge), steps)
 
 
@@ -84,7 +80,7 @@ def build_passes(job: Job, mesh: Mesh) -> Passes:
     )
     return Passes(
         mesh=mesh,
-        variant=Variant(config.sp.name, config.sp.heads_k_stride),
+        variant=Variant(config.sp.name, config.sp.heads_k_stride, config.sp.backend),
         dealer=dealer,
         records=RecordBuilder(job.objective, config.algo, config.generation.max_new_tokens),
         temperature=config.generation.temperature if job.objective.online else 1.0,

@@ -1,0 +1,104 @@
+"""What makes two runs the same experiment."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from transformers.utils import cached_file
+
+from framework.config import Config
+from framework.job import Job
+from framework.model.source import Source
+from framework.redaction import redacted
+
+# These change where and how fast a run goes, or what is reported of it, but not what it learns.
+_FREE_GROUPS = {"task", "sp", "zero", "collator", "eval", "checkpoint", "logger", "launcher", "run", "generation"}
+_FREE_KEYS = {
+    "data.eval_path",
+    "data.eval_split",
+    "data.workers",
+    "model.gradient_checkpointing",
+    "model.head_chunk_tokens",
+    "peft.merge",
+    "reference.name",
+    "train.micro_tokens",
+}
+_BOUND_KEYS = {"generation.max_new_tokens", "generation.temperature", "generation.top_p"}
+_SAMPLES, _SAMPLE_BYTES = 64, 4096
+
+
+@dataclass(frozen=True)
+class Identity:
+    config: Mapping[str, Mapping[str, Any]]
+    # Digests of what a key, or a group of keys, stands for. Where both sides have one, it counts instead of the
+    # settings: files may move, but not change.
+    contents: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of_config(cls, config: Config) -> "Identity":
+        return cls(redacted(config.to_dict()))
+
+    @classmethod
+    def of(cls, job: Job, loaded: bool) -> "Identity":
+        """Until they are `loaded`, the weights of a hub model may not all be here."""
+        sources = {"model.path": job.source}
+        if job.config.reference.path is not None:
+            sources["reference.path"] = job.reference_source()
+        digests = {key: weights_digest(source) for key, source in sources.items() if loaded or _is_local(source)}
+        contents = {key: digest for key, digest in digests.items() if digest}
+        return cls(redacted(job.config.to_dict()), contents | {"data.": job.splits.train.fingerprint})
+
+    def changes_from(self, old: "Identity") -> dict[str, str]:
+        """Each key that differs, and how. A key that only one release knows is no difference."""
+        ours, theirs = _settings(self.config), _settings(old.config)
+        changes = {
+            key: f"was {_shown(theirs[key])}, is {_shown(value)}"
+            for key, value in ours.items()
+            if key in theirs and theirs[key] != value
+        }
+        for prefix in sorted(self.contents.keys() & old.contents.keys()):
+            explained = [key for key in changes if key.startswith(prefix)]
+            if self.contents[prefix] == old.contents[prefix]:
+                changes = {key: how for key, how in changes.items() if key not in explained}
+            elif not explained and prefix != "data.":
+                changes[prefix] = "its weights have changed"
+            elif not explained and not changes:  # another tokenizer or algorithm changes the examples too
+                changes["data.path"] = "its rows or their tokens have changed"
+        return changes
+
+
+def weights_digest(source: Source) -> str | None:
+    """Of samples spread through the files, since reading all of a large model would delay every start."""
+    folders = [Path(cached_file(source.path, "config.json")).parent]
+    if source.adapter is not None:
+        folders.append(Path(cached_file(source.adapter, "adapter_config.json")).parent)
+    files = [file for at in folders for file in sorted(at.glob("*.safetensors")) or sorted(at.glob("*.bin"))]
+    digest = hashlib.sha256()
+    for file in files:
+        size = file.stat().st_size
+        with file.open("rb") as content:
+            for sample in range(_SAMPLES):
+                content.seek(sample * size // _SAMPLES)
+                digest.update(content.read(_SAMPLE_BYTES))
+    return digest.hexdigest() if files else None
+
+
+def _is_local(source: Source) -> bool:
+    return all(Path(path).is_dir() for path in (source.path, source.adapter) if path is not None)
+
+
+def _settings(config: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    return {
+        key: value
+        for group, values in config.items()
+        for name, value in values.items()
+        if (key := f"{group}.{name}") in _BOUND_KEYS or not (group in _FREE_GROUPS or key in _FREE_KEYS)
+    }
+
+
+def _shown(value: Any) -> str:
+    text = value if isinstance(value, str) and value.isprintable() else json.dumps(value)
+    return text if len(text) <= 100 else f"{text[:40]}...{text[-57:]}"

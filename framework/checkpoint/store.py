@@ -1,0 +1,152 @@
+"""Checkpoints as folders: made whole or not at all, and checked before they are trusted."""
+
+import json
+import os
+import re
+import shutil
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from framework.errors import RankError, UserError
+from framework.parallel.mesh import Group
+from framework.run_folder import step_name, writing
+
+T = TypeVar("T")
+
+FORMAT = 1
+MANIFEST = "checkpoint.json"
+
+
+class Damaged(Exception):
+    """Says what is wrong with a checkpoint's files."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    manifest: Mapping[str, Any]
+
+    @classmethod
+    def open(cls, path: Path) -> "Checkpoint":
+        try:
+            manifest = json.loads((path / MANIFEST).read_text())
+            intact = manifest.pop("crc32") == _manifest_crc(manifest)
+        except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise Damaged(f"{MANIFEST} is missing or unreadable") from error
+        except OSError as error:
+            raise UserError(f"{path / MANIFEST} cannot be read ({error.strerror})") from error
+        if not intact:
+            raise Damaged(f"{MANIFEST} does not match its checksum")
+        if manifest["format"] > FORMAT:
+            raise UserError(f"{path} has format {manifest['format']}, from a later release of Longrein; upgrade")
+        return cls(path, manifest)
+
+    @property
+    def step(self) -> int:
+        return int(self.manifest["progress"]["step"])
+
+    @property
+    def tensor_files(self) -> list[Path]:
+        return [self.path / name for name in self.manifest["files"] if name.startswith("tensors-")]
+
+    def verify(self, world: Group) -> None:
+        """Collective: the ranks share the reading."""
+        faults = []
+        for name, expected in list(self.manifest["files"].items())[world.index :: world.size]:
+            if not (self.path / name).is_file():
+                faults.append(f"{name} is missing")
+            elif _measured(self.path / name) != expected:
+                faults.append(f"{name} does not match its checksum")
+        for theirs in world.gather_objects(faults):
+            if theirs:
+                raise Damaged(theirs[0])
+
+
+def saved_in(checkpoints: Path) -> list[Path]:
+    """Newest first."""
+    found = [path for path in checkpoints.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+    return sorted(found, key=lambda path: -int(path.name.removeprefix("step-")))
+
+
+def save(
+    checkpoints: Path, step: int, manifest: Mapping[str, Any], write: Callable[[Path], Iterable[Path]], world: Group
+) -> Path:
+    """Collective. `write` puts this rank's files into a folder. The rename at the end is what makes a checkpoint."""
+    path = checkpoints / step_name(step)
+    partial = checkpoints / f".{path.name}.partial"
+
+    def write_mine() -> dict[str, Any]:
+        with writing(path):
+            partial.mkdir(parents=True, exist_ok=True)
+            return {file.name: _measured(flush(file)) for file in write(partial)}
+
+    def commit(files: Mapping[str, Any]) -> None:
+        whole = json.loads(json.dumps({"format": FORMAT, **manifest, "files": files}))
+        with writing(path):
+            (partial / MANIFEST).write_text(json.dumps(whole | {"crc32": _manifest_crc(whole)}, indent=1))
+            flush(partial / MANIFEST)
+            flush(partial).rename(path)
+            flush(checkpoints)
+
+    try:
+        files = {name: sums for theirs in together(world, write_mine) for name, sums in theirs.items()}
+        on_first(world, lambda: commit(files))
+    except (UserError, RankError):
+        on_first(world, lambda: shutil.rmtree(partial, ignore_errors=True))
+        raise
+    return path
+
+
+def prune(checkpoints: Path, keep: int | None = None) -> None:
+    """Deletes all but the newest `keep`, and what a kill has left. None is seen half deleted."""
+    for path in saved_in(checkpoints)[keep:] if keep else ():
+        path.rename(path.with_name(f".{path.name}.old"))
+    for path in checkpoints.glob(".step-*"):
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def together(world: Group, action: Callable[[], T]) -> list[T]:
+    """Collective. Each rank's result; or, on all ranks, the error of the first that had one."""
+    try:
+        mine: Any = action(), None
+    except (UserError, RankError) as error:
+        mine = None, error
+    outcomes = world.gather_objects(mine)
+    for _, failure in outcomes:
+        if failure is not None:
+            raise failure
+    return [result for result, _ in outcomes]
+
+
+def on_first(world: Group, action: Callable[[], T]) -> T:
+    """Collective. Rank 0 acts, and all get its result or its error."""
+    results: list[Any] = together(world, lambda: action() if world.index == 0 else None)
+    return results[0]
+
+
+def flush(path: Path) -> Path:
+    """Waits until a file, or a folder's list of names, would outlast a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        if not path.is_dir():  # some file systems cannot do it for folders
+            raise
+    finally:
+        os.close(descriptor)
+    return path
+
+
+def _measured(file: Path) -> dict[str, int]:
+    crc = 0
+    with file.open("rb") as content:
+        while block := content.read(2**22):
+            crc = zlib.crc32(block, crc)
+        return {"bytes": content.tell(), "crc32": crc}
+
+
+def _manifest_crc(manifest: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps(manifest, sort_keys=True).encode())

@@ -1,0 +1,104 @@
+"""Weights and optimizer state in safetensors files, as runs of elements that any layout can put together again.
+
+A tensor's key is `<slot>/<parameter>/<first element>`. A slot is `weight`, or a name in the optimizer's state.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from framework.checkpoint.pieces import Partition
+from framework.errors import RankError, UserError
+from framework.model.sharding import full_shape
+
+WEIGHT = "weight"
+_FILE_BYTES = 2**30  # about what a rank copies to the host at a time
+
+
+def describe(partition: Partition) -> dict[str, Any]:
+    """What the files do not say themselves."""
+    state = _first_state(partition)
+    return {
+        "shapes": shapes_of(partition.parameters),
+        "slots": _slots(state),
+        "updates": int(state["step"]) if "step" in state else None,
+    }
+
+
+def shapes_of(parameters: Mapping[str, Any]) -> dict[str, list[int]]:
+    return {name: list(full_shape(parameter)) for name, parameter in parameters.items()}
+
+
+def write_share(partition: Partition, folder: Path) -> Iterator[Path]:
+    """Writes this rank's elements, and gives each file as it is done. No rank waits for another."""
+    for number, tensors in enumerate(_filefuls(partition)):
+        file = folder / f"tensors-{partition.world.index:05d}-{number:03d}.safetensors"
+        save_file(tensors, file)
+        yield file
+
+
+class Tensors:
+    def __init__(self, files: Iterable[Path]) -> None:
+        self._runs: dict[str, list[tuple[int, Any]]] = defaultdict(list)
+        for path in files:
+            file = safe_open(path, framework="pt")
+            for key in file.keys():  # noqa: SIM118
+                label, _, start = key.rpartition("/")
+                self._runs[label].append((int(start), file.get_slice(key)))
+
+    def read_into(self, target: Tensor, slot: str, name: str, start: int = 0) -> None:
+        """`target` is flat. Only its elements are read from the disk."""
+        found = 0
+        for first, run in self._runs[f"{slot}/{name}"]:
+            low, high = max(start, first), min(start + len(target), first + run.get_shape()[0])
+            if low < high:
+                target[low - start : high - start].copy_(run[low - first : high - first])
+                found += high - low
+        if found != len(target):
+            raise UserError(f"the checkpoint lacks part of the {slot} of {name}; use another")
+
+    def restore(self, partition: Partition, slots: Sequence[str], updates: int | None) -> None:
+        """Collective."""
+        state = partition.optimizer.state
+        for master in partition.masters() if slots else ():
+            state[master] = {slot: torch.zeros_like(master) for slot in slots}
+            if updates is not None:
+                state[master]["step"] = torch.tensor(updates, dtype=torch.float32, device=master.device)
+        for piece in partition.held():
+            self.read_into(piece.of(piece.master), WEIGHT, piece.name, piece.start)
+            for slot in slots:
+                self.read_into(piece.of(state[piece.master][slot]), slot, piece.name, piece.start)
+        partition.publish()
+
+
+def _filefuls(partition: Partition) -> Iterator[dict[str, Tensor]]:
+    slots, waiting, size = _slots(_first_state(partition)), {}, 0
+    for piece in partition.to_write():
+        state = partition.optimizer.state.get(piece.master, {})
+        for slot in (WEIGHT, *slots):
+            whole = piece.master if slot == WEIGHT else state.get(slot)
+            # The optimizer has no state for a parameter that has never had a gradient.
+            values = torch.zeros(piece.stop - piece.start) if whole is None else piece.of(whole).to("cpu", copy=True)
+            if not values.isfinite().all():
+                raise RankError(f"the {slot} of {piece.name} is not finite, so it is not saved; lower optim.lr")
+            waiting[f"{slot}/{piece.name}/{piece.start}"] = values
+            size += values.nbytes
+            if size >= _FILE_BYTES:
+                yield waiting
+                waiting, size = {}, 0
+    if waiting:
+        yield waiting
+
+
+def _first_state(partition: Partition) -> Mapping[str, Any]:
+    return next(filter(None, partition.optimizer.state.values()), {})
+
+
+def _slots(state: Mapping[str, Any]) -> list[str]:
+    return sorted(slot for slot, value in state.items() if slot != "step" and value is not None)

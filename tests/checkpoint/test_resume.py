@@ -1,0 +1,108 @@
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.runs import GRPO, STEPS, Run, assert_identical, signal_last_rank
+
+# Cycles of two steps, passed over twice: checkpoints fall inside a pass, between passes and between cycles.
+CYCLES = (*GRPO, "algo.steps_per_generation=2", "algo.num_iterations=2")
+DROPOUT = ("peft=lora", "peft.dropout=0.3", "peft.r=2")
+
+
+def from_checkpoint(source, step, folder):
+    """The folder as a kill would leave it just before the end, had `step` been the last to be saved."""
+    shutil.copytree(source.folder, folder, ignore=shutil.ignore_patterns("final"))
+    for path in (folder / "checkpoints").iterdir():
+        if path.name != f"step-{step:06d}":
+            shutil.rmtree(path)
+    return Run(source.model, folder, source.overrides)
+
+
+@pytest.mark.parametrize(
+    ("count", "overrides", "steps"),
+    [(2, ("sp=zigzag", "zero=stage2"), STEPS), (1, (*CYCLES, "train.batch_size=6", "algo.steps_per_generation=2"), 6)],
+    ids=["dpo", "grpo"],
+)
+def test_a_run_resumed_from_any_step_of_three_epochs_is_the_unbroken_run(
+    ranks, llama, tmp_path, count, overrides, steps
+):
+    unbroken = Run(llama, tmp_path / "unbroken", overrides)
+    unbroken.train(ranks(count), "checkpoint.every=1", "checkpoint.keep=99")
+    assert len(unbroken.lines()) == steps
+    for step in range(1, steps + 1):
+        run = from_checkpoint(unbroken, step, tmp_path / str(step))
+        run.train(ranks(count))
+        assert f"resuming after step {step}," in (run.folder / "logs/rank-0.log").read_text()
+        assert_identical(run, unbroken)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        (*GRPO, *DROPOUT, "zero=stage3", "sp=zigzag"),
+        ("zero=stage0", "optim=sgd", "optim.momentum=0.9"),
+        ("zero=stage1", "model.dtype=bfloat16"),
+        ("zero=stage2", "zero.offload_optimizer=true"),
+        ("zero=stage3", "model.dtype=bfloat16", "zero.offload_optimizer=true", "zero.offload_params=true"),
+    ],
+    ids=" ".join,
+)
+def test_a_signal_to_one_rank_in_the_second_epoch_saves_a_run_that_resumes_exactly(ranks, llama, tmp_path, overrides):
+    unbroken, run = (Run(llama, tmp_path / name, (*overrides, "train.steps=5")) for name in ("unbroken", "run"))
+    unbroken.train(ranks(2))
+    run.stop(ranks(2), 3)
+    assert run.checkpoints() == ["step-000003"]
+    assert (run.status()["state"], run.status()["step"]) == ("stopped", 3)
+    run.train(ranks(2))
+    assert_identical(run, unbroken)
+    assert run.status()["state"] == "finished"
+
+
+@pytest.mark.parametrize("algo", [(), CYCLES], ids=["dpo", "grpo"])
+def test_a_run_moves_from_two_ranks_at_stage_3_to_one_at_stage_0_and_back(ranks, llama, tmp_path, algo):
+    sharded = "zero=stage3", "sp=zigzag"
+    # Adam divides by the gradient's size, which turns the rounding of a gradient near 0 into a whole step.
+    overrides = (*algo, "train.steps=6", "optim.eps=1e-3")
+    unbroken, run = (Run(llama, tmp_path / name, overrides) for name in ("unbroken", "run"))
+    unbroken.train(ranks(2), *sharded)
+    run.stop(ranks(2), 2, *sharded)
+    run.stop(ranks(1), 3, "zero=stage0")
+    run.stop(ranks(2), 4, "zero=stage1", "collator=packed")
+    run.train(ranks(2), *sharded)
+
+    start, ours, theirs = load_file(llama / "model.safetensors"), run.weights(), unbroken.weights()
+    error = torch.cat([(ours[name] - theirs[name]).flatten() for name in start]).norm()
+    change = torch.cat([(theirs[name] - start[name]).flatten() for name in start]).norm()
+    print(f"off by {error / change:.2g} of the change")
+    assert error / change < 1e-4
+    assert [line["loss"] for line in run.lines()] == pytest.approx([x["loss"] for x in unbroken.lines()], abs=1e-4)
+    samples = [[line["completion_ids"] for line in r.lines("rollouts.jsonl")] for r in (run, unbroken)]
+    assert samples[0] == samples[1]
+
+
+def test_the_reference_is_the_starting_model_even_if_its_cache_is_lost(ranks, llama, tmp_path, monkeypatch):
+    unbroken, run = (Run(llama, tmp_path / name) for name in ("unbroken", "run"))
+    monkeypatch.setenv("LONGREIN_CACHE", str(tmp_path / "first"))
+    unbroken.train(ranks(1))
+    run.stop(ranks(1), 3)
+    monkeypatch.setenv("LONGREIN_CACHE", str(tmp_path / "second"))
+    run.train(ranks(1))
+    assert_identical(run, unbroken)
+
+
+def test_rollouts_and_evaluations_that_a_signal_cuts_short_leave_no_trace(ranks, llama, tmp_path):
+    overrides = (*GRPO, "train.steps=3", "data.eval_share=0.3", "eval.every=2")
+    unbroken, run = (Run(llama, tmp_path / name, overrides) for name in ("unbroken", "run"))
+    unbroken.train(ranks(2))
+
+    run.train(ranks(2), at={("generating", 1): signal_last_rank})
+    assert run.checkpoints() == ["step-000001"]
+    assert {line["step"] for line in run.lines("rollouts.jsonl")} == {1}
+    run.train(ranks(2), at={("evaluating", 2): signal_last_rank})
+    assert run.checkpoints()[-1] == "step-000002"
+    assert [line["step"] for line in run.lines("eval.jsonl")] == [0]
+    run.train(ranks(2))
+    assert_identical(run, unbroken)
+    assert [line["step"] for line in run.lines("eval.jsonl")] == [0, 2, 3]
