@@ -1,6 +1,7 @@
 """The `generation` and `reward` groups."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from framework.bounds import Positive, PositiveInt, Share
 from framework.config.section import Choice
@@ -19,6 +20,10 @@ class GenerationConfig(Choice):
 class RewardConfig:
     functions: list[str] = field(default_factory=list)
     weights: list[float] | None = None
+    params: dict[str, dict[str, Any]] = field(default_factory=dict)
+    timeout_seconds: Positive = 600
+    sample_timeout_seconds: Positive | None = None
+    fallback: float | None = 0.0
 
     def __post_init__(self) -> None:
         if self.weights is not None and len(self.weights) != len(self.functions):

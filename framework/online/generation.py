@@ -31,7 +31,11 @@ class Sample:
 class Generator(Protocol):
     """Built on every rank as `Generator(policy, longest, **options)`; `longest` is a prompt and its sample, at most.
 
-    All ranks call each method together.
+    All ranks call each method together. A back end may also have:
+
+    - `configure(config, options)`, a static method that checks the options before any weights load and gives them back;
+    - `release()`, to free its memory before training goes on. `generate` may follow it without an `update`;
+    - `max_logp_gap`, to stop the run if its first log-probs are further than that from the trainer's, on average.
     """
 
     def update(self) -> None:

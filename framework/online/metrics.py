@@ -21,11 +21,14 @@ def rollout_metrics(groups: Sequence[RolloutGroup]) -> dict[str, float]:
         "completions/max_length": max(lengths),
         "completions/clipped_ratio": float(np.mean([not rollout.sample.finished for rollout in rollouts])),
         "frac_reward_zero_std": float(np.mean([is_tied(group) for group in groups])),
+        "frac_unscored": float(np.mean([rollout.score.reward is None for rollout in rollouts])),
     }
     metrics |= _moments([rollout.score.reward for rollout in rollouts], "reward", "reward_std")
     for name in rollouts[0].score.parts:
         values = [rollout.score.parts[name] for rollout in rollouts]
         metrics |= _moments(values, f"rewards/{name}/mean", f"rewards/{name}/std")
+    for name in rollouts[0].score.timed_out:
+        metrics[f"rewards/{name}/timeouts"] = sum(rollout.score.timed_out[name] for rollout in rollouts)
     return metrics
 
 

@@ -3,14 +3,22 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
+from framework import interrupt
 from framework.data.example import Example
 from framework.data.tokenizer import Vocabulary
+from framework.online.agreement import gather_or_raise
+from framework.online.clock import Clock
+from framework.online.gap import GapCheck
 from framework.online.generation import Generator, Request, Sample, Sampling
 from framework.online.rewards import Rewards, Score, TrainerState
 from framework.parallel.mesh import Mesh
+
+T = TypeVar("T")
+Shares = list[list[tuple[int, range]]]  # for each rank, (example, sample numbers)
 
 
 @dataclass(frozen=True)
@@ -32,50 +40,84 @@ def first_seed(*identity: int) -> int:
 
 
 class RolloutSampler:
-    def __init__(self, generator: Generator, rewards: Rewards, vocabulary: Vocabulary, mesh: Mesh) -> None:
+    def __init__(
+        self, generator: Generator, rewards: Rewards, vocabulary: Vocabulary, mesh: Mesh, check: GapCheck | None = None
+    ) -> None:
         self._generator, self._rewards, self._vocabulary, self._mesh = generator, rewards, vocabulary, mesh
+        self._check = check  # until it has passed
         self._weights_of_step: int | None = None
+        self.clock = Clock()
 
     def sample(
         self, examples: Sequence[Example], seeds: Sequence[int], count: int, sampling: Sampling, state: TrainerState
     ) -> tuple[list[RolloutGroup], dict[str, float]]:
         """Collective. `count` samples for each example, and the metrics that reward functions logged."""
+        world = self._mesh.world
         if self._weights_of_step != state.global_step:
-            self._generator.update()
+            with self.clock.phase("weight_sync"):
+                self._generator.update()
             self._weights_of_step = state.global_step
-        shares = _shares([len(example.prompt) for example in examples], count, self._mesh.world.size)
-        mine = shares[self._mesh.rank]
+        shares = _shares([len(example.prompt) for example in examples], count, world.size)
+        mine = shares[world.index]
         requests = [Request(examples[i].prompt, tuple(seeds[i] + n for n in numbers)) for i, numbers in mine]
-        samples = [sample for group in self._generator.generate(requests, sampling) for sample in group]
+        samples = self._generate(requests, sampling)
+        if (check := self._check) is not None:
+            probe, self._check = check.probe(sampling), None
+            compared = samples if probe is None else self._generate(requests, probe)
+            self.release()
+            with self.clock.phase("scoring"):
+                check.run(examples, _regrouped(shares, world.gather_objects(compared), len(examples), count))
+
+        owners = [examples[i] for i, numbers in mine for _ in numbers]
+        with self.clock.phase("rewards"):
+            results = gather_or_raise(world, lambda: self._reward(owners, samples, state))
+        metrics = defaultdict(list)
+        for _, logged in results:
+            for name, values in logged.items():
+                metrics[name] += values
+        found = _regrouped(shares, [rollouts for rollouts, _ in results], len(examples), count)
+        groups = [RolloutGroup(example, rollouts) for example, rollouts in zip(examples, found, strict=True)]
+        return groups, {name: float(np.mean(values)) for name, values in metrics.items()}
+
+    def release(self) -> None:
+        """Collective. The trainer is about to need the memory."""
+        if hasattr(self._generator, "release"):
+            with self.clock.phase("weight_sync"):
+                self._generator.release()
+
+    def _generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Sample]:
+        with self.clock.phase("generation"):
+            groups = self._generator.generate(requests, sampling)
+            interrupt.agree(self._mesh.world)  # after a signal, a generator may have left its work unfinished
+        return [sample for group in groups for sample in group]
+
+    def _reward(
+        self, owners: Sequence[Example], samples: Sequence[Sample], state: TrainerState
+    ) -> tuple[list[Rollout], dict[str, list[float]]]:
         # A stop token ends the sample but is no part of what it says, even if the tokenizer does not call it special.
         said = [sample.ids[: len(sample.ids) - sample.finished].tolist() for sample in samples]
         texts = [self._vocabulary.tokenizer.decode(ids, skip_special_tokens=True) for ids in said]
-        owners = [examples[i] for i, numbers in mine for _ in numbers]
         scores, logged = self._rewards.score(owners, [sample.ids for sample in samples], texts, state)
-
-        rollouts = [Rollout(*parts) for parts in zip(samples, texts, scores, strict=True)]
-        found: dict[tuple[int, int], Rollout] = {}
-        metrics = defaultdict(list)
-        for share, (theirs, values) in zip(shares, self._mesh.world.gather_objects((rollouts, logged)), strict=True):
-            found.update(zip(((i, n) for i, numbers in share for n in numbers), theirs, strict=True))
-            for name in values:
-                metrics[name] += values[name]
-        groups = [RolloutGroup(example, tuple(found[i, n] for n in range(count))) for i, example in enumerate(examples)]
-        return groups, {name: float(np.mean(values)) for name, values in metrics.items()}
-
-    def close(self) -> None:
-        self._generator.close()
+        return [Rollout(*parts) for parts in zip(samples, texts, scores, strict=True)], logged
 
 
-def _shares(prompt_lengths: Sequence[int], count: int, ranks: int) -> list[list[tuple[int, range]]]:
-    """For each rank, (example, sample numbers). A group is split only where there are ranks to spare."""
+def _regrouped(shares: Shares, results: Sequence[Sequence[T]], examples: int, count: int) -> list[tuple[T, ...]]:
+    """From a list for each rank to a tuple for each example."""
+    found: dict[tuple[int, int], T] = {}
+    for share, theirs in zip(shares, results, strict=True):
+        found.update(zip(((i, n) for i, numbers in share for n in numbers), theirs, strict=True))
+    return [tuple(found[i, n] for n in range(count)) for i in range(examples)]
+
+
+def _shares(prompt_lengths: Sequence[int], count: int, ranks: int) -> Shares:
+    """A group is split only where there are ranks to spare."""
     parts = min(max(ranks // max(len(prompt_lengths), 1), 1), count)
     pieces = [
         (index, range(part * count // parts, (part + 1) * count // parts))
         for index in sorted(range(len(prompt_lengths)), key=lambda index: -prompt_lengths[index])
         for part in range(parts)
     ]
-    shares: list[list[tuple[int, range]]] = [[] for _ in range(ranks)]
+    shares: Shares = [[] for _ in range(ranks)]
     for place, piece in enumerate(pieces):
         lap, seat = divmod(place, ranks)
         shares[ranks - 1 - seat if lap % 2 else seat].append(piece)

@@ -9,7 +9,9 @@ import torch
 
 from framework.config.algo import AlgoConfig
 from framework.data.example import Continuation, Example
+from framework.errors import UserError
 from framework.loss import Groups
+from framework.online.alarms import Alarms
 from framework.online.generation import Sampling
 from framework.online.metrics import is_tied, rollout_metrics
 from framework.online.rewards import TrainerState
@@ -35,17 +37,24 @@ class OnlineFeed:
     seed: int
     steps: int
     whole_passes: bool  # the run's length came from epochs, so the last cycle is passed over as often as the others
+    alarms: Alarms
     # The feed's whole state.
     cursor: int = 0  # batches of prompts drawn so far
     cycle: Cycle | None = None
 
     def next(self, step: int) -> Step:
+        self.sampler.clock.take()  # what an evaluation has left there
         cycle = self.cycle
         if cycle is None or step - cycle.first_step >= len(cycle.steps) * self.algo.num_iterations:
             cycle = self.cycle = self._generate(step)
         iteration, index = divmod(step - cycle.first_step, len(cycle.steps))
         made = cycle.steps[index]
-        return Step(self.annotator.batch(made.batch.examples), made.metrics, () if iteration else made.rollouts)
+        self.sampler.release()  # an evaluation inside a cycle leaves the generator awake
+        if not iteration:
+            signal = any(c.advantage and c.trained.any() for e in made.batch.examples for c in e.continuations)
+            self.alarms.observe(step, signal, made.metrics["completions/clipped_ratio"], self.sampling.max_new_tokens)
+        batch = self.annotator.batch(made.batch.examples)
+        return Step(batch, made.metrics | self.sampler.clock.take(), () if iteration else made.rollouts)
 
     def _generate(self, first_step: int) -> Cycle:
         left = self.steps - first_step + 1
@@ -53,13 +62,15 @@ class OnlineFeed:
         state = TrainerState(first_step - 1, self.steps, self.cursor / self.order.batches_per_epoch)
         batches, logged = self._draw(count, state)
         # Metrics describe what was first drawn: after refilling, rewards would no longer be the policy's own.
-        metrics = [rollout_metrics(batch) | logged for batch in batches]
+        metrics = [logged | rollout_metrics(batch) for batch in batches]
         if self.algo.dynamic_sampling_rounds:
             batches, rounds = self._refill(batches, state)
             metrics = [values | {"dynamic_sampling/rounds": rounds} for values in metrics]
 
         groups = [group for batch in batches for group in batch]
-        examples = self._examples(groups, rescore=count * self.algo.num_iterations > 1)
+        self.sampler.release()
+        with self.sampler.clock.phase("scoring"):
+            examples = self._examples(groups, rescore=count * self.algo.num_iterations > 1)
         steps, first = [], 0
         for index, batch in enumerate(batches):
             mine = examples[first : first + len(batch)]
@@ -111,7 +122,7 @@ class OnlineFeed:
     def _examples(self, groups: Sequence[RolloutGroup], rescore: bool) -> list[Example]:
         annotator, objective = self.annotator, self.annotator.objective
         examples = annotator.with_reference(
-            [replace(group.example, continuations=tuple(map(self._continuation, group.rollouts))) for group in groups]
+            [replace(group.example, continuations=self._continuations(group)) for group in groups]
         )
         if rescore or objective.sample_kl:
             examples = with_logps(examples, "old_logp", annotator.passes.score(annotator.policy, examples))
@@ -126,10 +137,18 @@ class OnlineFeed:
             for e, mine in zip(examples, advantages.masked_fill(advantages.isnan(), 0).tolist(), strict=True)
         ]
 
-    def _continuation(self, rollout: Rollout) -> Continuation:
-        sample = rollout.sample
-        trained = np.full(len(sample.ids), sample.finished or not self.algo.mask_truncated_completions)
-        return Continuation(sample.ids, trained, sampler_logp=None if sample.logps is None else sample.logps[trained])
+    def _continuations(self, group: RolloutGroup) -> tuple[Continuation, ...]:
+        continuations = []
+        for sample in (rollout.sample for rollout in group.rollouts):
+            trained = np.full(len(sample.ids), sample.finished or not self.algo.mask_truncated_completions)
+            logps = None if sample.logps is None else sample.logps[trained]
+            if logps is not None and not np.isfinite(logps).all():
+                raise UserError(
+                    f"the generator gave a log-prob that is not finite for row {group.example.row}, so its weights or "
+                    "its arithmetic have overflowed; lower optim.lr, or run it in a wider dtype"
+                )
+            continuations.append(Continuation(sample.ids, trained, sampler_logp=logps))
+        return tuple(continuations)
 
 
 def _sample_kl(continuation: Continuation) -> float:

@@ -1,0 +1,30 @@
+"""Warns of a run that goes on without learning."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+_IDLE_STEPS = 8
+
+
+@dataclass
+class Alarms:
+    """A warning is repeated each time that its count of steps doubles."""
+
+    warn: Callable[[str], None]
+    idle: int = 0  # steps in a row
+    cut_off: int = 0  # steps in all
+
+    def observe(self, step: int, has_signal: bool, clipped_ratio: float, max_new_tokens: int) -> None:
+        self.idle = 0 if has_signal else self.idle + 1
+        if self.idle >= _IDLE_STEPS and self.idle.bit_count() == 1:
+            self.warn(
+                f"warning: step {step}: no trained sample has had an advantage for {self.idle} steps in a row, so the "
+                "rewards teach nothing; read rollouts.jsonl for a broken reward, or a task too hard or too easy"
+            )
+        if clipped_ratio > 0.5:
+            self.cut_off += 1
+            if self.cut_off.bit_count() == 1:
+                self.warn(
+                    f"warning: step {step}: {clipped_ratio:.0%} of the samples were cut off at "
+                    f"generation.max_new_tokens={max_new_tokens}; raise it, or check that the model ends its turns"
+                )

@@ -1,0 +1,46 @@
+"""Compares a generator's log-probs with the trainer's. An engine with wrong weights raises no error of its own."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from framework.data.example import Continuation, Example, Logps
+from framework.errors import UserError
+from framework.online.generation import Sample, Sampling
+
+# Over fewer tokens, one unlucky rounding could decide a group's mean.
+_ENOUGH_TOKENS = 64
+_PROBE_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class GapCheck:
+    score: Callable[[Sequence[Example]], list[list[Logps]]]  # collective; the trainer's log-probs
+    temperature: float  # at which it scores
+    limit: float
+
+    def probe(self, sampling: Sampling) -> Sampling | None:
+        """Settings for samples that can be compared, unless those of `sampling` can be."""
+        if (sampling.temperature, sampling.top_p) == (self.temperature, 1):
+            return None
+        tokens = min(sampling.max_new_tokens, _PROBE_TOKENS)
+        return replace(sampling, temperature=self.temperature, top_p=1.0, max_new_tokens=tokens)
+
+    def run(self, examples: Sequence[Example], groups: Sequence[Sequence[Sample]]) -> None:
+        """Collective. A single group counts too, since it may have come from the one wrong engine among many."""
+        sampled = [
+            replace(example, continuations=tuple(Continuation(s.ids, np.ones(len(s.ids), bool)) for s in group))
+            for example, group in zip(examples, groups, strict=True)
+        ]
+        gaps = [
+            np.abs(np.concatenate([ours - sample.logps for ours, sample in zip(logps, group, strict=True)]))
+            for logps, group in zip(self.score(sampled), groups, strict=True)
+        ]
+        gap = np.max([np.concatenate(gaps).mean(), *(own.mean() for own in gaps if len(own) >= _ENOUGH_TOKENS)])
+        if not gap <= self.limit:
+            raise UserError(
+                f"the generator's log-probs differ from the trainer's by {gap:.3g} a token, and rounding explains at "
+                f"most {self.limit:g}, so it is not running the policy; check that it has the model of model.path and "
+                "see docs/generation.md, or raise generation.max_logp_gap if you expect this, as after quantizing"
+            )

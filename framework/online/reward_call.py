@@ -1,0 +1,155 @@
+"""One call of one reward function: the arguments that TRL would give it, and the checks on what comes back."""
+
+import functools
+import inspect
+import json
+import math
+import traceback
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from framework.errors import UserError, first_line
+
+
+@dataclass(frozen=True)
+class Samples:
+    rows: list[int]
+    lists: dict[str, list[Any]]  # the arguments that have a value for each sample
+    trainer_state: Any
+
+    def take(self, places: Sequence[int]) -> "Samples":
+        lists = {name: [values[place] for place in places] for name, values in self.lists.items()}
+        return Samples([self.rows[place] for place in places], lists, self.trainer_state)
+
+    def each(self) -> list["Samples"]:
+        return [self.take([place]) for place in range(len(self.rows))]
+
+    def by_row(self) -> list["Samples"]:
+        return [self.take([i for i, own in enumerate(self.rows) if own == row]) for row in dict.fromkeys(self.rows)]
+
+    def __str__(self) -> str:
+        rows = list(dict.fromkeys(self.rows))
+        shown = ", ".join(map(str, rows[:12])) + (f" and {len(rows) - 12} more" if len(rows) > 12 else "")
+        return f"row{'s' * (len(rows) > 1)} {shown}"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Of one function on one sample."""
+
+    value: float | None
+    extras: dict[str, Any] = field(default_factory=dict)
+    timed_out: bool = False
+
+
+@dataclass(frozen=True)
+class Verdicts:
+    samples: list[Verdict]
+    logged: dict[str, list[float]] = field(default_factory=dict)
+
+    @classmethod
+    def joined(cls, parts: Iterable["Verdicts"]) -> "Verdicts":
+        whole = cls([])
+        for part in parts:
+            whole.samples.extend(part.samples)
+            for name, values in part.logged.items():
+                whole.logged.setdefault(name, []).extend(values)
+        return whole
+
+
+class BatchFault(UserError):
+    """A failure that does not show which of the call's rows caused it."""
+
+
+class Call:
+    def __init__(self, name: str, function: Callable[..., Any], samples: Samples) -> None:
+        self._name, self._function, self._samples = name, function, samples
+        self._logged: dict[str, list[float]] = defaultdict(list)
+        self._extras: dict[str, list[Any]] = {}
+
+    def run(self) -> Verdicts:
+        arguments = self._arguments()
+        try:
+            result = self._function(**arguments)
+            result = list(result) if inspect.isgenerator(result) else result
+        except (Exception, SystemExit) as error:
+            raise self._failure(error) from error
+        return self._verdicts(result)
+
+    async def run_async(self) -> Verdicts:
+        arguments = self._arguments()
+        try:
+            result = await self._function(**arguments)
+        except (Exception, SystemExit) as error:
+            raise self._failure(error) from error
+        return self._verdicts(result)
+
+    def _arguments(self) -> dict[str, Any]:
+        function, samples = self._function, self._samples
+        # Lists of its own, so that a function that reorders one does not mislead the next.
+        arguments = {name: list(values) for name, values in samples.lists.items()} | {
+            "trainer_state": samples.trainer_state,
+            "log_metric": lambda name, value: self._logged[str(name)].append(float(value)),
+            "log_extra": lambda name, values: self._extras.__setitem__(str(name), _plain(list(values))),
+        }
+        for option in function.keywords if isinstance(function, functools.partial) else ():
+            arguments.pop(option, None)  # an option wins over a column of its name
+        parameters = inspect.signature(function).parameters.values()
+        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        for parameter in named:
+            if parameter.default is parameter.empty and parameter.name not in arguments:
+                raise UserError(
+                    f"the reward `{self._name}` takes `{parameter.name}`, which is no column of {samples} (it can have "
+                    f"{', '.join(samples.lists)}); add the column, or set reward.params.{self._name}.{parameter.name}"
+                )
+        if any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters):
+            return arguments
+        return {parameter.name: arguments[parameter.name] for parameter in named if parameter.name in arguments}
+
+    def _failure(self, error: BaseException) -> BatchFault:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        cause = (
+            error if isinstance(error, UserError) else f"{first_line(error)} ({frame.filename}, line {frame.lineno})"
+        )
+        return BatchFault(f"the reward `{self._name}` failed on {self._samples}: {cause}")
+
+    def _verdicts(self, result: Any) -> Verdicts:
+        name, samples = self._name, self._samples
+        values = result.tolist() if hasattr(result, "tolist") else result  # a tensor leaves its device once
+        if isinstance(values, str | bytes | Mapping | set) or not isinstance(values, Iterable):
+            raise BatchFault(
+                f"the reward `{name}` gave a {type(values).__name__} for {samples}; return a list with a number for "
+                "each sample"
+            )
+        values = list(values)
+        if len(values) != len(samples.rows):
+            raise BatchFault(
+                f"the reward `{name}` gave {len(values)} values for {len(samples.rows)} samples of {samples}; return "
+                "one for each, with None for a sample that it does not score"
+            )
+        verdicts = [
+            Verdict(self._number(value, row), {key: own[i] for key, own in self._extras.items() if i < len(own)})
+            for i, (value, row) in enumerate(zip(values, samples.rows, strict=True))
+        ]
+        return Verdicts(verdicts, dict(self._logged))
+
+    def _number(self, value: Any, row: int) -> float | None:
+        if value is None:
+            return None
+        try:
+            if not isinstance(value, str | bytes) and math.isfinite(number := float(value)):
+                return number
+        except (OverflowError, RuntimeError, TypeError, ValueError):
+            pass
+        raise UserError(
+            f"the reward `{self._name}` gave {repr(value)[:80]} for row {row}; return a finite number, or None to "
+            "leave the sample unscored"
+        )
+
+
+def _plain(values: list[Any]) -> list[Any]:
+    """Fit for rollouts.jsonl."""
+    text = json.dumps(values, default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value))
+    return list(json.loads(text, parse_constant=lambda _: None))

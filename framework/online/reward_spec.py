@@ -1,0 +1,122 @@
+"""From an entry of `reward.functions` to something that can be called."""
+
+import functools
+import importlib
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from framework import registry
+from framework.config.online import RewardConfig
+from framework.config.section import bind_options, checked, unknown_key
+from framework.errors import UserError, first_line
+
+_SAMPLE_ARGUMENTS = {"prompts", "completions", "completion_ids"}
+_GIVEN = {*_SAMPLE_ARGUMENTS, "trainer_state", "log_metric", "log_extra"}
+
+
+@dataclass(frozen=True)
+class RewardSpec:
+    name: str  # in metrics, in errors and under `reward.params`
+    source: str
+    weight: float
+    sample_timeout_seconds: float | None
+    fallback: float | None
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def check(self) -> None:
+        """Builds nothing, since a reward may hold a model."""
+        self._options(self._plugin())
+
+    @property
+    def is_async(self) -> bool:
+        """As far as can be told without building it."""
+        plugin = self._plugin()
+        return inspect.iscoroutinefunction(plugin.__call__) if inspect.isclass(plugin) else is_async(plugin)
+
+    def build(self) -> Callable[..., Any]:
+        plugin = self._plugin()
+        options = self._options(plugin)
+        if not _is_factory(plugin):
+            return functools.partial(plugin, **options) if options else plugin
+        try:
+            return plugin(**options)
+        except UserError:
+            raise
+        except Exception as error:
+            raise UserError(f"the reward `{self.name}` could not be set up: {first_line(error)}") from error
+
+    def _plugin(self) -> Any:
+        module, colon, attribute = self.source.rpartition(":")
+        if colon and not module.endswith(".py") and all(part.isidentifier() for part in module.split(".")):
+            try:
+                plugin = getattr(importlib.import_module(module), attribute)
+            except (AttributeError, ImportError) as error:
+                raise UserError(
+                    f"reward.functions={self.source} cannot be imported ({first_line(error)}); give a registered name, "
+                    "file.py:name or package.module:name"
+                ) from error
+        else:
+            plugin = registry.load("rewards", self.source, "reward.functions")
+        if not callable(plugin):
+            raise UserError(f"reward.functions={self.source} is a {type(plugin).__name__}; name a function or a class")
+        return plugin
+
+    def _options(self, plugin: Any) -> dict[str, Any]:
+        key = f"reward.params.{self.name}"
+        if _is_factory(plugin):
+            return bind_options(plugin, self.options, key)
+        if not self.options:
+            return {}
+        # Its other parameters are columns, or have defaults.
+        parameters = inspect.signature(plugin, eval_str=True).parameters
+        known = {n: p for n, p in parameters.items() if p.kind != p.VAR_KEYWORD and n not in _GIVEN}
+        for name in self.options.keys() - known.keys():
+            raise unknown_key(f"{key}.{name}", known)
+        return {
+            name: value
+            if known[name].annotation is known[name].empty
+            else checked(value, known[name].annotation, f"{key}.{name}")
+            for name, value in self.options.items()
+        }
+
+
+def reward_specs(config: RewardConfig) -> list[RewardSpec]:
+    if not config.functions:
+        raise UserError(
+            "reward.functions is empty, and this algorithm learns from rewards; set reward.functions=[name] to "
+            f"one of {', '.join(registry.installed('rewards'))}, or to file.py:name"
+        )
+    hints = RewardConfig.__annotations__
+    specs: dict[str, RewardSpec] = {}
+    for entry, weight in zip(config.functions, config.weights or [1.0] * len(config.functions), strict=True):
+        name, number = entry.rpartition(":")[2], len(specs)
+        while name in specs:
+            name, number = f"{entry.rpartition(':')[2]}_{number}", number + 1
+        options, key = dict(config.params.get(name, {})), f"reward.params.{name}"
+        source = checked(options.pop("function", entry), str, f"{key}.function")
+        seconds, fallback = (
+            checked(options.pop(own, getattr(config, own)), hints[own], f"{key}.{own}")
+            for own in ("sample_timeout_seconds", "fallback")
+        )
+        specs[name] = RewardSpec(name, source, weight, seconds, fallback, options)
+    for name in sorted(config.params.keys() - specs.keys()):
+        raise UserError(
+            f"reward.params.{name} belongs to none of reward.functions ({', '.join(specs)}); add it there, or remove it"
+        )
+    return list(specs.values())
+
+
+def is_async(function: Any) -> bool:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+def _is_factory(plugin: Any) -> bool:
+    """A class, or a function that could not be given samples: called with the options, it gives the reward."""
+    if inspect.isclass(plugin):
+        return True
+    parameters = inspect.signature(plugin).parameters
+    return not parameters.keys() & _SAMPLE_ARGUMENTS and all(p.kind != p.VAR_KEYWORD for p in parameters.values())
