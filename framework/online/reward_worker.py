@@ -27,7 +27,7 @@ serve(int(sys.argv[1]))
 
 
 class RewardWorker:
-    """Scores one sample at a time. After a time-out the process is replaced; starting it is not held against a sample."""
+    """Scores one sample at a time. After a time-out the process is replaced, which no sample's time pays for."""
 
     def __init__(self, spec: RewardSpec, start_seconds: float) -> None:
         self._spec, self._start_seconds = spec, start_seconds

@@ -1,0 +1,65 @@
+"""Generators whose samples the tests choose, named as `generation.name=scripted.py:Name`."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from framework_plugins.generation.local import LocalGenerator
+
+
+class Off:
+    """The policy's own samples, with log-probs that are off by $OFF on the last rank. Rank 0 notes its calls."""
+
+    max_logp_gap = 0.01
+
+    def __init__(self, policy, longest, max_batch_tokens, gather_weights):
+        self.local, self.world = LocalGenerator(policy, longest), policy.mesh.world
+
+    def note(self, call):
+        if self.world.index == 0 and "CALLS" in os.environ:
+            with Path(os.environ["CALLS"]).open("a") as file:
+                file.write(f"{call} ")
+
+    def update(self):
+        self.note("update")
+
+    def release(self):
+        self.note("release")
+
+    def close(self):
+        self.note("close")
+
+    def generate(self, requests, sampling):
+        self.note("generate")
+        off = float(os.environ.get("OFF", 0)) * (self.world.index == self.world.size - 1)
+        return [[replace(s, logps=s.logps + off) for s in group] for group in self.local.generate(requests, sampling)]
+
+
+class JunkWhenCutOff(Off):
+    max_logp_gap = None
+
+    def generate(self, requests, sampling):
+        junk = np.float32(os.environ["JUNK"])
+        return [
+            [s if s.finished else replace(s, logps=np.full_like(s.logps, junk)) for s in group]
+            for group in super().generate(requests, sampling)
+        ]
+
+
+class Lopsided(LocalGenerator):
+    """Every sample of rank 0 stops at its first token, and none of rank 1 before the limit."""
+
+    def generate(self, requests, sampling):
+        first = torch.distributed.get_rank() == 0
+        stops = tuple(range(self.policy.source.text_config.vocab_size)) if first else ()
+        return super().generate(requests, replace(sampling, stop_ids=stops))
+
+
+def listed(pattern, completions, **_):
+    """Each row's `pattern` is the rewards of its group."""
+    values = [own[place % len(own)] for place, own in enumerate(pattern)]
+    dtype = os.environ.get("DTYPE")
+    return values if dtype is None else torch.tensor(values, dtype=getattr(torch, dtype))

@@ -1,0 +1,64 @@
+import json
+from pathlib import Path
+
+import framework.conf
+import pytest
+
+from framework.compose import compose
+from framework.errors import UserError
+from framework.job import load_job
+from framework.online.checks import check_online
+
+RECIPES = {
+    "grpo_gsm8k": ("grpo", {"question": "what is 2 and 2", "answer": "2 and 2\n#### 4"}),
+    "dapo_math": ("dapo", {"prompt": "what is 2 and 2", "solution": "4"}),
+    "dpo_long_context": ("dpo", {"prompt": "a b", "chosen": " c", "rejected": " d"}),
+}
+
+
+def test_every_recipe_is_tested():
+    assert {file.stem for file in Path(framework.conf.__file__).with_name("experiment").iterdir()} == set(RECIPES)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_recipe_passes_the_checks_on_rows_of_its_shape(recipe, llama, tmp_path):
+    algo, row = RECIPES[recipe]
+    (tmp_path / "rows.jsonl").write_text(json.dumps(row))
+    own = [f"model.path={llama}", f"data.path={tmp_path / 'rows.jsonl'}", "generation=local"]
+    job = load_job(
+        compose([f"experiment={recipe}", *own, "model.config_overrides.max_position_embeddings=131072"]), True
+    )
+    job.check()
+    assert (job.config.algo.name, len(job.splits.train)) == (algo, 1)
+
+
+@pytest.mark.parametrize("recipe", ["grpo_gsm8k", "dapo_math"])
+def test_nothing_of_the_demo_is_in_a_recipe(recipe):
+    config = compose([f"experiment={recipe}"])
+    assert (config.reward.functions, config.model.gradient_checkpointing) == (["math"], True)
+    assert config.algo.mask_truncated_completions == (recipe == "dapo_math")
+    assert config.optim.lr < 1e-5
+
+
+def test_the_recipe_for_own_data_asks_for_it():
+    with pytest.raises(UserError, match=r"data\.path"):
+        compose(["experiment=dpo_long_context"])
+
+
+def test_a_recipe_keeps_its_settings_under_another_back_end():
+    generation = compose(["experiment=dapo_math", "generation=vllm_server"]).generation
+    assert (generation.name, generation.max_new_tokens) == ("vllm_server", 8192)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("generation.top_p=0.9", "would bias the importance correction"),
+        ("generation.url='ftp://here'", "generation.url=ftp://here is not allowed"),
+        ("generation.url=[]", "is not allowed"),
+        ("generation.sync=adapter", "trains no adapter"),
+    ],
+)
+def test_server_settings_that_cannot_work_are_refused_before_any_weights_load(override, message):
+    with pytest.raises(UserError, match=message):
+        check_online(compose(["algo=grpo", "generation=vllm_server", override]), uses_reference=False)

@@ -1,0 +1,141 @@
+import math
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from framework.compose import compose
+from framework.data.example import Example
+from framework.errors import UserError
+from framework.online.checks import check_online
+from framework.online.rewards import Rewards, TrainerState
+
+FILE = Path(__file__).with_name("functions.py")
+TEXTS, ROWS = ["a", "bb", "bad", "dddd"], [40, 40, 17, 5]
+
+
+def config(functions, *overrides):
+    entries = [name if ":" in name or not is_in_file(name) else f"{FILE}:{name}" for name in functions.split()]
+    return compose(["algo=grpo", f"reward.functions={entries}", *overrides])
+
+
+def is_in_file(name):
+    return f"def {name}(" in FILE.read_text() or f"class {name}:" in FILE.read_text()
+
+
+def call(rewards, texts=TEXTS, prompt="p", **columns):
+    examples = [
+        Example(row, np.zeros(1, np.int32), columns={"prompt": prompt} | {k: v[i] for k, v in columns.items()})
+        for i, row in enumerate(ROWS[: len(texts)])
+    ]
+    return rewards.score(examples, [np.arange(len(text)) for text in texts], texts, TrainerState(0, 1, 0))
+
+
+def scores(functions, *overrides, **inputs):
+    with closing(Rewards(config(functions, *overrides).reward)) as rewards:
+        return call(rewards, **inputs)[0]
+
+
+def test_the_reward_is_the_weighted_sum_of_what_was_scored():
+    found = scores("size given", "reward.weights=[0.5,2]", value=[1, None, 0, None])
+    assert [score.reward for score in found] == [2.5, 1, 1.5, 2]
+    assert found[1].parts == {"size": 2, "given": None}
+
+
+def test_a_sample_that_nothing_scores_has_no_reward_rather_than_zero():
+    assert [score.reward for score in scores("given", value=[1, None, 0, 1])] == [1, None, 0, 1]
+
+
+def test_options_reach_functions_classes_and_factories_from_the_command_line():
+    options = ["only_what_it_needs.factor=10", "Counting.start=6", "make.offset=100"]
+    found = scores("only_what_it_needs Counting make", *(f"reward.params.{o}" for o in options), factor=[0] * 4)
+    assert found[1].parts == {"only_what_it_needs": 20, "Counting": 7, "make": 102}
+
+
+def test_one_function_can_be_used_twice_under_names_of_its_own():
+    options = ["reward.params.ones={function: format, pattern: '^a$'}", "reward.params.format.pattern=b"]
+    found = scores("ones format", *options)
+    assert [score.parts for score in found[:2]] == [{"ones": 1, "format": 0}, {"ones": 0, "format": 1}]
+
+
+def test_trls_rewards_work_unchanged():
+    functions = "trl.rewards:think_format_reward trl.rewards:get_soft_overlong_punishment"
+    options = "reward.params.get_soft_overlong_punishment={max_completion_len: 20, soft_punish_cache: 4}"
+    found = scores(functions, options, texts=["<think>a</think>bc", "no"], prompt=[{"role": "user", "content": "q"}])
+    assert [list(score.parts.values()) for score in found] == [[1, -0.5], [0, 0]]
+
+
+@pytest.mark.parametrize("overrides", [(), ("reward.sample_timeout_seconds=60",)], ids=["in-the-rank", "in-a-worker"])
+def test_a_function_runs_on_a_main_thread_and_may_log(overrides):
+    with closing(Rewards(config("logging", *overrides).reward)) as rewards:
+        found, logged = call(rewards, texts=["a", "bb"])
+    assert set(logged["on_main_thread"]) == {1}
+    assert [score.extras for score in found] == [{"sizes": 1}, {"sizes": 2}]
+
+
+def test_async_functions_run_together_on_one_loop():
+    with closing(Rewards(config("Meeting size Meeting", "reward.timeout_seconds=20").reward)) as rewards:
+        for _ in range(2):
+            assert call(rewards)[0][1].parts == {"Meeting": 1, "size": 2, "Meeting_2": 1}
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        ("raises", r"`raises` failed on row 17: ZeroDivisionError.*functions.py, line \d+"),
+        ("raises_later", "`raises_later` failed on row 17: ZeroDivisionError"),
+        ("drops", "`drops` gave 0 values for 1 samples of row 17"),
+        ("sleeps", "`sleeps` did not finish row 17 within reward.timeout_seconds=0.3"),
+        ("computes", "`computes` did not finish row 17"),
+        ("awaits", "`awaits` did not finish row 17"),
+        ("given", "`given` takes `value`, which is no column of rows 40, 17, 5"),
+    ],
+)
+def test_a_failure_names_the_function_and_the_row(function, message):
+    slow = function in ("sleeps", "computes", "awaits")
+    with pytest.raises(UserError, match=message):
+        scores(function, f"reward.timeout_seconds={0.3 if slow else 60}")
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf, "1", [1], 10**400, 1j], ids=lambda value: repr(value)[:5])
+def test_what_is_no_finite_number_is_refused(value):
+    with pytest.raises(UserError, match=r"`given` gave .* for row 17"):
+        scores("given", value=[1, 1, value, 1])
+
+
+@pytest.mark.parametrize(("function", "usual"), [("computes", 1), ("awaits", 2)])
+def test_a_slow_sample_gets_the_fallback_and_the_others_their_scores(function, usual):
+    found = scores(function, "reward.sample_timeout_seconds=1", "reward.fallback=-3")
+    assert [score.reward for score in found] == [usual, usual, -3, usual]
+    assert [score.timed_out[function] for score in found] == [False, False, True, False]
+
+
+def test_a_function_may_have_a_time_out_and_a_fallback_of_its_own():
+    found = scores("awaits size", "reward.params.awaits={sample_timeout_seconds: 0.2, fallback: null}")
+    assert (found[2].reward, found[2].timed_out) == (3, {"awaits": True})
+
+
+@pytest.mark.parametrize(
+    ("function", "message"), [("raises", "failed on row 17"), ("exits", "row 17, with exit code 7")]
+)
+def test_a_workers_failure_is_an_error_and_not_a_fallback(function, message):
+    with pytest.raises(UserError, match=f"`{function}`.*{message}"):
+        scores(function, "reward.sample_timeout_seconds=60")
+
+
+@pytest.mark.parametrize(
+    ("functions", "override", "message"),
+    [
+        ("format", "reward.params.format.patern=a", "did you mean reward.params.format.pattern"),
+        ("format", "reward.params.format.pattern='('", "reward.params.format.pattern='\\(' is not allowed"),
+        ("format", "reward.params.math.column=a", "reward.params.math belongs to none of reward.functions"),
+        ("reward_model", "reward.weights=[1]", "reward.params.reward_model.path is missing"),
+        ("reward_model", "reward.params.reward_model.path=/no/such/model", "path='/no/such/model' is not allowed"),
+        ("json:absent", "reward.weights=[1]", "json:absent cannot be imported"),
+        ("math:pi", "reward.weights=[1]", "is a float; name a function"),
+    ],
+)
+def test_a_wrong_setting_is_found_before_any_weights_load(functions, override, message):
+    with pytest.raises(UserError, match=message):
+        check_online(config(functions, override), uses_reference=False)

@@ -1,0 +1,140 @@
+"""The way from prompts to advantages, in whole runs on real ranks."""
+
+import json
+import statistics
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import GenerationConfig
+
+from framework.errors import UserError
+from framework.online.agreement import gather_or_raise
+from framework.online.alarms import Alarms
+from framework.parallel.mesh import Group
+from framework.testing import assert_close, tiny_model, tiny_rows, train
+
+SCRIPTED = Path(__file__).with_name("scripted.py")
+LISTED = f"reward.functions=['{SCRIPTED}:listed']"
+
+
+def run(ranks, model, folder, overrides="", generator=None, **columns):
+    named = [f"generation.name='{SCRIPTED}:{generator}'"] if generator else []
+    settings = ["algo=grpo", "algo.num_generations=4", "train.steps=1", *named, *overrides.split()]
+    update = train(ranks, model, tiny_rows("prompts", **columns), folder, *settings)
+    return update, [json.loads(line) for line in (folder / "run" / "rollouts.jsonl").read_text().splitlines()]
+
+
+def test_unscored_samples_neither_move_the_baseline_nor_get_an_advantage(ranks, llama, tmp_path):
+    patterns = [[1, None, 0, 1], [None, None, 5, None], [None] * 4, [0, 0, 0, 1]]
+    update, lines = run(ranks(2), llama, tmp_path, LISTED, pattern=patterns)
+    high, low = ((value - 2 / 3) / (statistics.stdev([1, 0, 1]) + 1e-4) for value in (1, 0))
+    assert [line["advantage"] for line in lines[:4]] == pytest.approx([high, 0, low, high])
+    assert [line["advantage"] for line in lines[4:12]] == [0] * 8
+    assert [line["reward"] for line in lines] == [value for pattern in patterns for value in pattern]
+    (metrics,) = update.metrics
+    assert (metrics["reward"], metrics["rewards/listed/mean"], metrics["frac_unscored"]) == (1, 1, 0.5)
+    assert metrics["grad_norm"] > 0
+
+
+@pytest.mark.parametrize(("dtype", "size"), [("float32", 8), ("float16", 7), ("bfloat16", 16)])
+def test_equal_rewards_give_no_advantage_and_no_backward_pass(ranks, llama, tmp_path, monkeypatch, dtype, size):
+    monkeypatch.setenv("DTYPE", dtype)
+    overrides = f"{LISTED} algo.num_generations={size} generation.max_new_tokens=2"
+    update, lines = run(ranks(2), llama, tmp_path, overrides, pattern=[[0.1], [0.35], [0.95]])
+    assert {line["advantage"] for line in lines} == {0}
+    (metrics,) = update.metrics
+    assert (metrics["frac_reward_zero_std"], metrics["tokens"], metrics["grad_norm"]) == (1, 0, 0)
+
+
+@pytest.mark.parametrize("gather", [True, False])
+def test_ranks_whose_samples_end_at_different_times_still_train_under_zero3(ranks, llama, tmp_path, gather):
+    overrides = f"zero=stage3 generation.max_new_tokens=20 generation.gather_weights={gather}"
+    update, lines = run(ranks(2), llama, tmp_path, overrides, "Lopsided")
+    assert {len(line["completion_ids"]) for line in lines} == {1, 20}
+    assert update.metrics[0]["grad_norm"] > 0
+
+
+def test_any_declared_stop_token_finishes_a_sample_and_is_no_part_of_its_text(ranks, tmp_path):
+    model, letters = tiny_model(tmp_path / "model"), {4: "a", 5: "b", 6: "c", 7: "d"}
+    GenerationConfig(eos_token_id=[1, *letters]).save_pretrained(model)
+    update, lines = run(ranks(2), model, tmp_path, "algo.mask_truncated_completions=true")
+    assert any(line["completion_ids"][-1] in letters for line in lines)
+    for line in lines:
+        assert line["finished"] == (line["completion_ids"][-1] in (1, *letters))
+        assert not set(line["completion"]) & set(letters.values())
+    assert update.metrics[0]["trained_tokens"] == sum(len(x["completion_ids"]) for x in lines if x["finished"])
+
+
+def test_junk_log_probs_of_masked_samples_change_nothing(ranks, llama, tmp_path, monkeypatch):
+    updates = []
+    for junk in ("-1", "nan", "inf"):
+        monkeypatch.setenv("JUNK", junk)
+        updates.append(
+            run(ranks(2), llama, tmp_path / junk, "algo.mask_truncated_completions=true", "JunkWhenCutOff")[0]
+        )
+        assert_close(updates[-1], updates[0], tolerance=0)
+    assert 0 < updates[0].metrics[0]["completions/clipped_ratio"] < 1
+
+
+def test_the_generator_is_updated_once_for_each_version_and_released_before_training(
+    ranks, llama, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("CALLS", str(calls := tmp_path / "calls"))
+    overrides = f"train.steps=3 algo.num_iterations=2 data.eval_path={tmp_path}/rows.jsonl eval.batch_size=3"
+    update, _ = run(ranks(2), llama, tmp_path, overrides, "Off")
+    said = calls.read_text().split()
+    assert " ".join(call for call, before in zip(said, [None, *said], strict=False) if call != before) == (
+        "update generate release generate release "  # the first evaluation, the check, and the first cycle
+        "update generate release "
+        "update generate close"
+    )
+    times = [metrics["time/generation"] for metrics in update.metrics]
+    assert min(times[0], times[2]) > times[1] == 0
+
+
+@pytest.mark.parametrize(
+    ("generator", "overrides", "message"),
+    [
+        ("Off", "", "differ from the trainer's by 0.0"),
+        ("Off", "generation.top_p=0.9", "differ from the trainer's by 0.0"),
+        ("JunkWhenCutOff", "", "not finite for row"),
+    ],
+)
+def test_a_generator_that_is_wrong_stops_the_run(ranks, llama, tmp_path, monkeypatch, generator, overrides, message):
+    monkeypatch.setenv("OFF", "0.05")
+    monkeypatch.setenv("JUNK", "nan")
+    with pytest.raises(UserError, match=message):
+        run(ranks(1), llama, tmp_path, overrides, generator)
+    assert not (tmp_path / "run" / "metrics.jsonl").exists()
+
+
+def errors_heard():
+    world = Group((0, 1), torch.distributed.get_rank(), torch.distributed.group.WORLD)
+
+    def action():
+        if world.index == 1:
+            raise UserError("only here")
+
+    try:
+        gather_or_raise(world, action)
+    except UserError as error:
+        return str(error)
+
+
+def test_one_ranks_error_is_raised_on_all(ranks):
+    assert ranks(2).run(errors_heard) == ["only here"] * 2
+
+
+def test_a_streak_without_signal_is_warned_of_ever_more_rarely():
+    alarms = Alarms((warnings := []).append)
+    for step in range(1, 41):
+        alarms.observe(step, has_signal=step == 7, clipped_ratio=0.5, max_new_tokens=9)
+    assert [text.split(":")[1] for text in warnings] == [" step 15", " step 23", " step 39"]
+    assert "8 steps in a row" in warnings[0]
+
+
+def test_it_is_warned_of_when_most_samples_are_cut_off():
+    Alarms((warnings := []).append).observe(3, has_signal=True, clipped_ratio=0.75, max_new_tokens=9)
+    (warning,) = warnings
+    assert "75% of the samples were cut off at generation.max_new_tokens=9" in warning
