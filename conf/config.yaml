@@ -33,8 +33,11 @@ hydra:
   run:
     dir: .
   sweep:
-    dir: multirun/${now:%Y-%m-%d_%H-%M-%S}
+    dir: multirun  # becomes multirun/sweep-<hash of the command>
     subdir: .
   job:
     name: framework
     chdir: false
+  callbacks:
+    longrein:
+      _target_: framework_launchers.sweep.Sweeps

@@ -3,54 +3,99 @@
 import os
 import sys
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import hydra
 from omegaconf import DictConfig
 
 from framework import registry
-from framework.compose import CONFIG_MODULE, for_hydra, hydra_errors, prepare_hydra, typed
+from framework.compose import CONFIG_MODULE, config_groups, for_hydra, hydra_errors, prepare_hydra, typed
 from framework.config import Config
-from framework.errors import RankError, UserError
+from framework.errors import RankError, Stopped, UserError
+from framework.failure import Failure, say
+from framework.place import Place
 from framework.quiet import quiet_libraries
 from framework.tasks import task_module
 
+_HELP = """\
+Longrein post-trains language models on long sequences.
+
+usage: python -m framework [-m] [GROUP=OPTION ...] [GROUP.KEY=VALUE ...]
+
+Examples:
+  python -m framework algo=grpo sp=zigzag
+  python -m framework algo=dpo model.path=Qwen/Qwen3-8B data.path=pairs.jsonl sp=zigzag zero=stage3
+  python -m framework -m algo=dpo,simpo data.path=pairs.jsonl launcher=slurm launcher.nodes=2 launcher.nproc=8
+
+Groups, and their options with the default first:
+{groups}
+
+Flags:
+  -m, --multirun    run each combination of the values that commas separate
+  --cfg job         show every key and its value, and run nothing
+  --hydra-help      show Hydra's other flags
+
+The same command again resumes a run. Exit codes: 2 for a mistake in the settings or data, 1 for a failure, and 128 plus
+the signal's number after a stop."""
+
 
 def run(config: Config) -> Any:
-    """Runs a config as the command line would, and gives the task's result: for training, the last step's metrics."""
+    """Runs a config as the command line would, and gives the task's result: for training, each metric's last value."""
     quiet_libraries()
-    if "RANK" not in os.environ and config.launcher.nproc is not None:
+    place = Place.find()
+    if place is not None:
+        config.sp.degrees(place.ranks)
+    elif config.launcher.nproc is not None:
         config.sp.degrees(config.launcher.nproc * config.launcher.nodes)
-    task = task_module(config)
+    task, first = task_module(config), place is None or place.rank == 0
     if hasattr(task, "run"):
-        return task.run(config) if os.environ.get("RANK", "0") == "0" else None
+        return task.run(config) if first else None
     if hasattr(task, "earlier_result") and (result := task.earlier_result(config)) is not None:
-        print(f"the run in {config.run_dir} is finished; choose another run.dir to train again", file=sys.stderr)
+        if first:
+            say(f"the run in {config.run_dir} is finished; choose another run.dir to train again")
         return result
     return registry.load("launchers", config.launcher.name, "launcher")(config)
 
 
 def main() -> None:
     prepare_hydra()
+    if {"-h", "--help"} & set(sys.argv[1:]):
+        groups = (f"  {group:<12}{', '.join(options)}" for group, options in config_groups().items())
+        print(_HELP.format(groups="\n".join(groups)))
+        return
     sys.argv[1:] = for_hydra(sys.argv[1:])
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves exceptions to us
+    with exits():
+        hydra.main(f"pkg://{CONFIG_MODULE}", "config", version_base="1.3")(_job)()
+
+
+@contextmanager
+def exits(leave: Callable[[int], NoReturn] = sys.exit) -> Iterator[None]:
+    """Turns each way of ending early into one message and an exit code."""
+    place = Place.find()
+    rank = 0 if place is None else place.rank
     try:
         with hydra_errors():
-            hydra.main(f"pkg://{CONFIG_MODULE}", "config", version_base="1.3")(_job)()
-    except UserError as error:
-        _fail(error, 2)
-    except RankError as error:
-        _fail(error, 1)
+            yield
+    except (UserError, RankError) as error:
+        if place is not None and rank:
+            # If a lower rank has met the same mistake, its exit ends this one before the message is repeated.
+            time.sleep(5 + 2 * min(place.local_rank, 8))
+        failure = Failure(str(error), isinstance(error, UserError))
+        failure.show()
+        leave(failure.code)
+    except Stopped as stop:
+        if rank:
+            leave(0)  # anything else would have rank 0 killed while it puts the job back in the queue
+        say(str(stop))
+        leave(128 + stop.signal)
     except KeyboardInterrupt:
-        sys.exit(130)
+        leave(130)
 
 
-def _job(composed: DictConfig) -> Any:
-    return run(typed(composed))
-
-
-def _fail(error: Exception, code: int) -> NoReturn:
-    if os.environ.get("RANK", "0") != "0":
-        time.sleep(3)  # if rank 0 has met the same mistake, torchrun ends this rank before it repeats the message
-    print(f"error: {error}", file=sys.stderr)
-    sys.exit(code)
+def _job(composed: DictConfig) -> None:
+    """A single run. Hydra would add a line of its own to an exception. A sweep's jobs start from its callback."""
+    with exits():
+        run(typed(composed))

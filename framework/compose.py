@@ -1,5 +1,6 @@
 """From Hydra's overrides to the typed config."""
 
+import copy
 import importlib.util
 import re
 import typing
@@ -11,10 +12,11 @@ from typing import Any
 
 import hydra
 from hydra.core.config_search_path import ConfigSearchPath
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.plugins.search_path_plugin import SearchPathPlugin
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, flag_override
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from framework.config import Config
@@ -22,6 +24,8 @@ from framework.config.section import unknown_key
 from framework.errors import UserError
 
 CONFIG_MODULE = "framework.conf"
+# Users' prompts, templates and shell lines, in which ${ is only text.
+_TEXTS = ("data.system_prompt", "data.chat_template", "launcher.setup")
 
 
 def compose(overrides: Sequence[str] = ()) -> Config:
@@ -32,8 +36,30 @@ def compose(overrides: Sequence[str] = ()) -> Config:
 
 
 def typed(composed: DictConfig) -> Config:
+    raw: Any = OmegaConf.to_container(composed)
+    places = (name.split(".") for name in _TEXTS)
+    texts = {(group, key): raw[group][key] for group, key in places if key in raw.get(group, ())}
+    composed = copy.deepcopy(composed)
+    with flag_override(composed, ["readonly", "struct"], False):
+        composed.pop("hydra", None)
+        for group, key in texts:
+            composed[group][key] = None
     values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    for (group, key), text in texts.items():
+        values[group][key] = list(map(_unescaped, text)) if isinstance(text, list) else _unescaped(text)
     return Config.from_dict(values)
+
+
+def config_groups() -> dict[str, list[str]]:
+    """Each group's options, its default first."""
+    with hydra.initialize_config_module(CONFIG_MODULE, version_base="1.3"):
+        loader = GlobalHydra.instance().config_loader()
+        chosen = hydra.compose("config", return_hydra_config=True).hydra.runtime.choices
+        return {
+            group: sorted(options, key=lambda option: option != chosen.get(group))
+            for group in loader.list_groups("")
+            if group != "hydra" and (options := [name for name in loader.get_group_options(group) if name[0] != "_"])
+        }
 
 
 def prepare_hydra() -> None:
@@ -45,6 +71,10 @@ def for_hydra(overrides: Sequence[str]) -> list[str]:
     """Lets `algo.params.x=1` stand for `++algo.params.x=1`: in a free-form mapping no key is unknown."""
     # Quoted, `zero=3` is an unknown option, and gets the list of the known ones.
     overrides = [re.sub(r"^(\w+)=([\d.]+|true|false|null)$", r"\1='\2'", text) for text in overrides]
+    is_text = [text.lstrip("+").partition("=")[0] in _TEXTS for text in overrides]
+    overrides = [
+        re.sub(r"(\\*)\$\{", r"\1\1\\${", x) if flag else x for x, flag in zip(overrides, is_text, strict=True)
+    ]
     mappings = [
         re.escape(f"{group}.{key}")
         for group, section in typing.get_type_hints(Config).items()
@@ -81,6 +111,11 @@ def hydra_errors() -> Iterator[None]:
         reason = str(error).splitlines()[0]
         hint = r"; to keep ${ as text, write \${" if "nterpolation" in type(error).__name__ + reason else ""
         raise UserError(f"{error.full_key}: {reason}{hint}") from error
+
+
+def _unescaped(value: Any) -> Any:
+    """Undoes OmegaConf's escaping of ${, which doubles the backslashes before it and adds one."""
+    return re.sub(r"(\\*)\1\\\$\{", r"\1${", value) if isinstance(value, str) else value
 
 
 def _demo(in_demo: Any, otherwise: Any, *, _root_: DictConfig) -> Any:

@@ -1,10 +1,15 @@
 """Puts what ended a rank into words."""
 
+import os
 import re
+import sys
 import traceback
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import NoReturn
 
 from framework.config import Config
+from framework.data.report import printable
 from framework.errors import RankError, UserError, first_line
 from framework.redaction import redacted
 
@@ -36,8 +41,23 @@ class Failure:
     def code(self) -> int:
         return 2 if self.mistake else 1
 
+    def show(self) -> None:
+        say(f"error: {self.text}")
+
     def error(self) -> Exception:
         return UserError(self.text) if self.mistake else RankError(self.text)
+
+
+def say(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def exit_now(code: int) -> NoReturn:
+    """An orderly exit could wait for a collective that the other ranks will never join."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(code)
 
 
 def memory_advice(config: Config) -> str:

@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import IO, Any
 
 from framework.config import Config
-from framework.errors import Stopped
+from framework.errors import Stopped, UserError
 from framework.failure import Failure
 from framework.redaction import redacted
-from framework.run_folder import replace_text, writing
+from framework.run_folder import RunFolder, replace_text, writing
 
 _STATUS = "status.json"
 _FAILED = "logs/.failed"  # made by the first rank to fail; the others' failures are only its echo
@@ -55,7 +55,7 @@ class Journal:
     def _write(self, state: str, cause: str | None = None) -> None:
         place = {"rank": self._rank, "host": socket.gethostname(), "pid": os.getpid()}
         status = {"state": state, "step": self._step, "phase": self._phase, "cause": cause, **place}
-        write_status(self._config.run_dir, status | {"slurm_job": os.environ.get("SLURM_JOB_ID")})
+        _write_status(self._config.run_dir, status | {"slurm_job": os.environ.get("SLURM_JOB_ID")})
 
 
 @contextmanager
@@ -92,7 +92,16 @@ def read_status(run_dir: Path) -> dict[str, Any]:
         return {}
 
 
-def write_status(run_dir: Path, status: dict[str, Any]) -> None:
+def amend_status(run_dir: Path, since: str, state: str, cause: str) -> None:
+    """For a launcher whose ranks, started at `since`, have ended without a last word."""
+    status = read_status(run_dir)
+    with suppress(UserError):
+        RunFolder(run_dir).check_free()
+        if status.get("updated", "") >= since and status["state"] != "finished":
+            _write_status(run_dir, status | {"state": state, "cause": cause})
+
+
+def _write_status(run_dir: Path, status: dict[str, Any]) -> None:
     with suppress(OSError):
         replace_text(run_dir / _STATUS, json.dumps(status | {"updated": now()}, indent=1) + "\n")
 

@@ -92,9 +92,8 @@ def signal_last_rank(rank):
         os.kill(os.getpid(), signal.SIGUSR2)
 
 
-def on_rank(config, at):
+def hooked(at):
     from framework.journal import Journal
-    from framework.rank import checked_job, run_connected
 
     enter = Journal.enter
 
@@ -103,7 +102,13 @@ def on_rank(config, at):
         if (phase, step) in at:
             at[phase, step](torch.distributed.get_rank())
 
-    with mock.patch.object(Journal, "enter", entering):
+    return mock.patch.object(Journal, "enter", entering)
+
+
+def on_rank(config, at):
+    from framework.rank import checked_job, run_connected
+
+    with hooked(at):
         try:
             job = checked_job(config, torch.distributed.get_world_size(), quiet=True)
             return run_connected(job, torch.device("cpu"))

@@ -49,6 +49,12 @@ class Checkpoint:
         return int(self.manifest["progress"]["step"])
 
     @property
+    def run_folder(self) -> Path | None:
+        """None if it was copied out of its run."""
+        parent = self.path.resolve().parent
+        return parent.parent if parent.name == "checkpoints" else None
+
+    @property
     def tensor_files(self) -> list[Path]:
         return [self.path / name for name in self.manifest["files"] if name.startswith("tensors-")]
 

@@ -1,9 +1,12 @@
 """The `task`, `run`, `checkpoint` and `launcher` groups."""
 
+import math
+import re
 from dataclasses import dataclass, field
 from typing import Literal
 
 from framework.bounds import Count, Positive, PositiveInt
+from framework.errors import UserError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,4 +55,16 @@ class LauncherConfig:
     signal_seconds: PositiveInt = 300
     max_parallel: PositiveInt = 256
     setup: list[str] = field(default_factory=list)
-    sbatch: dict[str, bool | int | str] = field(default_factory=dict)
+    sbatch: dict[str, int | str | bool] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", str(self.time)) or not self.minutes:
+            raise UserError(f"launcher.time={self.time} is not a time limit; give minutes, or [days-]hours:mm:ss")
+
+    @property
+    def minutes(self) -> int:
+        """As sbatch reads `time`: without days, one or two numbers are minutes and seconds."""
+        days, dash, clock = str(self.time).rpartition("-")
+        numbers = [int(text) for text in clock.split(":")]
+        units = (3600, 60, 1) if dash or len(numbers) == 3 else (60, 1)
+        return 1440 * int(days or 0) + math.ceil(sum(n * unit for n, unit in zip(numbers, units, strict=False)) / 60)

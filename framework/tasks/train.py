@@ -2,7 +2,6 @@
 
 import time
 from contextlib import ExitStack
-from pathlib import Path
 
 from framework import interrupt
 from framework.checkpoint import resume
@@ -18,6 +17,7 @@ from framework.job import Job
 from framework.journal import Journal, open_journal
 from framework.parallel.mesh import Group, Mesh
 from framework.report.logbook import open_logbook
+from framework.report.pages import write_run_report
 from framework.run_folder import RunFolder
 from framework.training.loop import Loop
 from framework.training.session import open_session
@@ -68,7 +68,8 @@ def _train(job: Job, mesh: Mesh, folder: RunFolder, journal: Journal) -> None:
             folder.begin(config)
         else:
             progress = resume.restore(session, start, identity)
-            folder.begin(config, progress.logged_steps(), None if resume.is_own(start, config) else _run_of(start.path))
+            origin = None if resume.is_own(start, config) else start.run_folder or start.path
+            folder.begin(config, progress.logged_steps(), origin)
             display.note(f"resuming after step {progress.step}, from {start.path}")
 
         keeper = Keeper(session, folder, journal, identity, progress.step)
@@ -76,12 +77,9 @@ def _train(job: Job, mesh: Mesh, folder: RunFolder, journal: Journal) -> None:
         with interrupt.listening(), open_logbook(job, folder, display, session.steps, first_step) as logbook:
             Loop(session, keeper, logbook, journal).run(progress)
             keeper.export(folder.final, session.steps)
-    display.note(f"saved {folder.final}")
-
-
-def _run_of(checkpoint: Path) -> Path:
-    """A checkpoint that was copied out of its run has no logs beside it, and its own folder holds none."""
-    return checkpoint.parent.parent if checkpoint.parent.name == "checkpoints" else checkpoint
+            journal.enter("reporting", session.steps)
+            on_first(mesh.world, lambda: write_run_report(folder, job.vocabulary.tokenizer.decode))
+    display.note(f"saved {folder.final}, and {folder.path / 'report.html'}")
 
 
 def _check_shared(folder: RunFolder, world: Group) -> None:

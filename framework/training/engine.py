@@ -23,6 +23,8 @@ def start_deepspeed() -> None:
     # behind. The module is taken from sys.modules because the attribute `deepspeed.comm.torch` is torch itself.
     sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # type: ignore[attr-defined]
     deepspeed.init_distributed(dist_backend=torch.distributed.get_backend(), dist_init_required=False, verbose=False)
+    # Its own copy of the group would ignore run.timeout_seconds, and be kept for a later job in this process.
+    deepspeed.utils.groups._WORLD_GROUP = torch.distributed.group.WORLD
 
 
 def deepspeed_config(zero: ZeroConfig, dtype: torch.dtype, max_grad_norm: float = 0.0) -> dict[str, Any]:
@@ -80,7 +82,7 @@ class Engine:
         self._engine.backward(loss * scale, scale_wrt_gas=False)
 
     def step(self, lr: float) -> float:
-        """Updates the weights, and gives the gradient's norm before clipping. If that is not finite, nothing changes."""
+        """Gives the gradient's norm before clipping, and updates the weights if that is finite."""
         for group in self.optimizer.param_groups:
             group["lr"] = lr
         self._engine.step()

@@ -1,131 +1,175 @@
-"""Starts ranks on this machine through torch's elastic launcher, or joins the ones that torchrun has started."""
+"""Starts ranks on this machine through torch's elastic launcher, or joins the ones that have been started."""
 
+import dataclasses
 import json
+import multiprocessing
 import os
-import socket
+import signal
 import sys
 import tempfile
+import threading
 import time
-import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from framework import interrupt
 from framework.config import Config
-from framework.errors import RankError, UserError
+from framework.errors import Stopped, UserError
+from framework.failure import Failure, exit_now, memory_advice
+from framework.journal import amend_status, now
+from framework.place import Place
 from framework.quiet import quiet_libraries
-
-_LOOPBACK = "127.0.0.1"
+from framework.run_folder import replace_text
+from framework_launchers import scheduler
+from framework_launchers.rendezvous import LOOPBACK, as_rank, environment, gloo_interface, hosted_store
 
 
 def launch(config: Config) -> Any:
+    place = Place.find()
+    try:
+        # Until the loop listens for itself, there is nothing to save.
+        with interrupt.handled([signal.SIGUSR2], _stop_at_once):
+            return _start_here(config) if place is None else _join(config, place)
+    except Stopped as stop:
+        if place is None or place.rank == 0:
+            scheduler.requeue(stop, config.launcher.max_requeues)
+        raise
+
+
+def rank_count(config: Config, gpus: int) -> int:
+    """On each node."""
+    wanted = config.sp.degree or (1 if config.sp.name == "none" else 2)
+    return config.launcher.nproc or gpus or -(-wanted // config.launcher.nodes)
+
+
+def _stop_at_once(number: int, _frame: Any) -> None:
+    raise Stopped(number)
+
+
+def _join(config: Config, place: Place) -> Any:
+    import torch
+
+    from framework.rank import run_rank
+
+    if place.starter != "torchrun" and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(int(os.environ.get("SLURM_CPUS_PER_TASK", 1)))
+    with nullcontext() if place.starter == "torchrun" else as_rank(config, place):
+        return run_rank(config)
+
+
+def _start_here(config: Config) -> Any:
+    import torch
+
     from framework.rank import checked_job, run_rank
 
-    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        return run_rank(config)
     if config.launcher.nodes > 1:
         raise UserError(
-            f"launcher.nodes={config.launcher.nodes}: run `torchrun --nnodes ... -m framework` on each node"
+            f"launcher.nodes={config.launcher.nodes} needs something that reaches the other nodes; add launcher=slurm, "
+            "or run `torchrun --nnodes ... -m framework` on each"
         )
-    ranks = _rank_count(config)
+    ranks = rank_count(config, torch.cuda.device_count())
     job = checked_job(config, ranks)
-    with _rendezvous() as port:
-        if ranks > 1:
-            return _start(config, ranks, port)
-        alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": _LOOPBACK, "MASTER_PORT": str(port)}
-        with _environment(alone | {"TORCHELASTIC_USE_AGENT_STORE": "True"}):
+    with hosted_store(LOOPBACK) as port, environment(gloo_interface(LOOPBACK)):
+        if ranks > 1 or config.run.sweep is not None:  # a sweep's next job must find the process and its GPU clean
+            return _supervise(config, ranks, port)
+        alone = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 1, "MASTER_ADDR": LOOPBACK, "MASTER_PORT": port}
+        with environment(alone | {"TORCHELASTIC_USE_AGENT_STORE": True}):
             return run_rank(config, job)
 
 
-def _rank_count(config: Config) -> int:
-    import torch
-
-    if config.launcher.nproc is not None:
-        return config.launcher.nproc
-    return torch.cuda.device_count() or config.sp.degree or (1 if config.sp.name == "none" else 2)
-
-
-@contextmanager
-def _rendezvous() -> Iterator[int]:
-    """A store on a free loopback port. Torch's own would listen on all interfaces; it joins this one instead."""
-    from torch.distributed import TCPStore
-
-    listener = socket.create_server((_LOOPBACK, 0))
-    port = listener.getsockname()[1]
-    _store = TCPStore(
-        _LOOPBACK, port, is_master=True, wait_for_workers=False, multi_tenant=True, master_listen_fd=listener.detach()
-    )
-    interface = os.environ.get("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    with _environment({"GLOO_SOCKET_IFNAME": interface}):
-        yield port
-
-
-@contextmanager
-def _environment(values: dict[str, str]) -> Iterator[None]:
-    before = dict(os.environ)
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(before)
-
-
-def _start(config: Config, ranks: int, port: int) -> Any:
+def _supervise(config: Config, ranks: int, port: int) -> Any:
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    threads = os.environ.get("OMP_NUM_THREADS", str(max(cores // ranks, 1)))
-    with tempfile.TemporaryDirectory(prefix="longrein-") as scratch, _environment({"OMP_NUM_THREADS": threads}):
+    threads, started = os.environ.get("OMP_NUM_THREADS", max(cores // ranks, 1)), now()
+    with (
+        tempfile.TemporaryDirectory(prefix="longrein-") as scratch,
+        environment({"OMP_NUM_THREADS": threads}),
+        interrupt.listening(_pass_on) as listener,
+    ):
         settings = LaunchConfig(
             min_nodes=1,
             max_nodes=1,
             nproc_per_node=ranks,
             run_id="longrein",
             rdzv_backend="static",
-            rdzv_endpoint=f"{_LOOPBACK}:{port}",
+            rdzv_endpoint=f"{LOOPBACK}:{port}",
             rdzv_configs={"rank": 0},
-            local_addr=_LOOPBACK,
+            local_addr=LOOPBACK,
             max_restarts=0,
             logs_specs=DefaultLogsSpecs(log_dir=scratch),
+            signals_to_handle="SIGQUIT",  # on any signal that it handles, it gives the ranks only 30 seconds to save
         )
         try:
-            return elastic_launch(settings, _rank_main)(config, Path(scratch))[0]
+            result = elastic_launch(settings, _rank_main)(config, Path(scratch))[0]
         except ChildFailedError as error:
-            rank, failure = error.get_first_failure()
-            ending = f"was killed by {failure.signal_name()}" if failure.exitcode < 0 else None
-            raise _first_failure(Path(scratch), rank, ending) from None
+            if sys.stderr.isatty():
+                print("\x1b[?25h", file=sys.stderr)  # the progress bar had hidden the cursor
+            rank, ended = error.get_first_failure()
+            failure = _reported(Path(scratch))
+            if listener.signal is not None and not (failure and failure.mistake):
+                amend_status(config.run_dir, started, "stopped", str(stop := Stopped(listener.signal)))
+                raise stop from None
+            if ended.exitcode < 0 or failure is None:  # then any report is of another rank losing its connection
+                failure = _silent_death(config, rank, ended.exitcode)
+                amend_status(config.run_dir, started, "failed", failure.text)
+            raise failure.error() from None
+    if isinstance(result, Stopped):
+        raise result
+    if listener.signal is not None and config.run.sweep is not None:  # it came too late for this job, but not the next
+        raise Stopped(listener.signal)
+    return result
+
+
+def _pass_on(number: int) -> None:
+    for child in multiprocessing.active_children():
+        with suppress(ProcessLookupError):
+            if child.pid is not None:
+                os.kill(child.pid, number)
 
 
 def _rank_main(config: Config, scratch: Path) -> Any:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    threading.Thread(target=_die_with_parent, daemon=True).start()
     quiet_libraries()
+    report = partial(_report, scratch)
     try:
         from framework.rank import checked_job, run_rank
 
-        return run_rank(config, checked_job(config, int(os.environ["WORLD_SIZE"]), quiet=True))
+        return run_rank(config, checked_job(config, int(os.environ["WORLD_SIZE"]), quiet=True), report)
+    except Stopped as stop:
+        return stop
+    except KeyboardInterrupt:
+        exit_now(130)
     except Exception as error:
-        mistake = isinstance(error, UserError)
-        report = {
-            "rank": os.environ["RANK"],
-            "mistake": mistake,
-            "text": str(error) if mistake else traceback.format_exc(),
-        }
-        partial = scratch / f"{time.time_ns()}-{os.getpid()}.partial"
-        partial.write_text(json.dumps(report))
-        partial.rename(partial.with_suffix(".failure"))
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(1)  # an orderly exit could wait for a collective that the other ranks will never join
+        report(Failure.of(error, config, int(os.environ["RANK"])))
+        exit_now(1)
 
 
-def _first_failure(scratch: Path, rank: int, ending: str | None) -> Exception:
-    """The cause is the earliest report. Later ones are the other ranks losing their connections."""
-    reports = [json.loads(path.read_text()) for path in sorted(scratch.glob("*.failure"))]
-    if ending is not None or not reports:
-        hint = "; the system may have run out of memory" if ending and "SIGKILL" in ending else ""
-        return RankError(f"rank {rank} {ending or 'exited without a message'}{hint}")
-    first = reports[0]
-    return UserError(first["text"]) if first["mistake"] else RankError(f"rank {first['rank']} failed:\n{first['text']}")
+def _die_with_parent() -> None:
+    """Or a rank whose launcher was killed would go on holding its GPU and the run's folder."""
+    if (parent := multiprocessing.parent_process()) is not None:
+        parent.join()
+        os._exit(1)
+
+
+def _report(scratch: Path, failure: Failure) -> None:
+    try:
+        replace_text(scratch / f"{time.time_ns()}.failure", json.dumps(dataclasses.asdict(failure)))
+    except OSError:  # the disk is full
+        failure.show()
+
+
+def _reported(scratch: Path) -> Failure | None:
+    return next((Failure(**json.loads(path.read_text())) for path in sorted(scratch.glob("*.failure"))), None)
+
+
+def _silent_death(config: Config, rank: int, code: int) -> Failure:
+    if code >= 0:
+        return Failure(f"rank {rank} exited with code {code}")
+    hint = f". If the system ran out of memory, these are the {memory_advice(config)}" * (code == -signal.SIGKILL)
+    return Failure(f"rank {rank} was killed by {signal.Signals(-code).name}{hint}")

@@ -1,0 +1,2 @@
+# Event files in <run.dir>/tensorboard.
+name: tensorboard

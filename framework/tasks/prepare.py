@@ -1,0 +1,50 @@
+"""`task=prepare`: all that training would fetch or tokenize, done ahead where there is a network."""
+
+import json
+from pathlib import Path
+
+from transformers.utils import cached_file
+
+from framework.cache import cache_dir
+from framework.config import Config
+from framework.errors import UserError, first_line
+from framework.failure import say
+from framework.job import load_job
+
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin")
+_EXTRAS = (
+    "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+)
+
+
+def run(config: Config) -> None:
+    job = load_job(config)
+    job.check()
+    for source in (job.source, job.reference_source()):
+        for path in filter(None, (source.path, source.adapter)):
+            _download(path, source.key)
+    say(f"ready to train with no network; the tokens are in {cache_dir('data')}")
+
+
+def _download(path: str, key: str) -> None:
+    """The one kind of weights that transformers would choose, and not every file of the repository."""
+
+    def fetch(name: str) -> str | None:
+        try:
+            return cached_file(path, name, _raise_exceptions_for_missing_entries=False)
+        except OSError as error:
+            raise UserError(f"{key}={path}: {name} cannot be downloaded ({first_line(error)})") from error
+
+    for name in _EXTRAS:
+        fetch(name)
+    for name in _WEIGHTS:
+        if fetch(name):
+            return
+        if index := fetch(f"{name}.index.json"):
+            shards = sorted(set(json.loads(Path(index).read_text())["weight_map"].values()))
+            if all(map(fetch, shards)):
+                return
+    raise UserError(f"{key}={path} has no complete weights; check the folder or the hub id")

@@ -1,0 +1,276 @@
+"""Stands between Hydra's sweeper and its launcher, whichever they are.
+
+It checks jobs before they are queued, gives each a folder, keeps a failure from ending the rest, and writes the report.
+"""
+
+import copy
+import hashlib
+import math
+import os
+import re
+import signal
+import sys
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import hydra_plugins
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.plugins import Plugins
+from hydra.core.utils import JobReturn, JobStatus
+from hydra.experimental.callback import Callback
+from hydra.plugins.launcher import Launcher
+from omegaconf import DictConfig, OmegaConf, flag_override
+
+from framework import cli, interrupt
+from framework.compose import hydra_errors, typed
+from framework.config import Config
+from framework.errors import Stopped, UserError
+from framework.failure import Failure, exit_now, say
+from framework.place import Place
+from framework.quiet import quiet_libraries
+from framework.tasks import task_module
+
+_SUBMITIT_REQUEUE = 144  # the exit code on which submitit's local executor starts a job again
+
+
+class Sweeps(Callback):
+    """Hydra takes launchers only from its own namespace, so this callback lends the sweep a class of that name."""
+
+    def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
+        with flag_override(config.hydra, ["readonly", "struct"], False):
+            if config.hydra.sweep.dir == "multirun":  # no clock in the name: each rank, and each rerun, finds the same
+                digest = hashlib.sha256("\n".join(sorted(config.hydra.overrides.task)).encode()).hexdigest()
+                config.hydra.sweep.dir = f"multirun/sweep-{digest[:10]}"
+                config.hydra.overrides.hydra.append(f"hydra.sweep.dir={config.hydra.sweep.dir}")
+            self.sweep = Sweep(copy.deepcopy(config))
+            members = {name: staticmethod(getattr(self.sweep, name)) for name in ("setup", "launch")}
+            launcher = type("Longrein", (Launcher,), members | {"__module__": "hydra_plugins"})
+            vars(hydra_plugins)["Longrein"] = launcher
+            Plugins.instance().register(launcher)
+            del config.hydra["launcher"]
+            config.hydra.launcher = {"_target_": "hydra_plugins.Longrein"}
+
+    def on_multirun_end(self, config: DictConfig, **_: Any) -> None:
+        self.sweep.end()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}  # callbacks are sent along with each job
+
+
+@dataclass
+class Runner:
+    """Hydra's task function. It runs the configs as they were when they were checked."""
+
+    configs: dict[int, Config] = field(default_factory=dict)
+    queued: bool = False
+
+    def __call__(self, _composed: DictConfig) -> Any:
+        number = HydraConfig.get().job.num
+        return self._as_task(self.configs[number]) if self.queued else self.here(number)
+
+    def here(self, number: int) -> Any:
+        config = self.configs[number]
+        if config.run.sweep is not None:
+            _tell(f"job {number}: {config.run_dir}")
+        try:
+            return cli.run(config) or {}
+        except Exception as error:
+            return Failure.of(error, config, 0)
+
+    def _as_task(self, config: Config) -> Any:
+        """A failure ends the process: to Hydra and submitit, an exception is a result like any other."""
+        with cli.exits(exit_now), interrupt.handled([signal.SIGTERM], signal.SIG_DFL):
+            try:
+                return cli.run(config) or {}
+            except Stopped as stop:
+                if stop.signal == signal.SIGUSR2 and os.environ.get("SUBMITIT_EXECUTOR") == "local":
+                    say(str(stop))
+                    exit_now(_SUBMITIT_REQUEUE)
+                raise
+            except Exception as error:
+                raise Failure.of(error, config, getattr(Place.find(), "rank", 0)).error() from error
+
+
+@dataclass
+class Trial:
+    overrides: Sequence[str]
+    config: Config | None = None
+    settings: dict[str, Any] = field(default_factory=dict)  # its hydra.launcher
+    outcome: Any = None  # its metrics, or a Failure
+
+    @property
+    def value(self) -> float:
+        if self.config is None or not isinstance(self.outcome, Mapping):
+            return math.nan
+        name = self.config.run.metric
+        return self.outcome.get(name, self.outcome.get(f"eval/{name}", math.nan))
+
+
+class Sweep:
+    def __init__(self, config: DictConfig) -> None:
+        self._config, self._runner, self._trials = config, Runner(), list[Trial]()
+        self._folder = Path(config.hydra.sweep.dir)
+        sweeper = config.hydra.sweeper
+        self._in_one_batch = sweeper._target_.endswith("BasicSweeper") and sweeper.max_batch_size is None
+        self._reports = [self._folder]
+
+    def setup(self, *, hydra_context: Any, task_function: Any, config: DictConfig) -> None:
+        self._loader = hydra_context.config_loader
+        self._launcher = Plugins.instance().instantiate_launcher(hydra_context, self._runner, self._config)
+
+    def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> list[JobReturn]:
+        quiet_libraries()
+        batch = {n: self._composed(overrides, n) for n, overrides in enumerate(job_overrides, len(self._trials))}
+        self._trials += batch.values()
+        if self._is_sweep:
+            self._give_folders(batch)
+        configs = {number: trial.config for number, trial in batch.items() if trial.config is not None}
+        self._runner.configs = configs
+        for number in batch.keys() - configs.keys():
+            self._settle(number, batch[number].outcome)
+
+        target = self._config.hydra.launcher._target_
+        if Place.find() is None and "submitit" in target:
+            self._queue(configs)
+        elif Place.find() is not None or target.endswith("BasicLauncher"):
+            for number in configs:
+                self._settle(number, self._runner.here(number))
+        elif configs:
+            self._runner.configs = dict(enumerate(configs.values(), first := min(batch)))
+            returns = self._launcher.launch([batch[number].overrides for number in configs], first)
+            for number, returned in zip(configs, returns, strict=True):
+                self._settle(number, returned.return_value)
+        return [
+            JobReturn(list(trial.overrides), status=JobStatus.COMPLETED, _return_value=trial.value)
+            for trial in batch.values()
+        ]
+
+    def end(self) -> None:
+        failures = [trial.outcome for trial in self._trials if isinstance(trial.outcome, Failure)]
+        if self._is_sweep:
+            lines = [f"{len(self._trials) - len(failures)} of {len(self._trials)} jobs finished"]
+            for number, (trial, label) in enumerate(zip(self._trials, self._labels(), strict=True)):
+                said = "failed" if isinstance(trial.outcome, Failure) else "done"
+                if trial.config is not None and not math.isnan(trial.value):
+                    said = f"{trial.config.run.metric} {trial.value:.4g}"
+                lines.append(f"  job {number}: {label}: {said}")
+            _tell("\n".join([*lines, f"report: {self._reports[-1] / 'report.html'}"]))
+        if failures and _is_first():
+            sys.exit(min(failure.code for failure in failures))
+
+    @property
+    def _is_sweep(self) -> bool:
+        """`launcher=slurm` brings a single run here too."""
+        return len(self._trials) > 1 or not self._in_one_batch
+
+    def _composed(self, overrides: Sequence[str], number: int) -> Trial:
+        try:
+            with hydra_errors():
+                composed = self._loader.load_sweep_config(self._config, list(overrides))
+                composed.hydra.job.id, composed.hydra.job.num = str(number), number
+                HydraConfig.instance().set_config(composed)
+                settings: Any = OmegaConf.to_container(composed.hydra.launcher, resolve=True)
+                return Trial(overrides, typed(composed), settings)
+        except UserError as error:
+            return Trial(overrides, outcome=Failure(str(error), mistake=True))
+
+    def _give_folders(self, batch: Mapping[int, Trial]) -> None:
+        """A run.dir that several jobs have, or may yet have, becomes the parent of their folders."""
+        uses = Counter(trial.config.run.dir for trial in batch.values() if trial.config is not None)
+        taken: dict[Path, Config] = {}
+        for number, trial in batch.items():
+            if (config := trial.config) is None:
+                continue
+            folder = config.run_dir
+            if config.run.dir is not None and (uses[config.run.dir] > 1 or not self._in_one_batch):
+                if len(uses) == 1:
+                    self._reports = [self._folder, folder]
+                folder /= replace(config, run=replace(config.run, dir=None)).run_dir.name
+            if taken.setdefault(folder, config) != config:  # they differ only in keys that name no folder
+                folder = folder.with_name(f"{folder.name}-{number}")
+            name = config.run.sweep or self._folder.name
+            trial.config = replace(config, run=replace(config.run, dir=str(folder), sweep=name))
+
+    def _queue(self, configs: Mapping[int, Config]) -> None:
+        from framework_launchers import submission
+
+        arrays: dict[str, dict[int, Sequence[str]]] = {}
+        for number, config in configs.items():
+            trial = self._trials[number]
+            try:
+                if _is_ready_to_queue(trial, config):
+                    arrays.setdefault(repr(trial.settings), {})[number] = trial.overrides
+                else:
+                    self._settle(number, self._runner.here(number))
+            except Exception as error:
+                self._settle(number, Failure.of(error, config, 0))
+
+        jobs: dict[int, Any] = {}
+        self._runner.queued = True
+        for members in arrays.values():
+            try:
+                jobs |= submission.submit(self._launcher, self._trials[min(members)].settings, members)
+            except UserError as error:
+                for number in members:
+                    self._settle(number, Failure(str(error), mistake=True))
+        for number, job in jobs.items():
+            say(f"queued {configs[number].run_dir} as job {job.job_id}; its logs go to {job.paths.folder}")
+        for number, outcome in submission.outcomes(jobs):
+            self._settle(number, outcome)
+            if not isinstance(outcome, Failure):
+                say(f"finished {configs[number].run_dir}")
+
+    def _settle(self, number: int, outcome: Any) -> None:
+        """The report is rewritten each time, so a sweep that is cut short has one."""
+        self._trials[number].outcome = outcome
+        if isinstance(outcome, Failure) and _is_first():
+            replace(outcome, text=f"job {number}: " * self._is_sweep + outcome.text).show()
+        if self._is_sweep and _is_first():
+            from framework.report.pages import Entry, write_sweep_report
+
+            entries = [
+                Entry(label, trial.config, trial.outcome.text if isinstance(trial.outcome, Failure) else None)
+                for trial, label in zip(self._trials, self._labels(), strict=True)
+            ]
+            for folder in self._reports:
+                write_sweep_report(folder, self._folder.name, entries)
+
+    def _labels(self) -> list[str]:
+        common = set.intersection(*(set(trial.overrides) for trial in self._trials))
+        labels = (" ".join(text for text in trial.overrides if text not in common) for trial in self._trials)
+        return [re.sub(r"\\(\W)", r"\1", label) for label in labels]  # without Hydra's escapes
+
+
+def _is_ready_to_queue(trial: Trial, config: Config) -> bool:
+    """Raises for all that can be known to be wrong. False for work that is done, or belongs on the login node."""
+    from framework.rank import checked_job
+    from framework_launchers import slurm, torchrun
+
+    task = task_module(config)
+    if config.launcher.name == "slurm":
+        if hasattr(task, "run"):
+            return False
+        trial.settings = slurm.submitit_settings(config, trial.settings)
+    elif hasattr(task, "run"):
+        return True
+    if hasattr(task, "earlier_result") and task.earlier_result(config) is not None:
+        return False
+    tasks = trial.settings["nodes"] * trial.settings["tasks_per_node"]
+    if tasks > 1 or config.launcher.name == "slurm":
+        checked_job(config, tasks)
+    else:  # a lone task starts its own ranks, perhaps on GPUs that were asked for in some other way
+        checked_job(config, torchrun.rank_count(config, trial.settings["gpus_per_node"] or 0))
+    return True
+
+
+def _is_first() -> bool:
+    place = Place.find()
+    return place is None or place.rank == 0
+
+
+def _tell(text: str) -> None:
+    if _is_first():
+        say(text)

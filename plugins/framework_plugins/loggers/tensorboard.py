@@ -1,0 +1,30 @@
+"""`logger=tensorboard`."""
+
+import importlib.util
+from collections.abc import Mapping
+
+import yaml
+
+from framework.errors import UserError
+from framework.report.tracking import Rollouts, TrackedRun
+
+if importlib.util.find_spec("tensorboard") is None:
+    raise UserError("logger=tensorboard needs tensorboard; run `pip install '.[tensorboard]'` in the Longrein checkout")
+
+
+class TensorBoard:
+    def __init__(self, run: TrackedRun) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self._writer = SummaryWriter(str(run.folder / "tensorboard"), purge_step=run.first_step, flush_secs=10)
+        # Text is shown as Markdown, in which an indented block stays as it is.
+        lines = yaml.safe_dump(dict(run.config), sort_keys=False).splitlines()
+        self._writer.add_text("config", "\n".join(f"    {line}" for line in lines), run.first_step)
+
+    def log(self, step: int, metrics: Mapping[str, float], rollouts: Rollouts) -> None:
+        for name, value in metrics.items():
+            if name != "step":
+                self._writer.add_scalar(name, value, step)
+
+    def close(self, failed: bool) -> None:
+        self._writer.close()

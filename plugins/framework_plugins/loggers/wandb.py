@@ -1,0 +1,64 @@
+"""`logger=wandb`."""
+
+import importlib.util
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from framework.bounds import Count, PositiveInt
+from framework.errors import UserError, first_line
+from framework.failure import say
+from framework.report.tracking import Rollouts, TrackedRun
+
+if importlib.util.find_spec("wandb") is None:
+    raise UserError("logger=wandb needs wandb; run `pip install '.[wandb]'` in the Longrein checkout")
+
+_COLUMNS = ("step", "row", "prompt", "completion", "reward", "advantage")
+_PROMPT_TOKENS = 2000  # a long prompt's end, in each row of the table
+
+
+class Wandb:
+    def __init__(
+        self,
+        run: TrackedRun,
+        project: str | None = None,
+        entity: str | None = None,
+        run_name: str | None = None,
+        tags: Sequence[str] = (),
+        mode: Literal["online", "offline"] | None = None,
+        rollouts: Count = 16,
+        rollouts_every: PositiveInt = 10,
+    ) -> None:
+        import wandb
+
+        self._wandb, self._decode, self._rows, self._every = wandb, run.decode, rollouts, rollouts_every
+        self._next_table = 0
+        arguments: dict[str, Any] = {
+            "project": project or os.environ.get("WANDB_PROJECT", "longrein"),
+            "entity": entity,
+            "name": run_name or run.folder.resolve().name,
+            "tags": list(tags) or None,
+            "group": run.sweep,
+            "id": run.id,
+            "resume": "allow",
+            "dir": run.folder,
+            "config": dict(run.config),
+            # Its copies of the console and of the command line could hold secrets.
+            "settings": wandb.Settings(silent=True, console="off", x_disable_meta=True),
+        }
+        try:
+            self._run = wandb.init(mode=mode, **arguments)
+        except Exception as error:
+            say(f"warning: wandb cannot start ({first_line(error)}); logging offline, for `wandb sync` to send later")
+            self._run = wandb.init(mode="offline", **arguments)
+
+    def log(self, step: int, metrics: Mapping[str, float], rollouts: Rollouts) -> None:
+        values: dict[str, Any] = {name: value for name, value in metrics.items() if name != "step"}
+        if rollouts and self._rows and step >= self._next_table:
+            self._next_table = step - step % self._every + self._every
+            lines = [{**x, "prompt": self._decode(x["prompt_ids"][-_PROMPT_TOKENS:])} for x in rollouts[: self._rows]]
+            values["rollouts"] = self._wandb.Table(list(_COLUMNS), [[line[c] for c in _COLUMNS] for line in lines])
+        self._run.log(values, step=step, commit=True)
+
+    def close(self, failed: bool) -> None:
+        self._run.finish(exit_code=int(failed))

@@ -1,0 +1,87 @@
+import json
+import math
+from functools import partial
+from pathlib import Path
+
+import pytest
+from hydra.core.plugins import Plugins
+from hydra.plugins.sweeper import Sweeper
+
+from framework.compose import compose
+from tests.commands import Command
+from tests.runs import Run
+
+BROKEN = """
+import torch.distributed as dist
+from framework.loss import Pairs, Terms
+
+def loss(pairs: Pairs):
+    if dist.is_initialized() and dist.get_rank() == dist.get_world_size() - 1:
+        raise ZeroDivisionError("on the last rank")
+    return Terms(loss=-pairs.chosen.mean_logp)
+"""
+
+
+def note_what_the_sweeper_gets(file):
+    (sweeper,) = (found for found in Plugins.instance().discover(Sweeper) if found.__name__ == "BasicSweeper")
+    sweep = sweeper.sweep
+
+    def noting(self, arguments):
+        batches = sweep(self, arguments)
+        Path(file).write_text(json.dumps([job.return_value for batch in batches for job in batch]))
+
+    sweeper.sweep = noting
+
+
+def test_each_job_has_its_folder_and_returns_its_metric_and_a_failure_loses_no_other(llama, tmp_path):
+    run = Run(llama, tmp_path / "runs", ("train.steps=2", "run.metric=rewards/margins"))
+    arguments = "-m", *run.arguments("algo.beta=-1,0.1,0.5"), "hydra.sweeper.max_batch_size=2"
+    before = partial(note_what_the_sweeper_gets, tmp_path / "values.json")
+    command = Command(tmp_path, *arguments, before=before)
+    assert command.wait() == 2, command.output
+    assert command.output.count("error: ") == 1
+    assert "error: job 0: algo.beta=-1" in command.output
+    assert "2 of 3 jobs finished" in command.output
+
+    failed, *values = json.loads((tmp_path / "values.json").read_text())
+    jobs = [Run(llama, path.parent) for path in run.folder.glob("*/final")]
+    assert math.isnan(failed)
+    assert sorted(values) == sorted(job.lines()[-1]["rewards/margins"] for job in jobs)
+    assert len({job.status()["pid"] for job in jobs}) == 2
+    page = (run.folder / "report.html").read_text()
+    assert page.count("<table") == 1
+    assert all(f"algo.beta={beta}" in page for beta in (-1, 0.1, 0.5))
+
+    again = Command(tmp_path, *arguments, before=before)
+    assert again.wait() == 2
+    assert again.output.count("is finished") == 2
+    assert json.loads((tmp_path / "values.json").read_text())[1:] == values
+
+
+def test_under_submitit_a_failure_on_the_last_task_fails_its_job_alone(llama, tmp_path):
+    (tmp_path / "broken.py").write_text(BROKEN)
+    run = Run(llama, tmp_path / "runs", ("train.steps=1", "sp=zigzag", "algo=simpo"))
+    local = "hydra/launcher=submitit_local", "hydra.launcher.tasks_per_node=2"
+    command = Command(tmp_path, "-m", *run.arguments("algo.loss=simpo,broken.py:loss,missing.py:loss"), *local)
+    assert command.wait() == 1, command.output
+    assert command.output.count("queued ") == 2
+    assert command.output.index("missing.py") < command.output.index("queued ")
+    assert "error: job 1: rank 1 failed:" in command.output
+    assert "ZeroDivisionError: on the last rank" in command.output
+    states = [Run(llama, path.parent).status()["state"] for path in run.folder.glob("*/status.json")]
+    assert sorted(states) == ["failed", "finished"]
+
+
+@pytest.mark.parametrize("gpus", [False, True])
+def test_the_keys_of_the_launcher_become_those_of_submitit(monkeypatch, gpus):
+    from framework_launchers import scheduler, slurm
+
+    monkeypatch.setattr(scheduler, "ask", lambda *_: f"cpu (null)\nmain* {'gpu:h100:8' if gpus else '(null)'}\n")
+    keys = "nodes=2 nproc=8 account=lab time=6 memory=64G sbatch.qos=high sbatch.nice=0 sbatch.requeue=false"
+    config = compose(["launcher=slurm", *(f"launcher.{key}" for key in keys.split())])
+    given = {"additional_parameters": {}, "cpus_per_task": None, "gpus_per_node": None, "comment": "mine"}
+    settings = slurm.submitit_settings(config, given)
+    assert (settings["nodes"], settings["tasks_per_node"], settings["gpus_per_node"]) == (2, 8, 8 if gpus else None)
+    assert (settings["account"], settings["comment"]) == ("lab", "mine")
+    assert settings["additional_parameters"] == {"mem": "64G", "qos": "high", "nice": 0}
+    assert settings["signal_delay_s"] < 60 * settings["timeout_min"] / 2
