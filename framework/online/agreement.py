@@ -16,7 +16,7 @@ def gather_or_raise(group: Group, action: Callable[[], T]) -> list[T]:
         mine = action(), None
     except UserError as error:
         mine = None, error
-    outcomes = group.gather_objects(mine)
+    outcomes: list[tuple[Any, UserError | None]] = group.gather_objects(mine)
     for _, failure in outcomes:
         if failure is not None:
             raise failure

@@ -47,6 +47,6 @@ def deadline(seconds: float) -> Iterator[None]:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         left.set()
         watcher.join()
-        signal.signal(_SIGNAL, before)
+        signal.signal(_SIGNAL, before or signal.SIG_DFL)
     if monotonic() >= end:  # the block caught it after all, and its result cannot be trusted
         raise Overdue

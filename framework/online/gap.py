@@ -34,7 +34,7 @@ class GapCheck:
             for example, group in zip(examples, groups, strict=True)
         ]
         gaps = [
-            np.abs(np.concatenate([ours - sample.logps for ours, sample in zip(logps, group, strict=True)]))
+            np.abs(np.concatenate(logps) - np.concatenate([np.asarray(sample.logps, float) for sample in group]))
             for logps, group in zip(self.score(sampled), groups, strict=True)
         ]
         gap = np.max([np.concatenate(gaps).mean(), *(own.mean() for own in gaps if len(own) >= _ENOUGH_TOKENS)])

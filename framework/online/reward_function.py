@@ -21,14 +21,19 @@ class EventLoop:
 
     def get(self) -> asyncio.AbstractEventLoop:
         if self._loop is None:
-            loop = self._loop = asyncio.new_event_loop()
-            threading.Thread(target=lambda: (loop.run_forever(), loop.close()), daemon=True).start()  # type: ignore[func-returns-value]
+            self._loop = asyncio.new_event_loop()
+            threading.Thread(target=_run_until_stopped, args=(self._loop,), daemon=True).start()
         return self._loop
 
     def close(self) -> None:
         if self._loop is not None:
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._loop = None
+
+
+def _run_until_stopped(loop: asyncio.AbstractEventLoop) -> None:
+    loop.run_forever()
+    loop.close()
 
 
 class RewardFunction:

@@ -55,7 +55,8 @@ class Rewards:
             return [], {}
         prompts = [example.columns.get("prompt") for example in examples]
         names = dict.fromkeys(name for example in examples for name in example.columns if name != "prompt")
-        lists = {name: [example.columns.get(name) for example in examples] for name in names} | {
+        lists: dict[str, list[Any]] = {name: [example.columns.get(name) for example in examples] for name in names}
+        lists |= {
             "prompts": prompts,
             "completions": [
                 [{"role": "assistant", "content": text}] if isinstance(prompt, list) else text

@@ -57,7 +57,8 @@ class RolloutSampler:
             with self.clock.phase("weight_sync"):
                 self._generator.update()
             self._weights_of_step = state.global_step
-        shares = _shares([len(example.prompt) for example in examples], count, world.size)
+        whole = getattr(self._generator, "whole_groups", False)
+        shares = _shares([len(example.prompt) for example in examples], count, world.size, whole)
         mine = shares[world.index]
         requests = [Request(examples[i].prompt, tuple(seeds[i] + n for n in numbers)) for i, numbers in mine]
         samples = self._generate(requests, sampling)
@@ -71,7 +72,7 @@ class RolloutSampler:
         owners = [examples[i] for i, numbers in mine for _ in numbers]
         with self.clock.phase("rewards"):
             results = gather_or_raise(world, lambda: self._reward(owners, samples, state))
-        metrics = defaultdict(list)
+        metrics: dict[str, list[float]] = defaultdict(list)
         for _, logged in results:
             for name, values in logged.items():
                 metrics[name] += values
@@ -109,9 +110,9 @@ def _regrouped(shares: Shares, results: Sequence[Sequence[T]], examples: int, co
     return [tuple(found[i, n] for n in range(count)) for i in range(examples)]
 
 
-def _shares(prompt_lengths: Sequence[int], count: int, ranks: int) -> Shares:
+def _shares(prompt_lengths: Sequence[int], count: int, ranks: int, whole: bool) -> Shares:
     """A group is split only where there are ranks to spare."""
-    parts = min(max(ranks // max(len(prompt_lengths), 1), 1), count)
+    parts = 1 if whole else min(max(ranks // max(len(prompt_lengths), 1), 1), count)
     pieces = [
         (index, range(part * count // parts, (part + 1) * count // parts))
         for index in sorted(range(len(prompt_lengths)), key=lambda index: -prompt_lengths[index])

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from framework.model.export import checkpoint_weights
 from framework_plugins.generation.local import LocalGenerator
 
 
@@ -63,3 +64,18 @@ def listed(pattern, completions, **_):
     values = [own[place % len(own)] for place, own in enumerate(pattern)]
     dtype = os.environ.get("DTYPE")
     return values if dtype is None else torch.tensor(values, dtype=getattr(torch, dtype))
+
+
+class Syncing(Off):
+    """Reads the merged weights as a vLLM back end does, a hundred times for each update."""
+
+    max_logp_gap = None
+
+    def update(self):
+        policy = self.local.policy
+        before = [parameter.clone() for parameter in policy.scorer.parameters()]
+        for _ in range(100):
+            merged = {name: value for bucket in checkpoint_weights(policy) for name, value in bucket.items()}
+        assert all(map(torch.equal, before, policy.scorer.parameters()))
+        name = "model.layers.0.mlp.up_proj.weight"
+        self.note(torch.equal(merged[name], policy.scorer.model.model.layers[0].mlp.up_proj.base_layer.weight))

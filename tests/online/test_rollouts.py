@@ -109,6 +109,13 @@ def test_a_generator_that_is_wrong_stops_the_run(ranks, llama, tmp_path, monkeyp
     assert not (tmp_path / "run" / "metrics.jsonl").exists()
 
 
+def test_merging_an_adapter_for_an_engine_never_wears_down_the_base(ranks, llama, tmp_path, monkeypatch):
+    monkeypatch.setenv("CALLS", str(calls := tmp_path / "calls"))
+    run(ranks(1), llama, tmp_path, "train.steps=2 peft=lora model.dtype=bfloat16 optim.lr=1", "Syncing")
+    equal_to_base = [call for call in calls.read_text().split() if call in ("True", "False")]
+    assert equal_to_base == ["True", "False"]
+
+
 def errors_heard():
     world = Group((0, 1), torch.distributed.get_rank(), torch.distributed.group.WORLD)
 

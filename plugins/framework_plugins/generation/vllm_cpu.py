@@ -1,12 +1,27 @@
 """For a CPU build of vLLM. Importing this module makes the weights of engines that load afterwards replaceable.
 
-By default such an engine repacks its weights for oneDNN, and an update then succeeds without reaching the packed copy.
+Such an engine repacks its weights as it loads them, and an update then succeeds but leaves the model wrong.
 """
 
-import vllm._custom_ops
+from typing import Any
 
-vllm._custom_ops._supports_onednn = False
+import vllm._custom_ops
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
+
+_set_up_experts = UnquantizedFusedMoEMethod._setup_kernel
 
 
 class ReplaceableWeights:
     """Name this as `--worker-extension-cls`, and each worker imports this module before it loads the model."""
+
+
+def _set_up_and_repack(method: Any, layer: Any, **weights: Any) -> None:
+    is_update = method.moe_kernel is not None
+    _set_up_experts(method, layer, **weights)
+    if is_update:
+        method.moe_kernel.fused_experts.process_weights_after_loading(layer)
+
+
+# Linear layers are left unpacked. The kernel for experts needs them packed, which vLLM does only the first time.
+vllm._custom_ops._supports_onednn = False
+UnquantizedFusedMoEMethod._setup_kernel = _set_up_and_repack

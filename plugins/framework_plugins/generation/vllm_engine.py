@@ -3,9 +3,7 @@
 import importlib.util
 import itertools
 import sys
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,18 +11,32 @@ import torch
 from framework import interrupt
 from framework.bounds import Positive, PositiveInt, Share
 from framework.config import Config
-from framework.errors import UserError
+from framework.errors import Stopped, UserError
 from framework.model.export import checkpoint_weights
 from framework.model.policy import Policy
 from framework.online.generation import Request, Sample, Sampling
-from framework_plugins.generation.vllm_sampling import allowed_gap, check_top_p, read_group, sampling_arguments
-from framework_plugins.generation.vllm_startup import RESERVED, own_randomness, start_engine, stop_engine
+from framework_plugins.generation.vllm_sampling import (
+    allowed_gap,
+    check_top_p,
+    is_exact,
+    read_group,
+    sampling_arguments,
+)
+from framework_plugins.generation.vllm_startup import (
+    RESERVED,
+    abandon_engine,
+    own_randomness,
+    start_engine,
+    stop_engine,
+)
 
 _STEPS_BETWEEN_LOOKS = 32  # for a signal
 
 
 class VllmEngine:
     """Asleep it holds no weights, so whatever wakes it streams them in again. An adapter arrives merged."""
+
+    whole_groups = True
 
     def __init__(
         self,
@@ -51,7 +63,6 @@ class VllmEngine:
         if policy.adapter is not None:
             policy.adapter.check_mergeable()
         self._policy, self._group_size, self._sleeps = policy, tensor_parallel_size, sleep
-        self._folder = tempfile.TemporaryDirectory(prefix="longrein-vllm-")
         arguments = {
             "gpu_memory_utilization": gpu_memory_utilization,
             "max_model_len": max_model_len or longest,
@@ -59,9 +70,9 @@ class VllmEngine:
             "enable_sleep_mode": sleep and policy.mesh.device.type == "cuda",
         }
         self._return_cached_memory()
-        self._engine = start_engine(policy, Path(self._folder.name), arguments | engine_args)
+        self._engine = start_engine(policy, arguments | engine_args)
         model = self._engine.llm_engine.model_config
-        self.max_logp_gap = max_logp_gap or allowed_gap(policy.dtype, torch.int8 if model.quantization else model.dtype)
+        self.max_logp_gap = max_logp_gap or allowed_gap(policy, is_exact(str(model.dtype), model.quantization))
         self._asleep, self._calls = False, 0
         self.release()
 
@@ -109,14 +120,16 @@ class VllmEngine:
             self._asleep = True
 
     def close(self) -> None:
-        if sys.exception() is None:  # after a failure, closing its process groups could wait for ranks that are gone
+        if isinstance(sys.exception(), Stopped | None) or self._policy.mesh.world.size == 1:
             stop_engine(self._engine)
-        self._folder.cleanup()
+        else:  # closing its process groups could wait for ranks that are gone
+            abandon_engine(self._engine)
 
     def _complete(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-        engine, results = self._engine.llm_engine, {}
+        engine = self._engine.llm_engine
+        results: dict[str, list[Any]] = {}
         ids = [f"{self._calls}-{place}" for place in range(len(requests))]
         self._calls += 1
         quiet = {"detokenize": False, "output_kind": RequestOutputKind.FINAL_ONLY}

@@ -8,6 +8,7 @@ import torch
 
 from framework.config import Config
 from framework.errors import UserError
+from framework.model.policy import Policy
 from framework.online.generation import Request, Sample, Sampling
 
 # Without it, vLLM's log-probs ignore the temperature.
@@ -23,9 +24,14 @@ def check_top_p(config: Config) -> None:
         )
 
 
-def allowed_gap(*dtypes: torch.dtype) -> float:
-    """A mean difference in log-probs beyond what rounding in these types explains."""
-    return 0.01 if all(dtype == torch.float32 for dtype in dtypes) else 0.2
+def is_exact(dtype: str, quantization: str | None) -> bool:
+    return dtype.endswith("float32") and not quantization
+
+
+def allowed_gap(policy: Policy, exact_engines: bool) -> float:
+    """A mean difference in log-probs that rounding cannot explain."""
+    quantized = getattr(policy.scorer.model, "is_loaded_in_4bit", False)
+    return 0.01 if exact_engines and policy.dtype == torch.float32 and not quantized else 0.2
 
 
 def sampling_arguments(request: Request, sampling: Sampling) -> dict[str, Any]:

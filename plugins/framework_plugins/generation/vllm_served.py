@@ -1,24 +1,28 @@
 """What a server is running, and whether the policy's weights fit it."""
 
 import json
+import re
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from transformers import AutoConfig
 
 from framework.errors import UserError
 from framework.model.adapter import TRAINED, lora_layers
 from framework.model.policy import Policy
 from framework_plugins.generation.vllm_client import Server
-from framework_plugins.generation.vllm_sampling import LOGPROBS_MODE
+from framework_plugins.generation.vllm_sampling import LOGPROBS_MODE, is_exact
 
 # vLLM's label for the weights that a server started with.
 AS_LOADED = "default"
-_SHAPE = (
-    *("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
-    *("num_attention_heads", "num_key_value_heads"),
+# Ours, while an update is under way.
+INCOMPLETE = "incomplete"
+# Keys of a config that have no say in the log-probs.
+_HARMLESS = re.compile(
+    r"^_|_token_id$|drop|jitter|_loss_|^output_|^transformers|^unsloth"
+    r"|^(architectures|dtype|initializer_range|quantization_config|use_cache|vocab_size)$"
 )
 
 
@@ -27,7 +31,7 @@ class Served:
     name: str  # what requests call the model
     root: str  # what it was started from
     version: str
-    dtype: torch.dtype
+    exact: bool  # it computes in float32
     workers: int
     transfer: str | None  # the back end of its weight-transfer protocol
     lora_rank: int | None  # the largest that it takes; None if it takes no adapters
@@ -43,20 +47,19 @@ class Served:
                 name=card["id"],
                 root=card["root"],
                 version=server.get("/weight_info")["weight_version"],
-                dtype=torch.int8 if model["quantization"] else getattr(torch, model["dtype"].removeprefix("torch.")),
+                exact=is_exact(model["dtype"], model["quantization"]),
                 workers=server.get("/get_world_size")["world_size"],
                 transfer=(settings["weight_transfer_config"] or {}).get("backend"),
                 lora_rank=(settings["lora_config"] or {}).get("max_lora_rank"),
             )
-            # The config comes as transformers prints it: a class name and then JSON.
-            config = json.loads(model["hf_config"][model["hf_config"].index("{") :])
+            overrides = dict(model["hf_overrides"] or {})
             mode, context = model["logprobs_mode"], card["max_model_len"]
         except (AttributeError, KeyError, StopIteration, TypeError, ValueError) as error:
             raise UserError(
                 f"{server} does not describe itself as vLLM 0.32 does ({error!r}); check generation.url and its version"
             ) from error
 
-        _check_model(server, served.root, config, policy)
+        _check_model(server, served.root, overrides, policy)
         if mode != LOGPROBS_MODE:
             raise UserError(
                 f"{server} gives {mode}, which ignore the temperature; start it with `--logprobs-mode {LOGPROBS_MODE}`"
@@ -90,32 +93,34 @@ class Served:
         return None
 
 
-def _check_model(server: Server, root: str, config: Mapping[str, Any], policy: Policy) -> None:
-    theirs, ours = config.get("text_config") or config, json.loads(policy.source.text_config.to_json_string(False))
-    stored = json.loads(AutoConfig.from_pretrained(policy.source.path).get_text_config().to_json_string(False))
-    overridden = {key: value for key, value in ours.items() if stored.get(key) != value and key[0] != "_"}
-    if any(not _holds(theirs.get(key), value) for key, value in overridden.items()):
-        raise UserError(
-            f"{server} lacks model.config_overrides; start it with `--hf-overrides '{json.dumps(overridden)}'`"
-        )
-    for key in _SHAPE:
-        if key in ours and key in theirs and ours[key] != theirs[key]:
-            if key == "vocab_size" and theirs[key] == policy.scorer.model.config.get_text_config().vocab_size:
-                continue
+def _check_model(server: Server, root: str, overrides: Mapping[str, Any], policy: Policy) -> None:
+    """A server does not tell its config. If its model cannot be read from here, only the first rollout can show it."""
+    source = policy.source
+    ours, stored = _values(source.config), _values(AutoConfig.from_pretrained(source.path))
+    try:
+        known = _values(AutoConfig.from_pretrained(root))
+    except (OSError, ValueError):
+        known = None
+    theirs = {**(known or stored), **overrides, **overrides.get("text_config", {})}
+    compared = [key for key in ("model_type", *ours) if key in theirs and not _HARMLESS.search(key)]
+    for key in (key for key in compared if ours[key] != theirs[key]):
+        if ours[key] != stored.get(key):
+            changed = {key: ours[key] for key in compared if ours[key] != stored.get(key)}
+            flag = json.dumps(changed if source.config is source.text_config else {"text_config": changed})
             raise UserError(
-                f"{server} serves {root}, whose {key} is {theirs[key]}, and not model.path={policy.source.path}, "
-                f"whose {key} is {ours[key]}; serve that model, or correct generation.url"
+                f"{server} lacks model.config_overrides; start it with `--hf-overrides {shlex.quote(flag)}`"
             )
-    rows = policy.scorer.model.config.get_text_config().vocab_size
-    if theirs.get("vocab_size", rows) != rows:
         raise UserError(
-            f"added tokens have grown the vocabulary to {rows}, and {server} has {theirs['vocab_size']}; serve a copy "
-            "of the model that has them, such as a run's final/, or use generation=vllm"
+            f"{server} serves {root}, whose {key} is {theirs[key]}, and not model.path={source.path}, whose {key} is "
+            f"{ours[key]}; serve that model, or correct generation.url"
+        )
+    rows = policy.scorer.model.config.get_text_config().vocab_size
+    if known is not None and theirs["vocab_size"] != rows:
+        raise UserError(
+            f"{server} has a vocabulary of {theirs['vocab_size']} tokens, and the policy, with any that were added, "
+            f"one of {rows}; serve a copy of the model that has them, such as a run's final/, or use generation=vllm"
         )
 
 
-def _holds(theirs: Any, ours: Any) -> bool:
-    """vLLM adds keys of its own to mappings such as `rope_parameters`."""
-    if isinstance(theirs, Mapping) and isinstance(ours, Mapping):
-        return all(_holds(theirs.get(key), value) for key, value in ours.items())
-    return bool(theirs == ours)
+def _values(config: Any) -> dict[str, Any]:
+    return dict(json.loads(config.get_text_config().to_json_string(use_diff=False)))

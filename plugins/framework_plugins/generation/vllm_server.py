@@ -19,7 +19,7 @@ from framework.online.agreement import gather_or_raise
 from framework.online.generation import Request, Sample, Sampling
 from framework_plugins.generation.vllm_client import Server, ServerFault, together
 from framework_plugins.generation.vllm_sampling import allowed_gap, check_top_p, read_group, sampling_arguments
-from framework_plugins.generation.vllm_served import AS_LOADED, Served
+from framework_plugins.generation.vllm_served import AS_LOADED, INCOMPLETE, Served
 from framework_plugins.generation.vllm_transfer import (
     AdapterTransfer,
     FolderTransfer,
@@ -37,6 +37,8 @@ class VllmServer:
     Each update has a label that is never used again, and a restart resets a server's label. So samples count only if
     their server still has the label after giving them.
     """
+
+    whole_groups = True
 
     def __init__(
         self,
@@ -62,7 +64,7 @@ class VllmServer:
         self._version: str | None = None  # None unless the servers hold the policy's weights
         self._clear_folder()
         self._persist(lambda: None)
-        self.max_logp_gap = max_logp_gap or allowed_gap(policy.dtype, *(served.dtype for served in self._served))
+        self.max_logp_gap = max_logp_gap or allowed_gap(policy, all(served.exact for served in self._served))
 
     @staticmethod
     def configure(config: Config, options: dict[str, Any]) -> dict[str, Any]:
@@ -116,8 +118,8 @@ class VllmServer:
                 self._disconnect()
                 interrupt.agree(self._world)
         raise UserError(
-            f"{faults[-1]}; that was attempt {len(faults)} (generation.retries={self._retries}). See the server's log, "
-            "raise generation.timeout_seconds if it is only slow, and run the same command again to resume"
+            f"{faults[-1]}, on the last of {len(faults)} attempts (generation.retries={self._retries}); see the "
+            "server's log, raise generation.timeout_seconds if it is only slow, and run the command again to resume"
         ) from faults[-1]
 
     def _connect(self) -> None:
@@ -149,7 +151,7 @@ class VllmServer:
             raise UserError(f"generation.sync=nccl, but {deaf[0]} was started without `{flag}`; add that")
         able = policy.mesh.device.type == "cuda" and not deaf and importlib.util.find_spec("vllm") is not None
         if self._sync == "nccl" or (self._sync == "auto" and able):
-            return NcclTransfer(policy, self._servers, [served.workers for served in self._served], self._host)
+            return NcclTransfer(policy, self._servers, self._served, self._host)
         return FolderTransfer(policy, self._servers, self._folder)
 
     def _send_weights(self) -> None:
@@ -161,14 +163,14 @@ class VllmServer:
 
     def _begin_update(self) -> str:
         post_to_all(self._servers, "/pause")
-        self._label("incomplete")
+        self._label(INCOMPLETE)
         return f"longrein-{uuid.uuid4().hex}"
 
     def _end_update(self, version: str) -> None:
         for server, answer in zip(self._servers, post_to_all(self._servers, "/reset_prefix_cache"), strict=True):
             if not answer["success"]:
                 raise ServerFault(f"{server} did not clear its prefix cache")
-        self._label(version, expected="incomplete")
+        self._label(version, expected=INCOMPLETE)
         post_to_all(self._servers, "/resume")
 
     def _label(self, version: str, expected: str | None = None) -> None:

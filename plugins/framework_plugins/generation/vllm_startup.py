@@ -1,8 +1,10 @@
 """Starts and stops a vLLM engine inside a training rank, so that the trainer's process state stays as it was."""
 
 import copy
+import hashlib
 import os
 import random
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,8 +15,10 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from framework.cache import cache_dir
 from framework.errors import UserError, first_line
 from framework.model.policy import Policy
+from framework.run_folder import replace_text
 from framework_plugins.generation.vllm_sampling import LOGPROBS_MODE
 
 # Engine arguments that are not the user's to give, and the keys to use instead where there are some.
@@ -31,13 +35,19 @@ RESERVED = {
 }
 
 
-def start_engine(policy: Policy, folder: Path, arguments: dict[str, Any]) -> Any:
-    """Collective. The engine has the policy's shape and random weights; `folder` must outlive it."""
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+def quiet_vllm() -> None:
+    """Call before importing it."""
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "INFO" if os.environ.get("LONGREIN_VERBOSE") else "ERROR")
-    _engine_config(policy).save_pretrained(folder)
-    defaults = {"dtype": str(policy.dtype).removeprefix("torch."), "skip_tokenizer_init": True}
+    if not os.environ.get("LONGREIN_VERBOSE"):
+        os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+        warnings.filterwarnings("ignore", module=r"vllm(\.|$)")
+
+
+def start_engine(policy: Policy, arguments: dict[str, Any]) -> Any:
+    """Collective. The engine has the policy's shape and random weights."""
+    quiet_vllm()
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    defaults: dict[str, Any] = {"dtype": str(policy.dtype).removeprefix("torch."), "skip_tokenizer_init": True}
     if policy.source.config is not policy.source.text_config:
         defaults |= {"language_model_only": True}
     if policy.mesh.device.type == "cpu":
@@ -49,7 +59,7 @@ def start_engine(policy: Policy, folder: Path, arguments: dict[str, Any]) -> Any
 
         try:
             return LLM(
-                model=str(folder),
+                model=str(_config_folder(policy)),
                 load_format="dummy",
                 distributed_executor_backend="external_launcher",
                 generation_config="vllm",
@@ -71,6 +81,11 @@ def stop_engine(engine: Any) -> None:
         engine.llm_engine.engine_core.shutdown()
 
 
+def abandon_engine(engine: Any) -> None:
+    """Leaves it to the end of the process, without the shutdown that it has arranged for that moment."""
+    engine.llm_engine.engine_core._finalizer.detach()
+
+
 @contextmanager
 def own_randomness(device: torch.device) -> Iterator[None]:
     """vLLM seeds the global generators and draws from them, which would change dropout."""
@@ -83,13 +98,20 @@ def own_randomness(device: torch.device) -> Iterator[None]:
         np.random.set_state(numpy)
 
 
-def _engine_config(policy: Policy) -> Any:
-    """With the user's overrides and any added tokens. The weights that follow are never quantized."""
+def _config_folder(policy: Policy) -> Path:
+    """The config with the user's overrides and any added tokens. The weights that follow are never quantized.
+
+    vLLM finds the code that it has compiled by the model's path, so the same config always gets the same folder.
+    """
     config, model = copy.deepcopy(policy.source.config), policy.scorer.model
     config.architectures = [type(model).__name__]
     config.get_text_config().vocab_size = model.config.get_text_config().vocab_size
     vars(config).pop("quantization_config", None)
-    return config
+    text = config.to_json_string()
+    folder = cache_dir(f"vllm/{hashlib.sha256(text.encode()).hexdigest()[:32]}")
+    if not (folder / "config.json").exists():
+        replace_text(folder / "config.json", text)
+    return folder
 
 
 def _cpu_defaults(policy: Policy, longest: int) -> dict[str, Any]:

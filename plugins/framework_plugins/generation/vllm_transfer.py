@@ -19,6 +19,8 @@ from framework.errors import UserError, first_line
 from framework.model.export import checkpoint_weights, save_adapter, write_weights
 from framework.model.policy import Policy
 from framework_plugins.generation.vllm_client import Server, ServerFault, together
+from framework_plugins.generation.vllm_served import INCOMPLETE, Served
+from framework_plugins.generation.vllm_startup import quiet_vllm
 
 Buckets = Iterator[dict[str, Tensor]]
 
@@ -87,8 +89,10 @@ class FolderTransfer:
 class NcclTransfer:
     """vLLM's own protocol. Rank 0 and the workers of all servers form one group, and each layer is broadcast once."""
 
-    def __init__(self, policy: Policy, servers: Sequence[Server], workers: Sequence[int], host: str | None) -> None:
-        self._policy, self._servers, self._workers, self._host = policy, servers, workers, host
+    def __init__(self, policy: Policy, servers: Sequence[Server], served: Sequence[Served], host: str | None) -> None:
+        self._policy, self._servers, self._host = policy, servers, host
+        self._workers = [own.workers for own in served]
+        self._unfinished = [server for server, own in zip(servers, served, strict=True) if own.version == INCOMPLETE]
         self._group: Any = None
 
     def send(self, version: str) -> None:
@@ -116,10 +120,11 @@ class NcclTransfer:
         post_to_all(self._servers, "/finish_weight_update")
 
     def _join(self) -> None:
+        quiet_vllm()
         from vllm.distributed.weight_transfer import nccl_common
 
-        for server in self._servers:
-            with suppress(UserError):  # ends the update of a trainer that died in the middle of one
+        for server in self._unfinished:  # it starts no update while that of a trainer that died is still open
+            with suppress(UserError):
                 server.post("/finish_weight_update")
         _ask_briefly(self._servers, "/shutdown_weight_transfer_engine")
         host, size = self._host or _own_address(self._servers[0]), 1 + sum(self._workers)

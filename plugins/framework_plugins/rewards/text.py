@@ -33,7 +33,7 @@ def exact_match(
         return normal(matches[-1].group(min(pattern.groups, 1)) or "") if matches else None
 
     return [
-        float(said(completion_text(completion)) in map(normal, golds)) if golds else None
+        float(said(completion_text(completion)) in {normal(gold) for gold in golds}) if golds else None
         for completion, golds in zip(completions, gold_answers(columns, column), strict=True)
     ]
 

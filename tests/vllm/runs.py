@@ -1,0 +1,94 @@
+"""A short run with large updates, and the comparison of what the engine generated with stock transformers."""
+
+import json
+import random
+from pathlib import Path
+
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+from framework.errors import UserError
+from framework.testing import train
+from tests import reference
+
+RECORDING = Path(__file__).with_name("recording.py")
+GROUP, STOPS = 4, (1, 9)
+# The longer ones fill a block of the prefix cache, which has 128 tokens.
+ROWS = [{"prompt_ids": random.Random(n).choices(range(10, 44), k=n)} for n in (150, 270, 7, 131)]
+
+
+class Unanimous:
+    """Ranks that must all raise the same UserError if one does, and that stay up afterwards."""
+
+    def __init__(self, ranks):
+        self.ranks = ranks
+
+    def run(self, function, *arguments):
+        errors = self.ranks.run(error_of, function, *arguments)
+        assert len(set(errors)) == 1, errors
+        if errors[0] is not None:
+            raise UserError(errors[0])
+
+
+def error_of(function, *arguments):
+    try:
+        function(*arguments)
+    except UserError as error:
+        return str(error)
+
+
+def run(ranks, model, folder, backend, overrides="", steps=2, temperature=0.7):
+    """Each step, and an evaluation before and after, generates for the same prompts."""
+    kind = "vllm_server" if backend == "Server" else "vllm"
+    settings = (
+        f"algo=grpo algo.num_generations={GROUP} optim.lr=0.3 train.steps={steps} data.eval_path={folder}/rows.jsonl "
+        f"generation={kind} generation.name='{RECORDING}:{backend}' generation.temperature={temperature} {overrides}"
+    )
+    return train(Unanimous(ranks), model, ROWS, folder, *settings.split())
+
+
+def generated(folder):
+    """The requests of each call, from all ranks."""
+    lines = [json.loads(line) for file in sorted(folder.glob("*.record")) for line in file.read_text().splitlines()]
+    return [[line for line in lines if line["call"] == call] for call in sorted({line["call"] for line in lines})]
+
+
+def largest_gap(stock, requests, temperature):
+    with torch.no_grad():
+        return max(
+            float((reference.score(stock, request["prompt"], ids, temperature).logp - torch.tensor(logps)).abs().max())
+            for request in requests
+            for ids, logps, _ in request["samples"]
+        )
+
+
+def assert_rollouts_follow_the_policy(update, model, folder, temperature=0.7):
+    final = folder / "run" / "final"
+    if (final / "adapter_config.json").exists():
+        trained = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model), final)
+    else:
+        trained = AutoModelForCausalLM.from_pretrained(final)
+    last = generated(folder)[-1]
+    new = largest_gap(trained, last, temperature)
+    old = largest_gap(AutoModelForCausalLM.from_pretrained(model), last, temperature)
+    print(f"largest gap to the trained weights {new:.2g}, to the initial ones {old:.2g}")
+    assert new < 1e-3
+    assert old > 0.5
+    for metrics in update.metrics:
+        assert 0 < metrics["sampling/sampling_logp_difference/mean"] < 1e-3
+
+
+def assert_groups_are_drawn_once_and_differ(folder):
+    calls = generated(folder)
+    for requests in calls:
+        assert sorted(request["prompt"] for request in requests) == sorted(row["prompt_ids"] for row in ROWS)
+        assert {request["rank"] for request in requests} == {0, 1}
+    # The first two have the same weights and prompts. Short samples can be equal by chance.
+    samples = [(ids, finished) for call in calls[:2] for request in call for ids, _, finished in request["samples"]]
+    long = [tuple(ids) for ids, _ in samples if len(ids) > 5]
+    assert len(set(long)) == len(long) > 10
+    assert any(ids[-1] == STOPS[1] for ids, _ in samples)
+    for ids, finished in samples:
+        assert finished == (ids[-1] in STOPS)
+        assert not set(ids[:-1]) & set(STOPS)

@@ -1,0 +1,77 @@
+"""generation=vllm, on two real ranks."""
+
+import pytest
+from transformers import AutoModelForCausalLM
+
+from framework.errors import UserError
+from framework.testing import tiny_model
+from tests.runs import Run, assert_identical
+from tests.vllm.runs import (
+    RECORDING,
+    assert_groups_are_drawn_once_and_differ,
+    assert_rollouts_follow_the_policy,
+    generated,
+    largest_gap,
+    run,
+)
+
+CASES = {
+    "sp-zero3": ("sp=zigzag zero=stage3", 0.7),
+    "lora-sp-zero3": ("sp=zigzag zero=stage3 peft=lora", 0.7),
+    "awake": ("generation.sleep=false", 1.5),
+    "tensor-parallel": ("zero=stage3 generation.tensor_parallel_size=2", 0.7),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_after_a_large_update_the_engine_samples_from_the_new_weights(ranks, model, tmp_path, case):
+    overrides, temperature = CASES[case]
+    update = run(ranks(2), model, tmp_path, "Engine", overrides, temperature=temperature)
+    assert_rollouts_follow_the_policy(update, model, tmp_path, temperature)
+    assert_groups_are_drawn_once_and_differ(tmp_path)
+    assert all(update.metrics[1][f"time/{phase}"] > 0 for phase in ("weight_sync", "generation", "rewards"))
+
+
+def test_config_overrides_and_added_tokens_reach_the_engine(ranks, model, tmp_path):
+    overrides = "model.config_overrides.rope_parameters.rope_theta=50.0 data.special_tokens=[extra]"
+    run(ranks(2), model, tmp_path, "Engine", overrides)
+    trained = AutoModelForCausalLM.from_pretrained(tmp_path / "run" / "final")
+    assert (trained.config.vocab_size, trained.config.rope_parameters["rope_theta"]) == (45, 50)
+    assert largest_gap(trained, generated(tmp_path)[-1], 0.7) < 1e-3
+
+
+def test_fused_experts_reach_the_engine(ranks, tmp_path):
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    model = tiny_model(tmp_path / "model", "qwen3_moe", head_dim=32, **experts)
+    update = run(ranks(2), model, tmp_path, "Engine", "zero=stage3")
+    assert_rollouts_follow_the_policy(update, model, tmp_path)
+
+
+def test_a_greedy_evaluation_and_top_p_without_the_correction_run(ranks, model, tmp_path):
+    overrides = "eval.temperature=0 generation.top_p=0.5 algo.vllm_importance_sampling_correction=false"
+    run(ranks(2), model, tmp_path, "Engine", overrides, steps=1)
+    greedy, probe, step, _ = generated(tmp_path)
+    assert all(sample[0] == request["samples"][0][0] for request in greedy for sample in request["samples"])
+    assert largest_gap(AutoModelForCausalLM.from_pretrained(model), probe, 0.7) < 1e-3
+    assert all(logps is None for request in step for _, logps, _ in request["samples"])
+
+
+def test_a_signal_abandons_the_rollout_and_the_resumed_run_has_the_adapter_at_once(ranks, model, tmp_path):
+    settings = ("algo=grpo", "generation=vllm", "peft=lora", "train.steps=3", "optim.lr=0.05", "sp=zigzag")
+    unbroken, resumed = Run(model, tmp_path / "unbroken", settings), Run(model, tmp_path / "resumed", settings)
+    unbroken.train(ranks(2))
+    stops = resumed.train(ranks(2), f"generation.name='{RECORDING}:Signalled'")
+    assert all("after step 1;" in str(stop) for stop in stops), stops
+    assert len(generated(tmp_path)) == 1
+    resumed.train(ranks(2))
+    assert_identical(resumed, unbroken)
+
+
+def test_an_engine_that_computes_something_else_stops_the_first_rollout(model, ranks, tmp_path):
+    with pytest.raises(UserError, match="not running the policy"):
+        run(ranks(2), model, tmp_path, "Forgetful")
+
+
+def test_an_argument_that_the_engine_rejects_is_the_users_mistake(ranks, model, tmp_path):
+    with pytest.raises(UserError, match=r"the engine did not start.*max_num_sequences"):
+        run(ranks(2), model, tmp_path, "Engine", "++generation.engine_args.max_num_sequences=4")

@@ -1,0 +1,210 @@
+"""generation=vllm_server, on two real ranks, against two `vllm serve` processes."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from framework.compose import compose
+from framework.errors import UserError
+from framework.testing import tiny_model
+from tests.runs import on_rank
+from tests.vllm import faults
+from tests.vllm.runs import (
+    ROWS,
+    assert_groups_are_drawn_once_and_differ,
+    assert_rollouts_follow_the_policy,
+    generated,
+    run,
+)
+from tests.vllm.servers import Proxy
+
+FAULTY = f"reward.functions=['{faults.__file__}:reward']"
+
+
+@pytest.fixture(scope="module")
+def started(serve, model):
+    servers = [serve(model, "--enable-lora"), serve(model)]
+    for server in servers:
+        server.ready().get("/server_info")  # slow the first time, and some tests allow little
+    return servers
+
+
+@pytest.fixture
+def servers(started, model):
+    """One that takes adapters and one that does not, both with the weights that they started with."""
+    for server in started:
+        faults.as_restarted(server.ready().url, model)
+    return started
+
+
+def urls(*servers):
+    return f"generation.url=[{','.join(repr(server.url) for server in servers)}]"
+
+
+def count(server, route):
+    return server.log.read_text().count(f"POST {route} HTTP")
+
+
+@pytest.mark.parametrize(("sync", "route"), [("nccl", "/finish_weight_update"), ("auto", "/collective_rpc")])
+def test_after_a_large_update_all_servers_sample_from_the_new_weights(ranks, servers, model, tmp_path, sync, route):
+    before = [(count(server, "/v1/completions"), count(server, route)) for server in servers]
+    update = run(ranks(2), model, tmp_path, "Server", f"sp=zigzag zero=stage3 {urls(*servers)} generation.sync={sync}")
+    assert_rollouts_follow_the_policy(update, model, tmp_path)
+    assert_groups_are_drawn_once_and_differ(tmp_path)
+    for server, (requests, updates) in zip(servers, before, strict=True):
+        assert count(server, "/v1/completions") - requests == 4 * len(ROWS) / 2  # two steps and two evaluations
+        assert count(server, route) - updates >= 3
+    assert not list(tmp_path.glob("run/weights-for-servers*"))
+
+
+def test_with_lora_only_the_adapter_is_sent(ranks, servers, model, tmp_path):
+    server = servers[0]
+    before = count(server, "/v1/load_lora_adapter")
+    update = run(ranks(2), model, tmp_path, "Server", f"sp=zigzag zero=stage3 peft=lora {urls(server)}")
+    assert_rollouts_follow_the_policy(update, model, tmp_path)
+    assert count(server, "/v1/load_lora_adapter") - before == 3
+    assert server.get("/weight_info")["weight_version"] == "default"
+    assert len(server.get("/v1/models")["data"]) == 1
+
+
+def test_a_server_that_takes_no_adapters_gets_merged_weights(ranks, servers, model, tmp_path):
+    update = run(ranks(2), model, tmp_path, "Server", f"peft=lora {urls(servers[1])}")
+    assert_rollouts_follow_the_policy(update, model, tmp_path)
+
+
+def test_an_adapter_is_not_put_on_the_weights_that_another_run_left(ranks, servers, model, tmp_path):
+    run(ranks(2), model, tmp_path / "full", "Server", urls(servers[0]), steps=1)
+    for file in tmp_path.glob("*.record"):
+        file.unlink()
+    update = run(ranks(2), model, tmp_path, "Server", f"peft=lora {urls(servers[0])}")
+    assert_rollouts_follow_the_policy(update, model, tmp_path)
+
+
+@pytest.mark.parametrize("overrides", ["generation.sync=nccl zero=stage3", "peft=lora"])
+def test_a_server_that_restarts_gives_no_stale_rollout(ranks, servers, model, tmp_path, monkeypatch, overrides):
+    """It loses the weights between an evaluation and a step that the trainer has no reason to send them for."""
+    monkeypatch.setenv("FAULT", f"restart {model}")
+    monkeypatch.setenv("FAULT_URL", servers[0].url)
+    before = count(servers[0], "/v1/completions")
+    update = run(ranks(2), model, tmp_path, "Server", f"{urls(servers[0])} {FAULTY} eval.every=1 {overrides}")
+    assert_rollouts_follow_the_policy(update, model, tmp_path)
+    assert count(servers[0], "/v1/completions") - before > len(generated(tmp_path)) * len(ROWS)
+
+
+def test_a_server_with_other_weights_under_the_adapter_stops_the_first_rollout(ranks, servers, model, tmp_path):
+    other = tiny_model(tmp_path / "other", head_dim=32, tie_word_embeddings=True, seed=1)
+    with pytest.raises(UserError, match=r"log-probs differ from the trainer's by .* not running the policy"):
+        run(ranks(2), other, tmp_path, "Server", f"peft=lora {urls(servers[0])}")
+    assert not (tmp_path / "run" / "rollouts.jsonl").exists()
+
+
+@pytest.mark.parametrize(
+    ("shape", "overrides", "message"),
+    [
+        ({"num_hidden_layers": 3}, "", "whose num_hidden_layers is 2, and not model.path"),
+        ({}, "model.config_overrides.rope_parameters.rope_theta=50.0", r"--hf-overrides '\{\"rope_parameters\""),
+        ({}, "data.special_tokens=[extra]", "a vocabulary of 44 tokens.*one of 45"),
+        ({}, "generation.max_new_tokens=200", "--max-model-len 470"),
+        ({}, "peft=lora generation.sync=adapter", "--enable-lora"),
+    ],
+    ids=["another-model", "overrides", "vocabulary", "context", "no-adapters"],
+)
+def test_a_server_that_does_not_fit_is_refused_untouched(ranks, servers, tmp_path, shape, overrides, message):
+    model = tiny_model(tmp_path / "model", head_dim=32, tie_word_embeddings=True, **shape)
+    with pytest.raises(UserError, match=message):
+        run(ranks(2), model, tmp_path, "Server", f"{urls(servers[1])} {overrides}")
+    assert servers[1].get("/weight_info")["weight_version"] == "default"
+
+
+def test_an_absent_server_is_waited_for_and_then_named(ranks, model, tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        with pytest.raises(UserError, match=f"{url} cannot be reached.*generation.wait_seconds=1"):
+            run(ranks(2), model, tmp_path, "Server", f"generation.url={url} generation.wait_seconds=1")
+
+
+def test_a_slow_server_is_asked_a_bounded_number_of_times(ranks, servers, model, tmp_path):
+    with Proxy(servers[1].url, lambda route, _: "stall" if route == "/v1/completions" else None) as proxy:
+        limits = f"generation.url={proxy.url} generation.timeout_seconds=2 generation.retries=1"
+        with pytest.raises(UserError, match="did not answer /v1/completions within 2 seconds, on the last of 2"):
+            run(ranks(2), model, tmp_path, "Server", limits)
+    assert proxy.routes.count("/v1/completions") == 2 * len(ROWS)
+
+
+@pytest.mark.parametrize(("route", "sync"), [("/v1/completions", "folder"), ("/update_weights", "nccl")])
+def test_a_passing_failure_costs_only_a_retry(ranks, servers, model, tmp_path, route, sync):
+    """The second leaves rank 0 in a broadcast that nobody joins, and rank 1 waiting to gather the next layer."""
+    with Proxy(servers[1].url, lambda asked, count: "fail" if (asked, count) == (route, 6) else None) as proxy:
+        update = run(ranks(2), model, tmp_path, "Server", f"{urls(proxy)} generation.sync={sync} zero=stage3")
+    assert proxy.routes.count("/pause") == 3 + 1
+    assert_rollouts_follow_the_policy(update, model, tmp_path)
+
+
+def test_a_lone_prompt_is_sent_once_by_a_whole_sp_group(ranks, servers, model, tmp_path):
+    before = count(servers[1], "/v1/completions")
+    run(ranks(2), model, tmp_path, "Server", f"{urls(servers[1])} sp=zigzag train.batch_size=1 data.eval_path=null")
+    assert count(servers[1], "/v1/completions") - before == 2
+
+
+def test_a_server_that_freezes_ends_the_run(ranks, servers, model, tmp_path, monkeypatch):
+    server = servers[1]
+    monkeypatch.setenv("FAULT", f"SIGSTOP {server.process.pid}")
+    limits = "generation.timeout_seconds=3 generation.wait_seconds=0 zero=stage3"
+    try:
+        with pytest.raises(UserError, match="did not answer /health within 3 seconds"):
+            run(ranks(2), model, tmp_path, "Server", f"{urls(server)} {FAULTY} {limits}")
+    finally:
+        server.signal(signal.SIGCONT)
+
+
+def test_killing_the_server_ends_the_run_and_the_same_command_resumes_it(ranks, servers, model, tmp_path):
+    server = servers[1]
+    settings = f"{urls(server)} {FAULTY} sp=zigzag zero=stage3 generation.wait_seconds=1 checkpoint.every=1"
+    unbroken = run(ranks(2), model, tmp_path / "unbroken", "Server", settings, steps=4)
+
+    overrides = [*arguments(model, tmp_path / "unbroken", tmp_path), *settings.split()]
+    command = [sys.executable, "-m", "framework", *overrides]
+    killing = os.environ | {"FAULT": f"SIGKILL {server.process.pid}"}
+    broken = subprocess.run(command, env=killing, capture_output=True, text=True, timeout=300)
+    server.stop()
+    server.start()
+    assert broken.returncode == 2, broken.stderr
+    assert f"error: the vLLM server at {server.url} cannot be reached" in broken.stderr
+    assert "Traceback" not in broken.stderr
+    assert len(lines(tmp_path, "metrics")) == 2
+
+    before = count(server.ready(), "/v1/completions")
+    ranks(2).run(on_rank, compose(overrides), {})
+    assert count(server, "/v1/completions") - before == 2 * len(ROWS)  # only the steps that were left
+    assert lines(tmp_path, "rollouts") == lines(tmp_path / "unbroken", "rollouts")
+    assert [line["grad_norm"] for line in lines(tmp_path, "metrics")] == pytest.approx(
+        [metrics["grad_norm"] for metrics in unbroken.metrics], rel=1e-4
+    )
+
+
+def arguments(model, unbroken, folder):
+    """The command line of `run`, whose own settings are in the config that it left."""
+    config = yaml.safe_load((unbroken / "run" / "config.yaml").read_text())
+    kept = {
+        "optim": ("lr", "max_grad_norm"),
+        "train": ("steps", "batch_size"),
+        "generation": ("max_new_tokens", "temperature"),
+        "algo": ("num_generations",),
+        "zero": ("persistence_threshold", "bucket_size"),
+    }
+    return [
+        *("algo=grpo", "generation=vllm_server", "optim=sgd", "schedule=constant", "sampler=sequential"),
+        *(f"{group}.{key}={config[group][key]}" for group, keys in kept.items() for key in keys),
+        *(f"model.path={model}", f"data.path={unbroken / 'rows.jsonl'}", f"run.dir={folder / 'run'}"),
+    ]
+
+
+def lines(folder, name):
+    return [json.loads(line) for line in (folder / "run" / f"{name}.jsonl").read_text().splitlines()]
