@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from framework.data.example import Example, Ids
-from framework.parallel.forest import Forest, Segment
+from framework.parallel.forest import ROOT, Forest, Segment
 from framework.parallel.shard import Pack
 
 PAD = -1
@@ -32,11 +32,11 @@ class Collator(Protocol):
     def arrange(self, examples: Sequence[Example]) -> Arrangement: ...
 
 
-def collate(examples: Sequence[Example], collator: Collator, prompts: bool = False) -> Pack:
+def collate(examples: Sequence[Example], collator: Collator, prompts: bool = False, alignment: int = 1) -> Pack:
     """The targets are each continuation's trained tokens in order, and then, if asked for, each example's prompt."""
     if not examples:
-        return filler()
-    arranged = collator.arrange(examples)
+        return filler(alignment)
+    arranged = _aligned(collator.arrange(examples), alignment)
     starts = iter(arranged.starts)
     predictors, labels, prompt_predictors = [], [], []
     for example in examples:
@@ -65,7 +65,23 @@ def collate(examples: Sequence[Example], collator: Collator, prompts: bool = Fal
     )
 
 
-def filler() -> Pack:
+def filler(length: int = 1) -> Pack:
     """What a rank runs when it has no work, to keep its collectives in step with the others'."""
-    token, nothing = torch.zeros(1, dtype=torch.long), torch.zeros(0, dtype=torch.long)
-    return Pack(token, token, Forest((Segment(0, 1),)), nothing, nothing)
+    tokens, nothing = torch.zeros(length, dtype=torch.long), torch.zeros(0, dtype=torch.long)
+    return Pack(tokens, tokens, Forest((Segment(0, length),)), nothing, nothing)
+
+
+def _aligned(arranged: Arrangement, alignment: int) -> Arrangement:
+    """Pads each segment to a multiple of `alignment`. That is sound only where no segment has children."""
+    if alignment == 1 or any(parent != ROOT for *_, parent in arranged.segments):
+        return arranged
+    start, end, _ = np.array(arranged.segments).T
+    padding = (start - end) % alignment
+    shift = padding.cumsum() - padding
+    starts = np.array(arranged.starts)
+    return Arrangement(
+        ids=np.insert(arranged.ids, end.repeat(padding), PAD),
+        segments=[Segment(*bounds) for bounds in np.stack([start + shift, end + shift + padding], axis=1).tolist()],
+        starts=(starts + shift[end.searchsorted(starts, side="right")]).tolist(),
+        rows=arranged.rows,
+    )

@@ -82,3 +82,8 @@ def zigzag(lengths: Tensor, degree: int) -> Tensor:
 def striped(lengths: Tensor, degree: int) -> Tensor:
     """One token at a time, in turn."""
     return torch.arange(int(lengths.sum())) % degree
+
+
+def unbroken(lengths: Tensor, degree: int) -> Tensor:
+    """One piece of the whole pack for each rank, whatever its segments."""
+    return contiguous(lengths.sum()[None], degree)

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from framework.parallel.allgather import AllGather
 from framework.parallel.exchange import Exchange
 from framework.parallel.forest import Forest
-from framework.parallel.layout import Layout, contiguous, striped, zigzag
+from framework.parallel.layout import Layout, contiguous, striped, unbroken, zigzag
 from framework.parallel.mesh import Mesh
 from framework.parallel.ring import Ring
+from framework.parallel.ring_flash_attn import RingFlashAttn
 from framework.parallel.ulysses import Ulysses
 
 
@@ -15,14 +16,26 @@ from framework.parallel.ulysses import Ulysses
 class Variant:
     name: str = "none"
     heads_k_stride: int = 1
+    backend: str = "native"
+
+    def alignment(self, mesh: Mesh) -> int:
+        """What the length of each segment must be a multiple of."""
+        return 2 * mesh.sp.size if self._uses_library(mesh) else 1
 
     def layout(self, forest: Forest, mesh: Mesh) -> Layout:
         dealing = {"ring": contiguous, "stripe": striped}.get(self.name, zigzag)
+        if self.name == "llama3" and self._uses_library(mesh):
+            dealing = unbroken
         return Layout.of(forest, dealing, mesh.ring.size, mesh.ulysses.size)
 
     def exchange(self, forest: Forest, layout: Layout, mesh: Mesh) -> Exchange:
+        if self._uses_library(mesh):
+            return RingFlashAttn(self.name, self.heads_k_stride, forest, mesh)
         if mesh.ulysses.size > 1:
             return Ulysses(forest, layout, mesh)
         if self.name == "llama3" and mesh.sp.size > 1:
             return AllGather(forest, layout, mesh.sp, self.heads_k_stride, mesh.device)
         return Ring(forest, layout.tokens, layout.sizes, mesh.sp)
+
+    def _uses_library(self, mesh: Mesh) -> bool:
+        return self.backend == "ring_flash_attn" and mesh.sp.size > 1

@@ -19,7 +19,7 @@ class Side:
 
     rows: slice | Tensor  # a slice where the ranges follow one another, which saves a copy
     offsets: Tensor  # [rectangles + 1], int32
-    longest: int
+    longest: int  # an upper bound
 
     @classmethod
     def of(cls, start: Tensor, end: Tensor, backwards: bool, device: torch.device) -> "Side":
@@ -30,7 +30,8 @@ class Side:
             within = torch.arange(int(offsets[-1])) - offsets[:-1].repeat_interleave(lengths)
             first = (end - 1 if backwards else start).repeat_interleave(lengths)
             rows = to_device(first - within if backwards else first + within, device)
-        return cls(rows, to_device(offsets.int(), device), int(lengths.max()))
+        # Told that no sequence has two queries, the kernels take a path for decoding, with another log-sum-exp layout.
+        return cls(rows, to_device(offsets.int(), device), max(int(lengths.max()), 2))
 
     def accumulate(self, total: Tensor, part: Tensor) -> None:
         if isinstance(self.rows, slice):

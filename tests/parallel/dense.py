@@ -1,0 +1,62 @@
+"""Attention over a forest with one whole mask, in float64."""
+
+import random
+
+import torch
+
+from framework.parallel.forest import ROOT, Forest, Segment
+
+
+def forest_of(*shape):
+    """From (length, parent) pairs."""
+    segments, end = [], 0
+    for length, parent in shape:
+        segments.append(Segment(end, end := end + length, parent))
+    return Forest(tuple(segments))
+
+
+def random_forest(seed, segments=6, longest=23):
+    draw = random.Random(seed)
+    return forest_of(*((draw.randint(1, longest), draw.randint(ROOT, index - 1)) for index in range(segments)))
+
+
+def visible(forest, window=None):
+    """[queries, keys], by walking each token's path."""
+    mask = torch.zeros(forest.size, forest.size, dtype=torch.bool)
+    paths = []
+    for start, end, parent in forest.segments:
+        path = [] if parent == ROOT else list(paths[parent])
+        for token in range(start, end):
+            path.append(token)
+            mask[token, path[-window:] if window else path] = True
+        paths.append(path)
+    return mask
+
+
+def inputs(forest, heads=4, kv_heads=2, size=8, value_size=None, dtype=torch.float32, seed=0):
+    """q, k, v, sinks, and the output's gradient."""
+    generator, n = torch.Generator().manual_seed(seed), forest.size
+    value_size = value_size or size
+    shapes = (n, heads, size), (n, kv_heads, size), (n, kv_heads, value_size), (heads,), (n, heads, value_size)
+    return [torch.randn(shape, generator=generator).to(dtype) for shape in shapes]
+
+
+def attention(forest, tensors, scoring, with_sinks=False):
+    """The output, and the gradients of q, k, v and any sinks."""
+    q, k, v, sinks = leaves = [tensor.double().requires_grad_() for tensor in tensors[:4]]
+    k, v = (part.repeat_interleave(q.shape[1] // part.shape[1], dim=1) for part in (k, v))
+    scores = torch.einsum("qhd,khd->hqk", q, k) * scoring.scale
+    if scoring.softcap:
+        scores = scoring.softcap * torch.tanh(scores / scoring.softcap)
+    scores = scores.masked_fill(~visible(forest, scoring.window), -torch.inf)
+    if with_sinks:
+        scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(q), 1)], dim=2)
+    out = torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(q)], v)
+    return [out.detach(), *torch.autograd.grad(out, leaves[: 3 + with_sinks], tensors[4].double())]
+
+
+def assert_near(actual, expected, tolerance):
+    for name, ours, theirs in zip(("out", "dq", "dk", "dv", "dsinks"), actual, expected, strict=False):
+        # A query that sees one key has a gradient of exactly zero, which gives no scale to measure by.
+        error = (ours.double().cpu() - theirs).norm() / (theirs.norm() or expected[0].norm())
+        assert error <= tolerance, f"{name} is off by {error:.2g}"

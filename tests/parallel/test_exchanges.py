@@ -1,0 +1,130 @@
+"""Each exchange on real ranks, against dense attention in float64."""
+
+from datetime import timedelta
+
+import numpy as np
+import pytest
+import torch
+
+from framework.data.example import Continuation, Example
+from framework.packing.collator import collate
+from framework.parallel.kernels.base import Scoring
+from framework.parallel.kernels.varlen import FlashAttn, TorchVarlen
+from framework.parallel.mesh import Mesh
+from framework.parallel.shard import Shard
+from framework.parallel.variant import Variant
+from framework.testing import Ranks
+from framework_plugins.collators import Packed, Padded, Tree
+from tests.parallel import dense, doubles, sharded
+
+VARIANTS = [("ring", 1), ("zigzag", 1), ("stripe", 1), ("llama3", 1), ("ulysses", 4), ("hybrid", 2)]
+
+
+def check(ranks, variant, ulysses_degree, cases, tolerance=2e-6, on_rank=sharded.on_rank):
+    by_rank = ranks.run(on_rank, variant, ulysses_degree, cases)
+    for actual, case in zip(sharded.assembled(by_rank), cases, strict=True):
+        dense.assert_near(actual, dense.attention(*case), tolerance)
+
+
+@pytest.mark.parametrize(("name", "ulysses_degree"), VARIANTS)
+def test_any_length_and_any_number_of_heads_is_exact_on_four_ranks(ranks, name, ulysses_degree):
+    forests = [dense.random_forest(3), dense.forest_of((1, -1), (1, 0), (1, 0)), dense.forest_of((1, -1))]
+    cases = [
+        (forest, dense.inputs(forest, heads, kv_heads), scoring, sinks)
+        for forest in forests
+        for heads, kv_heads, scoring, sinks in [
+            (8, 4, Scoring(0.4), False),
+            (8, 1, Scoring(0.4, window=5), True),
+            (8, 2, Scoring(0.4, softcap=2.0), False),
+            (9, 3, Scoring(0.4, window=11), True),
+            (2, 2, Scoring(0.4), True),
+        ]
+    ]
+    check(ranks(4), Variant(name, heads_k_stride=2), ulysses_degree, cases)
+
+
+def test_the_error_does_not_grow_with_the_ring_and_far_apart_scores_do_not_overflow(ranks):
+    forest = dense.forest_of((61, -1), (17, 0), (9, 0))
+    q, k, *others = tensors = dense.inputs(forest)
+    # The middle keys outscore the rest by 200. Under `ring`, the first rank's queries see nothing of most blocks.
+    q, k = q.clone(), k.clone()
+    q[..., 0], k[..., 0] = 20.0, 0.0
+    k[20:40, :, 0] = 25.0
+    cases = [(forest, tensors, Scoring(0.4), False)]
+    with Ranks(8) as eight:
+        for group in (ranks(2), ranks(4), eight):
+            for name in ("ring", "zigzag"):
+                check(group, Variant(name), 1, cases)
+                # Scores near 200 are themselves only exact to 200 x 2^-23, and keys of 25 carry that into dq.
+                check(
+                    group,
+                    Variant(name),
+                    1,
+                    [(forest, [q, k, *others], Scoring(0.4), False)],
+                    tolerance=25 * 200 * 2**-23,
+                )
+                rounded = [(forest, [part.bfloat16() for part in tensors], Scoring(0.4), False)]
+                check(group, Variant(name), 1, rounded, tolerance=2**-7)
+
+
+def _on_flash_attn(*arguments):
+    with doubles.flash_attn(), doubles.as_the_kernel(FlashAttn()):
+        return sharded.on_rank(*arguments)
+
+
+def _on_torch_varlen(*arguments):
+    with doubles.aten_flash_attention(), doubles.as_the_kernel(TorchVarlen()):
+        return sharded.on_rank(*arguments)
+
+
+@pytest.mark.parametrize("on_rank", [_on_flash_attn, _on_torch_varlen])
+@pytest.mark.parametrize(("name", "ulysses_degree"), VARIANTS)
+def test_the_cuda_path_is_exact_in_every_exchange(ranks, name, ulysses_degree, on_rank):
+    forest = dense.random_forest(4)
+    cases = [(forest, dense.inputs(forest), Scoring(0.4, window), True) for window in (None, 7)]
+    check(ranks(4), Variant(name), ulysses_degree, cases, on_rank=on_rank)
+
+
+@pytest.mark.parametrize("name", ["ring", "zigzag", "stripe", "llama3"])
+def test_ring_flash_attn_gets_the_layout_that_it_expects(ranks, name):
+    lengths = (12, 12, 12) if name == "stripe" else (18, 6, 12)
+    forest = dense.forest_of(*((length, -1) for length in lengths))
+    cases = [(forest, dense.inputs(forest, dtype=torch.bfloat16), Scoring(0.4), False)]
+    check(ranks(3), Variant(name, backend="ring_flash_attn"), 1, cases, tolerance=2**-7, on_rank=_on_flash_attn)
+
+
+def _counting_examples():
+    """Each id is its predecessor's plus one, and each sequence starts afresh."""
+
+    def run(first, count):
+        return np.arange(first, first + count, dtype=np.int32)
+
+    def continuation(first, count):
+        return Continuation(run(first, count), np.arange(count) % 5 != 3)
+
+    return [
+        Example(0, run(100, 7), (continuation(107, 11), continuation(107, 2))),
+        Example(1, run(300, 1), (continuation(301, 1),)),
+    ]
+
+
+def _shard_and_gather(name, ulysses_degree):
+    mesh, results = Mesh.build(torch.device("cpu"), 4, ulysses_degree, timedelta(seconds=60)), []
+    for collator in (Tree(4), Packed(4), Padded(4)):
+        pack = collate(_counting_examples(), collator, prompts=True)
+        shard = Shard.of(pack, Variant(name), mesh)
+        assert torch.equal(shard.labels, shard.ids.flatten()[shard.predictors] + 1)
+        scale = torch.ones((), requires_grad=True)
+        whole = shard.gather(shard.labels[:, None] * scale)[:, 0]
+        assert whole.tolist() == pack.labels.tolist()
+        weights = torch.arange(len(whole))
+        ((whole * weights).sum() + whole.flip(0)[::2].sum()).backward()  # two branches
+        results.append((scale.grad.item(), ((pack.labels * weights).sum() + pack.labels.flip(0)[::2].sum()).item()))
+    mesh.close()
+    return results
+
+
+@pytest.mark.parametrize(("name", "ulysses_degree"), VARIANTS)
+def test_labels_follow_their_tokens_and_gathered_gradients_sum_to_the_whole(ranks, name, ulysses_degree):
+    for by_rank in zip(*ranks(4).run(_shard_and_gather, name, ulysses_degree), strict=True):
+        assert sum(share for share, _ in by_rank) == by_rank[0][1]
