@@ -1,5 +1,6 @@
 """Deals a step's examples into packs for the data-parallel groups. Every rank works out the same answer."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -17,6 +18,15 @@ class Piece:
     example: Example
     origins: tuple[tuple[int, int], ...]  # for each continuation: (example in the step, continuation in that example)
 
+    def part(self, first: int, end: int) -> "Piece":
+        return Piece(
+            replace(self.example, continuations=self.example.continuations[first:end]), self.origins[first:end]
+        )
+
+    def joined(self, other: "Piece") -> "Piece":
+        continuations = self.example.continuations + other.example.continuations
+        return Piece(replace(self.example, continuations=continuations), self.origins + other.origins)
+
 
 @dataclass
 class Load:
@@ -28,6 +38,15 @@ class Load:
     @property
     def examples(self) -> list[Example]:
         return [piece.example for piece in self.pieces]
+
+    def add(self, piece: Piece, cost: float) -> None:
+        """Pieces of one example are joined again, so that a pack never has a prompt twice."""
+        self.cost += cost
+        for place, held in enumerate(self.pieces):
+            if held.origins[0][0] == piece.origins[0][0]:
+                self.pieces[place] = held.joined(piece)
+                return
+        self.pieces.append(piece)
 
 
 @dataclass(frozen=True)
@@ -61,23 +80,18 @@ class Dealer:
         return best
 
     def _split(self, piece: Piece, most_cost: float) -> Iterator[Piece]:
-        """Runs of continuations, each as long as fits a pack and costs at most `most_cost`."""
-
-        def part(first: int, end: int) -> Piece:
-            example = replace(piece.example, continuations=piece.example.continuations[first:end])
-            return Piece(example, piece.origins[first:end])
-
-        def fits(candidate: Piece) -> bool:
-            return self.collator.size([candidate.example]) <= self.budget and self._cost(candidate) <= most_cost
-
-        if fits(piece):
-            yield piece
-            return
-        count, first = len(piece.origins), 0
-        for end in range(1, count + 1):
-            if end == count or not fits(part(first, end + 1)):
-                yield part(first, end)
-                first = end
+        """Equal shares of the continuations, for about `most_cost` each; and those in runs as long as fit a pack."""
+        count = len(piece.origins)
+        shares = min(max(math.ceil(self._cost(piece) / most_cost - 1e-6), 1), count)
+        for share in range(shares):
+            first, last = share * count // shares, (share + 1) * count // shares
+            if self.collator.size([piece.part(first, last).example]) <= self.budget:
+                yield piece.part(first, last)
+                continue
+            for end in range(first + 1, last + 1):
+                if end == last or self.collator.size([piece.part(first, end + 1).example]) > self.budget:
+                    yield piece.part(first, end)
+                    first = end
 
     def _rounds(self, pieces: Sequence[Piece]) -> list[list[Load]]:
         """The dearest piece first, each to the cheapest load with room for it, in as few rounds as that allows."""
@@ -98,8 +112,7 @@ class Dealer:
     def _place(self, piece: Piece, cost: float, loads: list[Load]) -> bool:
         for load in sorted(loads, key=lambda load: load.cost):
             if not load.pieces or self.collator.size([*load.examples, piece.example]) <= self.budget:
-                load.pieces.append(piece)
-                load.cost += cost
+                load.add(piece, cost)
                 return True
         return False
 
