@@ -230,6 +230,17 @@ def with_lora(model, adapter=None, **settings):
     return get_peft_model(model, LoraConfig(**{"r": 16, "lora_alpha": 32, "target_modules": "all-linear"} | settings))
 
 
+def dequantized(quantized, path):
+    """A float32 model that holds the values of the 4-bit one."""
+    from bitsandbytes.functional import dequantize_4bit
+
+    model = load(path)
+    for name, parameter in quantized.named_parameters():
+        if hasattr(parameter, "quant_state"):
+            model.get_parameter(name).data = dequantize_4bit(parameter.data, parameter.quant_state).float()
+    return model
+
+
 def read_rollouts(run, group_size):
     """The lines of each step that generated, with their groups numbered."""
     steps = {}

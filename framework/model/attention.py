@@ -1,5 +1,7 @@
 """The attention function that stock models call. It hands their tensors to the pack's mixer."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
@@ -19,6 +21,18 @@ def register() -> str:
     """The `attn_implementation` to load a model with."""
     AttentionInterface.register("longrein", _attend)
     return "longrein"
+
+
+@contextmanager
+def stock_attention(model: Any) -> Iterator[None]:
+    """Inside, the model attends as transformers would have it: by SDPA, unless that would drop a soft cap or sinks."""
+    config = model.config.get_text_config()
+    sdpa = model._supports_sdpa and not getattr(config, "attn_logit_softcapping", None)
+    ours, config._attn_implementation = config._attn_implementation, "sdpa" if sdpa else "eager"
+    try:
+        yield
+    finally:
+        config._attn_implementation = ours
 
 
 def _attend(

@@ -93,7 +93,7 @@ def write_weights(buckets: Iterable[dict[str, Tensor]], folder: Path) -> None:
     if len(files) == 1:
         (folder / "0.part").rename(folder / "model.safetensors")
         return
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for index, names in enumerate(files):
         file = f"model-{index + 1:05d}-of-{len(files):05d}.safetensors"
         (folder / f"{index}.part").rename(folder / file)

@@ -48,6 +48,8 @@ def load_model(
             dtype=dtype,
             attn_implementation=attention.register(),
             output_loading_info=True,
+            # Hub kernels replace layers' forward functions anew at each switch between training and scoring.
+            use_kernels=False,
             **(_quantization(dtype, device) if quantize else {}),
         )
     except OSError as error:
@@ -57,10 +59,14 @@ def load_model(
             f"{source.key}={source.path} has no weights for {missing[0]} ({len(missing)} in all), which would start at "
             "random; check that it is a causal language model, and check model.config_overrides"
         )
-    if settings.disable_dropout:
-        for module in model.modules():
-            if isinstance(module, nn.Dropout):
-                module.p = 0.0
+    # Saving undoes these. Under ZeRO-3 transformers also keeps those that matched nothing, and would rename weights.
+    model._weight_conversions = [one for one in getattr(model, "_weight_conversions", None) or () if one.was_used()]
+    for module in model.modules():
+        if settings.disable_dropout and isinstance(module, nn.Dropout):
+            module.p = 0.0
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            # Or bitsandbytes repacks the weights in the first scoring pass, into a form that has no backward pass.
+            module.support_avx512bf16_for_cpu = False
     _grow_vocabulary(model, vocabulary)
     source.family.prepare(model)
     return model

@@ -18,8 +18,8 @@ class Scorer(nn.Module):
         self.model = model
         self._family = family
         stock, logits = model.get_output_embeddings(), Logits(family.logit_scale, family.logit_softcap, chunk)
-        self.head = Head(stock, adapter and TRAINED, logits)
-        self.starting_head = adapter and Head(stock, adapter.starting_name, logits)
+        self.head = Head(stock, TRAINED if adapter else None, logits)
+        self.starting_head = Head(stock, adapter.starting_name, logits) if adapter else None
 
     def forward(
         self,
@@ -31,9 +31,10 @@ class Scorer(nn.Module):
         reading: Reading = Reading(),  # noqa: B008
         starting: bool = False,
     ) -> Tensor:
-        """See `Head.forward`. With no mixer, the stock model's own logits, to compare with."""
+        """See `Head.forward`. With no mixer, the stock model's own logits for one row, to compare with."""
         if mixer is None:
-            return self.model(input_ids=ids, use_cache=False).logits.flatten(0, 1)[predictors].float()
+            logits = self.model(input_ids=ids, use_cache=False, logits_to_keep=predictors).logits[0]
+            return (logits if len(logits) == len(predictors) else logits[predictors]).float()
         hidden = self._family.body(self.model)(input_ids=ids, position_ids=positions, use_cache=False, mixer=mixer)[0]
         head = self.starting_head if starting and self.starting_head else self.head
         return head(hidden.flatten(0, 1).index_select(0, predictors), labels, reading)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from framework.errors import UserError, first_line
+from framework.model.attention import stock_attention
 from framework.model.policy import Policy
 from framework.parallel.forest import Forest, Segment
 from framework.parallel.mesh import Mesh
@@ -36,7 +37,7 @@ def check_against_stock(policy: Policy) -> None:
             ours = policy.forward(shard.ids, shard.positions, shard.mixer, shard.predictors)
         except (TypeError, AttributeError, ValueError) as error:
             raise UserError(f"{name} cannot run a pack ({first_line(error)}); {remedy}") from error
-        with _stock_attention(policy.scorer.model):
+        with stock_attention(policy.scorer.model):
             stock = policy.forward(ids[path][None].to(device), None, None, torch.arange(len(path), device=device))
 
     difference = _difference(ours, stock)
@@ -64,13 +65,3 @@ def _short_windows(model: Any) -> Iterator[None]:
     finally:
         for owner, window in windows:
             owner.sliding_window = window
-
-
-@contextmanager
-def _stock_attention(model: Any) -> Iterator[None]:
-    config = model.config.get_text_config()
-    ours, config._attn_implementation = config._attn_implementation, "eager"
-    try:
-        yield
-    finally:
-        config._attn_implementation = ours

@@ -57,10 +57,12 @@ def train(ranks: Ranks, model: Path, rows: Sequence[Mapping[str, Any]], folder: 
     paths = f"model.path='{model}'", f"data.path='{data}'", f"run.dir='{run}'"
     ranks.run(_run, compose([*_PLAIN, f"reward.functions=['{tiny.__file__}:tiny_reward']", *paths, *overrides]))
     metrics = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-    before = _weights(model)
-    return Update(
-        metrics, {name: value.float() - before.get(name, 0) for name, value in _weights(run / "final").items()}
-    )
+    before, after = _weights(model), _weights(run / "final")
+    if (model / "adapter_config.json").exists():
+        before = {}
+    # An embedding that has grown has nothing to be compared with.
+    before = {name: value for name, value in before.items() if name in after and value.shape == after[name].shape}
+    return Update(metrics, {name: value.float() - before.get(name, 0) for name, value in after.items()})
 
 
 def assert_close(actual: Update, expected: Update, tolerance: float = 1e-4) -> None:

@@ -76,6 +76,8 @@ def _load(job: Job, source: Source, peft: PeftConfig, mesh: Mesh) -> Policy:
     dtype = resolve_dtype(config.model, mesh.device)
     with loading_sharded(deepspeed_config(config.zero, dtype)):
         model = load_model(source, config.model, job.vocabulary, mesh.device, quantize=peft.name == "qlora")
+    for buffer in model.buffers():  # DeepSpeed leaves a model that was loaded in shards where it is
+        buffer.data = buffer.data.to(mesh.device)
     adapter = None
     if peft.name != "none":
         torch.manual_seed(config.train.seed)  # a new adapter is the same on every rank, in every layout

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from framework import interrupt
 from framework.bounds import PositiveInt
 from framework.model.policy import Decode, Policy
 from framework.online.generation import Request, Sample, Sampling
@@ -31,6 +32,8 @@ class LocalGenerator:
         groups: list[list[Sample]] = [[] for _ in requests]
         with self.policy.decoding(self.gather_weights) as decode:
             for batch in self._batches(requests, sampling.max_new_tokens):
+                if interrupt.requested():  # the caller throws the rollout away
+                    break
                 samples = iter(_complete([part for _, part in batch], sampling, decode, self.policy.mesh.device))
                 for index, part in batch:
                     groups[index] += [next(samples) for _ in part.seeds]
@@ -72,7 +75,7 @@ def _complete(requests: Sequence[Request], sampling: Sampling, decode: Decode, d
         tokens[live, step], logps[live, step], lengths[live] = picked.cpu().numpy(), logp.cpu().numpy(), step + 1
         finished[live] = np.isin(tokens[live, step], sampling.stop_ids)
         going = np.flatnonzero(~finished[live])
-        if not len(going) or step + 1 == sampling.max_new_tokens:
+        if not len(going) or step + 1 == sampling.max_new_tokens or interrupt.requested():
             break
         if len(going) < len(live):
             live, picked = live[going], picked[torch.from_numpy(going)]

@@ -1,0 +1,19 @@
+"""A policy in this process, with no engine."""
+
+import torch
+
+from framework.config.data import DataConfig
+from framework.data.tokenizer import load_vocabulary
+from framework.model.loading import load_model, resolve_dtype
+from framework.model.policy import Policy
+from framework.model.scorer import Scorer
+from framework.model.source import Source
+from framework.parallel.mesh import Mesh
+
+
+def plain_policy(settings, device="cpu"):
+    source, mesh = Source.describe(settings), Mesh(torch.device(device))
+    source.skeleton()
+    model = load_model(source, settings, load_vocabulary(settings.path, DataConfig()), mesh.device).to(device)
+    scorer = Scorer(model, source.family, None, settings.head_chunk_tokens)
+    return Policy(scorer, source, None, mesh, resolve_dtype(settings, mesh.device))

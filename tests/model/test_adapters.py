@@ -1,0 +1,150 @@
+import json
+import math
+
+import pytest
+import torch
+from peft import AutoPeftModelForCausalLM, PeftModel
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+
+from framework.errors import UserError
+from framework.model import export
+from framework.testing import tiny_model, train
+from tests import reference
+from tests.parity import check, rows_for
+
+IDS = torch.arange(4, 30)[None]
+
+
+def logits(model):
+    with torch.no_grad():
+        return model.eval()(input_ids=IDS).logits
+
+
+@pytest.fixture(scope="module")
+def adapter(llama, tmp_path_factory):
+    """One that is far from zero, as after SFT."""
+    folder = tmp_path_factory.mktemp("adapter")
+    model = reference.with_lora(reference.load(llama), r=4, lora_alpha=4, lora_dropout=0.5, init_lora_weights=False)
+    model.save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(("count", "layout"), [(1, "zero=stage0"), (2, "sp=ring zero=stage2"), (3, "zero=stage1")])
+def test_a_new_adapter_trains_under_the_other_zero_stages(ranks, llama, tmp_path, count, layout):
+    check(ranks(count), llama, tmp_path, "dpo", f"{layout} model.gradient_checkpointing=true", lora=True)
+
+
+@pytest.mark.parametrize(
+    ("algo", "layout"), [("dpo", "zero=stage3"), ("dpo", "reference=cached"), ("grpo", "zero=stage3")]
+)
+def test_a_continued_adapter_is_its_own_reference_not_the_base_model(ranks, llama, adapter, tmp_path, algo, layout):
+    stock, options = reference.with_lora(reference.load(llama), adapter), {"beta": 0.3}
+    actual, _ = check(ranks(2), adapter, tmp_path, algo, f"peft=lora sp=zigzag {layout}", options, stock=stock)
+    name, first = {"dpo": ("loss", math.log(2)), "grpo": ("kl", 0)}[algo]
+    assert actual.metrics[0][name] == pytest.approx(first, abs=1e-6)
+
+
+def test_without_peft_an_adapters_folder_is_merged_and_trained_whole(ranks, llama, adapter, tmp_path):
+    train(ranks(2), adapter, rows_for("sft"), tmp_path, "algo=sft", "zero=stage3", "optim.lr=0")
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "run/final")
+    torch.testing.assert_close(logits(merged), logits(PeftModel.from_pretrained(reference.load(llama), adapter)))
+
+
+@pytest.mark.parametrize(
+    ("tied", "settings", "lora"),
+    [
+        (False, "peft.target_modules=[q_proj,lm_head]", {"target_modules": ["q_proj", "lm_head"]}),
+        (
+            False,
+            "peft.modules_to_save=[lm_head,norm] peft.use_rslora=true",
+            {"modules_to_save": ["lm_head", "norm"], "use_rslora": True},
+        ),
+        (
+            True,
+            "peft.modules_to_save=[embed_tokens]",
+            {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+        ),
+    ],
+)
+def test_under_zero3_a_saved_adapter_and_its_merge_both_load_as_what_was_trained(ranks, tmp_path, tied, settings, lora):
+    model = tiny_model(tmp_path / "model", tie_word_embeddings=tied)
+    stock = reference.with_lora(reference.load(model), **lora)
+    layout = f"peft=lora sp=zigzag zero=stage3 model.head_chunk_tokens=3 {settings}"
+    check(ranks(2), model, tmp_path / "kept", "dpo", layout, stock=stock)
+    train(ranks(2), model, rows_for("dpo"), tmp_path / "merged", *layout.split(), "peft.merge=true")
+
+    assert not torch.allclose(logits(stock), logits(reference.load(model)), atol=1e-3)
+    for loaded in (
+        PeftModel.from_pretrained(reference.load(model), tmp_path / "kept/run/final"),
+        AutoModelForCausalLM.from_pretrained(tmp_path / "merged/run/final"),
+    ):
+        torch.testing.assert_close(logits(loaded), logits(stock), atol=1e-4, rtol=0)
+
+
+def test_an_adapter_on_tied_embeddings_is_not_merged_into_both_ends(ranks, llama, tmp_path):
+    with pytest.raises(UserError, match="tied embeddings cannot be merged"):
+        train(
+            ranks(1), llama, rows_for("dpo"), tmp_path, "peft=lora", "peft.target_modules=[lm_head]", "peft.merge=true"
+        )
+
+
+def test_qlora_trains_as_peft_does_on_the_same_quantized_model(ranks, tmp_path):
+    model = tiny_model(tmp_path / "model", hidden_size=64, intermediate_size=64, head_dim=16)
+    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+    quantized = reference.load(model, quantization_config=nf4, device_map={"": "cpu"})
+    stock = reference.with_lora(reference.dequantized(quantized, model))
+    check(ranks(2), model, tmp_path / "kept", "dpo", "peft=qlora sp=zigzag zero=stage2", stock=stock)
+    train(ranks(2), model, rows_for("dpo"), tmp_path / "merged", "peft=qlora", "peft.merge=true")
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged/run/final")
+    torch.testing.assert_close(logits(merged), logits(stock), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_a_learning_rate_of_zero_saves_the_model_as_it_was(ranks, llama, tmp_path, stage):
+    train(ranks(2), llama, rows_for("sft"), tmp_path, "algo=sft", "optim=adamw", "optim.lr=0", f"zero=stage{stage}")
+    saved, original = (AutoModelForCausalLM.from_pretrained(folder) for folder in (tmp_path / "run/final", llama))
+    assert torch.equal(logits(saved), logits(original))
+    assert saved.lm_head.weight is saved.model.embed_tokens.weight
+
+
+def test_weights_that_fill_several_files_load_as_one_model(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(export, "_FILE_BYTES", 20_000)
+    original = reference.load(llama)
+    export.write_weights(({name: value.data} for name, value in original.named_parameters()), tmp_path)
+    original.config.save_pretrained(tmp_path)
+    assert len(set(json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"].values())) > 2
+    assert torch.equal(logits(reference.load(tmp_path)), logits(original))
+
+
+CHAT = [{"role": "user", "content": "who"}, {"role": "assistant", "content": "it is me"}]
+OWN_TOKENS = (
+    "data.special_tokens=['<say>']",
+    "data.eos_token='<stop>'",
+    'data.chat_template=\'{% for m in messages %}{% if m.role == "user" %}{{ m.content }}<say>'
+    "{% else %}{{ m.content }}<stop>{% endif %}{% endfor %}'",
+)
+
+
+@pytest.mark.parametrize(
+    ("tied", "settings"),
+    [
+        (True, ("zero=stage1",)),
+        (True, ("zero=stage3", *OWN_TOKENS)),
+        (False, ("zero=stage3", "peft=lora", *OWN_TOKENS)),
+        (True, ("zero=stage1", "peft=lora", *OWN_TOKENS)),
+    ],
+    ids=["own-template", "added-zero3", "added-lora-zero3", "added-lora-tied"],
+)
+def test_a_model_overfitted_on_one_row_says_it_and_stops_in_plain_generate(ranks, tmp_path, tied, settings):
+    model = tiny_model(tmp_path / "model", tie_word_embeddings=tied)
+    fast = "algo=sft", "sp=zigzag", "optim=adamw", "optim.lr=0.01", "train.steps=20"
+    train(ranks(2), model, [{"messages": CHAT}], tmp_path, *fast, *settings)
+
+    final = tmp_path / "run/final"
+    tokenizer = AutoTokenizer.from_pretrained(final)
+    saved = (AutoPeftModelForCausalLM if "peft=lora" in settings else AutoModelForCausalLM).from_pretrained(final)
+    prompt = tokenizer.apply_chat_template(CHAT[:1], add_generation_prompt=True, return_tensors="pt")
+    # PEFT takes the stop tokens from the base model, so they are given as the saved folder has them.
+    stops = {"eos_token_id": tokenizer.eos_token_id} if "peft=lora" in settings else {}
+    said = saved.generate(**prompt, max_new_tokens=30, do_sample=False, **stops)[0, prompt["input_ids"].shape[1] :]
+    assert tokenizer.decode(said) == "it is me" + ("<stop>" if len(settings) > 1 else "<eos>")

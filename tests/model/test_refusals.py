@@ -1,0 +1,124 @@
+"""What cannot be trained exactly is refused by name."""
+
+import pytest
+import torch
+
+from framework.config.model import ModelConfig
+from framework.errors import UserError
+from framework.model import attention
+from framework.model.selfcheck import check_against_stock
+from framework.model.source import Source
+from framework.testing import tiny_model
+from framework.training.checks import check_model
+from tests.model.families import FAMILIES
+from tests.model.policies import plain_policy
+
+
+def described(folder, **settings):
+    return Source.describe(ModelConfig(path=str(folder), **settings))
+
+
+def only_config(folder, model_type, **settings):
+    from transformers import AutoConfig
+
+    AutoConfig.for_model(model_type, **settings).save_pretrained(folder)
+    return described(folder)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "named"),
+    [
+        ("llama4_text", {"num_hidden_layers": 4}, "chunked_attention"),
+        ("lfm2", {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}, "`conv` layers"),
+        ("mamba", {"num_hidden_layers": 1}, "`mamba`"),
+        ("recurrent_gemma", {"num_hidden_layers": 3}, "`recurrent_gemma`"),
+        ("t5", {}, "not a causal language model"),
+        ("mixtral", {"num_hidden_layers": 1, "output_router_logits": True}, "output_router_logits=false"),
+        ("gemma3_text", {"num_hidden_layers": 1, "use_bidirectional_attention": True}, "not a causal decoder"),
+    ],
+)
+def test_a_model_that_is_not_handled_is_refused_from_its_config_alone(tmp_path, model_type, settings, named):
+    with pytest.raises(UserError, match=named):
+        only_config(tmp_path, model_type, **settings).skeleton()
+
+
+@pytest.mark.parametrize(
+    ("rope", "limit"),
+    [
+        ({"rope_type": "dynamic", "factor": 2.0}, 512),
+        (
+            {"rope_type": "longrope", "original_max_position_embeddings": 64, "factor": 8.0}
+            | {"short_factor": [1.0] * 4, "long_factor": [3.0] * 4},
+            64,
+        ),
+    ],
+)
+def test_rope_that_depends_on_the_longest_position_is_refused_only_past_its_threshold(llama, rope, limit):
+    source = described(llama, config_overrides={"rope_parameters": rope})
+    check_model(source, limit)
+    with pytest.raises(UserError, match=f"data.max_length={limit}"):
+        check_model(source, limit + 1)
+
+
+def test_a_misspelt_config_override_names_the_nearest_key(llama):
+    with pytest.raises(UserError, match=r"did you mean model\.config_overrides\.rms_norm_eps"):
+        described(llama, config_overrides={"rms_norm_ep": 1e-3})
+
+
+def test_an_override_that_would_leave_weights_at_random_is_refused(llama):
+    with pytest.raises(UserError, match=r"no weights for model\.layers\.2"):
+        plain_policy(ModelConfig(path=str(llama), config_overrides={"num_hidden_layers": 3}))
+
+
+@pytest.mark.parametrize(
+    ("keywords", "named"),
+    [
+        ({"position_bias": torch.ones(1)}, "position_bias"),
+        ({"is_causal": False}, "not causal"),
+        ({"dropout": 0.1}, "dropout"),
+    ],
+)
+def test_an_attention_keyword_that_is_not_understood_is_refused(keywords, named):
+    q = torch.zeros(1, 1, 2, 8)
+    with pytest.raises(UserError, match=named):
+        attention._attend(torch.nn.Identity(), q, q, q, None, mixer=object(), **keywords)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_start_up_check_accepts_each_family_and_leaves_it_as_it_was(family, name, dtype):
+    policy = plain_policy(ModelConfig(path=str(family(name)), dtype=dtype))
+    before = policy.scorer.model.config.to_dict()
+    check_against_stock(policy)
+    assert policy.scorer.model.config.to_dict() == before
+    assert policy.scorer.model.config._attn_implementation == "longrein"
+
+
+@pytest.mark.parametrize(("model_type", "settings"), [("gpt2", {}), ("cohere", {"logit_scale": 0.3}), ("smollm3", {})])
+def test_a_family_that_was_never_listed_passes_if_it_is_an_ordinary_decoder(tmp_path, model_type, settings):
+    policy = plain_policy(ModelConfig(path=str(tiny_model(tmp_path, model_type, **settings))))
+    assert check_against_stock(policy) is None
+
+
+def test_a_family_that_attends_in_its_own_way_is_refused(tmp_path):
+    with pytest.raises(UserError, match="`bloom`"):
+        check_against_stock(plain_policy(ModelConfig(path=str(tiny_model(tmp_path, "bloom")))))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_long_window_that_reaches_only_the_stock_mask_is_caught(tmp_path, dtype):
+    policy = plain_policy(
+        ModelConfig(path=str(tiny_model(tmp_path, "qwen2", **FAMILIES["qwen2"] | {"sliding_window": 400})), dtype=dtype)
+    )
+    policy.scorer.model.model.layers[0].self_attn.sliding_window = None  # so attention is not told
+    with pytest.raises(UserError, match="other logits in a pack than on its own"):
+        check_against_stock(policy)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_layer_that_looks_at_its_neighbour_outside_attention_is_caught(llama, dtype):
+    policy = plain_policy(ModelConfig(path=str(llama), dtype=dtype))
+    shifted = lambda module, inputs, out: out + torch.nn.functional.pad(out, (0, 0, 1, -1))  # noqa: E731
+    policy.scorer.model.model.layers[0].mlp.register_forward_hook(shifted)
+    with pytest.raises(UserError, match="other logits in a pack than on its own"):
+        check_against_stock(policy)
