@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from framework import interrupt
 from framework.data.dataset import Dataset
 from framework.data.example import Example
 from framework.online.generation import Sampling
@@ -46,6 +47,7 @@ class LossJudge:
     def metrics(self, batches: Iterator[Sequence[Example]], step: int) -> dict[str, float]:
         annotator, mesh, sums = self.annotator, self.annotator.passes.mesh, Sums()
         for examples in batches:
+            interrupt.agree(mesh.world)
             tally = annotator.passes.measure(annotator.policy, annotator.batch(annotator.with_reference(examples)))
             sums.add(tally.reduce(mesh))
         return sums.means()

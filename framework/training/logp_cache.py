@@ -58,7 +58,7 @@ class LogpCache:
         if new:
             self._folder.mkdir(parents=True, exist_ok=True)
             partial = self._folder / f"{uuid.uuid4().hex}.partial"
-            tensors = {
+            tensors: dict[str, Any] = {
                 "keys": np.array(list(new), dtype=np.uint64),
                 "offsets": np.cumsum([0, *map(len, new.values())], dtype=np.int64),
                 "logps": np.concatenate(list(new.values()), dtype=np.float32),

@@ -45,7 +45,7 @@ class Passes:
         with policy.frozen(starting):
             for load, _, shard in self._shards(examples, prompts=False):
                 mine.append((load, policy.read(shard, Reading(self.temperature))[:, LOGP]))
-        found = {}
+        found: dict[tuple[int, int], Logps] = {}
         for load, values in mine if self.mesh.sp.index == 0 else ():
             origins = [origin for piece in load.pieces for origin in piece.origins]
             ends = np.cumsum([examples[e].continuations[c].trained.sum() for e, c in origins], dtype=int)
@@ -89,7 +89,7 @@ class Passes:
             if load.pieces:
                 record = self.records.build(load.examples, values, batch.statistic)
                 loss = loss + tally.add(objective.loss(record), len(record))
-                if isinstance(record, Rollouts):
+                if isinstance(record, Rollouts) and load.examples[0].continuations[0].sampler_logp is not None:
                     gap = torch.abs(record.old_logp - record.sampler_logp)
                     tally.observe("sampling/sampling_logp_difference/mean", gap)
             yield pack, loss
@@ -100,7 +100,7 @@ class Passes:
         rounds = self.dealer.deal(examples, keep_whole=self.records.objective.paired)
         loads = [loads[self.mesh.dp_index] for loads in rounds]
         for load in loads or [Load()] * at_least_one:
-            pack = collate(load.examples, self.dealer.collator, prompts)
+            pack = collate(load.examples, self.dealer.collator, prompts, self.variant.alignment(self.mesh))
             yield load, pack, Shard.of(pack, self.variant, self.mesh)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from framework.config.algo import AlgoConfig
 from framework.data.example import Continuation, Example
-from framework.loss import Sequences
+from framework.loss import Pairs, Sequences
 from framework.loss.records import Columns, Record
 from framework.model.head import ENTROPY, IS_GREEDY, LOGP
 from framework.parallel.mesh import to_device
@@ -45,9 +45,7 @@ class RecordBuilder:
             return taken
 
         if objective.paired:
-            return objective.record(
-                **fields, **{"chosen": Sequences(**side(0, 2)), "rejected": Sequences(**side(1, 2))}
-            )
+            return Pairs(chosen=Sequences(**side(0, 2)), rejected=Sequences(**side(1, 2)), **fields)
         whole = side(0, 1)
         if objective.kind == "labelled":
             fields["labels"] = _tensor([c.label for c in continuations], device).bool()

@@ -82,7 +82,7 @@ class Tally:
         if mesh.sp.index == 0 and self._pairs:
             table = torch.stack([torch.stack(pairs).sum(0) for pairs in self._pairs.values()]).tolist()
             mine.pairs, mine.tokens = dict(zip(self._pairs, map(tuple, table), strict=True)), self.tokens
-        sums, terms = Sums(), {}
+        sums, terms = Sums(), dict[str, tuple[float, float]]()
         for theirs, their_terms in mesh.world.gather_objects((mine, self._terms)):
             sums.add(theirs)
             if any(terms.setdefault(name, term) != term for name, term in their_terms.items()):

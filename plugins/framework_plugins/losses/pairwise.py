@@ -11,8 +11,11 @@ def logistic(margin: Tensor, label_smoothing: float) -> Term:
     return Term(-(1 - label_smoothing) * logsigmoid(margin) - label_smoothing * logsigmoid(-margin), per="pairs")
 
 
-def chosen_likelihood(pairs: Pairs, weight: float) -> Term:
-    return Term(-pairs.chosen.logp, per="chosen_tokens", weight=weight)
+def with_likelihood(preference: Term, pairs: Pairs, weight: float) -> Term | dict[str, Term]:
+    """Adds the mean negative log-likelihood of the chosen tokens, if it has any weight."""
+    if not weight:
+        return preference
+    return {"preference_loss": preference, "nll_loss": Term(-pairs.chosen.logp, per="chosen_tokens", weight=weight)}
 
 
 def pair_metrics(rewards: tuple[Tensor, Tensor], logps: tuple[Tensor, Tensor]) -> dict[str, Tensor]:

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from framework.loss import BelowOne, NonNegative, Pairs, Positive, Sequences, Terms, needs
-from framework_plugins.losses.pairwise import chosen_likelihood, logistic, pair_metrics
+from framework_plugins.losses.pairwise import logistic, pair_metrics, with_likelihood
 
 
 @needs(reference=True)
@@ -14,9 +14,8 @@ def dpo(pairs: Pairs, beta: Positive = 0.1, label_smoothing: BelowOne = 0.0, rpo
     log-likelihood, as in RPO (Pang et al., 2024).
     """
     chosen, rejected = beta * _log_ratio(pairs.chosen), beta * _log_ratio(pairs.rejected)
-    preference = logistic(chosen - rejected, label_smoothing)
     return Terms(
-        loss={"dpo_loss": preference, "nll_loss": chosen_likelihood(pairs, rpo_alpha)} if rpo_alpha else preference,
+        loss=with_likelihood(logistic(chosen - rejected, label_smoothing), pairs, rpo_alpha),
         metrics=pair_metrics((chosen, rejected), (pairs.chosen.sum_logp, pairs.rejected.sum_logp)),
     )
 

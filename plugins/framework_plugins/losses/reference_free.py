@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from framework.loss import BelowOne, NonNegative, Pairs, Positive, Term, Terms, needs
-from framework_plugins.losses.pairwise import chosen_likelihood, logistic, pair_metrics
+from framework_plugins.losses.pairwise import logistic, pair_metrics, with_likelihood
 
 
 def cpo(pairs: Pairs, beta: Positive = 0.1, label_smoothing: BelowOne = 0.0, cpo_alpha: NonNegative = 1.0) -> Terms:
@@ -13,7 +13,7 @@ def cpo(pairs: Pairs, beta: Positive = 0.1, label_smoothing: BelowOne = 0.0, cpo
     chosen, rejected = pairs.chosen.sum_logp, pairs.rejected.sum_logp
     preference = logistic(beta * (chosen - rejected), label_smoothing)
     return Terms(
-        loss={"cpo_loss": preference, "nll_loss": chosen_likelihood(pairs, cpo_alpha)},
+        loss=with_likelihood(preference, pairs, cpo_alpha),
         metrics=pair_metrics((beta * chosen, beta * rejected), (chosen, rejected)),
     )
 
@@ -29,7 +29,7 @@ def simpo(
     chosen, rejected = pairs.chosen.mean_logp, pairs.rejected.mean_logp
     preference = logistic(beta * (chosen - rejected) - simpo_gamma, label_smoothing)
     return Terms(
-        loss={"simpo_loss": preference, "nll_loss": chosen_likelihood(pairs, cpo_alpha)},
+        loss=with_likelihood(preference, pairs, cpo_alpha),
         metrics=pair_metrics((beta * chosen, beta * rejected), (chosen, rejected)),
     )
 
