@@ -1,0 +1,70 @@
+import json
+
+import pytest
+
+from framework.compose import compose
+from framework.errors import RankError
+from framework.testing import parity, tiny
+from tests.parity import rows_for
+
+
+def verify(ranks, model, folder, algo, *overrides):
+    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows_for(algo)))
+    given = f"algo={algo}", f"model.path={model}", f"data.path={folder / 'rows.jsonl'}", f"run.dir={folder / 'run'}"
+    small = "train.batch_size=5", "generation.max_new_tokens=9", "zero.persistence_threshold=0", "zero.bucket_size=5000"
+    reward = f"reward.functions=['{tiny.__file__}:tiny_reward']"
+    return ranks.run(parity._run, compose(["task=verify", *given, *small, reward, *overrides]))[0]
+
+
+@pytest.mark.parametrize(
+    ("algo", "overrides"),
+    [
+        ("dpo", "sp=zigzag zero=stage3"),
+        ("orpo", "sp=ulysses zero=stage0 peft=lora"),
+        ("kto", "zero=stage2 train.micro_tokens=20"),
+        ("gspo", "sp=stripe algo.beta=0.1 algo.num_iterations=2 algo.num_generations=3 zero.offload_optimizer=true"),
+    ],
+)
+def test_a_sound_run_passes_with_only_rounding_between_the_two_ways(ranks, llama, tmp_path, algo, overrides):
+    result = verify(ranks(2), llama, tmp_path, algo, *overrides.split())
+    assert result["loss_difference"] < 1e-5
+    assert 0 < result["gradient_difference"] < 1e-5
+
+
+def test_bfloat16_passes_under_its_own_tolerance(ranks, llama, tmp_path):
+    assert verify(ranks(2), llama, tmp_path, "dpo", "sp=zigzag", "model.dtype=bfloat16")["gradient_difference"] > 1e-4
+
+
+PLANTED = """
+from framework.loss import Completions, Terms
+from framework_plugins.models.decoder import Decoder
+
+def per_pack(rows: Completions):
+    return Terms(-rows.mean_logp / len(rows))
+
+class HalfGradient(Decoder):
+    '''Its forward pass is right, so the check at start-up accepts it.'''
+
+    def prepare(self, model):
+        def halve(module, arguments, keywords, out):
+            if "mixer" in keywords:
+                return (out[0] + out[0].detach()) / 2, out[1]
+
+        model.model.layers[0].self_attn.register_forward_hook(halve, with_kwargs=True)
+"""
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("setting", ["algo.loss={}:per_pack", "model.family={}:HalfGradient"])
+def test_a_planted_scale_error_fails(ranks, llama, tmp_path, setting, dtype):
+    (tmp_path / "planted.py").write_text(PLANTED)
+    with pytest.raises(RankError, match="verify failed"):
+        verify(
+            ranks(2),
+            llama,
+            tmp_path,
+            "sft",
+            "sp=zigzag",
+            f"model.dtype={dtype}",
+            setting.format(tmp_path / "planted.py"),
+        )

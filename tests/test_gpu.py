@@ -1,0 +1,35 @@
+"""Whole steps on one real CUDA device, against stock transformers on the same device. Run with `pytest -m gpu`."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from framework.testing import tiny
+from tests.model import families
+from tests.parity import rows_for
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize(
+    ("family", "algo", "settings"),
+    [
+        ("llama", "dpo", "model.dtype=float32 zero=stage0"),
+        ("llama", "dpo", "model.dtype=bfloat16 zero=stage1"),
+        ("llama", "grpo", "model.dtype=bfloat16 zero=stage3 peft=lora algo.beta=0.1"),
+        ("mistral", "sft", "model.dtype=bfloat16 zero=stage2 zero.offload_optimizer=true"),
+        ("gemma2", "dpo", "model.dtype=bfloat16 zero=stage3 zero.offload_params=true zero.offload_optimizer=true"),
+        ("gpt_oss", "sft", "model.dtype=float32"),
+        ("qwen3_5_text", "grpo", "model.dtype=bfloat16"),
+    ],
+)
+def test_verify_passes(tmp_path, family, algo, settings):
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows_for(algo)))
+    given = f"algo={algo}", f"model.path={families.build(family, tmp_path / 'model')}", "data.path=rows.jsonl"
+    online = f"reward.functions=['{tiny.__file__}:tiny_reward']", "generation.max_new_tokens=9"
+    command = [sys.executable, "-m", "framework", "task=verify", "launcher.nproc=1", *given, *online, *settings.split()]
+    finished = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr
+    assert "on cuda" in finished.stderr
