@@ -1,0 +1,142 @@
+"""Two SGD steps of TRL's own trainers make the same update as ours under sequence parallelism."""
+
+from collections import defaultdict
+
+import pytest
+import trl
+from datasets import Dataset
+from tokenizers.processors import TemplateProcessing
+from transformers import AutoTokenizer
+from trl.experimental.cpo import CPOConfig, CPOTrainer
+from trl.experimental.orpo import ORPOConfig, ORPOTrainer
+
+from framework.testing import Update, assert_close, tiny_model, train
+from framework.testing.tiny import tiny_reward
+from tests import reference
+
+PAIRS = [
+    {"prompt": "what is 2 and 2?", "chosen": " 4", "rejected": " it may well be 5."},
+    {"prompt": "a", "chosen": " long answer to a short prompt", "rejected": " no"},
+    {"prompt": "name a colour.", "chosen": " green", "rejected": " seven"},
+    {"prompt": "say yes", "chosen": " yes", "rejected": " q"},
+    {"prompt": "count to three please", "chosen": " 1 2 3", "rejected": " 3 2 1 0 and so on"},
+    {"prompt": "why?", "chosen": " because.", "rejected": " why not?"},
+]
+COMPLETIONS = [{"prompt": row["prompt"], "completion": row["chosen"]} for row in PAIRS]
+LABELLED = [row | {"label": index % 3 != 1} for index, row in enumerate(COMPLETIONS)]
+PROMPTS = [{"prompt": row["prompt"]} for row in PAIRS[:3]]
+LR = 0.05
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """Its tokenizer adds a BOS, because TRL's CPO and ORPO add one whether or not the tokenizer does."""
+    folder = tiny_model(tmp_path_factory.mktemp("model"))
+    tokenizer = AutoTokenizer.from_pretrained(folder, bos_token="<turn>")
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing("<turn> $A", special_tokens=[("<turn>", 3)])
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def trl_update(trainer_class, config_class, model, rows, folder, settings, batch=3, **arguments):
+    config = config_class(
+        output_dir=str(folder / "trl"),
+        per_device_train_batch_size=batch,
+        max_steps=2,
+        optim="sgd",
+        lr_scheduler_type="constant",
+        max_grad_norm=0,
+        train_sampling_strategy="sequential",
+        use_cpu=True,
+        bf16=False,
+        gradient_checkpointing=False,
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+        **{"learning_rate": LR} | settings,
+    )
+    tokenizer, data = AutoTokenizer.from_pretrained(model), Dataset.from_list(rows)
+    trainer = trainer_class(
+        reference.load(model), args=config, train_dataset=data, processing_class=tokenizer, **arguments
+    )
+    trainer.train()
+    before = dict(reference.load(model).named_parameters())
+    change = {name: (after - before[name]).detach() for name, after in trainer.model.named_parameters()}
+    return trainer.state.log_history[:2], change
+
+
+def assert_same(ours, logs, change):
+    """Every metric that both log under one name must agree too."""
+    shared = [
+        {name: logged[name] for name in mine if name in logged} for mine, logged in zip(ours.metrics, logs, strict=True)
+    ]
+    assert all({"loss", "grad_norm"} <= step.keys() for step in shared)
+    assert_close(ours, Update(shared, change))
+
+
+@pytest.mark.parametrize(
+    ("algo", "trainer", "config", "rows", "ours", "theirs"),
+    [
+        ("sft", trl.SFTTrainer, trl.SFTConfig, COMPLETIONS, {}, {}),
+        ("sft", trl.SFTTrainer, trl.SFTConfig, COMPLETIONS, {"completion_only_loss": False}, None),
+        ("dpo", trl.DPOTrainer, trl.DPOConfig, PAIRS, {}, {}),
+        (
+            "dpo",
+            trl.DPOTrainer,
+            trl.DPOConfig,
+            PAIRS,
+            {"rpo_alpha": 0.5},
+            {"loss_type": ["sigmoid", "sft"], "loss_weights": [1, 0.5]},
+        ),
+        ("ipo", trl.DPOTrainer, trl.DPOConfig, PAIRS, {"beta": 1.0}, {"loss_type": "ipo", "beta": 1.0}),
+        ("orpo", ORPOTrainer, ORPOConfig, PAIRS, {"beta": 0.3}, None),
+        ("cpo", CPOTrainer, CPOConfig, PAIRS, {"label_smoothing": 0.1}, None),
+        ("simpo", CPOTrainer, CPOConfig, PAIRS, {}, {"loss_type": "simpo", "cpo_alpha": 0.0, "beta": 2.0}),
+        ("kto", trl.KTOTrainer, trl.KTOConfig, LABELLED, {"beta": 0.3, "undesirable_weight": 1.5}, None),
+    ],
+    ids=["sft", "sft-prompt", "dpo", "rpo", "ipo", "orpo", "cpo", "simpo", "kto"],
+)
+def test_offline_objectives(ranks, model, tmp_path, monkeypatch, algo, trainer, config, rows, ours, theirs):
+    monkeypatch.setattr(Dataset, "shuffle", lambda self, **_: self)  # TRL's KTO shuffles once, whatever its sampler
+    options = (f"algo.{key}={value}" for key, value in ours.items())
+    actual = train(ranks(2), model, rows, tmp_path, f"algo={algo}", "sp=zigzag", "train.batch_size=3", *options)
+    assert_same(actual, *trl_update(trainer, config, model, rows, tmp_path, ours if theirs is None else theirs))
+
+
+def replaying(trainer_class, lines):
+    """That trainer, with our samples in place of its own."""
+    samples = defaultdict(list)
+    for line in lines:
+        samples[tuple(line["prompt_ids"])].append(line["completion_ids"])
+
+    class Replaying(trainer_class):
+        def _generate_single_turn(self, prompt_ids, *_, **__):
+            completions = [samples[tuple(ids)].pop() for ids in prompt_ids]
+            return completions if trainer_class is trl.RLOOTrainer else (completions, None, None)
+
+    return Replaying
+
+
+@pytest.mark.parametrize(
+    ("algo", "both", "theirs"),
+    [
+        ("grpo", {"beta": 0.2, "use_bias_correction_kl": False}, {"loss_type": "grpo"}),
+        ("grpo", {"beta": 0.2, "use_bias_correction_kl": True, "scale_rewards": "batch"}, {"loss_type": "grpo"}),
+        ("gspo", {"epsilon": 0.1, "epsilon_high": 0.1}, {"loss_type": "grpo", "importance_sampling_level": "sequence"}),
+        ("dapo", {"mask_truncated_completions": True, "epsilon_high": 0.28}, {"loss_type": "dapo"}),
+        ("dr_grpo", {"scale_rewards": "none"}, {"loss_type": "dr_grpo"}),
+        ("rloo", {"beta": 0.05}, {}),
+    ],
+    ids=["grpo", "grpo-corrected-kl", "gspo", "dapo", "dr_grpo", "rloo"],
+)
+def test_online_objectives_on_the_same_rollouts(ranks, model, tmp_path, algo, both, theirs):
+    both = both | {"num_generations": 4, "num_iterations": 2}
+    options = [f"algo.{key}={value}" for key, value in both.items()]
+    plain = "algo.soft_punish_cache=0", "algo.dynamic_sampling_rounds=0", "generation.temperature=0.8"
+    actual = train(ranks(2), model, PROMPTS, tmp_path, f"algo={algo}", "sp=zigzag", *plain, *options)
+
+    trainer, config = (trl.RLOOTrainer, trl.RLOOConfig) if algo == "rloo" else (trl.GRPOTrainer, trl.GRPOConfig)
+    trainer = replaying(trainer, reference.read_rollouts(tmp_path / "run", 4)[1])
+    settings = both | theirs | {"max_completion_length": 13, "temperature": 0.8}
+    assert_same(actual, *trl_update(trainer, config, model, PROMPTS, tmp_path, settings, 12, reward_funcs=tiny_reward))

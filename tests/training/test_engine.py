@@ -1,0 +1,117 @@
+"""Accumulation, clipping, the optimizers and the schedules, under each ZeRO stage."""
+
+from datetime import timedelta
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers
+
+from framework.compose import compose
+from framework.config.parallel import ZeroConfig
+from framework.config.training import OptimConfig, ScheduleConfig
+from framework.errors import UserError
+from framework.parallel.mesh import Mesh
+from framework.testing import assert_close, train
+from framework.training.engine import Engine, start_deepspeed
+from framework.training.schedule import lr_factor
+from tests import reference
+from tests.parity import check, rows_for
+
+
+def _norm_of_many_ones(zero):
+    """Each rank adds a gradient of ones 300 times. In bfloat16 such a sum stops at 256."""
+    start_deepspeed()
+    mesh = Mesh.build(torch.device("cpu"), 1, 1, timedelta(seconds=60))
+    layer = torch.nn.Linear(4, 1, bias=False, dtype=torch.bfloat16)
+    policy = SimpleNamespace(scorer=layer, mesh=mesh, dtype=torch.bfloat16)
+    engine = Engine(policy, zero, OptimConfig(name="sgd", max_grad_norm=0))
+    for _ in range(300):
+        engine.backward(policy.forward(torch.ones(1, 4, dtype=torch.bfloat16)).float().sum())
+    norm = engine.step(0.0)
+    engine.close()
+    mesh.close()
+    return norm
+
+
+@pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_bfloat16_gradients_are_summed_in_float32(ranks, stage, offload):
+    zero = ZeroConfig(stage=stage, offload_optimizer=offload, bucket_size=1000, persistence_threshold=0)
+    assert ranks(2).run(_norm_of_many_ones, zero) == [pytest.approx(2 * 600, rel=1e-6)] * 2
+
+
+def test_stage_0_says_that_it_cannot_do_so():
+    with pytest.raises(UserError, match="zero=stage0 cannot accumulate gradients in float32"):
+        compose(["zero=stage0", "model.dtype=bfloat16"])
+
+
+@pytest.mark.parametrize(
+    "layout", ["zero=stage1 sp=zigzag", "zero=stage2 sp=ulysses", "zero=stage3 train.micro_tokens=1"]
+)
+def test_bfloat16_follows_float32_and_keeps_updates_too_small_for_it(ranks, llama, tmp_path, layout):
+    # One step moves a norm's weights by 0.001, which bfloat16 would round away near 1; twelve steps show.
+    settings = (
+        "algo=sft",
+        "optim=adamw",
+        "optim.lr=0.001",
+        "train.steps=12",
+        "train.batch_size=6",
+        "model.dtype=bfloat16",
+    )
+    actual = train(ranks(2), llama, rows_for("sft"), tmp_path, *settings, *layout.split())
+    model = reference.load(llama).bfloat16().float()
+    start, adamw = (
+        model.model.norm.weight.detach().clone(),
+        torch.optim.AdamW(model.parameters(), 0.001, weight_decay=0),
+    )
+    expected = reference.train(model, reference.sft, [rows_for("sft")] * 12, optimizer=adamw)
+    for name in ("loss", "grad_norm"):
+        assert actual.metrics[0][name] == pytest.approx(expected.metrics[0][name], rel=2**-5)
+    exact, saved = model.model.norm.weight, reference.load(tmp_path / "run/final").model.norm.weight
+    assert (saved - exact).abs().max() < 2**-7 < (start - exact).abs().max()
+
+
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+def test_clipping_is_by_the_norm_of_the_whole_gradient(ranks, llama, tmp_path, stage):
+    layout = f"sp=zigzag zero=stage{stage} optim.max_grad_norm=0.5"
+    _, expected = check(ranks(2), llama, tmp_path, "sft", layout, lr=0.2, max_grad_norm=0.5)
+    assert all(step["grad_norm"] > 1 for step in expected.metrics)
+
+
+@pytest.mark.parametrize("stage", [0, 1, 3])
+@pytest.mark.parametrize(
+    ("settings", "optimizer"),
+    [
+        ("optim=adamw optim.betas=[0.8,0.9] optim.eps=0.01", partial(torch.optim.AdamW, betas=(0.8, 0.9), eps=0.01)),
+        ("optim.momentum=0.7", partial(torch.optim.SGD, momentum=0.7)),
+    ],
+    ids=["adamw", "sgd"],
+)
+def test_the_optimizers_are_torchs_with_decay_on_matrices_alone(ranks, llama, tmp_path, stage, settings, optimizer):
+    rows, model = rows_for("sft"), reference.load(llama)
+    overrides = f"algo=sft optim.lr=0.02 optim.weight_decay=0.3 zero=stage{stage} {settings}"
+    groups = [
+        {"params": [p for p in model.parameters() if (p.ndim > 1) == bool(decay)], "weight_decay": decay}
+        for decay in (0.3, 0.0)
+    ]
+    expected = reference.train(model, reference.sft, [rows[:4], rows[4:]], optimizer=optimizer(groups, lr=0.02))
+    assert_close(train(ranks(2), llama, rows, tmp_path, *overrides.split()), expected)
+
+
+@pytest.mark.parametrize(("warmup", "warmup_steps"), [(0, 0), (3, 3), (0.25, 3), (1, 1)])
+@pytest.mark.parametrize("name", ["cosine", "linear", "constant"])
+def test_the_schedules_are_those_of_transformers(name, warmup, warmup_steps):
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+    theirs = transformers.get_scheduler(name.replace("constant", "constant_with_warmup"), optimizer, warmup_steps, 10)
+    ours = [lr_factor(ScheduleConfig(name=name, warmup=warmup), step, 10) for step in range(1, 11)]
+    assert ours == pytest.approx([theirs.lr_lambdas[0](done) for done in range(10)])
+
+
+def test_the_schedule_reaches_the_weights(ranks, llama, tmp_path):
+    rows = rows_for("sft")
+    actual = train(ranks(2), llama, rows, tmp_path, "algo=sft", "schedule.warmup=1", "zero=stage3")
+    assert [step["lr"] for step in actual.metrics] == [0, 0.05]
+    only_second = reference.train(reference.load(llama), reference.sft, [rows[4:]])
+    assert_close(type(actual)(actual.metrics[1:], actual.change), only_second)
