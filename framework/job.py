@@ -86,6 +86,8 @@ def load_job(config: Config, quiet: bool = False) -> Job:
     objective = Objective.load(config.algo)
     vocabulary = load_vocabulary(config.model.path, config.data)
     source = Source.describe(config.model)
+    if len(vocabulary.tokenizer) in source.adapter_rows():
+        vocabulary = replace(vocabulary, embeddings=len(vocabulary.tokenizer))
     demand = Demand(objective.kind, source.context, _reserve(config, objective), objective.columns)
     data = config.data
     if data.path is None and data.eval_path:

@@ -40,6 +40,10 @@ class Adapter:
             wrapper = PeftModel.from_pretrained(model, source.adapter, is_trainable=True, **loading)
             if keep_start:
                 wrapper.load_adapter(source.adapter, STARTING, is_trainable=False, **loading)
+                head = model.get_output_embeddings()
+                if TRAINED in (copies := getattr(head, "modules_to_save", ())) and STARTING not in copies:
+                    # PEFT ties the head to a trained copy of the embeddings only for the first adapter.
+                    head.update(STARTING, tied_module=model.get_input_embeddings().modules_to_save[STARTING])
                 wrapper.set_adapter(TRAINED)
             for layer in lora_layers(model):
                 for dropout in layer.lora_dropout.values():

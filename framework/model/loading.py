@@ -92,9 +92,12 @@ def _grow_vocabulary(model: Any, vocabulary: Vocabulary) -> None:
     """A new token starts as the mean of the others: the same on every rank, and never likelier than all of them."""
     old_rows = full_shape(model.get_input_embeddings().weight)[0]
     rows = len(vocabulary.tokenizer)
-    if rows > old_rows:
+    fresh = list(vocabulary.added_ids)
+    # Some stock tokenizers have a token that their model lacks. That alone is no reason to change the model: this run,
+    # or the one that made its starting policy, must have added it.
+    if rows > old_rows and (fresh or rows <= vocabulary.embeddings):
         model.resize_token_embeddings(rows, mean_resizing=False)
-    fresh = sorted({*vocabulary.added_ids, *range(old_rows, rows)})
+        fresh = sorted({*fresh, *range(old_rows, rows)})
     if not fresh:
         return
     for module in (model.get_input_embeddings(), model.get_output_embeddings()):

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors import safe_open
 from transformers import AutoConfig
 from transformers.utils import cached_file
 
@@ -66,6 +67,15 @@ class Source:
             ) from error
         self.family.check(skeleton)
         return skeleton
+
+    def adapter_rows(self) -> set[int]:
+        """The first dimensions of the adapter's tensors. It may hold embeddings that have grown."""
+        name = "adapter_model.safetensors"
+        file = self.adapter and cached_file(self.adapter, name, _raise_exceptions_for_missing_entries=False)
+        if not file:
+            return set()
+        with safe_open(file, framework="pt") as tensors:
+            return {rows for key in tensors.offset_keys() for rows in tensors.get_slice(key).get_shape()[:1]}
 
     def fingerprint(self) -> str:
         """Covers the weights' content, the config and the code that runs them."""

@@ -148,3 +148,22 @@ def test_a_model_overfitted_on_one_row_says_it_and_stops_in_plain_generate(ranks
     stops = {"eos_token_id": tokenizer.eos_token_id} if "peft=lora" in settings else {}
     said = saved.generate(**prompt, max_new_tokens=30, do_sample=False, **stops)[0, prompt["input_ids"].shape[1] :]
     assert tokenizer.decode(said) == "it is me" + ("<stop>" if len(settings) > 1 else "<eos>")
+
+
+def test_an_adapter_that_added_tokens_can_be_continued_against_its_base_model(ranks, llama, tmp_path):
+    train(ranks(1), llama, [{"messages": CHAT}], tmp_path / "sft", "algo=sft", "peft=lora", *OWN_TOKENS)
+    pair = {"prompt": CHAT[:1], "chosen": CHAT[1:], "rejected": [{"role": "assistant", "content": "no"}]}
+    dpo = train(ranks(2), tmp_path / "sft/run/final", [pair], tmp_path / "dpo", "peft=lora", "zero=stage3")
+    assert dpo.metrics[1]["loss"] < dpo.metrics[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
+    train(ranks(1), tmp_path / "dpo/run/final", [pair], tmp_path / "whole", f"reference.path={llama}")
+    assert (
+        len(logits(reference.load(tmp_path / "whole/run/final"))[0, 0]) == len(logits(reference.load(llama))[0, 0]) + 2
+    )
+
+
+def test_a_token_that_only_the_stock_tokenizer_has_does_not_grow_the_model(ranks, tmp_path):
+    model = tiny_model(tmp_path / "model")
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    tokenizer.add_tokens(["<image>"], special_tokens=True)
+    tokenizer.save_pretrained(model)
+    check(ranks(1), model, tmp_path, "sft")
