@@ -1,4 +1,4 @@
-"""The small task that a run trains on when it is given no data: answer with the number alone."""
+"""The small task that a run trains on when it is given no data: add two digits, briefly."""
 
 import random
 from typing import Any
@@ -10,7 +10,7 @@ _QUESTIONS = ("What is {} plus {}?", "What is {} + {}?", "Add {} and {}.", "What
 
 
 def demo_rows(kind: RowKind) -> list[dict[str, Any]]:
-    """Sums of two digits. Small models tend to answer them in a sentence, and the task is to give just the sum."""
+    """A small model knows these sums, but tends to wander off before it gives one."""
     problems = [(question, a, b) for question in _QUESTIONS for a in range(1, 6) for b in range(1, 6)]
     rows = []
     for question, a, b in random.Random(0).sample(problems, _ROWS):
