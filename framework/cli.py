@@ -15,6 +15,7 @@ from framework.compose import CONFIG_MODULE, config_groups, for_hydra, hydra_err
 from framework.config import Config
 from framework.errors import RankError, Stopped, UserError
 from framework.failure import Failure, say
+from framework.offline import go_offline_without_network
 from framework.place import Place
 from framework.quiet import quiet_libraries
 from framework.tasks import task_module
@@ -49,7 +50,10 @@ def run(config: Config) -> Any:
         config.sp.degrees(place.ranks)
     elif config.launcher.nproc is not None:
         config.sp.degrees(config.launcher.nproc * config.launcher.nodes)
-    task, first = task_module(config), place is None or place.rank == 0
+    first = place is None or place.rank == 0
+    if config.task.name != "prepare" and go_offline_without_network(config) and first:
+        say("the hub does not answer, so only what is in its cache is used; task=prepare fills that")
+    task = task_module(config)
     if hasattr(task, "run"):
         return task.run(config) if first else None
     if hasattr(task, "earlier_result") and (result := task.earlier_result(config)) is not None:

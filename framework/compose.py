@@ -81,6 +81,7 @@ def for_hydra(overrides: Sequence[str]) -> list[str]:
         for key, hint in typing.get_type_hints(section).items()
         if dict in map(typing.get_origin, (hint, *typing.get_args(hint)))
     ]
+    mappings.append(re.escape("generation.engine_args"))
     pattern = re.compile(rf"\+?(?=({'|'.join(mappings)})[.=])")
     return [f"++{text[found.end() :]}" if (found := pattern.match(text)) else text for text in overrides]
 

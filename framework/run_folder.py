@@ -21,6 +21,7 @@ from framework.errors import UserError
 from framework.redaction import redacted
 
 LOGS = ("metrics.jsonl", "rollouts.jsonl", "eval.jsonl")
+_SAFE_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _LOCK_SECONDS = 3  # the ranks of a run that was just killed take a moment to go
 
 
@@ -76,7 +77,7 @@ class RunFolder:
 
     def config(self) -> dict[str, dict[str, Any]] | None:
         try:
-            values = yaml.safe_load((self.path / "config.yaml").read_text("utf-8"))
+            values = yaml.load((self.path / "config.yaml").read_text("utf-8"), _SAFE_LOADER)
         except (OSError, yaml.YAMLError):
             return None
         return values if isinstance(values, dict) else None

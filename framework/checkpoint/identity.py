@@ -24,9 +24,13 @@ _FREE_KEYS = {
     "model.head_chunk_tokens",
     "peft.merge",
     "reference.name",
+    "reward.fallback",
+    "reward.sample_timeout_seconds",
+    "reward.timeout_seconds",
     "train.micro_tokens",
 }
 _BOUND_KEYS = {"generation.max_new_tokens", "generation.temperature", "generation.top_p"}
+_SHAPING_EXAMPLES = ("model.path", "algo.name", "algo.loss", "generation.max_new_tokens")
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 
 
@@ -59,13 +63,13 @@ class Identity:
             for key, value in ours.items()
             if key in theirs and theirs[key] != value
         }
-        for prefix in sorted(self.contents.keys() & old.contents.keys()):
+        for prefix in sorted(self.contents.keys() & old.contents.keys(), reverse=True):  # the data last
             explained = [key for key in changes if key.startswith(prefix)]
             if self.contents[prefix] == old.contents[prefix]:
                 changes = {key: how for key, how in changes.items() if key not in explained}
             elif not explained and prefix != "data.":
                 changes[prefix] = "its weights have changed"
-            elif not explained and not changes:  # another tokenizer or algorithm changes the examples too
+            elif not explained and not any(key.startswith(_SHAPING_EXAMPLES) for key in changes):
                 changes["data.path"] = "its rows or their tokens have changed"
         return changes
 

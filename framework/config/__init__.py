@@ -19,6 +19,15 @@ from framework.config.section import Choice, parse_section, unknown_key
 from framework.config.training import EvalConfig, OptimConfig, ScheduleConfig, TrainConfig
 from framework.errors import UserError
 
+_UNNAMED = {
+    "peft": ("merge",),
+    "reward": ("timeout_seconds", "sample_timeout_seconds"),
+    "generation": (
+        *("url", "host", "folder", "sync"),
+        *("wait_seconds", "timeout_seconds", "retries", "max_requests", "max_logp_gap"),
+    ),
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
@@ -91,7 +100,7 @@ class Config:
 
 
 def _names_folder(group: str, key: str) -> bool:
-    """Another partition or time limit, or a tracker that is added later, still finds the run."""
+    """Another partition, time limit or server, or a tracker that is added later, still finds the run."""
     if group in ("launcher", "run"):
         return key in ("nproc", "nodes", "resume_from")
-    return group not in ("task", "checkpoint", "logger") and (group, key) != ("peft", "merge")
+    return group not in ("task", "checkpoint", "logger") and key not in _UNNAMED.get(group, ())

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-import yaml
 
 from framework.config import Config
 from framework.data.report import printable
@@ -42,7 +41,7 @@ def write_run_report(folder: RunFolder, decode: Callable[[Sequence[int]], str]) 
         "run.html.jinja",
         title=folder.path.resolve().name,
         config=config,
-        config_text=yaml.safe_dump(config, sort_keys=False, allow_unicode=True),
+        config_text=(folder.path / "config.yaml").read_text("utf-8"),
         steps=len(steps),
         seconds=round(sum(seconds for _, seconds in steps)),
         last={name: curves[name][-1][1] for name in _LEADING if name in curves},

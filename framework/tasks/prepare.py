@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+from transformers import AutoTokenizer
 from transformers.utils import cached_file
 
 from framework.cache import cache_dir
@@ -10,6 +11,7 @@ from framework.config import Config
 from framework.errors import UserError, first_line
 from framework.failure import say
 from framework.job import load_job
+from framework.online.reward_spec import reward_specs
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin")
 _EXTRAS = (
@@ -26,6 +28,11 @@ def run(config: Config) -> None:
     for source in (job.source, job.reference_source()):
         for path in filter(None, (source.path, source.adapter)):
             _download(path, source.key)
+    for spec in reward_specs(config.reward) if job.objective.online else ():
+        if spec.source == "reward_model":
+            path = str(Path(spec.options["path"]).expanduser())
+            AutoTokenizer.from_pretrained(path)
+            _download(path, f"reward.params.{spec.name}.path")
     say(f"ready to train with no network; the tokens are in {cache_dir('data')}")
 
 

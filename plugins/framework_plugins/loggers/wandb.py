@@ -50,6 +50,7 @@ class Wandb:
             self._run = wandb.init(mode=mode, **arguments)
         except Exception as error:
             say(f"warning: wandb cannot start ({first_line(error)}); logging offline, for `wandb sync` to send later")
+            wandb.teardown()  # or its service goes on holding the run's id
             self._run = wandb.init(mode="offline", **arguments)
 
     def log(self, step: int, metrics: Mapping[str, float], rollouts: Rollouts) -> None:

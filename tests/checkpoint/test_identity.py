@@ -1,0 +1,95 @@
+import shutil
+
+import pytest
+import torch
+
+from framework.errors import UserError
+from framework.rank import checked_job
+from framework.testing import tiny_model
+from tests.runs import GRPO, Run, assert_identical
+
+
+@pytest.fixture(scope="module")
+def stopped(ranks, llama, tmp_path_factory):
+    run = Run(llama, tmp_path_factory.mktemp("stopped") / "run")
+    run.stop(ranks(1), 3)
+    return run
+
+
+@pytest.mark.parametrize(
+    ("overrides", "listed"),
+    [
+        ("algo.beta=0.5 train.batch_size=2", ["algo.beta: was 0.1, is 0.5", "train.batch_size: was 4, is 2"]),
+        ("algo=ipo", ["algo.name: was dpo, is ipo"]),
+        ("optim.lr=0.1 sp=ring", ["optim.lr: was 0.003, is 0.1"]),
+        ("peft=lora", ["peft.name: was none, is lora"]),
+        ("data.max_length=50 data.max_dropped=1", ["data.max_length: was null, is 50", "data.max_dropped: was 0.1"]),
+    ],
+)
+def test_another_experiment_is_refused_before_weights_load_with_the_keys_that_differ(stopped, overrides, listed):
+    with pytest.raises(UserError, match="holds another experiment") as refusal:
+        checked_job(stopped.config(*overrides.split()), 1, quiet=True)
+    lines = str(refusal.value).splitlines()
+    assert len(lines) == len(listed) + 2
+    assert all(line.strip().startswith(start) for line, start in zip(lines[1:], listed, strict=False))
+    assert f"run.resume_from={stopped.folder}" in lines[-1]
+
+
+def test_files_may_move_but_not_change(ranks, llama, tmp_path):
+    run = Run(shutil.copytree(llama, tmp_path / "model"), tmp_path / "run")
+    run.stop(ranks(1), 1)
+    data = shutil.copy(tmp_path / "pairs.jsonl", tmp_path / "moved.jsonl")
+    moved = f"model.path='{llama}'", f"data.path='{data}'"
+
+    tiny_model(tmp_path / "model", seed=1, tie_word_embeddings=True)
+    with pytest.raises(UserError, match=r"model\.path: its weights have changed"):
+        checked_job(run.config(), 1, quiet=True)
+    (tmp_path / "pairs.jsonl").write_text("".join(data.read_text().splitlines(keepends=True)[1:]))
+    with pytest.raises(UserError, match=r"data\.path: its rows or their tokens have changed"):
+        checked_job(run.config(moved[0]), 1, quiet=True)
+    run.train(ranks(1), *moved)
+    assert len(run.lines()) == 6
+
+
+def test_a_branch_goes_on_from_the_checkpoint_in_its_own_folder_and_can_itself_be_resumed(ranks, stopped, tmp_path):
+    before = {path: path.stat().st_mtime_ns for path in stopped.folder.rglob("*")}
+    origin = f"run.resume_from='{stopped.folder}'"
+    unbroken, same = Run(stopped.model, tmp_path / "unbroken"), Run(stopped.model, tmp_path / "same", (origin,))
+    unbroken.train(ranks(1))
+    same.stop(ranks(1), 5)
+    same.train(ranks(1))
+    assert_identical(same, unbroken)
+
+    # With no learning rate and another optimizer, the branch ends with the weights that it took over.
+    still = Run(stopped.model, tmp_path / "still", (origin, "optim=sgd", "optim.lr=0", "train.steps=4"))
+    still.train(ranks(1))
+    assert [line["lr"] for line in still.lines()] == [*(line["lr"] for line in stopped.lines()), 0]
+    exporting = Run(stopped.model, tmp_path / "exporting", ("checkpoint.export_every=3",))
+    exporting.train(ranks(1))
+    torch.testing.assert_close(still.weights(), exporting.weights("exports/step-000003"), rtol=0, atol=0)
+    assert {path: path.stat().st_mtime_ns for path in stopped.folder.rglob("*")} == before
+
+
+def test_a_branch_with_other_groups_drops_the_rollouts_that_were_waiting(ranks, llama, tmp_path):
+    parent = Run(llama, tmp_path / "parent", (*GRPO, "algo.num_iterations=2", "train.epochs=1"))
+    parent.stop(ranks(1), 1)
+    overrides = *parent.overrides, f"run.resume_from='{parent.folder}'", "algo.num_generations=2"
+    branch = Run(llama, tmp_path / "branch", overrides)
+    branch.train(ranks(1))
+    steps = [line["step"] for line in branch.lines("rollouts.jsonl")]
+    assert steps == [1] * 4 * 3 + [2] * 2 * 2 + [4] * 4 * 2
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("run.resume_from={folder}", "is inside run.dir"),
+        ("run.resume_from={folder}/logs run.dir={new}", "holds no checkpoint"),
+        ("run.resume_from={folder} run.dir={new} train.steps=3", "is at step 3, and this run ends at step 3"),
+        ("run.resume_from={folder} run.dir={new} peft=lora", "is of another model"),
+    ],
+)
+def test_an_impossible_branch_is_refused(ranks, stopped, tmp_path, overrides, message):
+    overrides = overrides.format(folder=stopped.folder, new=tmp_path / "new").split()
+    with pytest.raises(UserError, match=message):
+        stopped.train(ranks(1), *overrides)
