@@ -9,6 +9,8 @@ from vllm.distributed.weight_transfer import nccl_common
 
 from framework_plugins.generation.vllm_cpu import ReplaceableWeights
 
+ABANDONED = []
+
 
 class Communicator:
     def __init__(self, host, port, rank, world_size, device):
@@ -20,7 +22,7 @@ class Communicator:
         self.group.broadcast(tensor, src).wait()
 
     def destroy(self):
-        self.group = self.meeting = None
+        ABANDONED.append(self)  # gloo cannot abort, and its destructor would wait for a broadcast that is stuck
 
 
 class Worker(ReplaceableWeights):

@@ -74,4 +74,4 @@ def test_an_engine_that_computes_something_else_stops_the_first_rollout(model, r
 
 def test_an_argument_that_the_engine_rejects_is_the_users_mistake(ranks, model, tmp_path):
     with pytest.raises(UserError, match=r"the engine did not start.*max_num_sequences"):
-        run(ranks(2), model, tmp_path, "Engine", "++generation.engine_args.max_num_sequences=4")
+        run(ranks(2), model, tmp_path, "Engine", "generation.engine_args.max_num_sequences=4")
