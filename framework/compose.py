@@ -79,7 +79,7 @@ def for_hydra(overrides: Sequence[str]) -> list[str]:
         re.escape(f"{group}.{key}")
         for group, section in typing.get_type_hints(Config).items()
         for key, hint in typing.get_type_hints(section).items()
-        if dict in map(typing.get_origin, (hint, *typing.get_args(hint)))
+        if any(typing.get_origin(part) is dict for part in (hint, *typing.get_args(hint)))
     ]
     mappings.append(re.escape("generation.engine_args"))
     pattern = re.compile(rf"\+?(?=({'|'.join(mappings)})[.=])")
@@ -106,7 +106,7 @@ def hydra_errors() -> Iterator[None]:
         cause = error.__cause__ or error.__context__
         if isinstance(cause, ConfigAttributeError | ConfigKeyError) and cause.full_key:
             siblings = cause.parent_node.keys() if isinstance(cause.parent_node, DictConfig) else ()
-            raise unknown_key(cause.full_key, (name for name in siblings if name != "hydra")) from error
+            raise unknown_key(cause.full_key, (str(name) for name in siblings if name != "hydra")) from error
         raise UserError(" ".join(str(error).split())) from error
     except OmegaConfBaseException as error:
         reason = str(error).splitlines()[0]

@@ -29,7 +29,7 @@ class Journal:
 
     def note(self, text: str) -> None:
         with suppress(OSError):
-            self._log.write(f"{now()} {text}\n".encode(errors="backslashreplace"))
+            self._log.write(f"{now()} {redacted(text)}\n".encode(errors="backslashreplace"))
 
     def enter(self, phase: str, step: int) -> None:
         """`step` is the last one that is complete."""
@@ -47,7 +47,7 @@ class Journal:
             if self._rank == 0:
                 self._write(state, cause)
             return
-        self.note(redacted("".join(traceback.format_exception(error))))
+        self.note("".join(traceback.format_exception(error)))
         with suppress(OSError):
             (self._config.run_dir / _FAILED).touch(exist_ok=False)
             self._write("failed", Failure.of(error, self._config, self._rank).text)

@@ -97,7 +97,7 @@ def _join(config: Config, rank: int) -> dist.Store:
 @contextmanager
 def _shared_fate(store: dist.Store, config: Config, rank: int, report: Callable[[Failure], None]) -> Iterator[None]:
     """A thread watches for another rank's failure, since this one may be deep in a collective or a reward."""
-    done, own = threading.Event(), store.clone()
+    done, own = threading.Event(), store.clone()  # type: ignore[attr-defined]
 
     def watch() -> None:
         try:

@@ -2,13 +2,15 @@
 
 import errno
 import fcntl
+import itertools
 import json
 import math
 import os
+import re
 import time
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Container, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -65,10 +67,12 @@ class RunFolder:
             with writing(self.path / name), (self.path / name).open("a", encoding="utf-8") as file:
                 file.write(text)
 
-    def read(self, name: str) -> Iterator[dict[str, Any]]:
+    def read(self, name: str, steps: Container[int] | None = None) -> Iterator[dict[str, Any]]:
         """The whole lines of a log, which may be absent."""
-        if (self.path / name).exists():
-            yield from map(json.loads, _lines_until(self.path / name, math.inf))
+        return (json.loads(line) for step, line in _lines(self.path / name) if steps is None or step in steps)
+
+    def steps_in(self, name: str) -> list[int]:
+        return sorted({step for step, _ in _lines(self.path / name)})
 
     def last_metrics(self) -> dict[str, float]:
         """The last value of each."""
@@ -154,19 +158,20 @@ def replace_text(path: Path, text: str) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _lines_until(log: Path, step: float) -> Iterator[bytes]:
-    """A kill can leave half of a line at the end."""
-    with log.open("rb") as file:
+def _lines_until(log: Path, step: int) -> Iterator[bytes]:
+    return (line for _, line in itertools.takewhile(lambda entry: entry[0] <= step, _lines(log)))
+
+
+def _lines(log: Path) -> Iterator[tuple[int, bytes]]:
+    """With their steps, and unparsed, since rollouts run to gigabytes. A kill can leave half of a line at the end."""
+    with suppress(FileNotFoundError), log.open("rb") as file:
         for line in file:
-            try:
-                if not line.endswith(b"\n") or json.loads(line)["step"] > step:
-                    return
-            except (ValueError, KeyError, TypeError):
+            if not (found := re.match(rb'\{"step": (\d+)', line)) or not line.endswith(b"}\n"):
                 return
-            yield line
+            yield int(found[1]), line
 
 
 def _json_line(line: Mapping[str, Any]) -> str:
-    """JSON has no NaN, so a value that is not finite is written as null."""
+    """JSON has no NaN, so a value that is not finite is written as null. The step comes first, for `_lines`."""
     finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in line.items()}
-    return json.dumps(finite, default=str) + "\n"
+    return json.dumps({"step": line["step"]} | finite, default=str) + "\n"

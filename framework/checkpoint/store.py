@@ -6,6 +6,7 @@ import re
 import shutil
 import zlib
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -87,7 +88,12 @@ def save(
     def write_mine() -> dict[str, Any]:
         with writing(path):
             partial.mkdir(parents=True, exist_ok=True)
-            return {file.name: _measured(flush(file)) for file in write(partial)}
+            files = {}
+            for file in write(partial):
+                with suppress(PermissionError):  # safetensors ignores the umask, so colleagues could not read it
+                    file.chmod(partial.stat().st_mode & 0o666)
+                files[file.name] = _measured(flush(file))
+            return files
 
     def commit(files: Mapping[str, Any]) -> None:
         whole = json.loads(json.dumps({"format": FORMAT, **manifest, "files": files}))

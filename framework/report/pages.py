@@ -2,10 +2,10 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jinja2
 
@@ -21,6 +21,7 @@ _LEADING = ("loss", "reward", "rewards/accuracies", "rewards/margins", "eval/los
 _TRAILING = ("lr", "step_seconds", "tokens", "trained_tokens", "peak_memory_bytes", "skipped_steps", "time/")
 _SHOWN_STEPS, _SHOWN_SAMPLES, _SHOWN_CHARACTERS = 4, 6, 3000
 
+T = TypeVar("T")
 Curves = Mapping[str, Sequence[Point]]
 
 
@@ -46,7 +47,7 @@ def write_run_report(folder: RunFolder, decode: Callable[[Sequence[int]], str]) 
         seconds=round(sum(seconds for _, seconds in steps)),
         last={name: curves[name][-1][1] for name in _LEADING if name in curves},
         charts=_charts([curves]),
-        groups=_sample_groups(folder, decode, len(steps)),
+        groups=_sample_groups(folder, decode),
     )
 
 
@@ -92,26 +93,25 @@ def _charts(runs: Sequence[Curves]) -> list[Chart]:
     return [Chart.of(name, {n: curves[name] for n, curves in enumerate(runs) if name in curves}) for name in names]
 
 
-def _sample_groups(folder: RunFolder, decode: Callable[[Sequence[int]], str], steps: int) -> list[dict[str, Any]]:
+def _sample_groups(folder: RunFolder, decode: Callable[[Sequence[int]], str]) -> list[dict[str, Any]]:
     """The first prompt of a few steps from the start to the end, with samples from its best to its worst."""
     groups: dict[int, list[Mapping[str, Any]]] = {}
-    for line in folder.read("rollouts.jsonl"):
-        step = line["step"]
-        period = 0 if step == 1 else math.ceil(step * (_SHOWN_STEPS - 1) / max(steps, 1))
-        if period not in groups or groups[period][0]["step"] != step:
-            groups[period] = [line]
-        elif groups[period][0]["prompt_ids"] == line["prompt_ids"]:
-            groups[period].append(line)
+    for line in folder.read("rollouts.jsonl", _spread(folder.steps_in("rollouts.jsonl"), _SHOWN_STEPS)):
+        group = groups.setdefault(line["step"], [])
+        if not group or group[0]["prompt_ids"] == line["prompt_ids"]:
+            group.append(line)
+    for group in groups.values():
+        group.sort(key=lambda line: math.inf if line["reward"] is None else -line["reward"])
     return [
-        {"first": lines[0], "prompt": decode(lines[0]["prompt_ids"]), "samples": _spread(lines)}
+        {"first": lines[0], "prompt": decode(lines[0]["prompt_ids"]), "samples": _spread(lines, _SHOWN_SAMPLES)}
         for lines in groups.values()
     ]
 
 
-def _spread(lines: Iterable[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
-    ranked = sorted(lines, key=lambda line: math.inf if line["reward"] is None else -line["reward"])
-    picks = {round(index * (len(ranked) - 1) / (_SHOWN_SAMPLES - 1)) for index in range(_SHOWN_SAMPLES)}
-    return [ranked[index] for index in sorted(picks)]
+def _spread(items: Sequence[T], count: int) -> list[T]:
+    """Evenly, with the first and the last."""
+    picks = {round(index * (len(items) - 1) / (count - 1)) for index in range(count)}
+    return [item for index, item in enumerate(items) if index in picks]
 
 
 def _excerpt(text: str) -> str:

@@ -10,6 +10,7 @@ import os
 import re
 import signal
 import sys
+import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -33,6 +34,7 @@ from framework.place import Place
 from framework.quiet import quiet_libraries
 from framework.tasks import task_module
 
+_REPORT_SECONDS = 60
 _SUBMITIT_REQUEUE = 144  # the exit code on which submitit's local executor starts a job again
 
 
@@ -115,7 +117,7 @@ class Sweep:
         self._folder = Path(config.hydra.sweep.dir)
         sweeper = config.hydra.sweeper
         self._in_one_batch = sweeper._target_.endswith("BasicSweeper") and sweeper.max_batch_size is None
-        self._reports = [self._folder]
+        self._reports, self._reported = [self._folder], time.monotonic()
 
     def setup(self, *, hydra_context: Any, task_function: Any, config: DictConfig) -> None:
         self._loader = hydra_context.config_loader
@@ -133,16 +135,17 @@ class Sweep:
             self._settle(number, batch[number].outcome)
 
         target = self._config.hydra.launcher._target_
-        if Place.find() is None and "submitit" in target:
-            self._queue(configs)
-        elif Place.find() is not None or target.endswith("BasicLauncher"):
+        if target.endswith("BasicLauncher"):
+            for number, config in configs.items():
+                self._hand_over({number: config})
+        elif Place.find() is not None:  # the ranks exist, so nothing may start more
             for number in configs:
                 self._settle(number, self._runner.here(number))
+        elif "submitit" in target:
+            self._queue(configs)
         elif configs:
-            self._runner.configs = dict(enumerate(configs.values(), first := min(batch)))
-            returns = self._launcher.launch([batch[number].overrides for number in configs], first)
-            for number, returned in zip(configs, returns, strict=True):
-                self._settle(number, returned.return_value)
+            self._hand_over(configs)
+        self._report()
         return [
             JobReturn(list(trial.overrides), status=JobStatus.COMPLETED, _return_value=trial.value)
             for trial in batch.values()
@@ -194,6 +197,13 @@ class Sweep:
             name = config.run.sweep or self._folder.name
             trial.config = replace(config, run=replace(config.run, dir=str(folder), sweep=name))
 
+    def _hand_over(self, configs: Mapping[int, Config]) -> None:
+        """A launcher numbers the jobs of one call in a row."""
+        self._runner.configs = dict(enumerate(configs.values(), min(configs)))
+        returns = self._launcher.launch([self._trials[number].overrides for number in configs], min(configs))
+        for number, returned in zip(configs, returns, strict=True):
+            self._settle(number, returned.return_value)
+
     def _queue(self, configs: Mapping[int, Config]) -> None:
         from framework_launchers import submission
 
@@ -224,10 +234,14 @@ class Sweep:
                 say(f"finished {configs[number].run_dir}")
 
     def _settle(self, number: int, outcome: Any) -> None:
-        """The report is rewritten each time, so a sweep that is cut short has one."""
         self._trials[number].outcome = outcome
         if isinstance(outcome, Failure) and _is_first():
             replace(outcome, text=f"job {number}: " * self._is_sweep + outcome.text).show()
+        if time.monotonic() - self._reported > _REPORT_SECONDS:  # so that a sweep that is cut short has a report
+            self._report()
+
+    def _report(self) -> None:
+        self._reported = time.monotonic()
         if self._is_sweep and _is_first():
             from framework.report.pages import Entry, write_sweep_report
 

@@ -112,7 +112,7 @@ def test_a_run_whose_only_checkpoint_is_damaged_does_not_quietly_start_again(ran
     run = Run(llama, tmp_path / "run")
     run.stop(ranks(1), 2)
     flip_a_bit(run.folder / "checkpoints/step-000002/tensors-00000-000.safetensors")
-    with pytest.raises(UserError, match="is damaged .* no earlier one is usable"):
+    with pytest.raises(UserError, match=r"is damaged .* no earlier one is usable"):
         run.train(ranks(1))
     assert len(run.lines()) == 2
 

@@ -15,6 +15,7 @@ def test_checkpoints_are_rotated_and_exported_models_are_not(ranks, llama, tmp_p
     run.train(ranks(1))
     assert run.checkpoints() == ["step-000004", "step-000005"]
     assert {path.suffix for path in run.folder.glob("checkpoints/*/*")} == {".json", ".safetensors"}
+    assert len({path.stat().st_mode for path in run.folder.glob("checkpoints/*/*")}) == 1
     assert len(list(run.folder.glob("exports/step-*"))) == 5
     model = AutoModelForCausalLM.from_pretrained(run.folder / "exports/step-000005")
     assert torch.equal(model.model.norm.weight, run.weights()["model.norm.weight"])
