@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 
-import torch
+import numpy as np
 
 
 def size(completions, **_):
@@ -18,7 +18,7 @@ def given(value, **_):
 
 
 def only_what_it_needs(completions, factor: float = 1):
-    return torch.tensor([factor * len(text) for text in completions])
+    return np.array([factor * len(text) for text in completions])
 
 
 def make(offset: int):
@@ -36,7 +36,7 @@ class Counting:
 
 def logging(completions, log_metric, log_extra, **_):
     log_metric("on_main_thread", threading.current_thread() is threading.main_thread())
-    log_extra("sizes", torch.tensor([len(text) for text in completions]))
+    log_extra("sizes", np.array([len(text) for text in completions]))
     return [0] * len(completions)
 
 

@@ -77,7 +77,9 @@ def test_every_gold_answer_of_gsm8k_scores_one_and_a_changed_one_zero(way, reque
         ("2", " ", None),
     ],
 )
-def test_numbers_are_compared_without_math_verify(no_checker, text, gold, reward):
+def test_numbers_are_compared_alike_with_and_without_math_verify(request, text, gold, reward):
+    assert math_answer([text], answer=[gold]) == [reward]
+    request.getfixturevalue("no_checker")
     assert math_answer([text], answer=[gold]) == [reward]
 
 

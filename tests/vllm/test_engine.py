@@ -75,3 +75,17 @@ def test_an_engine_that_computes_something_else_stops_the_first_rollout(model, r
 def test_an_argument_that_the_engine_rejects_is_the_users_mistake(ranks, model, tmp_path):
     with pytest.raises(UserError, match=r"the engine did not start.*max_num_sequences"):
         run(ranks(2), model, tmp_path, "Engine", "generation.engine_args.max_num_sequences=4")
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("generation.tensor_parallel_size=3", "does not divide 2 ranks; use one of 1, 2"),
+        ("generation.max_model_len=200", "less than the longest prompt and its sample, 283"),
+        ("generation.engine_args.hf_overrides.a=1", "set model.config_overrides instead"),
+        ("generation.top_p=0.9", "would bias the importance correction"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused_before_the_engine_starts(ranks, model, tmp_path, override, message):
+    with pytest.raises(UserError, match=message):
+        run(ranks(2), model, tmp_path, "Engine", override)

@@ -2,6 +2,7 @@
 
 import importlib.util
 import itertools
+import os
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -49,12 +50,6 @@ class VllmEngine:
         max_logp_gap: Positive | None = None,
         engine_args: dict[str, Any] | None = None,
     ) -> None:
-        ranks, engine_args = policy.mesh.world.size, engine_args or {}
-        if ranks % tensor_parallel_size:
-            raise UserError(
-                f"generation.tensor_parallel_size={tensor_parallel_size} does not divide {ranks} ranks; use one of "
-                + ", ".join(str(size) for size in range(1, ranks + 1) if ranks % size == 0)
-            )
         if max_model_len is not None and max_model_len < longest:
             raise UserError(
                 f"generation.max_model_len={max_model_len} is less than the longest prompt and its sample, {longest} "
@@ -70,7 +65,7 @@ class VllmEngine:
             "enable_sleep_mode": sleep and policy.mesh.device.type == "cuda",
         }
         self._return_cached_memory()
-        self._engine = start_engine(policy, arguments | engine_args)
+        self._engine = start_engine(policy, arguments | (engine_args or {}))
         model = self._engine.llm_engine.model_config
         self.max_logp_gap = max_logp_gap or allowed_gap(policy, is_exact(str(model.dtype), model.quantization))
         self._asleep, self._calls = False, 0
@@ -81,6 +76,13 @@ class VllmEngine:
         if importlib.util.find_spec("vllm") is None:
             raise UserError("generation=vllm needs vLLM; run `pip install '.[vllm]'` in the Longrein checkout")
         check_top_p(config)
+        size = options["tensor_parallel_size"]
+        ranks = int(os.environ.get("WORLD_SIZE", size))  # unknown until the ranks have started
+        if ranks % size:
+            raise UserError(
+                f"generation.tensor_parallel_size={size} does not divide {ranks} ranks; use one of "
+                + ", ".join(str(divisor) for divisor in range(1, ranks + 1) if ranks % divisor == 0)
+            )
         for name in sorted(RESERVED.keys() & (options["engine_args"] or {}).keys()):
             remedy = f"set {RESERVED[name]} instead" if RESERVED[name] else "remove it"
             raise UserError(f"generation.engine_args.{name} is set by the framework; {remedy}")

@@ -98,7 +98,7 @@ def _check_model(server: Server, root: str, overrides: Mapping[str, Any], policy
     source = policy.source
     ours, stored = _values(source.config), _values(AutoConfig.from_pretrained(source.path))
     try:
-        known = _values(AutoConfig.from_pretrained(root))
+        known = _values(AutoConfig.from_pretrained(root, trust_remote_code=False))
     except (OSError, ValueError):
         known = None
     theirs = {**(known or stored), **overrides, **overrides.get("text_config", {})}

@@ -49,7 +49,8 @@ def start_engine(policy: Policy, arguments: dict[str, Any]) -> Any:
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     defaults: dict[str, Any] = {"dtype": str(policy.dtype).removeprefix("torch."), "skip_tokenizer_init": True}
     if policy.source.config is not policy.source.text_config:
-        defaults |= {"language_model_only": True}
+        # vLLM's classes for multimodal checkpoints read the tokenizer even when only their text part runs.
+        defaults |= {"language_model_only": True, "skip_tokenizer_init": False, "tokenizer": policy.source.path}
     if policy.mesh.device.type == "cpu":
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
         defaults |= _cpu_defaults(policy, arguments["max_model_len"])

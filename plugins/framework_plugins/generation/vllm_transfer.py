@@ -13,6 +13,7 @@ from typing import Any, Protocol
 from urllib.parse import urlsplit
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor
 
 from framework.errors import UserError, first_line
@@ -48,7 +49,7 @@ class AdapterTransfer:
         path = self._folder / version
         try:
             save_adapter(self._policy, path)
-        except OSError as error:
+        except (OSError, SafetensorError) as error:
             raise _unwritable(path, error) from error
         if self._policy.mesh.rank == 0:
             self.close()
@@ -73,7 +74,7 @@ class FolderTransfer:
             try:
                 path.mkdir(parents=True)
                 write_weights(buckets, path)
-            except OSError as error:
+            except (OSError, SafetensorError) as error:
                 raise _unwritable(path, error) from error
 
         _stream(self._policy, write)
@@ -205,7 +206,7 @@ def _ask_briefly(servers: Sequence[Server], route: str, **body: Any) -> None:
             Server(server.url, min(server.timeout_seconds, 10)).post(route, **body)
 
 
-def _unwritable(path: Path, error: OSError) -> UserError:
+def _unwritable(path: Path, error: Exception) -> UserError:
     return UserError(f"the weights cannot be written to {path} ({first_line(error)}); choose another generation.folder")
 
 
