@@ -95,7 +95,7 @@ class Keeper:
 
     def _tidy(self) -> float | None:
         """Clears up after a kill, and gives the best value so far."""
-        store.prune(self._folder.checkpoints)
+        store.prune(self._folder.checkpoints, self._settings.keep)
         best, old = self._folder.path / "best", self._folder.path / ".best.old"
         if old.exists() and not best.exists():
             old.rename(best)

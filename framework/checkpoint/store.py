@@ -112,9 +112,9 @@ def save(
     return path
 
 
-def prune(checkpoints: Path, keep: int | None = None) -> None:
+def prune(checkpoints: Path, keep: int) -> None:
     """Deletes all but the newest `keep`, and what a kill has left. None is seen half deleted."""
-    for path in saved_in(checkpoints)[keep:] if keep else ():
+    for path in saved_in(checkpoints)[keep:]:
         path.rename(path.with_name(f".{path.name}.old"))
     for path in checkpoints.glob(".step-*"):
         shutil.rmtree(path, ignore_errors=True)

@@ -16,7 +16,8 @@ import torch
 from framework.errors import RankError, UserError
 from tests.runs import GRPO, Run, assert_identical
 
-KILLS = int(os.environ.get("LONGREIN_TEST_KILLS", 4))
+# By default three kills: in a step, while writing a checkpoint and while deleting one.
+SEEDS = range(int(os.environ.get("LONGREIN_TEST_KILLS", 0))) or (12, 7, 5)
 SAVING = "checkpoint.every=1", "checkpoint.keep=2"
 
 
@@ -51,7 +52,7 @@ def linger(_rank):
     time.sleep(5)
 
 
-@pytest.mark.parametrize("seed", range(KILLS))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_after_a_kill_at_a_random_moment_the_same_command_ends_as_the_unbroken_run(ranks, unbroken, tmp_path, seed):
     draw, run = random.Random(seed), Run(unbroken.model, tmp_path / "run", unbroken.overrides)
     if seed % 2:

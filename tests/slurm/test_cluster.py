@@ -139,3 +139,14 @@ def test_the_sbatch_script_makes_two_nodes_of_two_tasks_four_ranks_and_requeues_
     assert all("2 data-parallel x 2 sequence-parallel" in log for log in logs)
     assert len({re.search(r"stopped by SIGUSR2 after step (\d+)", log)[1] for log in logs}) == 1
     assert "it has reached launcher.max_requeues=0" in (tmp_path / f"longrein-{job}.log").read_text()
+
+
+def test_a_cancelled_job_saves_and_is_not_requeued(llama, tmp_path):
+    run = held_run(llama, tmp_path, "run", "sp=none")
+    job = slurm("sbatch", "--parsable", SBATCH, *run.arguments(), cwd=tmp_path)
+    wait_until(lambda: list(tmp_path.glob("waiting-*")) or not queue())
+    slurm("scancel", job)
+    wait_until(lambda: not queue(), 60)
+    assert "JobState=CANCELLED" in slurm("scontrol", "show", "job", job)
+    assert run.status()["cause"].startswith("stopped by SIGTERM")
+    assert len(run.checkpoints()) == 1
