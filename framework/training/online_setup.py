@@ -37,7 +37,8 @@ def open_online(
             steps=steps,
             steps_per_epoch=order.batches_per_epoch * config.algo.num_iterations,
         )
-        seed, alarms = config.train.seed, Alarms(display.note)
+        # The generated task cuts rambling samples off on purpose, and has no setting for the user to mend.
+        seed, alarms = config.train.seed, Alarms(display.note if config.data.path else lambda warning: None)
         yield OnlineFeed(order, annotator, sampler, config.algo, sampling, seed, steps, whole_passes, alarms), judge
 
 
