@@ -79,15 +79,7 @@ class Source:
 
     def fingerprint(self) -> str:
         """Covers the weights' content, the config and the code that runs them."""
-        folders = [_folder(self.path, "config.json")]
-        if self.adapter is not None:
-            folders.append(_folder(self.adapter, "adapter_config.json"))
-        files = [
-            _content_hash(file)
-            for folder in folders
-            for file in sorted(folder.iterdir())
-            if file.suffix in _WEIGHT_SUFFIXES or file.name == "adapter_config.json"
-        ]
+        files = [_version(self.path, "config.json"), self.adapter and _version(self.adapter, "adapter_config.json")]
         family = type(self.family).__module__, type(self.family).__qualname__
         described = [files, self.config.to_json_string(), family, transformers.__version__]
         return hashlib.sha256(json.dumps(described).encode()).hexdigest()
@@ -108,15 +100,16 @@ def _base_and_adapter(path: str) -> tuple[str, str | None]:
     return settings["base_model_name_or_path"], path
 
 
-def _folder(path: str, file: str) -> Path:
-    return Path(cached_file(path, file)).parent
-
-
-def _content_hash(file: Path) -> str:
-    if file.resolve().parent.name == "blobs":  # the hub's cache names a file by its hash
-        return file.resolve().name
-    with file.open("rb") as content:
-        return hashlib.file_digest(content, "sha256").hexdigest()
+def _version(path: str, config_file: str) -> list[str]:
+    """A hub model's commit, since its weights may not be here yet; or the content of a folder's."""
+    if not Path(path).is_dir():
+        return [Path(cached_file(path, config_file)).parent.name]
+    digests = []
+    for file in sorted(Path(path).iterdir()):
+        if file.suffix in _WEIGHT_SUFFIXES or file.name == "adapter_config.json":
+            with file.open("rb") as content:
+                digests.append(hashlib.file_digest(content, "sha256").hexdigest())
+    return digests
 
 
 def _overridden(config: Any, overrides: Mapping[str, Any]) -> Any:

@@ -111,8 +111,16 @@ def serve_frozen(policy: Policy, zero: ZeroConfig) -> None:
         return
     import deepspeed
 
-    policy.forward, *_ = deepspeed.initialize(model=policy.scorer, config=deepspeed_config(zero, policy.dtype))
+    with quiet_prints():
+        policy.forward, *_ = deepspeed.initialize(model=policy.scorer, config=deepspeed_config(zero, policy.dtype))
     policy.scorer.eval()
+
+
+def release_frozen(policy: Policy) -> None:
+    """Frees the weights at once. DeepSpeed's hooks would keep the model itself alive."""
+    for parameter in policy.scorer.parameters():
+        held = getattr(parameter, "ds_tensor", parameter)
+        held.data = held.new_empty(0)
 
 
 def _optimizer(scorer: nn.Module, optim: OptimConfig) -> torch.optim.Optimizer:

@@ -3,11 +3,13 @@
 import functools
 import hashlib
 import json
+from collections.abc import Iterable, Sequence
 
 import torch
 
 from framework.cache import cache_dir
 from framework.config.model import PeftConfig
+from framework.data.example import Example
 from framework.job import Job
 from framework.model.adapter import Adapter
 from framework.model.loading import load_model, resolve_dtype
@@ -16,8 +18,9 @@ from framework.model.scorer import Scorer
 from framework.model.selfcheck import check_against_stock
 from framework.model.sharding import loading_sharded
 from framework.model.source import Source
+from framework.parallel.agreement import on_first
 from framework.parallel.mesh import Mesh
-from framework.training.engine import deepspeed_config, serve_frozen
+from framework.training.engine import deepspeed_config, release_frozen, serve_frozen
 from framework.training.logp_cache import LogpCache
 from framework.training.passes import Passes
 from framework.training.reference import CachedReference, LiveReference, Reference
@@ -34,41 +37,39 @@ def load_policy(job: Job, mesh: Mesh) -> Policy:
     return policy
 
 
-class ReferenceChoice:
-    """Settles `reference=auto`, and loads a second model only once something needs it."""
+def load_reference(job: Job, policy: Policy, passes: Passes, batches: Iterable[Sequence[Example]]) -> Reference:
+    """Settles `reference=auto`. Call it before the policy moves; `batches` are all that a cache will be asked for."""
+    settings = job.config.reference
+    inside = settings.path is None and policy.adapter is not None
+    if settings.name == "live" or (settings.name == "auto" and (inside or job.objective.online)):
+        return LiveReference(policy if inside else _frozen(job, policy.mesh), passes)
 
-    def __init__(self, job: Job, policy: Policy, passes: Passes) -> None:
-        self._job, self._policy, self._passes = job, policy, passes
-        settings = job.config.reference
-        self._inside = settings.path is None and policy.adapter is not None
-        self.cached = settings.name == "cached" or (
-            settings.name == "auto" and not self._inside and not job.objective.online
-        )
+    reference = CachedReference(_cache(job, policy))
+    if settings.path is None:
+        reference.fill(batches, lambda: policy, passes)
+        return reference
+    other = functools.cache(lambda: _frozen(job, policy.mesh))  # loaded only if the cache lacks something
+    reference.fill(batches, other, passes)
+    if other.cache_info().currsize:
+        release_frozen(other())
+    return reference
 
-    def reference(self) -> Reference:
-        return CachedReference(self._cache()) if self.cached else LiveReference(self.model(), self._passes)
 
-    def model(self) -> Policy:
-        """The cache is filled before the first update, so then the policy is its own reference."""
-        own = self._inside or (self.cached and self._job.config.reference.path is None)
-        return self._policy if own else self._frozen
+def _frozen(job: Job, mesh: Mesh) -> Policy:
+    frozen = _load(job, job.reference_source(), PeftConfig(), mesh)
+    serve_frozen(frozen, job.config.zero)
+    check_against_stock(frozen)
+    return frozen
 
-    @functools.cached_property
-    def _frozen(self) -> Policy:
-        frozen = _load(self._job, self._job.reference_source(), PeftConfig(), self._policy.mesh)
-        serve_frozen(frozen, self._job.config.zero)
-        check_against_stock(frozen)
-        return frozen
 
-    def _cache(self) -> LogpCache:
-        job, world = self._job, self._policy.mesh.world
-        key = None
-        if world.index == 0:  # one reader of the weights is enough
-            quantized = job.config.reference.path is None and job.config.peft.name == "qlora"
-            tokens = len(job.vocabulary.tokenizer), job.vocabulary.added_ids
-            described = [job.reference_source().fingerprint(), str(self._policy.dtype), quantized, tokens]
-            key = hashlib.sha256(json.dumps(described).encode()).hexdigest()[:32]
-        return LogpCache(cache_dir("reference") / str(world.gather_objects(key)[0]))
+def _cache(job: Job, policy: Policy) -> LogpCache:
+    def key() -> str:
+        quantized = job.config.reference.path is None and job.config.peft.name == "qlora"
+        tokens = len(job.vocabulary.tokenizer), job.vocabulary.added_ids
+        described = [job.reference_source().fingerprint(), str(policy.dtype), quantized, tokens]
+        return hashlib.sha256(json.dumps(described).encode()).hexdigest()[:32]
+
+    return LogpCache(cache_dir("reference") / on_first(policy.mesh.world, key))  # one reader of the weights is enough
 
 
 def _load(job: Job, source: Source, peft: PeftConfig, mesh: Mesh) -> Policy:

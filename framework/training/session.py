@@ -17,11 +17,10 @@ from framework.parallel.variant import Variant
 from framework.training.engine import Engine, serve_frozen, start_deepspeed
 from framework.training.evaluation import Evaluation, Judge, LossJudge, batches_of
 from framework.training.feed import Annotator, Feed, OfflineFeed
-from framework.training.models import ReferenceChoice, load_policy
+from framework.training.models import load_policy, load_reference
 from framework.training.online_setup import open_online
 from framework.training.passes import Passes
 from framework.training.records import RecordBuilder
-from framework.training.reference import CachedReference
 
 # A rank's share of a pack, where the data asks for no more.
 _MICRO_TOKENS = {"cpu": 2048, "cuda": 8192}
@@ -102,13 +101,11 @@ def _pack_tokens(job: Job, mesh: Mesh) -> int:
 def _with_reference(
     job: Job, annotator: Annotator, display: Display, order: Order, steps: int, sets: Mapping[str, Dataset], rows: int
 ) -> Annotator:
-    choice = ReferenceChoice(job, annotator.policy, annotator.passes)
-    reference = choice.reference()
-    if isinstance(reference, CachedReference):
-        batches = itertools.chain(map(order.batch, range(steps)), *(batches_of(data, rows) for data in sets.values()))
-        count = steps + sum(-(-len(dataset) // rows) for dataset in sets.values())
-        tracked = display.track(batches, count, "scoring the reference")
-        reference.fill((part for b in tracked for part in annotator.to_be_scored(b)), choice.model, annotator.passes)
+    batches = itertools.chain(map(order.batch, range(steps)), *(batches_of(data, rows) for data in sets.values()))
+    count = steps + sum(-(-len(dataset) // rows) for dataset in sets.values())
+    tracked = display.track(batches, count, "scoring the reference")
+    wanted = (part for batch in tracked for part in annotator.to_be_scored(batch))
+    reference = load_reference(job, annotator.policy, annotator.passes, wanted)
     return replace(annotator, reference=reference)
 
 

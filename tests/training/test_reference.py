@@ -1,11 +1,14 @@
 import math
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from framework.config.model import ModelConfig
 from framework.data.example import Continuation, Example
 from framework.errors import UserError
+from framework.model.source import Source
 from framework.testing import tiny_model, train
 from framework.training.logp_cache import LogpCache, sequence_keys
 from tests import reference
@@ -87,3 +90,9 @@ def test_a_sequences_key_covers_its_tokens_its_mask_and_where_the_prompt_ends():
 def test_settings_that_cannot_work_are_refused(ranks, llama, tmp_path, overrides, message):
     with pytest.raises(UserError, match=message):
         train(ranks(1), llama, rows_for("grpo" if "algo=grpo" in overrides else "dpo"), tmp_path, *overrides)
+
+
+def test_hub_models_with_one_config_differ_even_before_their_weights_are_downloaded(llama, monkeypatch):
+    source = Source.describe(ModelConfig(path=str(llama)))
+    monkeypatch.setattr("framework.model.source.cached_file", lambda path, file: f"/snapshots/commit-{path[-1]}/{file}")
+    assert replace(source, path="org/a").fingerprint() != replace(source, path="org/b").fingerprint()
