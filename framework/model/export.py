@@ -17,6 +17,7 @@ from transformers.utils import cached_file
 from framework.data.tokenizer import Vocabulary
 from framework.model.adapter import TRAINED
 from framework.model.policy import Policy
+from framework.permissions import share_like_folder
 
 _FILE_BYTES = 4 * 2**30
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
@@ -59,7 +60,7 @@ def save_adapter(policy: Policy, folder: Path) -> None:
         config.base_model_name_or_path = str(base.resolve()) if base.is_dir() else policy.source.path
         config.inference_mode = True
         config.save_pretrained(str(folder))
-        save_file(weights, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+        _save(weights, folder / "adapter_model.safetensors")
 
 
 def checkpoint_weights(policy: Policy) -> Iterator[dict[str, Tensor]]:
@@ -78,7 +79,7 @@ def write_weights(buckets: Iterable[dict[str, Tensor]], folder: Path) -> None:
     total = 0
 
     def flush() -> None:
-        save_file(waiting, folder / f"{len(files)}.part", metadata={"format": "pt"})
+        _save(waiting, folder / f"{len(files)}.part")
         files.append(list(waiting))
         waiting.clear()
 
@@ -100,6 +101,11 @@ def write_weights(buckets: Iterable[dict[str, Tensor]], folder: Path) -> None:
         weight_map |= dict.fromkeys(names, file)
     listing = {"metadata": {"total_size": total}, "weight_map": weight_map}
     (folder / "model.safetensors.index.json").write_text(json.dumps(listing, indent=2))
+
+
+def _save(tensors: dict[str, Tensor], file: Path) -> None:
+    save_file(tensors, file, metadata={"format": "pt"})
+    share_like_folder(file)
 
 
 def _is_saved(model: Any, buffer: str) -> bool:

@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from framework.data.example import Example, Logps
+from framework.permissions import share_like_folder
 
 
 def sequence_keys(example: Example) -> list[int]:
@@ -64,6 +65,7 @@ class LogpCache:
                 "logps": np.concatenate(list(new.values()), dtype=np.float32),
             }
             save_file(tensors, partial)
+            share_like_folder(partial)
             partial.rename(partial.with_suffix(".safetensors"))
             self._read_new_files()
         self._waiting = {}
@@ -81,8 +83,8 @@ class LogpCache:
             try:
                 file = safe_open(path, framework="numpy")
                 offsets, its_keys = file.get_tensor("offsets"), file.get_tensor("keys")
-            except SafetensorError:
-                continue  # a damaged file's sequences are scored again
+            except (SafetensorError, OSError):
+                continue  # a damaged or unreadable file's sequences are scored again
             keys.append(its_keys)
             places.append(np.stack([np.full(len(its_keys), len(self._files)), offsets[:-1], offsets[1:]], axis=1))
             self._files[path] = file

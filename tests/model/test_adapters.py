@@ -105,6 +105,7 @@ def test_a_learning_rate_of_zero_saves_the_model_as_it_was(ranks, llama, tmp_pat
     saved, original = (AutoModelForCausalLM.from_pretrained(folder) for folder in (tmp_path / "run/final", llama))
     assert torch.equal(logits(saved), logits(original))
     assert saved.lm_head.weight is saved.model.embed_tokens.weight
+    assert len({file.stat().st_mode for file in (tmp_path / "run/final").iterdir()}) == 1, "some files are private"
 
 
 def test_weights_that_fill_several_files_load_as_one_model(llama, tmp_path, monkeypatch):
