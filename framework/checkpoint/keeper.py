@@ -13,6 +13,7 @@ from framework.checkpoint.progress import Progress
 from framework.checkpoint.tensors import describe, write_share
 from framework.journal import Journal
 from framework.model.export import export
+from framework.parallel.agreement import on_first
 from framework.run_folder import LOGS, RunFolder, writing
 from framework.training.session import Session
 
@@ -25,7 +26,7 @@ class Keeper:
         self._session, self._folder, self._journal, self._identity = session, folder, journal, identity
         self._settings, self._world = session.job.config.checkpoint, session.policy.mesh.world
         self._saved_step, self._saved_time = step, time.monotonic()
-        self._best = store.on_first(self._world, self._tidy)
+        self._best = on_first(self._world, self._tidy)
 
     def save_if_due(self, progress: Progress) -> None:
         settings, step = self._settings, progress.step
@@ -56,7 +57,7 @@ class Keeper:
             "tensors": describe(partition),
         }
         store.save(folder.checkpoints, progress.step, manifest, write, self._world)
-        store.on_first(self._world, lambda: store.prune(folder.checkpoints, self._settings.keep))
+        on_first(self._world, lambda: store.prune(folder.checkpoints, self._settings.keep))
         self._saved_step, self._saved_time = progress.step, time.monotonic()
 
     def export_if_due(self, step: int, metrics: Mapping[str, float]) -> None:
@@ -71,7 +72,7 @@ class Keeper:
         sign = -1 if settings.best_mode == "min" or (settings.best_mode == "auto" and "loss" in name) else 1
         if math.isfinite(value) and (self._best is None or sign * value > sign * self._best):
             self.export(self._folder.path / ".best.new", step)
-            store.on_first(self._world, lambda: self._promote({"metric": name, "value": value, "step": step}))
+            on_first(self._world, lambda: self._promote({"metric": name, "value": value, "step": step}))
             self._best = value
 
     def export(self, path: Path, step: int) -> None:

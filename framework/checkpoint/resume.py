@@ -9,11 +9,12 @@ from pathlib import Path
 from framework.checkpoint.identity import Identity
 from framework.checkpoint.position import Position
 from framework.checkpoint.progress import Progress
-from framework.checkpoint.store import MANIFEST, Checkpoint, Damaged, on_first, saved_in
+from framework.checkpoint.store import MANIFEST, Checkpoint, Damaged, saved_in
 from framework.checkpoint.tensors import Tensors, shapes_of
 from framework.config import Config
 from framework.errors import UserError
 from framework.job import Job
+from framework.parallel.agreement import on_first
 from framework.parallel.mesh import Group
 from framework.run_folder import RunFolder
 from framework.training.session import Session

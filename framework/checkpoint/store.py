@@ -6,16 +6,15 @@ import re
 import shutil
 import zlib
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from framework.errors import RankError, UserError
+from framework.parallel.agreement import on_first, together
 from framework.parallel.mesh import Group
+from framework.permissions import share_like_folder
 from framework.run_folder import step_name, writing
-
-T = TypeVar("T")
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"
@@ -90,8 +89,7 @@ def save(
             partial.mkdir(parents=True, exist_ok=True)
             files = {}
             for file in write(partial):
-                with suppress(PermissionError):  # safetensors ignores the umask, so colleagues could not read it
-                    file.chmod(partial.stat().st_mode & 0o666)
+                share_like_folder(file)
                 files[file.name] = _measured(flush(file))
             return files
 
@@ -118,25 +116,6 @@ def prune(checkpoints: Path, keep: int) -> None:
         path.rename(path.with_name(f".{path.name}.old"))
     for path in checkpoints.glob(".step-*"):
         shutil.rmtree(path, ignore_errors=True)
-
-
-def together(world: Group, action: Callable[[], T]) -> list[T]:
-    """Collective. Each rank's result; or, on all ranks, the error of the first that had one."""
-    try:
-        mine: Any = action(), None
-    except (UserError, RankError) as error:
-        mine = None, error
-    outcomes = world.gather_objects(mine)
-    for _, failure in outcomes:
-        if failure is not None:
-            raise failure
-    return [result for result, _ in outcomes]
-
-
-def on_first(world: Group, action: Callable[[], T]) -> T:
-    """Collective. Rank 0 acts, and all get its result or its error."""
-    results: list[Any] = together(world, lambda: action() if world.index == 0 else None)
-    return results[0]
 
 
 def flush(path: Path) -> Path:

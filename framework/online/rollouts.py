@@ -10,11 +10,11 @@ import numpy as np
 from framework import interrupt
 from framework.data.example import Example
 from framework.data.tokenizer import Vocabulary
-from framework.online.agreement import gather_or_raise
 from framework.online.clock import Clock
 from framework.online.gap import GapCheck
 from framework.online.generation import Generator, Request, Sample, Sampling
 from framework.online.rewards import Rewards, Score, TrainerState
+from framework.parallel.agreement import together
 from framework.parallel.mesh import Mesh
 
 T = TypeVar("T")
@@ -71,7 +71,7 @@ class RolloutSampler:
 
         owners = [examples[i] for i, numbers in mine for _ in numbers]
         with self.clock.phase("rewards"):
-            results = gather_or_raise(world, lambda: self._reward(owners, samples, state))
+            results = together(world, lambda: self._reward(owners, samples, state))
         metrics: dict[str, list[float]] = defaultdict(list)
         for _, logged in results:
             for name, values in logged.items():

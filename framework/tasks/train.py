@@ -9,12 +9,12 @@ from framework.checkpoint.identity import Identity
 from framework.checkpoint.keeper import Keeper
 from framework.checkpoint.position import Position
 from framework.checkpoint.progress import Progress
-from framework.checkpoint.store import on_first, together
 from framework.config import Config
 from framework.display import Display
 from framework.errors import UserError
 from framework.job import Job
 from framework.journal import Journal, open_journal
+from framework.parallel.agreement import on_first, together
 from framework.parallel.mesh import Group, Mesh
 from framework.report.logbook import open_logbook
 from framework.report.pages import write_run_report

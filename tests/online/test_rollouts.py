@@ -9,8 +9,8 @@ import torch
 from transformers import GenerationConfig
 
 from framework.errors import UserError
-from framework.online.agreement import gather_or_raise
 from framework.online.alarms import Alarms
+from framework.parallel.agreement import together
 from framework.parallel.mesh import Group
 from framework.testing import assert_close, tiny_model, tiny_rows, train
 
@@ -124,7 +124,7 @@ def errors_heard():
             raise UserError("only here")
 
     try:
-        gather_or_raise(world, action)
+        together(world, action)
     except UserError as error:
         return str(error)
 

@@ -93,7 +93,7 @@ class Server:
         return UserError(f"{found}; see the server's log")
 
 
-def together(
+def in_threads(
     tasks: Sequence[Callable[[], T]], workers: int | None = None, seconds: float = math.inf, until_signal: bool = False
 ) -> list[T]:
     """Runs the tasks on threads. The first failure is raised at once: a thread that is stuck is left behind."""

@@ -15,9 +15,9 @@ from framework.bounds import Count, NonNegative, Positive, PositiveInt
 from framework.config import Config
 from framework.errors import UserError
 from framework.model.policy import Policy
-from framework.online.agreement import gather_or_raise
 from framework.online.generation import Request, Sample, Sampling
-from framework_plugins.generation.vllm_client import Server, ServerFault, together
+from framework.parallel.agreement import on_first, together
+from framework_plugins.generation.vllm_client import Server, ServerFault, in_threads
 from framework_plugins.generation.vllm_sampling import allowed_gap, check_top_p, read_group, sampling_arguments
 from framework_plugins.generation.vllm_served import AS_LOADED, INCOMPLETE, Served
 from framework_plugins.generation.vllm_transfer import (
@@ -96,8 +96,8 @@ class VllmServer:
             if self._version is None:
                 self._send_weights()
             groups: list[list[Sample]] = []
-            gather_or_raise(self._world, lambda: groups.extend(self._complete(requests, sampling, first)))
-            self._on_first_rank(self._check_versions)
+            together(self._world, lambda: groups.extend(self._complete(requests, sampling, first)))
+            on_first(self._world, self._check_versions)
             return groups
 
         return self._persist(attempt)
@@ -124,7 +124,7 @@ class VllmServer:
 
     def _connect(self) -> None:
         tasks = [partial(self._inspect, server) for server in self._servers]
-        found = self._on_first_rank(lambda: together(tasks, until_signal=True))
+        found = on_first(self._world, lambda: in_threads(tasks, until_signal=True))
         for server, before, now in zip(self._servers, self._served, found, strict=False):
             if now.root != before.root:
                 raise UserError(f"{server} came back serving {now.root} in place of {before.root}; serve that again")
@@ -156,9 +156,9 @@ class VllmServer:
 
     def _send_weights(self) -> None:
         assert self._transfer is not None
-        version = self._on_first_rank(self._begin_update)
-        gather_or_raise(self._world, partial(self._transfer.send, version))
-        self._on_first_rank(partial(self._end_update, version))
+        version = on_first(self._world, self._begin_update)
+        together(self._world, partial(self._transfer.send, version))
+        on_first(self._world, partial(self._end_update, version))
         self._version = version
 
     def _begin_update(self) -> str:
@@ -189,7 +189,7 @@ class VllmServer:
     def _complete(self, requests: Sequence[Request], sampling: Sampling, first: int) -> list[list[Sample]]:
         count = len(self._servers)
         tasks = [partial(self._ask, (first + n) % count, request, sampling) for n, request in enumerate(requests)]
-        return together(tasks, self._max_requests, until_signal=True)
+        return in_threads(tasks, self._max_requests, until_signal=True)
 
     def _ask(self, place: int, request: Request, sampling: Sampling) -> list[Sample]:
         server, arguments = self._servers[place], sampling_arguments(request, sampling)
@@ -214,11 +214,6 @@ class VllmServer:
     @property
     def _as_adapter(self) -> bool:
         return isinstance(self._transfer, AdapterTransfer)
-
-    def _on_first_rank(self, action: Callable[[], T]) -> T:
-        """Collective. Every rank gets its result or its error."""
-        results: list[Any] = gather_or_raise(self._world, action if self._world.index == 0 else lambda: None)
-        return results[0]
 
     def _disconnect(self) -> None:
         if self._transfer is not None and self._world.index == 0:

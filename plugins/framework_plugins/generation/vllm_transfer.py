@@ -19,7 +19,7 @@ from torch import Tensor
 from framework.errors import UserError, first_line
 from framework.model.export import checkpoint_weights, save_adapter, write_weights
 from framework.model.policy import Policy
-from framework_plugins.generation.vllm_client import Server, ServerFault, together
+from framework_plugins.generation.vllm_client import Server, ServerFault, in_threads
 from framework_plugins.generation.vllm_served import INCOMPLETE, Served
 from framework_plugins.generation.vllm_startup import quiet_vllm
 
@@ -35,7 +35,7 @@ class Transfer(Protocol):
 
 
 def post_to_all(servers: Sequence[Server], route: str, **body: Any) -> list[Any]:
-    return together([partial(server.post, route, **body) for server in servers])
+    return in_threads([partial(server.post, route, **body) for server in servers])
 
 
 class AdapterTransfer:
@@ -103,7 +103,7 @@ class NcclTransfer:
         if self._group is not None:
             # Both sides together. It aborts, which also ends a broadcast that waits for a dead server.
             group, self._group = self._group, None
-            together([group.destroy, partial(_ask_briefly, self._servers, "/shutdown_weight_transfer_engine")])
+            in_threads([group.destroy, partial(_ask_briefly, self._servers, "/shutdown_weight_transfer_engine")])
 
     def _broadcast(self, buckets: Buckets) -> None:
         if self._group is None:
@@ -165,7 +165,7 @@ class NcclTransfer:
             return ours()
 
         try:
-            return together([guarded, *calls], seconds=self._servers[0].timeout_seconds)[0]
+            return in_threads([guarded, *calls], seconds=self._servers[0].timeout_seconds)[0]
         except (OSError, RuntimeError, UserError) as error:
             self.close()
             reason = error if isinstance(error, UserError) else first_line(error)
