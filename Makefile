@@ -18,16 +18,16 @@ $(INSTALLED): pyproject.toml constraints.txt
 	touch $@
 
 demo: install
-	python -m framework algo=grpo sp=zigzag
+	$(BIN)/python -m framework algo=grpo sp=zigzag
 
 test: install
-	pytest
+	$(BIN)/pytest
 
 lint: install
-	ruff check .
-	ruff format --check .
-	mypy
-	lint-imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 test-vllm:
 	PYTHON=$(PYTHON) tests/vllm/run.sh

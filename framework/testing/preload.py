@@ -8,6 +8,7 @@ from framework.quiet import quiet_libraries
 quiet_libraries()
 for _name in (
     "deepspeed",
+    "deepspeed.compile.backend",
     "peft",
     "framework.rank",
     "framework.tasks.train",

@@ -193,6 +193,7 @@ def test_ranks_that_start_together_tokenize_once(model, tmp_path, tokenized):
 
 
 def test_workers_give_the_examples_of_one_process_and_report_the_first_bad_row(model):
+    others = set(multiprocessing.active_children())  # the ranks that other tests share
     rows = [{"prompt_ids": [1 + index % 200], "completion_ids": [2]} for index in range(12 * CHUNK_ROWS)]
     alone, together = (model.prepare(rows, workers=workers) for workers in (1, 2))
     assert alone.fingerprint == together.fingerprint
@@ -201,7 +202,7 @@ def test_workers_give_the_examples_of_one_process_and_report_the_first_bad_row(m
     rows[4000] = rows[5000] = {"prompt_ids": [1]}
     with pytest.raises(UserError, match="line 4001: "):
         model.prepare(rows, workers=2)
-    assert not multiprocessing.active_children()
+    assert set(multiprocessing.active_children()) <= others
 
 
 @pytest.mark.skipif(not PUBLIC.is_dir(), reason="the public data is not beside the checkout")

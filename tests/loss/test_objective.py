@@ -12,10 +12,12 @@ from framework.compose import compose
 from framework.config.algo import AlgoConfig
 from framework.data.example import Continuation, Example
 from framework.errors import UserError
-from framework.loss import Weight
+from framework.loss import Groups, Mean, Terms, Weight
+from framework.parallel.mesh import Mesh
 from framework.training.checks import check_loss
 from framework.training.objective import Objective
 from framework.training.records import RecordBuilder
+from framework.training.tally import Tally
 from framework.training.totals import Totals
 from tests import reference
 
@@ -146,3 +148,34 @@ def test_the_importance_correction_is_the_trainers_probability_over_the_generato
     assert record.correction.tolist() == pytest.approx(expected)
     objective.loss(record).loss.sum().backward()
     assert (-3 * values.grad[:, 0]).tolist() == pytest.approx(expected)
+
+
+def loss_on_fixed_rows(*overrides):
+    algo = compose(overrides).algo
+    objective, draw = Objective.load(algo), np.random.default_rng(0)
+    values = -torch.from_numpy(draw.random((8 * 6, 3), dtype=np.float32))
+    rewards, kl = torch.from_numpy(draw.random((2, 8, 2)))
+    advantages = objective.advantages(Groups(rewards, kl)) if objective.online else rewards
+
+    def continuation(length, advantage):
+        reference, old = -draw.random((2, length), dtype=np.float32)
+        return Continuation(np.zeros(length, np.int32), np.ones(length, bool), length == 2, advantage, reference, old)
+
+    rows = [Example(0, np.zeros(2, np.int32), tuple(map(continuation, (2, 3), pair))) for pair in advantages.tolist()]
+    record = RecordBuilder(objective, algo, 8).build(rows, values, torch.zeros(()))
+    return Tally(Totals(rows, objective.paired), objective.paired).add(objective.loss(record), len(record)).item()
+
+
+@pytest.mark.parametrize("algo", [*reference.OFFLINE, *reference.ONLINE])
+def test_changing_any_option_on_the_command_line_changes_the_loss(algo):
+    base = [f"algo={algo}", *["algo.beta=0.1"] * (algo in reference.ONLINE)]  # so that the KL's options count
+    unchanged = loss_on_fixed_rows(*base)
+    for name, value in compose(base).algo.options.items():
+        other = "batch" if isinstance(value, str) else not value if isinstance(value, bool) else (value or 0) + 0.05
+        assert loss_on_fixed_rows(*base, f"algo.{name}={other}") != pytest.approx(unchanged, rel=1e-5), name
+
+
+def test_values_that_a_metric_leaves_out_may_be_anything():
+    values, tally = torch.tensor([1.0, torch.nan, 4.0, torch.inf]), Tally(Totals([example(1, [[1]])], False), False)
+    tally.add(Terms(torch.ones(1), {"kept": Mean(values, where=values.isfinite())}), rows=1)
+    assert tally.reduce(Mesh(torch.device("cpu"))).means() == {"loss": 1.0, "kept": 2.5}
