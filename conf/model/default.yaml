@@ -3,5 +3,6 @@ family: null  # a model plugin, by name or as file.py:name; null chooses by the 
 dtype: auto  # float32 or bfloat16; auto is bfloat16 on GPUs that have it
 gradient_checkpointing: ${demo:false,true}
 disable_dropout: true  # with dropout on, the update depends on the layout
+startup_check: true  # compare a tiny pack with the stock forward pass
 head_chunk_tokens: 1024  # logits exist for this many targets at a time
 config_overrides: {}  # changes to the model's config, such as rope_parameters

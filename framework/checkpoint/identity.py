@@ -22,6 +22,7 @@ _FREE_KEYS = {
     "data.workers",
     "model.gradient_checkpointing",
     "model.head_chunk_tokens",
+    "model.startup_check",
     "peft.merge",
     "reference.name",
     "reward.fallback",

@@ -13,6 +13,7 @@ class ModelConfig:
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     gradient_checkpointing: bool = True
     disable_dropout: bool = True
+    startup_check: bool = True
     head_chunk_tokens: PositiveInt = 1024
     config_overrides: dict[str, Any] = field(default_factory=dict)
 

@@ -19,8 +19,9 @@ from framework.parallel.variant import Variant
 _FOREST = Forest((Segment(0, 5), Segment(5, 12), Segment(12, 16, 1), Segment(16, 22, 1)))
 _PATH = (*range(5, 12), *range(16, 22))
 _WINDOW = 3
-# The root mean square of the difference in log-probs, as a share of the spread of the logits.
+# The root mean square of a token's differences in log-probs, as a share of the spread of the logits.
 _TOLERANCE = {torch.float32: 2e-3, torch.bfloat16: 0.15}
+_IF_ROUNDING = ". If it passes with model.dtype=float32, this is rounding: set model.startup_check=false"
 
 
 def check_against_stock(policy: Policy) -> None:
@@ -40,17 +41,19 @@ def check_against_stock(policy: Policy) -> None:
         with stock_attention(policy.scorer.model):
             stock = policy.forward(ids[path][None].to(device), None, None, torch.arange(len(path), device=device))
 
-    difference = _difference(ours, stock)
+    difference = _difference(ours, stock, policy.dtype)
     if not difference <= _TOLERANCE[policy.dtype]:
         raise UserError(
             f"{name} gives other logits in a pack than on its own (off by {difference:.2g} of their spread), so it "
             f"mixes tokens or shapes logits in a way that is not handled; {remedy}"
+            + ("" if policy.dtype == torch.float32 else _IF_ROUNDING)
         )
 
 
-def _difference(ours: Tensor, stock: Tensor) -> float:
-    error = (ours.log_softmax(1) - stock.log_softmax(1)).square().mean().sqrt()
-    return float(error / stock.std(1).mean().clamp(min=1e-6))
+def _difference(ours: Tensor, stock: Tensor, dtype: torch.dtype) -> float:
+    """In bfloat16 the median token's, because rounding alone can send a token to another expert."""
+    errors = (ours.log_softmax(1) - stock.log_softmax(1)).square().mean(1).sqrt()
+    return float((errors.max() if dtype == torch.float32 else errors.median()) / stock.std(1).mean().clamp(min=1e-6))
 
 
 @contextmanager

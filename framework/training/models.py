@@ -58,7 +58,8 @@ def load_reference(job: Job, policy: Policy, passes: Passes, batches: Iterable[S
 def _frozen(job: Job, mesh: Mesh) -> Policy:
     frozen = _load(job, job.reference_source(), PeftConfig(), mesh)
     serve_frozen(frozen, job.config.zero)
-    check_against_stock(frozen)
+    if job.config.model.startup_check:
+        check_against_stock(frozen)
     return frozen
 
 

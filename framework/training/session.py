@@ -53,7 +53,8 @@ def open_session(
             closing.callback(engine.close)
         else:
             serve_frozen(policy, config.zero)
-        check_against_stock(policy)
+        if config.model.startup_check:
+            check_against_stock(policy)
         passes = build_passes(job, mesh)
         display.note(_summary(job, policy, passes))
 

@@ -8,7 +8,7 @@ from framework.errors import UserError
 from framework.model import attention
 from framework.model.selfcheck import check_against_stock
 from framework.model.source import Source
-from framework.testing import tiny_model
+from framework.testing import tiny_model, tiny_rows, train
 from framework.training.checks import check_model
 from tests.model.families import FAMILIES
 from tests.model.policies import plain_policy
@@ -122,3 +122,13 @@ def test_a_layer_that_looks_at_its_neighbour_outside_attention_is_caught(llama, 
     policy.scorer.model.model.layers[0].mlp.register_forward_hook(shifted)
     with pytest.raises(UserError, match="other logits in a pack than on its own"):
         check_against_stock(policy)
+
+
+def test_a_run_makes_that_check_unless_it_is_told_not_to(ranks, llama, tmp_path):
+    (tmp_path / "wrong.py").write_text(
+        "from framework_plugins.models.decoder import Decoder\nclass Wrong(Decoder):\n    logit_scale = 1.1\n"
+    )
+    wrong = f"model.family={tmp_path / 'wrong.py'}:Wrong"
+    with pytest.raises(UserError, match="other logits in a pack than on its own"):
+        train(ranks(1), llama, tiny_rows("pairs"), tmp_path / "checked", wrong)
+    assert len(train(ranks(1), llama, tiny_rows("pairs"), tmp_path, wrong, "model.startup_check=false").metrics) == 2
