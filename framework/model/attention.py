@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from framework.errors import UserError
+from framework.model.liger import unfused
 from framework.parallel.kernels.base import Qkv, Scoring
 from framework.parallel.mixer import Mixer
 
@@ -24,13 +25,14 @@ def register() -> str:
 
 
 @contextmanager
-def stock_attention(model: Any) -> Iterator[None]:
-    """Inside, the model attends as transformers would have it: by SDPA, unless that would drop a soft cap or sinks."""
+def as_stock(model: Any) -> Iterator[None]:
+    """Inside, the model runs as transformers would have it. Attention is SDPA, but for soft caps and sinks."""
     config = model.config.get_text_config()
     sdpa = model._supports_sdpa and not getattr(config, "attn_logit_softcapping", None)
     ours, config._attn_implementation = config._attn_implementation, "sdpa" if sdpa else "eager"
     try:
-        yield
+        with unfused(model):
+            yield
     finally:
         config._attn_implementation = ours
 

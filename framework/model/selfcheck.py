@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from framework.errors import UserError, first_line
-from framework.model.attention import stock_attention
+from framework.model.attention import as_stock
 from framework.model.policy import Policy
 from framework.parallel.forest import Forest, Segment
 from framework.parallel.mesh import Mesh
@@ -38,10 +38,10 @@ def check_against_stock(policy: Policy) -> None:
             ours = policy.forward(shard.ids, shard.positions, shard.mixer, shard.predictors)
         except (TypeError, AttributeError, ValueError) as error:
             raise UserError(f"{name} cannot run a pack ({first_line(error)}); {remedy}") from error
-        with stock_attention(policy.scorer.model):
+        with as_stock(policy.scorer.model):
             stock = policy.forward(ids[path][None].to(device), None, None, torch.arange(len(path), device=device))
 
-    difference = _difference(ours, stock, policy.dtype)
+    difference = _difference(ours, stock, policy.dtype, routed=bool(getattr(config, "num_experts_per_tok", None)))
     if not difference <= _TOLERANCE[policy.dtype]:
         raise UserError(
             f"{name} gives other logits in a pack than on its own (off by {difference:.2g} of their spread), so it "
@@ -50,10 +50,11 @@ def check_against_stock(policy: Policy) -> None:
         )
 
 
-def _difference(ours: Tensor, stock: Tensor, dtype: torch.dtype) -> float:
-    """In bfloat16 the median token's, because rounding alone can send a token to another expert."""
-    errors = (ours.log_softmax(1) - stock.log_softmax(1)).square().mean(1).sqrt()
-    return float((errors.max() if dtype == torch.float32 else errors.median()) / stock.std(1).mean().clamp(min=1e-6))
+def _difference(ours: Tensor, stock: Tensor, dtype: torch.dtype, routed: bool) -> float:
+    """The worst token's. In bfloat16 the mean, or the median where rounding can send a token to another expert."""
+    squares = (ours.log_softmax(1) - stock.log_softmax(1)).square().mean(1)
+    square = squares.max() if dtype == torch.float32 else squares.median() if routed else squares.mean()
+    return float(square.sqrt() / stock.std(1).mean().clamp(min=1e-6))
 
 
 @contextmanager

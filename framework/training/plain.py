@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from framework.data.example import Continuation, Example
-from framework.model.attention import stock_attention
+from framework.model.attention import as_stock
 from framework.model.head import LOGP
 from framework.model.policy import Policy
 from framework.training.passes import Batch, Passes
@@ -28,7 +28,7 @@ class PlainStep:
         objective, world = self.passes.records.objective, self.policy.mesh.world
         tally = Tally(Totals(batch.examples, objective.paired), objective.paired)
         units, total = list(_units(batch.examples, objective.paired)), 0.0
-        with stock_attention(self.policy.scorer.model):
+        with as_stock(self.policy.scorer.model):
             for first in range(0, len(units), world.size):
                 # A rank with nothing left repeats the last unit with a weight of zero.
                 unit, weight = units[min(first + world.index, len(units) - 1)], float(first + world.index < len(units))
