@@ -56,7 +56,7 @@ def outcomes(jobs: Mapping[int, Any]) -> Iterator[tuple[int, Any]]:
             if (moment := time.monotonic()) - asked > min(1 + (moment - started) / 20, _LONGEST_PAUSE):
                 asked, gone = moment, {number: gone.get(number, moment) for number in _ended(waiting)}
             for number, job in list(waiting.items()):
-                outcome = _outcome(job, moment - gone[number] if number in gone else None)
+                outcome = _outcome(job, asked - gone.get(number, asked))
                 if outcome is not None:
                     del waiting[number]
                     yield number, outcome
@@ -78,15 +78,15 @@ def _ended(jobs: Mapping[int, Any]) -> list[int]:
     return [] if queued is None else [number for number, job in jobs.items() if job.job_id not in queued]
 
 
-def _outcome(job: Any, gone_for: float | None) -> Any:
-    """None while the job may yet end well."""
+def _outcome(job: Any, gone_for: float) -> Any:
+    """None while the job may yet end well. `gone_for` is 0 until two answers in a row have not listed it."""
     tasks = range(job.num_tasks)
     if all(job.task(task).paths.result_pickle.exists() for task in tasks):
         try:
             return job.results()[0].return_value
         except Exception as error:
             return Failure(f"{error}\nsee {log_of(job)}")
-    if gone_for is None:
+    if not gone_for:
         return None
     for mark in ("\nerror: ", "\nstopped by ", "CANCELLED"):
         for task in tasks:

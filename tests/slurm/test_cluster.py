@@ -58,9 +58,9 @@ def signal_when_waiting(tmp_path, attempt):
 
 
 def hurry(job):
-    """A requeued job is held back for a while."""
+    """A requeued job is held back for a while. A node refuses one that starts within a second of its last end."""
     wait_until(lambda: "JobState=PENDING" in slurm("scontrol", "show", "job", job), 90)
-    slurm("scontrol", "update", f"jobid={job}", "starttime=now")
+    slurm("scontrol", "update", f"jobid={job}", "starttime=now+3")
 
 
 def test_mistakes_are_caught_before_anything_is_queued(llama, tmp_path):
