@@ -13,10 +13,11 @@ from pathlib import Path
 from typing import IO, Any
 
 from framework.config import Config
+from framework.disk import replace_text, writing
 from framework.errors import Stopped, UserError
 from framework.failure import Failure
 from framework.redaction import redacted
-from framework.run_folder import RunFolder, replace_text, writing
+from framework.run_folder import RunFolder
 
 _STATUS = "status.json"
 _FAILED = "logs/.failed"  # made by the first rank to fail; the others' failures are only its echo

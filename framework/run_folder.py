@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import IO, Any
 
 import yaml
-from safetensors import SafetensorError
 
 from framework.config import Config
+from framework.disk import replace_text, writing
 from framework.errors import UserError
 from framework.redaction import redacted
 
@@ -134,28 +134,6 @@ class RunFolder:
 
 def step_name(step: int) -> str:
     return f"step-{step:06d}"
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Rewords a full disk and its like."""
-    try:
-        yield
-    except (OSError, SafetensorError) as error:
-        raise UserError(
-            f"{path} cannot be written ({getattr(error, 'strerror', None) or error}); earlier checkpoints are intact, "
-            "so make room or repair the disk, and run the same command again"
-        ) from error
-
-
-def replace_text(path: Path, text: str) -> None:
-    """A reader sees the old text or the new, never a part."""
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
-    try:
-        partial.write_text(text, "utf-8", errors="backslashreplace")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _lines_until(log: Path, step: int) -> Iterator[bytes]:

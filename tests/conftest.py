@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -5,6 +6,10 @@ import pytest
 # Before torch is imported: tests run beside their ranks on few cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all the libraries that the tests have imported
 
 
 @pytest.fixture(scope="session", autouse=True)

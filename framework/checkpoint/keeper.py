@@ -11,10 +11,11 @@ from framework.checkpoint import store
 from framework.checkpoint.identity import Identity
 from framework.checkpoint.progress import Progress
 from framework.checkpoint.tensors import describe, write_share
+from framework.disk import writing
 from framework.journal import Journal
 from framework.model.export import export
 from framework.parallel.agreement import on_first
-from framework.run_folder import LOGS, RunFolder, writing
+from framework.run_folder import LOGS, RunFolder
 from framework.training.session import Session
 
 _SELECTION = "selection.json"

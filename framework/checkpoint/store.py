@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from framework.disk import share_like_folder, writing
 from framework.errors import RankError, UserError
 from framework.parallel.agreement import on_first, together
 from framework.parallel.mesh import Group
-from framework.permissions import share_like_folder
-from framework.run_folder import step_name, writing
+from framework.run_folder import step_name
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"

@@ -60,8 +60,3 @@ class DataConfig:
             datetime.date.fromisoformat(self.date)
         except ValueError:
             raise UserError(f"data.date={self.date!r} is not a date; write it as 2026-01-31") from None
-
-    @property
-    def evaluates(self) -> bool:
-        """Whether there is any evaluation set."""
-        return bool(self.eval_path or self.eval_split or self.eval_share)

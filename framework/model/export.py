@@ -15,9 +15,9 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils import cached_file
 
 from framework.data.tokenizer import Vocabulary
+from framework.disk import share_like_folder
 from framework.model.adapter import TRAINED
 from framework.model.policy import Policy
-from framework.permissions import share_like_folder
 
 _FILE_BYTES = 4 * 2**30
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")

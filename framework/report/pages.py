@@ -11,11 +11,12 @@ import jinja2
 
 from framework.config import Config
 from framework.data.report import printable
+from framework.disk import replace_text, writing
 from framework.journal import read_status
 from framework.redaction import redacted
 from framework.report import chart
 from framework.report.chart import Chart, Point
-from framework.run_folder import RunFolder, replace_text, writing
+from framework.run_folder import RunFolder
 
 _LEADING = ("loss", "reward", "rewards/accuracies", "rewards/margins", "eval/loss", "eval/reward", "kl", "grad_norm")
 _TRAILING = ("lr", "step_seconds", "tokens", "trained_tokens", "peak_memory_bytes", "skipped_steps", "time/")

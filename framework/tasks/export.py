@@ -14,6 +14,7 @@ from framework.config.algo import AlgoConfig
 from framework.config.model import ModelConfig
 from framework.data.dataset import Dataset, Splits
 from framework.data.tokenizer import load_vocabulary
+from framework.disk import writing
 from framework.errors import UserError
 from framework.failure import say
 from framework.job import Job
@@ -21,7 +22,7 @@ from framework.model.export import export
 from framework.model.source import Source
 from framework.parallel.mesh import Group, Mesh
 from framework.quiet import quiet_weight_bars
-from framework.run_folder import RunFolder, writing
+from framework.run_folder import RunFolder
 from framework.training.models import load_policy
 from framework.training.objective import Objective
 

@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from framework.data.example import Example, Logps
-from framework.permissions import share_like_folder
+from framework.disk import share_like_folder
 
 
 def sequence_keys(example: Example) -> list[int]:

@@ -6,9 +6,7 @@ It checks jobs before they are queued, gives each a folder, keeps a failure from
 import copy
 import hashlib
 import math
-import os
 import re
-import signal
 import sys
 import time
 from collections import Counter
@@ -25,17 +23,16 @@ from hydra.experimental.callback import Callback
 from hydra.plugins.launcher import Launcher
 from omegaconf import DictConfig, OmegaConf, flag_override
 
-from framework import cli, interrupt
 from framework.compose import hydra_errors, typed
 from framework.config import Config
-from framework.errors import Stopped, UserError
-from framework.failure import Failure, exit_now, say
+from framework.errors import UserError
+from framework.failure import Failure, say
 from framework.place import Place
 from framework.quiet import quiet_libraries
 from framework.tasks import task_module
+from framework_launchers.runner import Runner, is_first, tell
 
 _REPORT_SECONDS = 60
-_SUBMITIT_REQUEUE = 144  # the exit code on which submitit's local executor starts a job again
 
 
 class Sweeps(Callback):
@@ -60,40 +57,6 @@ class Sweeps(Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         return {}  # callbacks are sent along with each job
-
-
-@dataclass
-class Runner:
-    """Hydra's task function. It runs the configs as they were when they were checked."""
-
-    configs: dict[int, Config] = field(default_factory=dict)
-    queued: bool = False
-
-    def __call__(self, _composed: DictConfig) -> Any:
-        number = HydraConfig.get().job.num
-        return self._as_task(self.configs[number]) if self.queued else self.here(number)
-
-    def here(self, number: int) -> Any:
-        config = self.configs[number]
-        if config.run.sweep is not None:
-            _tell(f"job {number}: {config.run_dir}")
-        try:
-            return cli.run(config) or {}
-        except Exception as error:
-            return Failure.of(error, config, 0)
-
-    def _as_task(self, config: Config) -> Any:
-        """A failure ends the process: to Hydra and submitit, an exception is a result like any other."""
-        with cli.exits(exit_now), interrupt.handled([signal.SIGTERM], signal.SIG_DFL):
-            try:
-                return cli.run(config) or {}
-            except Stopped as stop:
-                if stop.signal == signal.SIGUSR2 and os.environ.get("SUBMITIT_EXECUTOR") == "local":
-                    say(str(stop))
-                    exit_now(_SUBMITIT_REQUEUE)
-                raise
-            except Exception as error:
-                raise Failure.of(error, config, getattr(Place.find(), "rank", 0)).error() from error
 
 
 @dataclass
@@ -160,8 +123,8 @@ class Sweep:
                 if trial.config is not None and not math.isnan(trial.value):
                     said = f"{trial.config.run.metric} {trial.value:.4g}"
                 lines.append(f"  job {number}: {label}: {said}")
-            _tell("\n".join([*lines, f"report: {self._reports[-1] / 'report.html'}"]))
-        if failures and _is_first():
+            tell("\n".join([*lines, f"report: {self._reports[-1] / 'report.html'}"]))
+        if failures and is_first():
             sys.exit(min(failure.code for failure in failures))
 
     @property
@@ -235,14 +198,14 @@ class Sweep:
 
     def _settle(self, number: int, outcome: Any) -> None:
         self._trials[number].outcome = outcome
-        if isinstance(outcome, Failure) and _is_first():
+        if isinstance(outcome, Failure) and is_first():
             replace(outcome, text=f"job {number}: " * self._is_sweep + outcome.text).show()
         if time.monotonic() - self._reported > _REPORT_SECONDS:  # so that a sweep that is cut short has a report
             self._report()
 
     def _report(self) -> None:
         self._reported = time.monotonic()
-        if self._is_sweep and _is_first():
+        if self._is_sweep and is_first():
             from framework.report.pages import Entry, write_sweep_report
 
             entries = [
@@ -278,13 +241,3 @@ def _is_ready_to_queue(trial: Trial, config: Config) -> bool:
     else:  # a lone task starts its own ranks, perhaps on GPUs that were asked for in some other way
         checked_job(config, torchrun.rank_count(config, trial.settings["gpus_per_node"] or 0))
     return True
-
-
-def _is_first() -> bool:
-    place = Place.find()
-    return place is None or place.rank == 0
-
-
-def _tell(text: str) -> None:
-    if _is_first():
-        say(text)

@@ -16,12 +16,12 @@ from typing import Any
 
 from framework import interrupt
 from framework.config import Config
+from framework.disk import replace_text
 from framework.errors import Stopped, UserError
 from framework.failure import Failure, exit_now, memory_advice
 from framework.journal import amend_status, now
 from framework.place import Place
 from framework.quiet import quiet_libraries
-from framework.run_folder import replace_text
 from framework_launchers import scheduler
 from framework_launchers.rendezvous import LOOPBACK, as_rank, environment, gloo_interface, hosted_store
 

@@ -1,0 +1,38 @@
+"""Writing files on a disk that others share, and that may fill up."""
+
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from framework.errors import UserError
+
+
+def share_like_folder(file: Path) -> None:
+    """safetensors writes for the owner alone, whatever the umask. The folder was made under it."""
+    with suppress(PermissionError):  # some network disks have no modes
+        file.chmod(file.parent.stat().st_mode & 0o666)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Rewords a full disk and its like."""
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise UserError(
+            f"{path} cannot be written ({getattr(error, 'strerror', None) or error}); earlier checkpoints are intact, "
+            "so make room or repair the disk, and run the same command again"
+        ) from error
+
+
+def replace_text(path: Path, text: str) -> None:
+    """A reader sees the old text or the new, never a part."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        partial.write_text(text, "utf-8", errors="backslashreplace")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,61 @@
+"""Runs one job of a sweep, in the sweep's own process or as a queued task."""
+
+import os
+import signal
+from dataclasses import dataclass, field
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig
+
+from framework import cli, interrupt
+from framework.config import Config
+from framework.errors import Stopped
+from framework.failure import Failure, exit_now, say
+from framework.place import Place
+
+_SUBMITIT_REQUEUE = 144  # the exit code on which submitit's local executor starts a job again
+
+
+@dataclass
+class Runner:
+    """Hydra's task function. It runs the configs as they were when they were checked."""
+
+    configs: dict[int, Config] = field(default_factory=dict)
+    queued: bool = False
+
+    def __call__(self, _composed: DictConfig) -> Any:
+        number = HydraConfig.get().job.num
+        return self._as_task(self.configs[number]) if self.queued else self.here(number)
+
+    def here(self, number: int) -> Any:
+        config = self.configs[number]
+        if config.run.sweep is not None:
+            tell(f"job {number}: {config.run_dir}")
+        try:
+            return cli.run(config) or {}
+        except Exception as error:
+            return Failure.of(error, config, 0)
+
+    def _as_task(self, config: Config) -> Any:
+        """A failure ends the process: to Hydra and submitit, an exception is a result like any other."""
+        with cli.exits(exit_now), interrupt.handled([signal.SIGTERM], signal.SIG_DFL):
+            try:
+                return cli.run(config) or {}
+            except Stopped as stop:
+                if stop.signal == signal.SIGUSR2 and os.environ.get("SUBMITIT_EXECUTOR") == "local":
+                    say(str(stop))
+                    exit_now(_SUBMITIT_REQUEUE)
+                raise
+            except Exception as error:
+                raise Failure.of(error, config, getattr(Place.find(), "rank", 0)).error() from error
+
+
+def is_first() -> bool:
+    place = Place.find()
+    return place is None or place.rank == 0
+
+
+def tell(text: str) -> None:
+    if is_first():
+        say(text)
