@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from framework.errors import UserError
+from framework.extras import install_command
 from framework.parallel.forest import ROOT, Forest
 from framework.parallel.kernels.base import Qkv, Scoring
 from framework.parallel.mesh import Mesh, to_device
@@ -26,8 +27,7 @@ def library() -> ModuleType:
         return importlib.import_module("ring_flash_attn")
     except ImportError as error:
         raise UserError(
-            f"{_SETTING} cannot import {error.name}; run `pip install --no-build-isolation '.[ring-flash-attn]'` in "
-            f"the Longrein checkout, or {_REMEDY}"
+            f"{_SETTING} cannot import {error.name}; run `{install_command('ring-flash-attn')}`, or {_REMEDY}"
         ) from error
 
 

@@ -84,7 +84,7 @@ def test_numbers_are_compared_alike_with_and_without_math_verify(request, text, 
 
 
 def test_an_expression_without_math_verify_is_an_error_and_not_a_zero(no_checker):
-    with pytest.raises(UserError, match=r"pip install '\.\[math\]'"):
+    with pytest.raises(UserError, match=r"pip install 'math-verify>=0\.8'"):
         math_answer([r"\boxed{\sqrt2}"], solution=[r"\sqrt{2}"])
 
 

@@ -1,6 +1,5 @@
 """Generation with a vLLM engine inside each training rank, or inside each tensor-parallel group of them."""
 
-import importlib.util
 import itertools
 import os
 import sys
@@ -13,6 +12,7 @@ from framework import interrupt
 from framework.bounds import Positive, PositiveInt, Share
 from framework.config import Config
 from framework.errors import Stopped, UserError
+from framework.extras import require
 from framework.model.export import checkpoint_weights
 from framework.model.policy import Policy
 from framework.online.generation import Request, Sample, Sampling
@@ -73,8 +73,7 @@ class VllmEngine:
 
     @staticmethod
     def configure(config: Config, options: dict[str, Any]) -> dict[str, Any]:
-        if importlib.util.find_spec("vllm") is None:
-            raise UserError("generation=vllm needs vLLM; run `pip install '.[vllm]'` in the Longrein checkout")
+        require("vllm", "vllm", "generation=vllm")
         check_top_p(config)
         size = options["tensor_parallel_size"]
         ranks = int(os.environ.get("WORLD_SIZE", size))  # unknown until the ranks have started

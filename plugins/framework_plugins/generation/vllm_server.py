@@ -14,6 +14,7 @@ from framework import interrupt
 from framework.bounds import Count, NonNegative, Positive, PositiveInt
 from framework.config import Config
 from framework.errors import UserError
+from framework.extras import require
 from framework.model.policy import Policy
 from framework.online.generation import Request, Sample, Sampling
 from framework.parallel.agreement import on_first, together
@@ -70,8 +71,8 @@ class VllmServer:
     def configure(config: Config, options: dict[str, Any]) -> dict[str, Any]:
         check_top_p(config)
         _addresses(options["url"])
-        if options["sync"] == "nccl" and importlib.util.find_spec("vllm") is None:
-            raise UserError("generation.sync=nccl needs vLLM here too; run `pip install '.[vllm]'` in the checkout")
+        if options["sync"] == "nccl":
+            require("vllm", "vllm", "generation.sync=nccl")
         if options["sync"] == "adapter" and config.peft.name == "none":
             raise UserError("generation.sync=adapter, but the run trains no adapter; set peft=lora, or remove it")
         run = config.run_dir.resolve()

@@ -16,9 +16,9 @@ import torch
 import torch.distributed as dist
 
 from framework.cache import cache_dir
+from framework.disk import replace_text
 from framework.errors import UserError, first_line
 from framework.model.policy import Policy
-from framework.run_folder import replace_text
 from framework_plugins.generation.vllm_sampling import LOGPROBS_MODE
 
 # Engine arguments that are not the user's to give, and the keys to use instead where there are some.

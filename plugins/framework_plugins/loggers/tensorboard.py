@@ -1,15 +1,13 @@
 """`logger=tensorboard`."""
 
-import importlib.util
 from collections.abc import Mapping
 
 import yaml
 
-from framework.errors import UserError
+from framework.extras import require
 from framework.report.tracking import Rollouts, TrackedRun
 
-if importlib.util.find_spec("tensorboard") is None:
-    raise UserError("logger=tensorboard needs tensorboard; run `pip install '.[tensorboard]'` in the Longrein checkout")
+require("tensorboard", "tensorboard", "logger=tensorboard")
 
 
 class TensorBoard:

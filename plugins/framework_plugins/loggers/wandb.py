@@ -1,17 +1,16 @@
 """`logger=wandb`."""
 
-import importlib.util
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from framework.bounds import Count, PositiveInt
-from framework.errors import UserError, first_line
+from framework.errors import first_line
+from framework.extras import require
 from framework.failure import say
 from framework.report.tracking import Rollouts, TrackedRun
 
-if importlib.util.find_spec("wandb") is None:
-    raise UserError("logger=wandb needs wandb; run `pip install '.[wandb]'` in the Longrein checkout")
+require("wandb", "wandb", "logger=wandb")
 
 _COLUMNS = ("step", "row", "prompt", "completion", "reward", "advantage")
 _PROMPT_TOKENS = 2000  # a long prompt's end, in each row of the table

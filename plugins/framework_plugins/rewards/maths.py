@@ -9,6 +9,7 @@ from fractions import Fraction
 from typing import Any
 
 from framework.errors import UserError
+from framework.extras import install_command
 from framework.online.rewards import completion_text
 from framework_plugins.rewards.columns import gold_answers
 
@@ -60,7 +61,7 @@ def _is_right(text: str, gold: str) -> bool | None:
     elif not _has_checker():
         raise UserError(
             f"the answer {gold[:40]!r} is no plain number, and comparing expressions needs math-verify; run "
-            "`pip install '.[math]'` in the Longrein checkout"
+            f"`{install_command('math')}`"
         )
     return _verified(gold, text if marked is None else rf"\boxed{{{marked}}}")
 

@@ -1,0 +1,20 @@
+"""Optional dependencies, and the command that installs each."""
+
+import importlib.util
+import shlex
+from importlib.metadata import requires
+
+from framework.errors import UserError
+
+
+def install_command(extra: str) -> str:
+    """It names the packages themselves, so it works whether Longrein came from a checkout, a wheel or a git URL."""
+    lines = (line.partition(";") for line in requires("longrein") or ())
+    packages = [package.strip() for package, _, marker in lines if marker.strip() == f'extra == "{extra}"']
+    builds_on_torch = any(package.startswith("flash-attn") for package in packages)
+    return shlex.join(["pip", "install", *["--no-build-isolation"] * builds_on_torch, *packages])
+
+
+def require(module: str, extra: str, setting: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise UserError(f"{setting} needs {module}; run `{install_command(extra)}`")
