@@ -67,6 +67,7 @@ def memory_advice(config: Config) -> str:
         "a lower train.micro_tokens": True,
         "model.gradient_checkpointing=true": not config.model.gradient_checkpointing,
         "sp=zigzag" if config.sp.name == "none" else "a higher sp.degree, on more ranks": True,
+        "model.offload_activations=true": config.model.gradient_checkpointing and not config.model.offload_activations,
         "a lower model.head_chunk_tokens": True,
         "a lower generation.max_batch_tokens": online and config.generation.name == "local",
         "zero=stage3": zero.stage < 3 and config.peft.name != "qlora",

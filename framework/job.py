@@ -6,13 +6,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from framework import registry
+from framework import extras, registry
 from framework.config import Config
 from framework.config.section import Choice, bind_options
 from framework.data.dataset import Demand, Splits, prepare_data
 from framework.data.tokenizer import Vocabulary, load_vocabulary
 from framework.errors import UserError
-from framework.model.loading import require_bitsandbytes
 from framework.model.source import Source
 from framework.online.checks import check_online
 from framework.packing.order import Order
@@ -65,7 +64,9 @@ class Job:
         checks.check_model(self.source, self.longest_sequence)
         checks.check_backend(config)
         if config.peft.name == "qlora":
-            require_bitsandbytes()
+            extras.require("bitsandbytes", "qlora", "peft=qlora")
+        if config.model.liger:
+            checks.check_liger(self.source)
         if objective.statistic is not None and config.train.batch_size < objective.statistic.min_rows:
             raise UserError(
                 f"train.batch_size={config.train.batch_size} is too small: algo={config.algo.name} compares the rows "

@@ -59,6 +59,7 @@ def test_the_same_command_has_the_same_folder_and_a_sweeps_jobs_do_not():
         (["sp.degree=2"], "sp.degree=2 needs a variant"),
         (["zero.offload_params=true"], "needs zero=stage3"),
         (["peft=qlora", "zero=stage3"], "use stage2"),
+        (["model.offload_activations=true"], "needs model.gradient_checkpointing=true"),
         (["generation=custom"], "generation.name"),
     ],
 )

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
 
@@ -11,6 +12,7 @@ from tests.model import families
 from tests.parity import rows_for
 
 pytestmark = pytest.mark.gpu
+needs_liger = pytest.mark.skipif(find_spec("liger_kernel") is None, reason="the liger extra is not installed")
 
 
 @pytest.mark.parametrize(
@@ -21,6 +23,8 @@ pytestmark = pytest.mark.gpu
         ("llama", "grpo", "model.dtype=bfloat16 zero=stage3 peft=lora algo.beta=0.1"),
         ("mistral", "sft", "model.dtype=bfloat16 zero=stage2 zero.offload_optimizer=true"),
         ("gemma2", "dpo", "model.dtype=bfloat16 zero=stage3 zero.offload_params=true zero.offload_optimizer=true"),
+        ("llama", "sft", "model.dtype=bfloat16 model.offload_activations=true"),
+        pytest.param("qwen3", "dpo", "model.dtype=bfloat16 model.liger=true", marks=needs_liger),
         ("gpt_oss", "sft", "model.dtype=float32"),
         ("qwen3_5_text", "grpo", "model.dtype=bfloat16"),
     ],

@@ -40,6 +40,8 @@ LAYOUTS = [
     (4, "sp=stripe sp.degree=2 zero=stage0 train.micro_tokens=1"),
     (4, "sp=llama3 sp.degree=2 zero=stage2 collator=packed train.micro_tokens=25"),
     (4, "sp=ring sp.degree=1 zero=stage1"),
+    (1, "zero=stage2 train.micro_tokens=20"),
+    (2, "sp=zigzag zero=stage3 model.gradient_checkpointing=true model.offload_activations=true"),
 ]
 
 

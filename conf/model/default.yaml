@@ -1,7 +1,9 @@
 path: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub id or a folder; an adapter's folder continues that adapter
 family: null  # a model plugin, by name or as file.py:name; null chooses by the config's model_type
 dtype: auto  # float32 or bfloat16; auto is bfloat16 on GPUs that have it
-gradient_checkpointing: ${demo:false,true}
+gradient_checkpointing: ${demo:false,true}  # run each layer again in backward, and keep only its input
+offload_activations: false  # keep each checkpointed layer's input in host memory
+liger: false  # Liger's fused kernels for norms and gated MLPs, on GPUs
 disable_dropout: true  # with dropout on, the update depends on the layout
 startup_check: true  # compare a tiny pack with the stock forward pass
 head_chunk_tokens: 1024  # logits exist for this many targets at a time

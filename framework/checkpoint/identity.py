@@ -22,6 +22,8 @@ _FREE_KEYS = {
     "data.workers",
     "model.gradient_checkpointing",
     "model.head_chunk_tokens",
+    "model.liger",
+    "model.offload_activations",
     "model.startup_check",
     "peft.merge",
     "reference.name",

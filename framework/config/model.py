@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from framework.bounds import BelowOne, Positive, PositiveInt
+from framework.errors import UserError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,10 +13,16 @@ class ModelConfig:
     family: str | None = None
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     gradient_checkpointing: bool = True
+    offload_activations: bool = False
+    liger: bool = False
     disable_dropout: bool = True
     startup_check: bool = True
     head_chunk_tokens: PositiveInt = 1024
     config_overrides: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.offload_activations and not self.gradient_checkpointing:
+            raise UserError("model.offload_activations needs model.gradient_checkpointing=true")
 
 
 @dataclass(frozen=True, kw_only=True)

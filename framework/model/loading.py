@@ -1,7 +1,6 @@
 """Loads a stock model's weights and makes it ready for packs."""
 
 import copy
-import importlib.util
 import re
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch import nn
 from framework.config.model import ModelConfig
 from framework.data.tokenizer import Vocabulary
 from framework.errors import UserError, first_line
-from framework.model import attention
+from framework.model import attention, liger
 from framework.model.sharding import full_shape, whole
 from framework.model.source import Source
 
@@ -23,11 +22,6 @@ def resolve_dtype(model: ModelConfig, device: torch.device) -> torch.dtype:
         return getattr(torch, model.dtype)
     native_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.bfloat16 if native_bfloat16 else torch.float32
-
-
-def require_bitsandbytes() -> None:
-    if importlib.util.find_spec("bitsandbytes") is None:
-        raise UserError("peft=qlora needs bitsandbytes; run `pip install '.[qlora]'` in the Longrein checkout")
 
 
 def load_model(
@@ -69,6 +63,8 @@ def load_model(
             module.support_avx512bf16_for_cpu = False
     _grow_vocabulary(model, vocabulary)
     source.family.prepare(model)
+    if settings.liger:
+        liger.fuse(source.family.body(model))
     return model
 
 

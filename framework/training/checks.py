@@ -1,12 +1,16 @@
 """The mistakes that would stop training and can be found before any weights load."""
 
+import os
+
 import numpy as np
 import torch
 
+from framework import extras
 from framework.config import Config
 from framework.data.example import Continuation, Example
 from framework.data.tokenizer import Vocabulary, load_vocabulary
 from framework.errors import UserError
+from framework.model import liger
 from framework.model.source import Source
 from framework.parallel import ring_flash_attn
 from framework.training.records import RecordBuilder
@@ -22,6 +26,13 @@ def check_model(source: Source, longest_sequence: int) -> None:
             f"{source.key}: past {limit} tokens this model's RoPE depends on what else is in a pack, and the data "
             f"has {longest_sequence}; set data.max_length={limit}, or change to YaRN in model.config_overrides"
         )
+
+
+def check_liger(source: Source) -> None:
+    extras.require("liger_kernel", "liger", "model.liger=true")
+    if not torch.cuda.is_available() and not os.environ.get("TRITON_INTERPRET"):
+        raise UserError("model.liger=true needs a GPU; remove it")
+    liger.fusable(source.family.body(source.skeleton()))
 
 
 def check_reference_vocabulary(config: Config, path: str, vocabulary: Vocabulary) -> None:

@@ -31,7 +31,8 @@ def load_policy(job: Job, mesh: Mesh) -> Policy:
     config = job.config
     policy = _load(job, job.source, config.peft, mesh)
     if config.model.gradient_checkpointing:
-        policy.scorer.model.gradient_checkpointing_enable({"use_reentrant": False})
+        offload = config.model.offload_activations and mesh.device.type != "cpu"
+        policy.scorer.model.gradient_checkpointing_enable({"use_reentrant": False}, offload=offload)
     if policy.adapter is not None and config.peft.merge:
         policy.adapter.check_mergeable()
     return policy
