@@ -2,6 +2,7 @@
 
 import math
 import sys
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -63,6 +64,8 @@ class Engine:
         import deepspeed
 
         self._ranks, self._max_grad_norm = policy.mesh.world.size, optim.max_grad_norm
+        if self._ranks == 1 and policy.dtype == torch.float32 and zero.stage < 3 and not zero.offload_optimizer:
+            zero = replace(zero, stage=0)  # nothing can be sharded, and the others would copy weights and gradients
         self.optimizer = _optimizer(policy.scorer, optim)
         self._norm: Tensor | None = None
         if zero.stage == 0:
@@ -70,6 +73,7 @@ class Engine:
         config = deepspeed_config(zero, policy.dtype, optim.max_grad_norm)
         with quiet_prints():
             self._engine, *_ = deepspeed.initialize(model=policy.scorer, optimizer=self.optimizer, config=config)
+        self._engine.enable_backward_allreduce = self._ranks > 1 or zero.stage > 0
         trained = {name: parameter for name, parameter in policy.scorer.named_parameters() if parameter.requires_grad}
         self.partition = Partition(trained, self.optimizer, self._engine.optimizer, zero.stage, policy.mesh.world)
         policy.forward = self._engine

@@ -60,7 +60,7 @@ class Loop:
         self.journal.enter("updating", before.step)
         tally = session.passes.train(session.policy, fed.batch, engine.backward)
         grad_norm = engine.step(lr)
-        sums = tally.reduce(mesh, _peak_memory(mesh.device))
+        sums = tally.reduce(mesh, peak_memory(mesh.device))
         ended = time.perf_counter()
 
         self.logbook.rollouts(fed.rollouts)
@@ -115,7 +115,7 @@ def _seed(*identity: int) -> None:
     np.random.seed(seed % 2**32)
 
 
-def _peak_memory(device: torch.device) -> int:
+def peak_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

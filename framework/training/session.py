@@ -56,7 +56,7 @@ def open_session(
         if config.model.startup_check:
             check_against_stock(policy)
         passes = build_passes(job, mesh)
-        display.note(_summary(job, policy, passes))
+        display.note(_summary(job, policy, passes, engine.partition.stage if engine else config.zero.stage))
 
         annotator = Annotator(job.objective, policy, passes, None, job.max_length)
         if job.objective.reference and (steps or not job.objective.online):
@@ -110,13 +110,13 @@ def _with_reference(
     return replace(annotator, reference=reference)
 
 
-def _summary(job: Job, policy: Policy, passes: Passes) -> str:
+def _summary(job: Job, policy: Policy, passes: Passes, stage: int) -> str:
     config, mesh = job.config, policy.mesh
     dtype = str(policy.dtype).removeprefix("torch.")
     return (
         f"{config.algo.loss or config.algo.name} on {config.model.path}: {len(job.splits.train)} rows\n"
         f"ranks: {mesh.world.size} on {mesh.device.type}, as {mesh.dp_size} data-parallel x {mesh.sp.size} "
-        f"sequence-parallel (sp={config.sp.name}); ZeRO stage {config.zero.stage}; "
+        f"sequence-parallel (sp={config.sp.name}); ZeRO stage {stage}; "
         f"packs of {passes.dealer.budget} tokens\n"
         f"dtypes: weights and compute {dtype}; master weights, gradient sums and optimizer state float32"
     )
