@@ -1,1 +1,21 @@
-"""Longrein: post-training of language models on long sequences."""
+"""Longrein: post-training of language models on long sequences.
+
+docs/plugins.md lists the public names. All others are private, and may change in any release.
+"""
+
+from typing import Any
+
+from framework.errors import RankError, Stopped, UserError
+
+__all__ = ["RankError", "Stopped", "UserError", "run"]
+
+
+def run(*arguments: str) -> Any:
+    """Does what `python -m framework *arguments` does. Training and evaluation give each metric's last value.
+
+    Ranks are new processes that import the calling script, so call it under `if __name__ == "__main__":`.
+    """
+    from framework import cli
+    from framework.compose import compose
+
+    return cli.run(compose(arguments))

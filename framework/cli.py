@@ -23,7 +23,7 @@ from framework.tasks import task_module
 _HELP = """\
 Longrein post-trains language models on long sequences.
 
-usage: python -m framework [-m] [GROUP=OPTION ...] [GROUP.KEY=VALUE ...]
+usage: python -m framework [-m] [FILE.yaml] [GROUP=OPTION ...] [GROUP.KEY=VALUE ...]
 
 Examples:
   python -m framework algo=grpo sp=zigzag
@@ -45,6 +45,8 @@ the signal's number after a stop."""
 def run(config: Config) -> Any:
     """Runs a config as the command line would, and gives the task's result: for training, each metric's last value."""
     quiet_libraries()
+    # torch then asks for huge pages for large host tensors. Page faults were a sixth of a step on a CPU.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     place = Place.find()
     if place is not None:
         config.sp.degrees(place.ranks)
@@ -69,9 +71,9 @@ def main() -> None:
         groups = (f"  {group:<12}{', '.join(options)}" for group, options in config_groups().items())
         print(_HELP.format(groups="\n".join(groups)))
         return
-    sys.argv[1:] = for_hydra(sys.argv[1:])
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves exceptions to us
     with exits():
+        sys.argv[1:] = for_hydra(sys.argv[1:])
         hydra.main(f"pkg://{CONFIG_MODULE}", "config", version_base="1.3")(_job)()
 
 

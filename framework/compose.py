@@ -22,6 +22,7 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBase
 from framework.config import Config
 from framework.config.section import unknown_key
 from framework.errors import UserError
+from framework.user_file import with_files
 
 CONFIG_MODULE = "framework.conf"
 # Users' prompts, templates and shell lines, in which ${ is only text.
@@ -31,8 +32,10 @@ _TEXTS = ("data.system_prompt", "data.chat_template", "launcher.setup")
 def compose(overrides: Sequence[str] = ()) -> Config:
     """The config that `python -m framework *overrides` would run."""
     prepare_hydra()
-    with hydra_errors(), hydra.initialize_config_module(CONFIG_MODULE, version_base="1.3"):
-        return typed(hydra.compose("config", for_hydra(overrides)))
+    with hydra_errors():
+        overrides = for_hydra(overrides)
+        with hydra.initialize_config_module(CONFIG_MODULE, version_base="1.3"):
+            return typed(hydra.compose("config", overrides))
 
 
 def typed(composed: DictConfig) -> Config:
@@ -69,6 +72,7 @@ def prepare_hydra() -> None:
 
 def for_hydra(overrides: Sequence[str]) -> list[str]:
     """Lets `algo.params.x=1` stand for `++algo.params.x=1`: in a free-form mapping no key is unknown."""
+    overrides = with_files(overrides, config_groups)
     # Quoted, `zero=3` is an unknown option, and gets the list of the known ones.
     overrides = [re.sub(r"^(\w+)=([\d.]+|true|false|null)$", r"\1='\2'", text) for text in overrides]
     is_text = [text.lstrip("+").partition("=")[0] in _TEXTS for text in overrides]
@@ -128,6 +132,8 @@ class _PluginConfigs(SearchPathPlugin):
     """Adds the packages registered under `framework.configs`, found without importing them."""
 
     def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        if all(CONFIG_MODULE not in element.path for element in search_path.get_path()):  # after --config-path
+            search_path.append(provider="longrein", path=f"pkg://{CONFIG_MODULE}")
         for entry in entry_points(group="framework.configs"):
             package, *inner = entry.module.split(".")
             spec = importlib.util.find_spec(package)
