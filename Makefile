@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 INSTALLED := $(VENV)/.installed
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install demo test lint test-vllm test-slurm
+.PHONY: install demo test lint test-vllm test-slurm test-liger test-wheel
 
 install: $(INSTALLED)
 
@@ -34,3 +34,9 @@ test-vllm:
 
 test-slurm: install
 	tests/slurm/run.sh
+
+test-liger: install
+	tests/liger/run.sh
+
+test-wheel: install
+	PYTHON=$(PYTHON) tests/wheel/run.sh
