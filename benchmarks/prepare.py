@@ -1,19 +1,18 @@
 """Time and memory of preparing data as the rows grow, and of a second start.
 
-python benchmarks/prepare.py [--rows 100000 1000000] [--shape plain|chat] [--workers N] [--model ID]
+python -m benchmarks.prepare [--rows 100000 1000000] [--shape plain|chat] [--workers N] [--model ID]
 """
 
 import argparse
 import json
-import multiprocessing
 import os
 import random
 import resource
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from benchmarks.trial import in_new_process
 from framework.config.data import DataConfig
 from framework.config.model import ModelConfig
 from framework.data.dataset import Demand, prepare_data
@@ -46,11 +45,6 @@ def start(model: str, data: DataConfig) -> dict[str, float]:
     }
 
 
-def in_new_process(model: str, data: DataConfig) -> dict[str, float]:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(start, model, data).result()
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
@@ -67,7 +61,7 @@ def main() -> None:
             os.environ["LONGREIN_CACHE"] = folder
             write_rows(Path(folder, "rows.jsonl"), count, arguments.shape)
             data = DataConfig(path=f"{folder}/rows.jsonl", workers=arguments.workers)
-            first, second = (in_new_process(arguments.model, data) for _ in range(2))
+            first, second = (in_new_process(start, arguments.model, data) for _ in range(2))
         baseline = baseline or first["cpu"] / count
         print(
             f"| {count:,} | {first['seconds']:.1f} | {first['cpu']:.1f} | {first['cpu'] / count / baseline:.2f} "

@@ -1,0 +1,55 @@
+"""Runs Longrein and the installed TRL in turn, and measures sequence parallelism. Tables go to standard output."""
+
+import argparse
+import os
+import platform
+from importlib.metadata import version
+from itertools import chain
+from pathlib import Path
+
+from benchmarks.trial import Setup
+from framework.config.model import ModelConfig
+from framework.errors import UserError
+from framework.quiet import quiet_libraries
+
+_WORKS = ("dpo", "grpo-long", "grpo-short", "sft")
+_PARTS = (*_WORKS, "sp", "memory", "planning")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=_PARTS, default=_PARTS)
+    parser.add_argument("--data", type=Path, help="a folder of the data sets, or one file; without it, generated rows")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
+    parser.add_argument("--model", default=ModelConfig().path)
+    parser.add_argument("--steps", type=int, default=3, help="timed steps, after one to warm up")
+    given = parser.parse_args()
+    if given.steps < 1:
+        parser.error("--steps must be 1 or more")
+    if given.device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    quiet_libraries()
+    import torch
+
+    from benchmarks import planning, scaling, throughput
+
+    if given.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device cuda: torch finds no GPU")
+    setup = Setup(given.model, given.device, given.dtype, given.steps, given.data)
+    hardware = torch.cuda.get_device_name() if setup.device == "cuda" else platform.machine()
+    versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "deepspeed", "trl"))
+    print(f"{setup.model}, {setup.dtype}, {hardware}, {torch.get_num_threads()} threads; {versions}", flush=True)
+
+    works = [name for name in _WORKS if name in given.only]
+    others = {"sp": scaling.step_time, "memory": scaling.memory, "planning": planning.report}
+    reports = [throughput.report(setup, works)] * bool(works) + [others[n](setup) for n in others if n in given.only]
+    try:
+        for table in chain(*reports):
+            print(f"\n{table}", flush=True)
+    except UserError as error:
+        parser.exit(2, f"{error}\n")
+
+
+if __name__ == "__main__":
+    main()

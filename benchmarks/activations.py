@@ -1,0 +1,59 @@
+"""Counts the bytes of the tensors that a forward and backward pass hold at once."""
+
+import os
+import weakref
+from collections.abc import Collection, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from framework.compose import compose
+from framework.job import load_job
+from framework.parallel.mesh import Mesh
+from framework.quiet import quiet_weight_bars
+from framework.training.models import load_policy
+from framework.training.passes import Batch
+from framework.training.session import build_passes
+
+
+class LiveBytes(TorchDispatchMode):
+    """Of the tensors that operators create inside it, but for those of the `ignored` shapes."""
+
+    def __init__(self, ignored: Collection[torch.Size] = ()) -> None:
+        super().__init__()
+        self.peak, self._ignored = 0, ignored
+        self._sizes: dict[int, int] = {}
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operator(*args, **(kwargs or {}))
+        given = {id(tensor.untyped_storage()) for tensor in _tensors((args, kwargs))}
+        for tensor in _tensors(result):
+            storage = tensor.untyped_storage()
+            if id(storage) not in given and id(storage) not in self._sizes and tensor.shape not in self._ignored:
+                self._sizes[id(storage)] = storage.nbytes()
+                weakref.finalize(storage, self._sizes.pop, id(storage))
+        self.peak = max(self.peak, sum(list(self._sizes.values())))
+        return result
+
+
+def peak_of_first_row(overrides: Sequence[str]) -> int:
+    """On one of several connected ranks. A tensor of a weight's shape is that weight's gradient, and not counted."""
+    ranks, config = dist.get_world_size(), compose(overrides)
+    torch.set_num_threads(max(len(os.sched_getaffinity(0)) // ranks, 1))
+    quiet_weight_bars()
+    job = load_job(config, quiet=True)
+    mesh = Mesh.build(torch.device("cpu"), *config.sp.degrees(ranks), timedelta(minutes=30))
+    policy = load_policy(job, mesh)
+    policy.scorer.train()
+    with LiveBytes({weight.shape for weight in policy.scorer.parameters()}) as counter:
+        build_passes(job, mesh).train(policy, Batch([job.splits.train[0]]), torch.Tensor.backward)
+    mesh.close()
+    return counter.peak
+
+
+def _tensors(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
