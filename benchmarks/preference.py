@@ -5,6 +5,7 @@ python -m benchmarks.preference RUN_DIR
 
 import argparse
 import json
+import math
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ from benchmarks import peer
 from benchmarks.rows import as_row
 from benchmarks.trial import Row, Setup, Work, sides, table
 from framework.compose import compose
+from framework.config.training import ScheduleConfig
 from framework.quiet import quiet_libraries, quiet_prints, quiet_weight_bars
 
 _RESAMPLES = 10_000
@@ -32,12 +34,7 @@ def main() -> None:
     from framework.job import load_job
 
     config = compose([str(run / "config.yaml")])
-    if (config.algo.name, config.schedule.name, config.schedule.warmup, config.peft.name) != (
-        "dpo",
-        "constant",
-        0,
-        "none",
-    ):
+    if config.algo.name != "dpo" or config.schedule != ScheduleConfig(name="constant") or config.peft.name != "none":
         parser.error("the run must have algo=dpo, schedule=constant, no warm-up and no adapter")
     job = load_job(config, quiet=True)
     order, beta = job.order(), config.algo.options["beta"]
@@ -47,11 +44,12 @@ def main() -> None:
         parser.error("the run must have an evaluation set, and no short batch")
 
     same = {"learning_rate": config.optim.lr, "beta": beta, "max_grad_norm": config.optim.max_grad_norm}
+    same |= {"weight_decay": config.optim.weight_decay, "adam_epsilon": config.optim.eps}
+    same |= dict(zip(("adam_beta1", "adam_beta2"), config.optim.betas, strict=True))
     same |= {"gradient_checkpointing": config.model.gradient_checkpointing, "logging_steps": 1}
+    setup = Setup(config.model.path, "cpu", "float32", len(work.batches), None)
     with tempfile.TemporaryDirectory() as folder, quiet_prints():
-        trainer = peer.build(
-            Setup(config.model.path, "cpu", "float32", 0, None), work, peer.Batching(1), folder, **same
-        )
+        trainer = peer.build(setup, work, peer.Batching(math.gcd(config.train.batch_size, 2)), folder, **same)
         trainer.train()
     start = _margins(trainer.ref_model, held_out)
     models = {"Longrein": AutoModelForCausalLM.from_pretrained(run / "final"), "TRL": trainer.model}
