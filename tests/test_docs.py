@@ -1,0 +1,112 @@
+"""The manual against the product."""
+
+import importlib
+import json
+import re
+import shlex
+from collections import defaultdict
+from functools import cache
+from pathlib import Path
+
+import pytest
+import yaml
+
+from framework.compose import compose
+from tests.commands import Command
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+CONFIGURATION = (ROOT / "docs/configuration.md").read_text()
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def options(group):
+    return {file.stem for file in ROOT.glob(f"conf/{group}/[!_]*.yaml")}
+
+
+@cache
+def schema():
+    """Each key, and its default under each option of its group."""
+    defaults = defaultdict(list)
+    for group in compose().to_dict():
+        for option in options(group) - {"custom"}:
+            for key, value in compose(["data.path=a", f"{group}={option}"]).to_dict()[group].items():
+                defaults[f"{group}.{key}"].append(None if value == "a" else value)
+    return {key: values for key, values in defaults.items() if not key.endswith(".name") and key != "zero.stage"}
+
+
+def test_the_page_lists_each_groups_options_with_the_default_first():
+    listed = dict(re.findall(r"^\| `([a-z]+)` \| (.*) \|$", CONFIGURATION, re.MULTILINE))
+    plain = compose()
+    assert listed.keys() == {group for group in plain.to_dict() if options(group) != {"default"}}
+    for group, cell in listed.items():
+        names = re.findall(r"`(\w+)`", cell)
+        assert set(names) == options(group)
+        assert compose([f"{group}={names[0]}"]) == plain
+
+
+def test_the_page_lists_every_key_of_the_schema_with_its_default():
+    listed = re.findall(r"^\| `(\w+\.\w+)` \| `(.*?)`( \*)? \|", CONFIGURATION, re.MULTILINE)
+    assert sorted(key for key, *_ in listed) == sorted(schema())
+    for key, default, varies in listed:
+        values, said = schema()[key], json.loads(default) if default[0].isdigit() else yaml.safe_load(default)
+        assert values.count(said) == max(map(values.count, values)), key
+        assert bool(varies) == (values.count(said) < len(values)), key
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_key_that_a_page_names_exists_and_every_link_leads_somewhere(page):
+    groups, text = "|".join(compose().to_dict()), page.read_text()
+    named = set(re.findall(rf"`((?:{groups})\.\w+)[`=.]", text))
+    files = {key for key in named if key.endswith((".py", ".jsonl", ".json"))}
+    assert {key for key in named - files if not key.endswith(".name")} <= schema().keys()
+    links = re.findall(r"\]\((?!https?:)([^)#]*)(?:#([^)]+))?\)", text)
+    for path, anchor in links:
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in {re.sub(r"[^\w-]", "", heading.lower().replace(" ", "-")) for heading in headings}
+
+
+def commands(page):
+    for block in blocks(page, "bash"):
+        for line in block.replace("\\\n", " ").splitlines():
+            if found := re.search(r"python -m framework (.*)", line):
+                yield shlex.split(found[1], comments=True)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if any(commands(page))], ids=lambda page: page.name)
+def test_every_command_of_a_page_composes(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for block in blocks(page, "yaml"):
+        Path("mine.yaml").write_text(block)
+    for arguments in commands(page):
+        if "-m" in arguments:  # its first job
+            arguments = [text.partition(",")[0] for text in arguments if text != "-m"]
+        config = compose([text for text in arguments if text not in ("--cfg", "job")])
+        assert config != compose(), arguments
+
+
+def test_getting_started_runs_as_it_is_written(tmp_path, llama):
+    page = ROOT / "docs/getting-started.md"
+    (tmp_path / "pairs.jsonl").write_text(blocks(page, "json")[0].lower())
+    (tmp_path / "mine.yaml").write_text(blocks(page, "yaml")[0].replace(compose().model.path, str(llama)))
+    own = [arguments for arguments in commands(page) if "mine.yaml" in arguments]
+    assert len(own) == 3
+    for arguments in own:
+        Command(tmp_path, *arguments, "launcher.nproc=1").succeeds()
+    assert (tmp_path / "runs/mine/final/model.safetensors").exists()
+
+
+def test_every_name_of_the_public_interface_can_be_imported():
+    section = (ROOT / "docs/plugins.md").read_text().partition("## The public interface")[2]
+    rows = re.findall(r"^\| `([\w.]+)` \| (.*) \|$", section, re.MULTILINE)
+    assert len(rows) > 10
+    for name, cell in rows:
+        module, listed = importlib.import_module(name), set(re.findall(r"`(\w+)`", cell))
+        assert listed <= vars(module).keys(), name
+        assert listed == set(getattr(module, "__all__", listed)), name
