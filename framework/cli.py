@@ -45,7 +45,7 @@ the signal's number after a stop."""
 def run(config: Config) -> Any:
     """Runs a config as the command line would, and gives the task's result: for training, each metric's last value."""
     quiet_libraries()
-    # torch then asks for huge pages for large host tensors. Page faults were a sixth of a step on a CPU.
+    # torch then asks for huge pages for large host tensors, whose page faults slow a step on a CPU.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     place = Place.find()
     if place is not None:
