@@ -86,7 +86,7 @@ def test_every_command_of_a_page_composes(page, tmp_path, monkeypatch):
         Path("mine.yaml").write_text(block)
     for arguments in commands(page):
         if "-m" in arguments:  # its first job
-            arguments = [text.partition(",")[0] for text in arguments if text != "-m"]
+            arguments = [re.sub(r"^([^\[{']*?),.*", r"\1", text) for text in arguments if text != "-m"]
         config = compose([text for text in arguments if text not in ("--cfg", "job")])
         assert config != compose(), arguments
 
