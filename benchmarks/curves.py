@@ -4,11 +4,10 @@ python -m benchmarks.curves OUTPUT.svg RUN_DIR...
 """
 
 import argparse
-import json
 from collections import defaultdict
 from pathlib import Path
 
-import yaml
+from framework.run_folder import RunFolder
 
 
 def main() -> None:
@@ -18,16 +17,15 @@ def main() -> None:
     parser.add_argument("output")
     parser.add_argument("runs", type=Path, nargs="+")
     given, panels = parser.parse_args(), defaultdict(list)
-    for run in given.runs:
-        panels[yaml.safe_load((run / "config.yaml").read_text())["algo"]["name"]].append(run)
+    for run in map(RunFolder, given.runs):
+        config = run.config() or parser.error(f"{run.path} is not a run's folder")
+        panels[config["algo"]["name"]].append(run)
 
     pyplot.rcParams |= {"svg.fonttype": "none", "axes.spines.top": False, "axes.spines.right": False}
     figure, (row,) = pyplot.subplots(1, len(panels), figsize=(3.4 * len(panels), 2.9), squeeze=False)
     for axes, (algo, runs) in zip(row, panels.items(), strict=True):
         for number, run in enumerate(runs):
-            steps, evaluations = (
-                list(map(json.loads, (run / name).read_text().splitlines())) for name in ("metrics.jsonl", "eval.jsonl")
-            )
+            steps, evaluations = list(run.read("metrics.jsonl")), run.read("eval.jsonl")
             metric = "reward" if "reward" in steps[0] else "loss"
             axes.plot(
                 *zip(*((s["step"], s[metric]) for s in steps), strict=True), f"C{number}", alpha=0.35, linewidth=1

@@ -13,6 +13,7 @@ from benchmarks import trial
 from benchmarks.trial import LR, SAMPLES, Setup, Trial, Work, sequence_tokens
 from framework import run
 from framework.display import Display
+from framework.run_folder import RunFolder
 
 
 def arguments(setup: Setup, work: Work, folder: Path) -> list[str]:
@@ -52,13 +53,10 @@ def train(setup: Setup, work: Work, *overrides: str) -> Trial:
     with tempfile.TemporaryDirectory() as folder, mock.patch.object(Display, "track", timed):
         os.environ["LONGREIN_CACHE"] = folder  # or a second trial would find the reference scored
         run(*arguments(setup, work, Path(folder)), *overrides)
-        steps = _lines(Path(folder, "run/metrics.jsonl"))
+        logs = RunFolder(Path(folder, "run"))
+        steps = list(logs.read("metrics.jsonl"))
         tokens = [sequence_tokens(batch) for batch in work.batches]
-        for line in _lines(Path(folder, "run/rollouts.jsonl")) if work.new_tokens else ():
+        for line in logs.read("rollouts.jsonl"):
             tokens[line["step"] - 1] += len(line["prompt_ids"]) + len(line["completion_ids"])
     seconds = [step["step_seconds"] + ahead for step, ahead in zip(steps, scoring or [0] * len(steps), strict=True)]
     return Trial(seconds[1:], tokens[1:], steps[-1]["peak_memory_bytes"])
-
-
-def _lines(file: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in file.read_text().splitlines()]

@@ -19,6 +19,7 @@ from benchmarks.trial import Row, Setup, Work, sides, table
 from framework.compose import compose
 from framework.config.training import ScheduleConfig
 from framework.quiet import quiet_libraries, quiet_prints, quiet_weight_bars
+from framework.run_folder import RunFolder
 
 _RESAMPLES = 10_000
 
@@ -58,7 +59,7 @@ def main() -> None:
     prompts = np.unique([json.dumps(row["prompt_ids"]) for row in held_out], return_inverse=True)[1]
     lines = [(name, _interval(x > 0, prompts), f"{np.logaddexp(0, -x).mean():.4f}") for name, x in rewards.items()]
     print(table((f"{len(held_out)} pairs of {prompts.max() + 1} prompts", "Accuracy (95%)", "Loss"), lines))
-    ours = [json.loads(line)["loss"] for line in (run / "metrics.jsonl").read_text().splitlines()]
+    ours = [line["loss"] for line in RunFolder(run).read("metrics.jsonl")]
     gap = max(abs(loss - logged["loss"]) for loss, logged in zip(ours, trainer.state.log_history, strict=False))
     print(f"\nThe training losses differ by at most {gap:.1e}.")
 
