@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from framework.config import Config
-from framework.data.report import printable
 from framework.errors import RankError, UserError, first_line
+from framework.printable import printable
 from framework.redaction import redacted
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|_ALLOC_FAILED", re.IGNORECASE)

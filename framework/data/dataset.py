@@ -14,11 +14,12 @@ from framework.config.data import DataConfig, SourceConfig
 from framework.data.encoder import Recipe
 from framework.data.example import Example, RowKind
 from framework.data.preparation import Preparation
-from framework.data.report import Report, printable
+from framework.data.report import Report
 from framework.data.sources import DemoSource, Source, find_source
 from framework.data.store import Store
 from framework.data.tokenizer import Vocabulary
 from framework.errors import UserError
+from framework.printable import printable
 
 HELD_OUT = "held_out"
 

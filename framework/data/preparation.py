@@ -16,12 +16,13 @@ from framework.cache import cache_dir
 from framework.data import store
 from framework.data.encoder import Encoder, Recipe, header_names
 from framework.data.progress import progress
-from framework.data.report import Report, printable
+from framework.data.report import Report
 from framework.data.sources import Source
 from framework.data.store import Block, Store
 from framework.data.tokenizer import Vocabulary
 from framework.data.workers import encode_all
 from framework.errors import UserError
+from framework.printable import printable
 
 _MOST_REMARKS = 10
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from framework.data.report import printable
+from framework.printable import printable
 
 _LOG_SECONDS = 30
 

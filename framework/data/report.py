@@ -1,6 +1,5 @@
 """What became of a source's rows: counted while preparing, kept with the cache, and said at every start."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -92,9 +91,3 @@ class Report:
             return reason
         room = f" less {self.reserve:,} to generate" if self.reserve else ""
         return f"longer than data.max_length={self.limit + self.reserve}{room}"
-
-
-def printable(text: str) -> str:
-    """Users' text with its control characters spelt out, so that a terminal shows them and does not obey them."""
-    unsafe = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
-    return re.sub(unsafe, lambda found: ascii(found[0])[1:-1], text)

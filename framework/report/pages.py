@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 import jinja2
 
 from framework.config import Config
-from framework.data.report import printable
 from framework.disk import replace_text, writing
 from framework.journal import read_status
+from framework.printable import printable
 from framework.redaction import redacted
 from framework.report import chart
 from framework.report.chart import Chart, Point

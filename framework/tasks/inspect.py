@@ -17,9 +17,9 @@ from rich.text import Text
 from framework.config import Config
 from framework.data.dataset import Dataset
 from framework.data.example import Continuation, Example
-from framework.data.report import printable
 from framework.errors import UserError
 from framework.job import load_job
+from framework.printable import printable
 
 _SHOWN = 3  # examples
 _SPAN_CHARACTERS = 600
