@@ -61,12 +61,10 @@ class Job:
         config, objective = self.config, self.objective
         self.order()
         self.plugin("collator", "collators", 1)
-        checks.check_model(self.source, self.longest_sequence)
+        checks.check_model(self.source, config.model, self.longest_sequence)
         checks.check_backend(config)
         if config.peft.name == "qlora":
             extras.require("bitsandbytes", "qlora", "peft=qlora")
-        if config.model.liger:
-            checks.check_liger(self.source)
         if objective.statistic is not None and config.train.batch_size < objective.statistic.min_rows:
             raise UserError(
                 f"train.batch_size={config.train.batch_size} is too small: algo={config.algo.name} compares the rows "
@@ -77,7 +75,7 @@ class Job:
         if config.reference.path is not None:
             if not objective.reference:
                 raise UserError(f"reference.path is set, but algo={config.algo.name} uses no reference here; remove it")
-            checks.check_model(self.reference_source(), self.longest_sequence)
+            checks.check_model(self.reference_source(), config.model, self.longest_sequence)
             checks.check_reference_vocabulary(config, config.reference.path, self.vocabulary)
         records = RecordBuilder(objective, config.algo, config.generation.max_new_tokens)
         checks.check_loss(records, across_packs=config.task.name != "verify")  # which is there to measure that

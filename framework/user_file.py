@@ -27,7 +27,8 @@ def with_files(arguments: Sequence[str], groups: Callable[[], Groups]) -> list[s
             experiments.append(argument)
         if found:
             paths = found[1].split(",") if found[1] else [found[2]]
-            argument = "experiment=" + ",".join(_register(Path(path), groups(), arguments) for path in paths)
+            known = groups()
+            argument = "experiment=" + ",".join(_register(Path(path), known, arguments) for path in paths)
         result.append(argument)
     if len(experiments) > 1:
         raise UserError(f"{' and '.join(experiments)} would each set the whole run; give one of them")
@@ -49,7 +50,8 @@ def _register(file: Path, groups: Groups, arguments: Sequence[str]) -> str:
             defaults.append({f"override /{group}": str(values.pop(group))})
         elif (option := section.get("name")) in list(groups.get(group, ())):
             defaults.append({f"override /{group}": option})
-            for other in (text for text in arguments if text.startswith(f"{group}=") and text != f"{group}={option}"):
+            chosen = (text for text in arguments if text.startswith(f"{group}="))
+            if other := next((text for text in chosen if text != f"{group}={option}"), None):
                 raise UserError(f"{other}, but {file} has keys for {group}={option}; remove `name` there, or {other}")
     if "_self_" not in defaults:
         overriding = [isinstance(entry, dict) and str(next(iter(entry))).startswith("override ") for entry in defaults]

@@ -20,7 +20,7 @@ from framework.model.adapter import TRAINED
 from framework.model.policy import Policy
 
 _FILE_BYTES = 4 * 2**30
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
 
 def export(policy: Policy, vocabulary: Vocabulary, folder: Path, merge: bool = False) -> None:
@@ -137,7 +137,7 @@ def _stop_setting(vocabulary: Vocabulary) -> int | list[int]:
 
 
 def _copy_processor(path: str, folder: Path) -> None:
-    for name in _PROCESSOR_FILES:
+    for name in PROCESSOR_FILES:
         found = cached_file(
             path, name, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
         )

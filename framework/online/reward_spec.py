@@ -72,8 +72,8 @@ class RewardSpec:
         # Its other parameters are columns, or have defaults.
         parameters = inspect.signature(plugin, eval_str=True).parameters
         known = {n: p for n, p in parameters.items() if p.kind != p.VAR_KEYWORD and n not in _GIVEN}
-        for name in self.options.keys() - known.keys():
-            raise unknown_key(f"{key}.{name}", known)
+        if unknown := sorted(self.options.keys() - known.keys()):
+            raise unknown_key(f"{key}.{unknown[0]}", known)
         return {
             name: value
             if known[name].annotation is known[name].empty
@@ -101,9 +101,10 @@ def reward_specs(config: RewardConfig) -> list[RewardSpec]:
             for own in ("sample_timeout_seconds", "fallback")
         )
         specs[name] = RewardSpec(name, source, weight, seconds, fallback, options)
-    for name in sorted(config.params.keys() - specs.keys()):
+    if stray := sorted(config.params.keys() - specs.keys()):
         raise UserError(
-            f"reward.params.{name} belongs to none of reward.functions ({', '.join(specs)}); add it there, or remove it"
+            f"reward.params.{stray[0]} belongs to none of reward.functions ({', '.join(specs)}); add it there, or "
+            "remove it"
         )
     return list(specs.values())
 

@@ -35,9 +35,9 @@ class Chart:
 
 
 def short(value: float, digits: int = 5) -> str:
-    for size, suffix in ((1e9, "G"), (1e6, "M"), (1e4, "k")):
-        if size <= abs(value) < 1e12:
-            return f"{value / min(size, 1e3 if suffix == 'k' else size):.4g}{suffix}"
+    for least, unit, suffix in ((1e9, 1e9, "G"), (1e6, 1e6, "M"), (1e4, 1e3, "k")):
+        if least <= abs(value) < 1e12:
+            return f"{value / unit:.4g}{suffix}"
     return f"{value + 0:.{digits}g}"
 
 

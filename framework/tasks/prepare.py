@@ -11,15 +11,10 @@ from framework.config import Config
 from framework.errors import UserError, first_line
 from framework.failure import say
 from framework.job import load_job
+from framework.model.export import PROCESSOR_FILES
 from framework.online.reward_spec import reward_specs
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin")
-_EXTRAS = (
-    "generation_config.json",
-    "preprocessor_config.json",
-    "processor_config.json",
-    "video_preprocessor_config.json",
-)
 
 
 def run(config: Config) -> None:
@@ -45,7 +40,7 @@ def _download(path: str, key: str) -> None:
         except OSError as error:
             raise UserError(f"{key}={path}: {name} cannot be downloaded ({first_line(error)})") from error
 
-    for name in _EXTRAS:
+    for name in ("generation_config.json", *PROCESSOR_FILES):
         fetch(name)
     for name in _WEIGHTS:
         if fetch(name):

@@ -7,6 +7,7 @@ import torch
 
 from framework import extras
 from framework.config import Config
+from framework.config.model import ModelConfig
 from framework.data.example import Continuation, Example
 from framework.data.tokenizer import Vocabulary, load_vocabulary
 from framework.errors import UserError
@@ -18,8 +19,10 @@ from framework.training.tally import Tally
 from framework.training.totals import Totals
 
 
-def check_model(source: Source, longest_sequence: int) -> None:
-    source.skeleton()
+def check_model(source: Source, settings: ModelConfig, longest_sequence: int) -> None:
+    skeleton = source.skeleton()
+    if settings.liger:
+        _check_liger(source.family.body(skeleton))
     limit = source.family.exact_length
     if limit is not None and longest_sequence > limit:
         raise UserError(
@@ -28,11 +31,11 @@ def check_model(source: Source, longest_sequence: int) -> None:
         )
 
 
-def check_liger(source: Source) -> None:
+def _check_liger(body: torch.nn.Module) -> None:
     extras.require("liger_kernel", "liger", "model.liger=true")
     if not torch.cuda.is_available() and not os.environ.get("TRITON_INTERPRET"):
         raise UserError("model.liger=true needs a GPU; remove it")
-    liger.fusable(source.family.body(source.skeleton()))
+    liger.fusable(body)
 
 
 def check_reference_vocabulary(config: Config, path: str, vocabulary: Vocabulary) -> None:
@@ -44,10 +47,8 @@ def check_reference_vocabulary(config: Config, path: str, vocabulary: Vocabulary
 def check_backend(config: Config) -> None:
     if config.sp.backend == "native":
         return
-    setting, collators = (
-        "sp.backend=ring_flash_attn",
-        ["padded"] if config.sp.name == "stripe" else ["packed", "padded"],
-    )
+    setting = "sp.backend=ring_flash_attn"
+    collators = ["padded"] if config.sp.name == "stripe" else ["packed", "padded"]
     if config.sp.name not in ring_flash_attn.VARIANTS:
         raise UserError(f"{setting} has no sp={config.sp.name}; use one of {', '.join(ring_flash_attn.VARIANTS)}")
     if config.collator.name in {"tree", "packed"} - set(collators):

@@ -93,8 +93,8 @@ def _options(function: Callable[..., Any], algo: AlgoConfig) -> dict[str, Any]:
 
 def _refuse_unused(algo: AlgoConfig, taken: set[str], online: bool) -> None:
     """A setting that nothing reads is a mistake, unless it is only the default of the loss that was replaced."""
-    for name in algo.params.keys() - taken:
-        raise unknown_key(f"algo.params.{name}", taken)
+    if unknown := sorted(algo.params.keys() - taken):
+        raise unknown_key(f"algo.params.{unknown[0]}", taken)
     defaults = _defaults(algo.name) if algo.loss is not None and algo.name in registry.installed("losses") else {}
     for name in sorted(algo.options.keys() - taken):
         if name not in defaults:

@@ -82,7 +82,7 @@ class VllmEngine:
                 f"generation.tensor_parallel_size={size} does not divide {ranks} ranks; use one of "
                 + ", ".join(str(divisor) for divisor in range(1, ranks + 1) if ranks % divisor == 0)
             )
-        for name in sorted(RESERVED.keys() & (options["engine_args"] or {}).keys()):
+        if name := min(RESERVED.keys() & (options["engine_args"] or {}).keys(), default=None):
             remedy = f"set {RESERVED[name]} instead" if RESERVED[name] else "remove it"
             raise UserError(f"generation.engine_args.{name} is set by the framework; {remedy}")
         return options
