@@ -6,7 +6,6 @@ import re
 import typing
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,7 @@ from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import DictConfig, OmegaConf, flag_override
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
+from framework import registry
 from framework.config import Config
 from framework.config.section import unknown_key
 from framework.errors import UserError
@@ -134,7 +134,7 @@ class _PluginConfigs(SearchPathPlugin):
     def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
         if all(CONFIG_MODULE not in element.path for element in search_path.get_path()):  # after --config-path
             search_path.append(provider="longrein", path=f"pkg://{CONFIG_MODULE}")
-        for entry in entry_points(group="framework.configs"):
+        for entry in registry.registered("configs"):
             package, *inner = entry.module.split(".")
             spec = importlib.util.find_spec(package)
             for root in (spec and spec.submodule_search_locations) or ():

@@ -3,7 +3,9 @@
 import hashlib
 import importlib.util
 import sys
-from importlib.metadata import entry_points
+from contextlib import suppress
+from functools import lru_cache
+from importlib.metadata import EntryPoints, entry_points
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -11,9 +13,26 @@ from typing import Any
 from framework.errors import UserError, first_line
 
 
+def registered(kind: str) -> EntryPoints:
+    """The entry-point group `framework.<kind>`. Finding it opens a file of every package, so that is done again only
+    once a folder on the path has changed."""
+    stamps = []
+    for folder in map(Path, sys.path):
+        with suppress(OSError):
+            stamps.append((folder.absolute(), folder.stat().st_mtime_ns))
+    return _scan(tuple(stamps)).select(group=f"framework.{kind}")
+
+
+@lru_cache(maxsize=1)
+def _scan(_stamps: tuple[tuple[Path, int], ...]) -> EntryPoints:
+    found = entry_points()
+    return EntryPoints(
+        entry for group in found.groups if group.startswith("framework.") for entry in found.select(group=group)
+    )
+
+
 def installed(kind: str) -> list[str]:
-    """The names registered under the entry-point group `framework.<kind>`."""
-    return sorted(entry_points(group=f"framework.{kind}").names)
+    return sorted(registered(kind).names)
 
 
 def load(kind: str, name: str, key: str) -> Any:
@@ -25,7 +44,7 @@ def load(kind: str, name: str, key: str) -> Any:
             raise UserError(f"{key}={name}: {path} defines no `{attribute}`; check the name after the colon")
         return getattr(module, attribute)
 
-    found = {entry.value: entry for entry in entry_points(group=f"framework.{kind}", name=name)}
+    found = {entry.value: entry for entry in registered(kind).select(name=name)}
     if not found:
         raise UserError(
             f"{key}={name} is not installed; use one of {', '.join(installed(kind))}, or give your own as file.py:name"

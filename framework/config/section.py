@@ -6,6 +6,7 @@ import inspect
 import typing
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
@@ -26,8 +27,9 @@ class Choice:
 def checked(value: Any, annotation: Any, key: str) -> Any:
     """`value` as the annotated type."""
     try:
-        # A dataclass cannot be given rules directly; it takes them from the type that holds it.
-        return TypeAdapter(tuple[annotation], config=_RULES).validate_python((value,))[0]
+        # Only sections are remembered: other annotations can be equal and yet differ, as in the order of a union.
+        adapter = (_adapter if dataclasses.is_dataclass(annotation) else _adapter.__wrapped__)(annotation)
+        return adapter.validate_python((value,))[0]
     except ValidationError as error:
         problem = error.errors()[0]
         where = _key_path(key, value, problem["loc"][1:])
@@ -87,6 +89,12 @@ def bind_options(
         else:
             bound[name] = parameter.default
     return bound
+
+
+@cache
+def _adapter(annotation: Any) -> TypeAdapter[Any]:
+    """A dataclass cannot be given rules directly; it takes them from the type that holds it."""
+    return TypeAdapter(tuple[annotation], config=_RULES)
 
 
 def _field_names(annotation: Any) -> list[str]:

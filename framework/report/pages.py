@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -120,10 +121,15 @@ def _excerpt(text: str) -> str:
     return printable(text if extra <= 0 else f"{text[:half]}\n[{extra:,} more characters]\n{text[-half:]}")
 
 
-def _write(folder: Path, template: str, **values: Any) -> None:
+@cache
+def _templates() -> jinja2.Environment:
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     pages = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     pages.filters |= {"excerpt": _excerpt, "figure": lambda value: "" if value is None else chart.short(value, 4)}
+    return pages
+
+
+def _write(folder: Path, template: str, **values: Any) -> None:
     with writing(folder / "report.html"):
         folder.mkdir(parents=True, exist_ok=True)
-        replace_text(folder / "report.html", pages.get_template(template).render(frame=chart, **values))
+        replace_text(folder / "report.html", _templates().get_template(template).render(frame=chart, **values))
