@@ -1,18 +1,15 @@
 """On a node with no network, the hub's client retries each file for minutes before it turns to its cache."""
 
 import os
-import re
 import ssl
 import sys
 import urllib.error
 import urllib.request
-from pathlib import Path
 
 from framework.config import Config
+from framework.data.paths import is_hub_id
 
 _PATIENCE_SECONDS = 10
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_DATA_FILE = re.compile(r".*\.(jsonl?|csv|tsv|txt|parquet|arrow|gz|zst)")
 
 
 def go_offline_without_network(config: Config) -> bool:
@@ -26,13 +23,15 @@ def go_offline_without_network(config: Config) -> bool:
 
 
 def _names_the_hub(config: Config) -> bool:
-    sources = config.data.path if isinstance(config.data.path, list) else [config.data.path]
-    names = [config.model.path, config.reference.path, *(getattr(source, "path", source) for source in sources)]
-    return any(
-        _HUB_ID.fullmatch(name) and not _DATA_FILE.fullmatch(name) and not Path(name).exists()
-        for name in names
-        if isinstance(name, str)
-    )
+    data = config.data
+    sources = [
+        *(data.path if isinstance(data.path, list) else [data.path]),
+        *(data.eval_path.values() if isinstance(data.eval_path, dict) else [data.eval_path]),
+    ]
+    names = [config.model.path, config.reference.path, data.chat_template]
+    names += [getattr(source, "path", source) for source in sources]
+    names += [options.get("path") for options in config.reward.params.values()]  # a reward model's
+    return any(is_hub_id(name) for name in names if isinstance(name, str))
 
 
 def _hub_answers() -> bool:

@@ -13,12 +13,10 @@ from typing import IO, Any
 
 from framework.data.arrow import read_arrow_file
 from framework.data.json_rows import read_json, read_lines
+from framework.data.paths import FORMATS, format_of
 from framework.data.record import BadRow, Origin, Record
 from framework.data.tables import read_table
 from framework.errors import UserError, first_line
-
-COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
-FORMATS = (".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow", ".txt")
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -27,12 +25,6 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
     (codecs.BOM_UTF8, "utf-8"),
 )
-
-
-def format_of(path: Path) -> str:
-    """The suffix under any compression's."""
-    suffix = path.suffix.lower()
-    return Path(path.stem).suffix.lower() if suffix in COMPRESSED else suffix
 
 
 def read_file(path: Path, encoding: str | None, columns: Collection[str], remarks: list[str]) -> Iterator[Record]:

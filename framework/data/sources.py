@@ -16,8 +16,9 @@ from filelock import FileLock
 from framework.cache import cache_dir
 from framework.config.data import SourceConfig
 from framework.data.example import RowKind
-from framework.data.files import COMPRESSED, FORMATS, format_of, read_file
+from framework.data.files import read_file
 from framework.data.hub import HubSource, choose_split
+from framework.data.paths import FORMATS, format_of, is_hub_id
 from framework.data.record import Record
 from framework.errors import UserError
 
@@ -93,7 +94,7 @@ def find_source(given: SourceConfig, key: str, evaluation: bool, quiet: bool) ->
         files = _row_files(matches) or [match for match in matches if match.is_file()]
         if not files:
             raise UserError(f"{setting} matches no file")
-    elif re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", given.path) and path.suffix.lower() not in (*FORMATS, *COMPRESSED):
+    elif is_hub_id(given.path):
         return HubSource(given, setting, evaluation, quiet)
     else:
         raise UserError(f"{setting} does not exist (looked from {Path.cwd()})")

@@ -2,12 +2,12 @@
 
 import hashlib
 import json
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from framework.config.data import DataConfig
+from framework.data.paths import is_hub_id
 from framework.data.template import Template
 from framework.errors import UserError, first_line
 
@@ -71,7 +71,7 @@ def _load_tokenizer(path: str, key: str) -> tuple[Any, list[str]]:
     from transformers import AutoTokenizer
 
     home = str(Path(path).expanduser()) if path.startswith("~") else path
-    if not Path(home).is_dir() and (Path(home).exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", home)):
+    if not (Path(home).is_dir() or is_hub_id(home)):
         raise UserError(f"{key}={path} is not a folder; give a model's folder or its hub id")
     try:
         homes = [home]

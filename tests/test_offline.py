@@ -1,0 +1,43 @@
+import os
+import socket
+from unittest import mock
+
+import pytest
+from huggingface_hub import constants
+
+from framework.compose import compose
+from framework.offline import go_offline_without_network
+
+
+@pytest.fixture
+def silent_hub(monkeypatch):
+    """A port of our own, on which nothing listens."""
+    with socket.socket() as held, mock.patch.dict(os.environ, no_proxy="127.0.0.1"):
+        held.bind(("127.0.0.1", 0))
+        os.environ["HF_ENDPOINT"] = f"http://127.0.0.1:{held.getsockname()[1]}"
+        os.environ.pop("HF_HUB_OFFLINE", None)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        yield
+
+
+@pytest.mark.parametrize(
+    ("setting", "needs_hub"),
+    [
+        ("model.path=gpt2", True),
+        ("reference.path=lab/model", True),
+        ("data.path=[rows.jsonl,{path:lab/rows}]", True),
+        ("data.eval_path=lab/rows", True),
+        ("data.eval_path.math=lab/rows", True),
+        ("data.chat_template=lab/model", True),
+        ("reward.params.reward_model.path=lab/model", True),
+        ("data.path=lab/rows.ndjson.xz", False),
+        ("data.path=model", False),
+    ],
+)
+def test_a_run_does_not_wait_for_a_silent_hub_whichever_key_names_it(
+    silent_hub, tmp_path, monkeypatch, setting, needs_hub
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "model").mkdir()
+    assert go_offline_without_network(compose(["model.path=model", setting])) == needs_hub
+    assert ("HF_HUB_OFFLINE" in os.environ, constants.HF_HUB_OFFLINE) == (needs_hub, needs_hub)
