@@ -62,16 +62,16 @@ def exit_now(code: int) -> NoReturn:
 
 def memory_advice(config: Config) -> str:
     """Only settings that this run has not used yet, those that leave the update as it is first."""
-    online, zero = bool(config.reward.functions), config.zero
+    online, zero, model = bool(config.reward.functions), config.zero, config.model
     remedies = {
         "a lower train.micro_tokens": True,
-        "model.gradient_checkpointing=true": not config.model.gradient_checkpointing,
+        "model.gradient_checkpointing=true": not model.gradient_checkpointing,
         "sp=zigzag" if config.sp.name == "none" else "a higher sp.degree, on more ranks": True,
-        "model.offload_activations=true": config.model.gradient_checkpointing and not config.model.offload_activations,
+        "model.offload_activations=true on GPUs": model.gradient_checkpointing and not model.offload_activations,
         "a lower model.head_chunk_tokens": True,
         "a lower generation.max_batch_tokens": online and config.generation.name == "local",
         "zero=stage3": zero.stage < 3 and config.peft.name != "qlora",
-        "zero.offload_optimizer=true": zero.stage > 0 and not zero.offload_optimizer,
+        "zero.offload_optimizer=true on GPUs": zero.stage > 0 and not zero.offload_optimizer,
         "peft=lora": config.peft.name == "none",
         "a lower data.max_length": True,
     }
