@@ -1,6 +1,6 @@
 """Longrein: post-training of language models on long sequences.
 
-docs/plugins.md lists the public names. All others are private, and may change in any release.
+The public names are those in a module's `__all__`; docs/plugins.md lists them. All others may change in any release.
 """
 
 from typing import Any

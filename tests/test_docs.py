@@ -102,11 +102,15 @@ def test_getting_started_runs_as_it_is_written(tmp_path, llama):
     assert (tmp_path / "runs/mine/final/model.safetensors").exists()
 
 
-def test_every_name_of_the_public_interface_can_be_imported():
+def test_the_public_interface_is_the_modules_that_declare_one():
     section = (ROOT / "docs/plugins.md").read_text().partition("## The public interface")[2]
     rows = re.findall(r"^\| `([\w.]+)` \| (.*) \|$", section, re.MULTILINE)
-    assert len(rows) > 10
+    declaring = set()
+    for top in (ROOT / "framework", ROOT / "plugins/framework_plugins", ROOT / "launchers/framework_launchers"):
+        files = (file.relative_to(top.parent) for file in top.rglob("*.py") if "\n__all__ = " in file.read_text())
+        declaring |= {".".join(file.with_suffix("").parts).removesuffix(".__init__") for file in files}
+    assert {name for name, _ in rows} == declaring
     for name, cell in rows:
         module, listed = importlib.import_module(name), set(re.findall(r"`(\w+)`", cell))
         assert listed <= vars(module).keys(), name
-        assert listed == set(getattr(module, "__all__", listed)), name
+        assert listed == set(module.__all__), name

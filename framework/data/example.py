@@ -7,6 +7,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+__all__ = ["Continuation", "Example"]
+
 Ids = NDArray[np.int32]
 Logps = NDArray[np.float32]
 

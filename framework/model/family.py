@@ -4,6 +4,8 @@ from typing import Any, Protocol
 
 from torch import nn
 
+__all__ = ["Family"]
+
 
 class Family(Protocol):
     """Built as `Family(config)` from the transformers config, before any weights load."""

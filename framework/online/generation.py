@@ -6,6 +6,8 @@ from typing import Protocol
 
 from framework.data.example import Ids, Logps
 
+__all__ = ["Generator", "Request", "Sample", "Sampling"]
+
 
 @dataclass(frozen=True)
 class Sampling:

@@ -12,6 +12,8 @@ from framework.online.reward_call import Samples, Verdict, Verdicts
 from framework.online.reward_function import EventLoop, RewardFunction
 from framework.online.reward_spec import reward_specs
 
+__all__ = ["TrainerState", "completion_text"]
+
 
 @dataclass(frozen=True)
 class TrainerState:

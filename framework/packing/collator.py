@@ -11,6 +11,8 @@ from framework.data.example import Example, Ids
 from framework.parallel.forest import ROOT, Forest, Segment
 from framework.parallel.shard import Pack
 
+__all__ = ["PAD", "Arrangement", "Collator"]
+
 PAD = -1
 
 

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+__all__ = ["ROOT", "Segment"]
+
 ROOT = -1
 
 

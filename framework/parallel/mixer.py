@@ -15,6 +15,8 @@ from framework.parallel.layout import Layout
 from framework.parallel.mesh import Mesh
 from framework.parallel.swap import HeadShares, Swap
 
+__all__ = ["Mixer", "Recurrence"]
+
 State = tuple[Tensor, ...]  # each [batch, ...]
 
 # A layer that carries a state from token to token, each head on its own:

@@ -11,6 +11,8 @@ from typing import Any, Protocol
 from framework.errors import first_line
 from framework.redaction import redacted
 
+__all__ = ["TrackedRun", "Tracker"]
+
 _CLOSING_SECONDS = 60
 _BACKLOG = 64  # steps behind at which rollouts, which are large, are no longer kept for the tracker
 

@@ -9,6 +9,8 @@ from framework.data.example import Example
 from framework.packing.collator import PAD, Arrangement
 from framework.parallel.forest import ROOT, Segment
 
+__all__ = ["Packed", "Padded", "Tree"]
+
 
 @dataclass(frozen=True)
 class Tree:

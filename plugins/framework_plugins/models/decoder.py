@@ -8,6 +8,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 
 from framework.errors import UserError
 
+__all__ = ["Decoder"]
+
 _ELSEWHERE = "use a family listed in docs/parallelism.md, or describe this one in a model plugin"
 
 
