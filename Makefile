@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 INSTALLED := $(VENV)/.installed
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install demo test lint test-vllm test-slurm test-liger test-wheel
+.PHONY: install demo test test-slow lint test-vllm test-slurm test-liger test-wheel
 
 install: $(INSTALLED)
 
@@ -21,7 +21,10 @@ demo: install
 	$(BIN)/python -m framework algo=grpo sp=zigzag
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest -m 'not slow and not gpu'
+
+test-slow: install
+	$(BIN)/pytest -m slow
 
 lint: install
 	$(BIN)/ruff check .

@@ -131,6 +131,7 @@ def refuse():
     raise UserError("only this rank minds")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("failing", "code", "message", "traceback"),
     [
@@ -159,6 +160,7 @@ def stuck_on_rank_1(rank):
         time.sleep(600)
 
 
+@pytest.mark.slow
 def test_a_stuck_collective_times_out_and_each_rank_leaves_its_stack(tmp_path, llama):
     run = Run(llama, tmp_path / "run", ("algo=sft",))
     codes, outputs = joined(tmp_path, run, "run.timeout_seconds=6", at={("updating", 1): stuck_on_rank_1})

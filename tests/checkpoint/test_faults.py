@@ -52,6 +52,7 @@ def linger(_rank):
     time.sleep(5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
 def test_after_a_kill_at_a_random_moment_the_same_command_ends_as_the_unbroken_run(ranks, unbroken, tmp_path, seed):
     draw, run = random.Random(seed), Run(unbroken.model, tmp_path / "run", unbroken.overrides)
@@ -141,6 +142,7 @@ def spoilt_run(llama, tmp_path, name, faults, *overrides):
     return Run(llama, tmp_path / name, (*settings, *files, "schedule.warmup=0", *overrides))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layout",
     [

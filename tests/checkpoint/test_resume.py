@@ -20,6 +20,7 @@ def from_checkpoint(source, step, folder):
     return Run(source.model, folder, source.overrides)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("count", "overrides", "steps"),
     [(2, ("sp=zigzag", "zero=stage2"), STEPS), (1, (*CYCLES, "train.batch_size=6", "algo.steps_per_generation=2"), 6)],
@@ -38,6 +39,7 @@ def test_a_run_resumed_from_any_step_of_three_epochs_is_the_unbroken_run(
         assert_identical(run, unbroken)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [

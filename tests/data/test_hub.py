@@ -92,6 +92,7 @@ def server():
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_a_hub_data_set_loads_follows_its_commits_and_stays_available_offline(server, model, tmp_path):
     def play(mode, *scenes):
         environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | {

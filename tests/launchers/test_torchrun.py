@@ -43,6 +43,7 @@ def is_alive(pid):
         return False
 
 
+@pytest.mark.slow
 def test_own_ranks_share_no_folder_save_on_a_signal_to_the_launcher_and_resume(ranks, llama, tmp_path):
     unbroken, run = held_run(llama, tmp_path, "unbroken"), held_run(llama, tmp_path, "run")
     unbroken.train(ranks(2))
@@ -64,6 +65,7 @@ def test_own_ranks_share_no_folder_save_on_a_signal_to_the_launcher_and_resume(r
     assert_identical(run, unbroken)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", ["rank", "launcher"])
 def test_no_rank_outlives_one_that_is_killed_or_its_launcher(llama, tmp_path, victim):
     run = held_run(llama, tmp_path, "run")
@@ -83,6 +85,7 @@ def test_no_rank_outlives_one_that_is_killed_or_its_launcher(llama, tmp_path, vi
         assert run.status()["cause"].startswith("rank 1 was killed by SIGKILL")
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes_of_which_one_is_late_run_a_sweep_once(llama, tmp_path):
     from framework_launchers.rendezvous import LOOPBACK, hosted_store
 

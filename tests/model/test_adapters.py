@@ -50,6 +50,7 @@ def test_without_peft_an_adapters_folder_is_merged_and_trained_whole(ranks, llam
     torch.testing.assert_close(logits(merged), logits(PeftModel.from_pretrained(reference.load(llama), adapter)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tied", "settings", "lora"),
     [
@@ -126,6 +127,7 @@ OWN_TOKENS = (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tied", "settings"),
     [

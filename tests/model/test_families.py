@@ -26,7 +26,7 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", [pytest.param("zigzag", marks=pytest.mark.slow), "ulysses"])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_family_trains_as_its_stock_class_does(ranks, family, tmp_path, name, layout):
     count, overrides = LAYOUTS[layout]
@@ -37,6 +37,7 @@ def test_each_family_trains_as_its_stock_class_does(ranks, family, tmp_path, nam
     assert saved == given, "what is turned off for training, such as dropout, is not saved"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "count", "layout"),
     [
@@ -51,6 +52,7 @@ def test_recurrences_and_experts_are_exact_where_ranks_have_unlike_work(ranks, f
     check(ranks(count), family(name), tmp_path, "dpo", layout)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt_oss", "qwen3_5_text"])
 def test_rollouts_of_such_families_train_with_an_adapter_under_zero3(ranks, family, tmp_path, name):
     actual, _ = check(ranks(2), family(name), tmp_path, "grpo", "sp=zigzag zero=stage3", {"beta": 0.1}, lora=True)
@@ -110,6 +112,7 @@ def _watched_logps(folder):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 def test_other_documents_and_siblings_leave_a_continuations_log_probs_alone_in_every_variant(ranks, family, name):
     watched = _examples(1)[1]

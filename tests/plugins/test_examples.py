@@ -51,6 +51,7 @@ def test_the_loss_with_entropy_and_a_weight_column_is_exact_under_sp(ranks, llam
     assert_close(actual, reference.train(reference.load(llama), confident, [rows[:4], rows[4:]]))
 
 
+@pytest.mark.slow
 def test_the_parity_helper_passes_that_loss_and_fails_one_that_counts_ranks(tmp_path, command):
     runpy.run_path("test_confident.py")["test_the_layout_does_not_change_the_update"]()
     (tmp_path / "wrong.py").write_text(

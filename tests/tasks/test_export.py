@@ -15,6 +15,7 @@ def export(*overrides):
     run_task(compose(["task=export", *overrides]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     ["zero=stage3 data.special_tokens=['<new>']", "zero=stage2 model.dtype=bfloat16", "zero=stage1 peft=lora"],

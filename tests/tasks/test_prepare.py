@@ -8,6 +8,7 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import pytest
 from transformers import AutoModelForCausalLM
 
 from framework.testing.tiny import tiny_tokenizer
@@ -45,6 +46,7 @@ def hub_of(folder, asked):
     return ThreadingHTTPServer(("127.0.0.1", 0), Hub)
 
 
+@pytest.mark.slow
 def test_after_two_jobs_have_prepared_at_once_training_needs_no_network(llama, tmp_path):
     served, asked = tmp_path / "served", []
     AutoModelForCausalLM.from_pretrained(llama).save_pretrained(served, max_shard_size="40KB")

@@ -47,6 +47,7 @@ def test_stage_0_says_that_it_cannot_do_so():
         compose(["zero=stage0", "model.dtype=bfloat16"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layout", ["zero=stage1 sp=zigzag", "zero=stage2 sp=ulysses", "zero=stage3 train.micro_tokens=1"]
 )

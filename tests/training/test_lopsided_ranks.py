@@ -61,6 +61,7 @@ TWO_AND_200_TOKENS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algo", "rows", "layout"),
     [
