@@ -15,6 +15,7 @@ from framework.compose import CONFIG_MODULE, config_groups, for_hydra, hydra_err
 from framework.config import Config
 from framework.errors import RankError, Stopped, UserError
 from framework.failure import Failure, say
+from framework.garbage import spare_full_collections
 from framework.offline import go_offline_without_network
 from framework.place import Place
 from framework.quiet import quiet_libraries
@@ -66,6 +67,7 @@ def run(config: Config) -> Any:
 
 
 def main() -> None:
+    spare_full_collections()
     prepare_hydra()
     if {"-h", "--help"} & set(sys.argv[1:]):
         groups = (f"  {group:<12}{', '.join(options)}" for group, options in config_groups().items())

@@ -3,9 +3,12 @@ import os
 
 import pytest
 
+from framework.garbage import spare_full_collections
+
 # Before torch is imported: tests run beside their ranks on few cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+spare_full_collections()
 
 
 def pytest_collection_finish():

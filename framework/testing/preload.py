@@ -3,8 +3,10 @@
 import gc
 import importlib
 
+from framework.garbage import spare_full_collections
 from framework.quiet import quiet_libraries
 
+spare_full_collections()
 quiet_libraries()
 for _name in (
     "deepspeed",

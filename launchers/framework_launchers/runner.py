@@ -12,6 +12,7 @@ from framework import cli, interrupt
 from framework.config import Config
 from framework.errors import Stopped
 from framework.failure import Failure, exit_now, say
+from framework.garbage import spare_full_collections
 from framework.place import Place
 
 _SUBMITIT_REQUEUE = 144  # the exit code on which submitit's local executor starts a job again
@@ -39,6 +40,7 @@ class Runner:
 
     def _as_task(self, config: Config) -> Any:
         """A failure ends the process: to Hydra and submitit, an exception is a result like any other."""
+        spare_full_collections()
         with cli.exits(exit_now), interrupt.handled([signal.SIGTERM], signal.SIG_DFL):
             try:
                 return cli.run(config) or {}

@@ -19,6 +19,7 @@ from framework.config import Config
 from framework.disk import replace_text
 from framework.errors import Stopped, UserError
 from framework.failure import Failure, exit_now, memory_advice
+from framework.garbage import spare_full_collections
 from framework.journal import amend_status, now
 from framework.place import Place
 from framework.quiet import quiet_libraries
@@ -135,6 +136,7 @@ def _pass_on(number: int) -> None:
 def _rank_main(config: Config, scratch: Path) -> Any:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     threading.Thread(target=_die_with_parent, daemon=True).start()
+    spare_full_collections()
     quiet_libraries()
     report = partial(_report, scratch)
     try:
