@@ -17,6 +17,7 @@ OPTIONS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("option", OPTIONS)
 def test_every_option_composes_and_survives_being_saved(option):
     config = compose([option])

@@ -48,6 +48,7 @@ def test_the_page_lists_each_groups_options_with_the_default_first():
         assert compose([f"{group}={names[0]}"]) == plain
 
 
+@pytest.mark.slow
 def test_the_page_lists_every_key_of_the_schema_with_its_default():
     listed = re.findall(r"^\| `(\w+\.\w+)` \| `(.*?)`( \*)? \|", CONFIGURATION, re.MULTILINE)
     assert sorted(key for key, *_ in listed) == sorted(schema())
@@ -79,6 +80,7 @@ def commands(page):
                 yield shlex.split(found[1], comments=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if any(commands(page))], ids=lambda page: page.name)
 def test_every_command_of_a_page_composes(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

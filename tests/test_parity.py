@@ -45,11 +45,17 @@ LAYOUTS = [
 ]
 
 
-@pytest.mark.parametrize(("count", "layout"), LAYOUTS)
-@pytest.mark.parametrize(("algo", "options"), [("dpo", {}), ("grpo", {"beta": 0.2})], ids=["dpo", "grpo"])
-def test_the_update_is_the_references_in_any_layout(ranks, llama, tmp_path, monkeypatch, algo, options, count, layout):
+@pytest.mark.parametrize(
+    ("algo", "count", "layout"),
+    [
+        pytest.param(algo, count, layout, marks=[pytest.mark.slow] if algo == "grpo" and count > 2 else [])
+        for algo in ("dpo", "grpo")
+        for count, layout in LAYOUTS
+    ],
+)
+def test_the_update_is_the_references_in_any_layout(ranks, llama, tmp_path, monkeypatch, algo, count, layout):
     monkeypatch.setenv("LONGREIN_CACHE", str(tmp_path / "cache"))  # each layout scores its own reference
-    actual, expected = check(ranks(count), llama, tmp_path, algo, layout, options)
+    actual, expected = check(ranks(count), llama, tmp_path, algo, layout, {"beta": 0.2} if algo == "grpo" else {})
     if algo == "dpo":
         assert actual.metrics[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
     else:

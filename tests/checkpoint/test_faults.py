@@ -74,6 +74,7 @@ def no_room_on_rank_1(rank):
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))  # as on a full disk, a write fails part of the way
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_does_not_fit_is_a_clear_message_and_leaves_the_earlier_one(ranks, unbroken, tmp_path):
     run = Run(unbroken.model, tmp_path / "run", unbroken.overrides)
     with pytest.raises(UserError, match=r"step-000003 cannot be written \(.*File too large.*earlier checkpoints are"):

@@ -166,6 +166,7 @@ def loss_on_fixed_rows(*overrides):
     return Tally(Totals(rows, objective.paired), objective.paired).add(objective.loss(record), len(record)).item()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", [*reference.OFFLINE, *reference.ONLINE])
 def test_changing_any_option_on_the_command_line_changes_the_loss(algo):
     base = [f"algo={algo}", *["algo.beta=0.1"] * (algo in reference.ONLINE)]  # so that the KL's options count
