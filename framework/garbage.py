@@ -1,14 +1,18 @@
-"""Python's garbage collector, in processes that are ours alone."""
+"""Python's full garbage collections, each of which walks all that torch and transformers have imported."""
 
 import atexit
 import gc
 
+_USUAL, _RARE = 10, 1000  # collections of the middle generation for each full one
+
 
 def spare_full_collections() -> None:
-    """Each one walks all that torch and transformers have imported: several as they load, and more on the way out.
-
-    Young objects, which are what holds a step's tensors, are collected as often as ever.
-    """
-    young, middle, _ = gc.get_threshold()
-    gc.set_threshold(young, middle, 1000)
+    """While the libraries load, and on the way out. It is for processes that are ours alone."""
+    gc.set_threshold(*gc.get_threshold()[:2], _RARE)
     atexit.register(gc.freeze)
+
+
+def resume_full_collections() -> None:
+    """Before the first step, since a cycle of references can hold tensors."""
+    if gc.get_threshold()[2] == _RARE:
+        gc.set_threshold(*gc.get_threshold()[:2], _USUAL)

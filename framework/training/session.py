@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from framework.data.dataset import Dataset
 from framework.display import Display
+from framework.garbage import resume_full_collections
 from framework.job import Job
 from framework.model.policy import Policy
 from framework.model.selfcheck import check_against_stock
@@ -67,6 +68,7 @@ def open_session(
         if job.objective.online:
             feed, judge = closing.enter_context(open_online(job, order, annotator, display, steps))
 
+        resume_full_collections()
         yield Session(job, policy, engine, passes, feed, Evaluation(sets, eval_batch, judge), steps)
 
 
