@@ -33,8 +33,8 @@ class Vocabulary:
         return hashlib.sha256((rules + json.dumps(settings, sort_keys=True)).encode()).hexdigest()
 
 
-def load_vocabulary(model_path: str, data: DataConfig) -> Vocabulary:
-    tokenizer, homes = _load_tokenizer(model_path, "model.path")
+def load_vocabulary(model_path: str, data: DataConfig, key: str = "model.path") -> Vocabulary:
+    tokenizer, homes = _load_tokenizer(model_path, key)
     before = (
         set(tokenizer.get_vocab().values()) if data.chat_template or data.special_tokens or data.eos_token else None
     )
@@ -49,9 +49,9 @@ def load_vocabulary(model_path: str, data: DataConfig) -> Vocabulary:
         tokenizer.add_special_tokens({"eos_token": data.eos_token})
     added = () if before is None else tuple(sorted(set(tokenizer.get_vocab().values()) - before))
 
-    config = _first_json(homes, "config.json")
+    config = _first_json(homes, "config.json", key)
     config = config | (config.get("text_config") or {})
-    declared = _first_json(homes, "generation_config.json").get("eos_token_id", config.get("eos_token_id"))
+    declared = _first_json(homes, "generation_config.json", key).get("eos_token_id", config.get("eos_token_id"))
     stops = [tokenizer.eos_token_id, old_eos, *(declared if isinstance(declared, list) else [declared])]
     stops = [stop for stop in stops if isinstance(stop, int) and 0 <= stop < len(tokenizer)]
     if tokenizer.chat_template:
@@ -120,13 +120,13 @@ def _json(home: str, name: str) -> dict[str, Any]:
         return {}
 
 
-def _first_json(homes: list[str], name: str) -> dict[str, Any]:
+def _first_json(homes: list[str], name: str, key: str) -> dict[str, Any]:
     for home in homes:
         try:
             if found := _json(home, name):
                 return found
         except (OSError, ValueError) as error:
-            raise UserError(f"model.path: {name} of {home} cannot be read ({first_line(error)})") from error
+            raise UserError(f"{key}: {name} of {home} cannot be read ({first_line(error)})") from error
     return {}
 
 

@@ -72,4 +72,4 @@ def _attend(
 
 
 def _refusal(module: nn.Module, what: str, remedy: str = "use a family listed in docs/parallelism.md") -> UserError:
-    return UserError(f"model.path: {type(module).__name__} {what}, which cannot be trained exactly; {remedy}")
+    return UserError(f"{type(module).__name__} {what}, which cannot be trained exactly; {remedy}")

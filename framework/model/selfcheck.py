@@ -10,14 +10,13 @@ from torch import Tensor
 from framework.errors import UserError, first_line
 from framework.model.attention import as_stock
 from framework.model.policy import Policy
-from framework.parallel.forest import Forest, Segment
+from framework.parallel.forest import ROOT, Forest, Segment
 from framework.parallel.mesh import Mesh
 from framework.parallel.shard import Pack, Shard
 from framework.parallel.variant import Variant
 
-# A document, and then a prompt with two continuations. The last is the one that follows tokens it must not see.
-_FOREST = Forest((Segment(0, 5), Segment(5, 12), Segment(12, 16, 1), Segment(16, 22, 1)))
-_PATH = (*range(5, 12), *range(16, 22))
+# The lengths of the segments of the sequence that is compared. Most of its tokens start one.
+_PIECES = (4, 3, 1, 1, 1, 1, 1, 1, 1, 1)
 _WINDOW = 3
 # The root mean square of a token's differences in log-probs, as a share of the spread of the logits.
 _TOLERANCE = {torch.float32: 2e-3, torch.bfloat16: 0.15}
@@ -26,9 +25,9 @@ _IF_ROUNDING = ". If it passes with model.dtype=float32, this is rounding: set m
 
 def check_against_stock(policy: Policy) -> None:
     config, device = policy.source.text_config, policy.mesh.device
-    ids = torch.randint(min(config.vocab_size, 4096), (_FOREST.size,), generator=torch.Generator().manual_seed(0))
-    path = torch.tensor(_PATH)
-    pack = Pack(ids, _FOREST.positions(torch.arange(_FOREST.size)), _FOREST, path, path)
+    forest, path = _among_strangers()
+    ids = torch.randint(min(config.vocab_size, 4096), (forest.size,), generator=torch.Generator().manual_seed(0))
+    pack = Pack(ids, forest.positions(torch.arange(forest.size)), forest, path, path)
     shard = Shard.of(pack, Variant(), Mesh(device))
     name = f"{policy.source.key}: `{policy.source.config.model_type}`"
     remedy = "use a family listed in docs/parallelism.md, or describe this one in a model plugin"
@@ -36,6 +35,8 @@ def check_against_stock(policy: Policy) -> None:
     with policy.frozen(), _short_windows(policy.scorer.model):
         try:
             ours = policy.forward(shard.ids, shard.positions, shard.mixer, shard.predictors)
+        except UserError as refusal:
+            raise UserError(f"{policy.source.key}: {refusal}") from refusal
         except (TypeError, AttributeError, ValueError) as error:
             raise UserError(f"{name} cannot run a pack ({first_line(error)}); {remedy}") from error
         with as_stock(policy.scorer.model):
@@ -48,6 +49,23 @@ def check_against_stock(policy: Policy) -> None:
             f"mixes tokens or shapes logits in a way that is not handled; {remedy}"
             + ("" if policy.dtype == torch.float32 else _IF_ROUNDING)
         )
+
+
+def _among_strangers() -> tuple[Forest, Tensor]:
+    """A forest, and the tokens of one sequence in it. Each of its segments follows a sibling that it must not see.
+
+    A leak between neighbours so reaches most of its tokens at first hand, and shows even in their median.
+    """
+    segments: list[Segment] = []
+    path: list[int] = []
+    parent = ROOT
+    for length in _PIECES:
+        start = segments[-1].end if segments else 0
+        own = Segment(start + 2, start + 2 + length, parent)
+        segments += [Segment(start, own.start, parent), own]
+        path += range(own.start, own.end)
+        parent = len(segments) - 1
+    return Forest(tuple(segments)), torch.tensor(path)
 
 
 def _difference(ours: Tensor, stock: Tensor, dtype: torch.dtype, routed: bool) -> float:

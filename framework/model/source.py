@@ -65,7 +65,10 @@ class Source:
                 f"{self.key}: `{self.config.model_type}` is not a causal language model that lets its attention be "
                 f"replaced ({first_line(error)}); use a family listed in docs/parallelism.md"
             ) from error
-        self.family.check(skeleton)
+        try:
+            self.family.check(skeleton)
+        except UserError as refusal:  # a family does not know whether it describes the policy or the reference
+            raise UserError(f"{self.key}: {refusal}") from refusal
         return skeleton
 
     def adapter_rows(self) -> set[int]:

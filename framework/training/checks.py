@@ -39,7 +39,7 @@ def _check_liger(body: torch.nn.Module) -> None:
 
 
 def check_reference_vocabulary(config: Config, path: str, vocabulary: Vocabulary) -> None:
-    theirs = load_vocabulary(path, config.data).tokenizer.get_vocab()
+    theirs = load_vocabulary(path, config.data, "reference.path").tokenizer.get_vocab()
     if not theirs.items() <= vocabulary.tokenizer.get_vocab().items():
         raise UserError(f"reference.path={path} has another vocabulary than model.path; use a model of its family")
 

@@ -1,5 +1,7 @@
 """What cannot be trained exactly is refused by name."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -116,11 +118,26 @@ def test_a_long_window_that_reaches_only_the_stock_mask_is_caught(tmp_path, dtyp
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_layer_that_looks_at_its_neighbour_outside_attention_is_caught(llama, dtype):
-    policy = plain_policy(ModelConfig(path=str(llama), dtype=dtype))
+@pytest.mark.parametrize("layer", [0, -1])  # after the last, no attention spreads the leak to other tokens
+@pytest.mark.parametrize("name", ["llama", "mixtral", "qwen3_next"])
+def test_a_layer_that_looks_at_its_neighbour_outside_attention_is_caught(family, name, layer, dtype):
+    policy = plain_policy(ModelConfig(path=str(family(name)), dtype=dtype))
     shifted = lambda module, inputs, out: out + torch.nn.functional.pad(out, (0, 0, 1, -1))  # noqa: E731
-    policy.scorer.model.model.layers[0].mlp.register_forward_hook(shifted)
+    policy.scorer.model.model.layers[layer].mlp.register_forward_hook(shifted)
     with pytest.raises(UserError, match="other logits in a pack than on its own"):
+        check_against_stock(policy)
+
+
+@pytest.mark.parametrize("key", ["model.path", "reference.path"])
+def test_a_refusal_names_the_key_that_gave_the_model(llama, tmp_path, key):
+    only_config(tmp_path, "mixtral", num_hidden_layers=1, output_router_logits=True)
+    with pytest.raises(UserError, match=f"^{key}: `mixtral` asks for"):
+        Source.describe(ModelConfig(), str(tmp_path), key).skeleton()
+
+    policy = plain_policy(ModelConfig(path=str(llama)))
+    policy.source = replace(policy.source, key=key)
+    policy.scorer.model.model.layers[0].self_attn.is_causal = False
+    with pytest.raises(UserError, match=f"^{key}: LlamaAttention is not causal"):
         check_against_stock(policy)
 
 

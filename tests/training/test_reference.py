@@ -92,6 +92,17 @@ def test_settings_that_cannot_work_are_refused(ranks, llama, tmp_path, overrides
         train(ranks(1), llama, rows_for("grpo" if "algo=grpo" in overrides else "dpo"), tmp_path, *overrides)
 
 
+@pytest.mark.parametrize(
+    ("damaged", "message"),
+    [("tokenizer.json", "holds no tokenizer that loads"), ("generation_config.json", "cannot be read")],
+)
+def test_a_damaged_reference_is_named_as_the_reference(ranks, llama, tmp_path, damaged, message):
+    other = shutil.copytree(llama, tmp_path / "other")
+    (other / damaged).write_text("{")
+    with pytest.raises(UserError, match=rf"^reference\.path.* {message}"):
+        train(ranks(1), llama, rows_for("dpo"), tmp_path, f"reference.path={other}")
+
+
 def test_hub_models_with_one_config_differ_even_before_their_weights_are_downloaded(llama, monkeypatch):
     source = Source.describe(ModelConfig(path=str(llama)))
     monkeypatch.setattr("framework.model.source.cached_file", lambda path, file: f"/snapshots/commit-{path[-1]}/{file}")

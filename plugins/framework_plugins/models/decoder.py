@@ -53,25 +53,25 @@ class Decoder:
     def check(self, skeleton: Any) -> None:
         name = f"`{self.config.model_type}`"
         if getattr(self.config, "is_encoder_decoder", False) or getattr(self.text, "use_bidirectional_attention", None):
-            raise UserError(f"model.path: {name} is not a causal decoder; {_ELSEWHERE}")
+            raise UserError(f"{name} is not a causal decoder; {_ELSEWHERE}")
         for kind in getattr(self.text, "layer_types", None) or ():
             if kind not in self.layer_types:
-                raise UserError(f"model.path: {name} has `{kind}` layers, which are not handled; {_ELSEWHERE}")
+                raise UserError(f"{name} has `{kind}` layers, which are not handled; {_ELSEWHERE}")
         for where, module in self.body(skeleton).named_modules():
             if isinstance(module, nn.Conv1d | nn.RNNBase) and not self.handles(where):
-                raise UserError(f"model.path: {name} mixes tokens in `{where}`, which is not handled; {_ELSEWHERE}")
+                raise UserError(f"{name} mixes tokens in `{where}`, which is not handled; {_ELSEWHERE}")
         if getattr(self.text, "attn_temperature_tuning", False):
             raise UserError(
-                f"model.path: {name} has attn_temperature_tuning, which counts a rank's own tokens and so depends on "
+                f"{name} has attn_temperature_tuning, which counts a rank's own tokens and so depends on "
                 f"the layout; {_ELSEWHERE}"
             )
         if getattr(self.text, "output_router_logits", False):
             raise UserError(
-                f"model.path: {name} asks for the router's auxiliary loss, which depends on the layout; train without "
+                f"{name} asks for the router's auxiliary loss, which depends on the layout; train without "
                 "it by model.config_overrides.output_router_logits=false"
             )
         if getattr(self.config, "quantization_config", None):
-            raise UserError(f"model.path: this {name} checkpoint is quantized; use its bfloat16 release")
+            raise UserError(f"this {name} checkpoint is quantized; use its bfloat16 release")
 
     def handles(self, module_name: str) -> bool:
         """Whether `prepare` takes care of this convolution."""
