@@ -5,11 +5,12 @@ import re
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import nn
 
 from framework.config.model import ModelConfig
 from framework.data.tokenizer import Vocabulary
-from framework.errors import UserError, first_line
+from framework.errors import UserError
 from framework.model import attention, liger
 from framework.model.sharding import full_shape, whole
 from framework.model.source import Source
@@ -46,8 +47,8 @@ def load_model(
             use_kernels=False,
             **(_quantization(dtype, device) if quantize else {}),
         )
-    except OSError as error:
-        raise UserError(f"{source.key}={source.path}: the weights cannot be read ({first_line(error)})") from error
+    except (OSError, SafetensorError) as error:
+        raise source.unreadable(source.path, error) from error
     if missing := sorted(report["missing_keys"]):
         raise UserError(
             f"{source.key}={source.path} has no weights for {missing[0]} ({len(missing)} in all), which would start at "

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig
 from transformers.utils import cached_file
 
@@ -77,8 +77,16 @@ class Source:
         file = self.adapter and cached_file(self.adapter, name, _raise_exceptions_for_missing_entries=False)
         if not file:
             return set()
-        with safe_open(file, framework="pt") as tensors:
-            return {rows for key in tensors.offset_keys() for rows in tensors.get_slice(key).get_shape()[:1]}
+        try:
+            with safe_open(file, framework="pt") as tensors:
+                return {rows for key in tensors.offset_keys() for rows in tensors.get_slice(key).get_shape()[:1]}
+        except (OSError, SafetensorError) as error:
+            raise self.unreadable(file, error) from error
+
+    def unreadable(self, where: str, error: Exception) -> UserError:
+        return UserError(
+            f"{self.key}: the weights in {where} cannot be read ({first_line(error)}); copy or download them again"
+        )
 
     def fingerprint(self) -> str:
         """Covers the weights' content, the config and the code that runs them."""
@@ -100,6 +108,8 @@ def _base_and_adapter(path: str) -> tuple[str, str | None]:
     settings = json.loads(Path(found).read_text())
     if settings.get("peft_type") != "LORA" or not settings.get("base_model_name_or_path"):
         raise ValueError("it is an adapter, but not a LoRA adapter that names its base model")
+    if Path(path).is_dir() and not any(Path(path, f"adapter_model{suffix}").exists() for suffix in _WEIGHT_SUFFIXES):
+        raise ValueError("it is an adapter, but has no adapter_model.safetensors")
     return settings["base_model_name_or_path"], path
 
 

@@ -1,10 +1,13 @@
 import json
 import math
+import os
+import re
+import shutil
 
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM, PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, GenerationConfig
 
 from framework.errors import UserError
 from framework.model import export
@@ -82,6 +85,20 @@ def test_under_zero3_a_saved_adapter_and_its_merge_both_load_as_what_was_trained
         torch.testing.assert_close(logits(loaded), logits(stock), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("key", ["model.path", "reference.path"])
+@pytest.mark.parametrize("damage", ["cut short", "missing"])
+@pytest.mark.parametrize("name", ["model.safetensors", "adapter_model.safetensors"])
+def test_damaged_weights_are_refused_with_their_key_and_folder(ranks, llama, adapter, tmp_path, name, damage, key):
+    folder = shutil.copytree(llama if name == "model.safetensors" else adapter, tmp_path / "copy")
+    if damage == "missing":
+        (folder / name).unlink()
+    else:
+        os.truncate(folder / name, (folder / name).stat().st_size // 2)
+    given = [folder] if key == "model.path" else [llama, f"reference.path={folder}"]
+    with pytest.raises(UserError, match=f"^{key}.*{re.escape(str(folder))}.* cannot be read"):
+        train(ranks(2), given[0], rows_for("dpo"), tmp_path, "zero=stage3", *given[1:])
+
+
 def test_an_adapter_on_tied_embeddings_is_not_merged_into_both_ends(ranks, llama, tmp_path):
     with pytest.raises(UserError, match="tied embeddings cannot be merged"):
         train(
@@ -147,9 +164,9 @@ def test_a_model_overfitted_on_one_row_says_it_and_stops_in_plain_generate(ranks
     tokenizer = AutoTokenizer.from_pretrained(final)
     saved = (AutoPeftModelForCausalLM if "peft=lora" in settings else AutoModelForCausalLM).from_pretrained(final)
     prompt = tokenizer.apply_chat_template(CHAT[:1], add_generation_prompt=True, return_tensors="pt")
-    # PEFT takes the stop tokens from the base model, so they are given as the saved folder has them.
-    stops = {"eos_token_id": tokenizer.eos_token_id} if "peft=lora" in settings else {}
-    said = saved.generate(**prompt, max_new_tokens=30, do_sample=False, **stops)[0, prompt["input_ids"].shape[1] :]
+    if "peft=lora" in settings:  # as docs/data.md says: PEFT takes the stop tokens from the base model
+        saved.generation_config = GenerationConfig.from_pretrained(final)
+    said = saved.generate(**prompt, max_new_tokens=30, do_sample=False)[0, prompt["input_ids"].shape[1] :]
     assert tokenizer.decode(said) == "it is me" + ("<stop>" if len(settings) > 1 else "<eos>")
 
 
