@@ -85,7 +85,7 @@ def load_job(config: Config, quiet: bool = False) -> Job:
     objective = Objective.load(config.algo)
     vocabulary = load_vocabulary(config.model.path, config.data)
     source = Source.describe(config.model)
-    if len(vocabulary.tokenizer) in source.adapter_rows():
+    if len(vocabulary.tokenizer) in source.adapter_rows:
         vocabulary = replace(vocabulary, embeddings=len(vocabulary.tokenizer))
     demand = Demand(objective.kind, source.context, _reserve(config, objective), objective.columns)
     data = config.data

@@ -13,7 +13,7 @@ from framework.data.tokenizer import Vocabulary
 from framework.errors import UserError
 from framework.model import attention, liger
 from framework.model.sharding import full_shape, whole
-from framework.model.source import Source
+from framework.model.source import Source, unreadable_weights
 
 _NOISE = re.compile(r"dropout|pdrop|jitter|layerdrop")
 
@@ -48,7 +48,7 @@ def load_model(
             **(_quantization(dtype, device) if quantize else {}),
         )
     except (OSError, SafetensorError) as error:
-        raise source.unreadable(source.path, error) from error
+        raise unreadable_weights(source.key, source.path, error) from error
     if missing := sorted(report["missing_keys"]):
         raise UserError(
             f"{source.key}={source.path} has no weights for {missing[0]} ({len(missing)} in all), which would start at "

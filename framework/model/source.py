@@ -31,6 +31,7 @@ class Source:
     adapter: str | None  # of an adapter on top of them
     config: Any  # transformers', with the user's overrides
     family: Family
+    adapter_rows: frozenset[int]  # the first dimensions of the adapter's tensors, which may hold grown embeddings
 
     @classmethod
     def describe(cls, model: ModelConfig, path: str | None = None, key: str = "model.path") -> "Source":
@@ -44,7 +45,8 @@ class Source:
             ) from error
         config = _overridden(config, model.config_overrides)
         name = model.family or (config.model_type if config.model_type in registry.installed("models") else "default")
-        return cls(key, path, adapter, config, registry.load("models", name, "model.family")(config))
+        family = registry.load("models", name, "model.family")(config)
+        return cls(key, path, adapter, config, family, _adapter_rows(adapter, key))
 
     @property
     def text_config(self) -> Any:
@@ -71,29 +73,16 @@ class Source:
             raise UserError(f"{self.key}: {refusal}") from refusal
         return skeleton
 
-    def adapter_rows(self) -> set[int]:
-        """The first dimensions of the adapter's tensors. It may hold embeddings that have grown."""
-        name = "adapter_model.safetensors"
-        file = self.adapter and cached_file(self.adapter, name, _raise_exceptions_for_missing_entries=False)
-        if not file:
-            return set()
-        try:
-            with safe_open(file, framework="pt") as tensors:
-                return {rows for key in tensors.offset_keys() for rows in tensors.get_slice(key).get_shape()[:1]}
-        except (OSError, SafetensorError) as error:
-            raise self.unreadable(file, error) from error
-
-    def unreadable(self, where: str, error: Exception) -> UserError:
-        return UserError(
-            f"{self.key}: the weights in {where} cannot be read ({first_line(error)}); copy or download them again"
-        )
-
     def fingerprint(self) -> str:
         """Covers the weights' content, the config and the code that runs them."""
         files = [_version(self.path, "config.json"), self.adapter and _version(self.adapter, "adapter_config.json")]
         family = type(self.family).__module__, type(self.family).__qualname__
         described = [files, self.config.to_json_string(), family, transformers.__version__]
         return hashlib.sha256(json.dumps(described).encode()).hexdigest()
+
+
+def unreadable_weights(key: str, where: str, error: Exception) -> UserError:
+    return UserError(f"{key}: the weights in {where} cannot be read ({first_line(error)}); copy or download them again")
 
 
 def _base_and_adapter(path: str) -> tuple[str, str | None]:
@@ -111,6 +100,17 @@ def _base_and_adapter(path: str) -> tuple[str, str | None]:
     if Path(path).is_dir() and not any(Path(path, f"adapter_model{suffix}").exists() for suffix in _WEIGHT_SUFFIXES):
         raise ValueError("it is an adapter, but has no adapter_model.safetensors")
     return settings["base_model_name_or_path"], path
+
+
+def _adapter_rows(adapter: str | None, key: str) -> frozenset[int]:
+    file = adapter and cached_file(adapter, "adapter_model.safetensors", _raise_exceptions_for_missing_entries=False)
+    if not file:
+        return frozenset()
+    try:
+        with safe_open(file, framework="pt") as tensors:
+            return frozenset(rows for name in tensors.offset_keys() for rows in tensors.get_slice(name).get_shape()[:1])
+    except (OSError, SafetensorError) as error:
+        raise unreadable_weights(key, file, error) from error
 
 
 def _version(path: str, config_file: str) -> list[str]:

@@ -21,7 +21,6 @@ from framework.training.totals import Totals
 
 def check_model(source: Source, settings: ModelConfig, longest_sequence: int) -> None:
     skeleton = source.skeleton()
-    source.adapter_rows()  # refuses a damaged adapter before its base model loads
     if settings.liger:
         _check_liger(source.family.body(skeleton))
     limit = source.family.exact_length
