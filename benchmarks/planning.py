@@ -51,7 +51,7 @@ def _pairs(planned: Plan) -> int:
 def _planning_seconds(examples: Sequence[Example]) -> float:
     group = Group(tuple(range(_LARGE_RANKS)), _LARGE_RANKS // 2)
     mesh, variant = Mesh(torch.device("cpu"), group, sp=group, ring=group), Variant("zigzag")
-    tokens = variant.layout(collate(examples, Tree(_LARGE_RANKS)).forest, mesh).tokens  # Shard.of times the same again
+    tokens = variant.layout(collate(examples, Tree(_LARGE_RANKS)).forest, mesh).tokens  # timed in Shard.of below
     began = time.perf_counter()
     pack = collate(examples, Tree(_LARGE_RANKS))
     Shard.of(pack, variant, mesh)

@@ -71,7 +71,7 @@ FIRST_LOSS = {"dpo": math.log(2), "kto": 0.5, "ipo": 1 / (4 * 0.1**2)}
 
 
 @pytest.mark.parametrize(
-    "layout", ["dp-zero3", *(pytest.param(name, marks=pytest.mark.slow) for name in ("sp", "lora-dp-sp-zero3"))]
+    "layout", [name if name == "dp-zero3" else pytest.param(name, marks=pytest.mark.slow) for name in OBJECTIVE_LAYOUTS]
 )
 @pytest.mark.parametrize("algo", [*reference.OFFLINE, *reference.ONLINE])
 def test_every_objective_logs_evaluates_and_updates_as_the_reference(ranks, llama, tmp_path, algo, layout):

@@ -34,7 +34,6 @@ def note_what_the_sweeper_gets(file):
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 def test_each_job_has_its_folder_and_returns_its_metric_and_a_failure_loses_no_other(llama, tmp_path):
     run = Run(llama, tmp_path / "runs", ("train.steps=2", "run.metric=rewards/margins"))
     arguments = "-m", *run.arguments("algo.beta=-1,0.1,0.5"), "hydra.sweeper.max_batch_size=2"
@@ -60,7 +59,6 @@ def test_each_job_has_its_folder_and_returns_its_metric_and_a_failure_loses_no_o
     assert json.loads((tmp_path / "values.json").read_text())[1:] == values
 
 
-@pytest.mark.slow
 @pytest.mark.slow
 def test_under_submitit_a_failure_on_the_last_task_fails_its_job_alone(llama, tmp_path):
     (tmp_path / "broken.py").write_text(BROKEN)

@@ -26,7 +26,9 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("layout", [pytest.param("zigzag", marks=pytest.mark.slow), "ulysses"])
+@pytest.mark.parametrize(
+    "layout", [name if name == "ulysses" else pytest.param(name, marks=pytest.mark.slow) for name in LAYOUTS]
+)
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_family_trains_as_its_stock_class_does(ranks, family, tmp_path, name, layout):
     count, overrides = LAYOUTS[layout]
