@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from framework.data.example import Ids, Logps
+from framework.online.stop_strings import StopStrings
 
 __all__ = ["Generator", "Request", "Sample", "Sampling"]
 
@@ -17,6 +18,9 @@ class Sampling:
     temperature: float  # 0 is greedy
     top_p: float
     stop_ids: tuple[int, ...]
+    top_k: int = 0  # 0 for all tokens
+    min_p: float = 0.0
+    stop: StopStrings | None = None  # a back end may pass over these, since its samples are cut there afterwards
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +29,10 @@ class Request:
 
     prompt: Ids
     seeds: tuple[int, ...]  # one for each sample; consecutive numbers
+    # A lower limit than Sampling's. A back end may pass over it, since its samples are cut there afterwards.
+    max_new_tokens: int | None = None
+    # For each seed, the number of the episode that asks, and may ask again; empty for single turns.
+    episodes: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +52,10 @@ class Generator(Protocol):
 
     - `configure(config, options)`, a static method that checks the options before any weights load and gives them back;
     - `release()`, to free its memory before training goes on. `generate` may follow it without an `update`;
+    - `submit(request, sampling)`, which gives a `concurrent.futures.Future` of one request's samples at once. Any thread
+      of any rank may call it on its own, also while the policy trains. A request whose future fails goes to `generate`;
+    - `end_episodes(episodes)`, which tells it that these of `Request.episodes` will not ask again;
+    - `sampling_options`, those of `top_k` and `min_p` that it applies. A run that sets another is refused;
     - `whole_groups = True`, so that a group is not split even where there are more ranks than prompts;
     - `max_logp_gap`, to stop the run if its first log-probs are further than that from the trainer's, on average;
     - `device_bytes(options, sizes)`, a static method that tells `task=plan` what it holds on a rank's GPU;
