@@ -3,12 +3,23 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
-from annotated_types import Gt
+from annotated_types import Ge, Gt, Le
+from pydantic import BeforeValidator
 
-from framework.bounds import Factor, NewTokens, Seconds, Share
+from framework.bounds import MAX_COUNT, Factor, NewTokens, Seconds, Share
 from framework.config.roles import Role
 from framework.config.section import Choice
 from framework.errors import UserError
+
+
+def _stop_texts(value: Any) -> Any:
+    """Refuses what is not text, since a number has lost its spelling by now: 1.50 would stop at "1.5"."""
+    for text in value if isinstance(value, list | tuple) else [value]:
+        if not isinstance(text, str):
+            raise ValueError(f"{text!r} is not text; quote it twice over, as in \"generation.stop=['1.50']\"")
+        if not text:
+            raise ValueError("an empty string would end every sample at once; remove it")
+    return value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +30,15 @@ class GenerationConfig(Choice):
     max_new_tokens: NewTokens = 512
     temperature: Annotated[Factor, Gt(0)] = 1.0
     top_p: Share = 1.0
+    # These are null when unset, so that Hydra takes `+generation.top_k=`, with which a plugin's own option is given.
+    top_k: Annotated[int, Ge(0), Le(MAX_COUNT)] | None = None
+    min_p: Annotated[float, Ge(0), Le(1)] | None = None
+    stop: Annotated[str | list[str], BeforeValidator(_stop_texts)] | None = None
+
+    @property
+    def stop_strings(self) -> tuple[str, ...]:
+        """`stop`, whether it was given as one string, as a list or not at all."""
+        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
 
     @classmethod
     def option_role(cls, name: str) -> Role:

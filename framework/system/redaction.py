@@ -14,7 +14,9 @@ _HIDDEN = "<redacted>"  # a user's own text may say this too
 _LOST = "<redacted secret>"  # this is always ours
 _EITHER = re.compile(f"{_HIDDEN}|{_LOST}")
 _TEXT_GROUPS = ("data", "model", "peft", "reference", "run", "task")
-_TEXT_KEY = re.compile(r"(?:.*_)?(?:prompt|template|text|pattern|regex|rubric|instruction|column|function|loss|name)s?")
+_TEXT_KEY = re.compile(
+    r"(?:.*_)?(?:prompt|template|text|pattern|regex|rubric|instruction|column|function|loss|name|stop)s?"
+)
 # eos_token and its like are settings, not secrets.
 _NAME = (
     r"(?:api[_-]?key|secret(?:_access)?(?:_key)?|password|passwd|authorization|credentials?"
