@@ -1,6 +1,7 @@
 """Files and hub data sets to raw rows, each with its place in its source.
 
 - `sources`: finds the source that `data.path` names: `hub` for a hub data set, `demo` for none, or else files.
+- `functions`: rows that a Python function makes.
 - `paths`: what a name says about its format.
 - `files`: chooses the reader for one file.
 - `decoding`: a text file's compression and encoding.
