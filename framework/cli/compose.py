@@ -2,7 +2,6 @@
 
 import copy
 import importlib.util
-import importlib.util
 import itertools
 import re
 import traceback
