@@ -18,7 +18,7 @@ QUESTION: Message = {"role": "user", "content": "Hello"}
 _ANSWER: Message = {"role": "assistant", "content": MARK}
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "probe", "arguments": {"key": MARK}}}
 CALLING: Message = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
-_RESULT: Message = {"role": "tool", "name": "probe", "tool_call_id": "call00001", "content": "Done"}
+RESULT: Message = {"role": "tool", "name": "probe", "tool_call_id": "call00001", "content": "Done"}
 # Arguments of `apply_chat_template` itself, which a template never sees.
 _RESERVED = (
     *("conversation", "messages", "tools", "chat_template", "add_generation_prompt", "continue_final_message"),
@@ -122,7 +122,7 @@ class Template:
             trials = {
                 "user": [QUESTION, _ANSWER],
                 "assistant": [QUESTION, _ANSWER],
-                "tool": [QUESTION, CALLING, _RESULT],
+                "tool": [QUESTION, CALLING, RESULT],
             }
             messages = trials.get(role, [QUESTION | {"role": role}, QUESTION, _ANSWER])
             texts = {
@@ -145,7 +145,7 @@ class Template:
         for style in (_Style(null, text) for null in (False, True) for text in (False, True)):
             call = self._trial([QUESTION, CALLING], style)
             if MARK in call and "'key'" not in call:  # Python's quotes: it printed an object where it expected text
-                result = _RESULT | {"content": {"key": MARK, "result": 1}}
+                result = RESULT | {"content": {"key": MARK, "result": 1}}
                 exact = style._replace(json_results=True)
                 return (
                     exact if _as_json(result["content"]) in self._trial([QUESTION, CALLING, result], exact) else style
@@ -170,10 +170,16 @@ class Template:
         return "Words" in self._trial([QUESTION, CALLING | {"content": "Words"}], self._style).partition(MARK)[2]
 
     @cached_property
+    def writes_stray_results(self) -> bool:
+        """Whether it writes a tool's result after a message that has no call."""
+        result = {"role": "tool", "content": MARK}
+        return MARK in self._trial([QUESTION, _ANSWER | {"content": "Words"}, result], self._style, prompt=True)
+
+    @cached_property
     def most_earlier_calls(self) -> float:
         """How many calls of one message it writes into a later prompt: none, one or any number."""
         for calls in (1, 2):
-            messages = [QUESTION, CALLING | {"tool_calls": [_CALL] * calls}, *[_RESULT] * calls]
+            messages = [QUESTION, CALLING | {"tool_calls": [_CALL] * calls}, *[RESULT] * calls]
             if (text := self._trial(messages, self._style, prompt=True)) and text.count(MARK) < calls:
                 return calls - 1
         return math.inf
@@ -183,7 +189,7 @@ class Template:
         if not calls:
             return self._trial([QUESTION, _ANSWER, *[QUESTION] * followed]).partition(MARK)[2]
         calling = CALLING | {"tool_calls": [_CALL] * calls}
-        return self._trial([QUESTION, calling, *[_RESULT] * followed], self._style).partition(MARK)[2]
+        return self._trial([QUESTION, calling, *[RESULT] * followed], self._style).partition(MARK)[2]
 
     def terminators(self, special: Iterable[str], known: Iterable[str]) -> list[str]:
         """Those of the `special` tokens that end an assistant's turn and that the model does not declare."""
@@ -199,6 +205,16 @@ class Template:
         if after_call and known.isdisjoint(after_call) and find(self.ending(calls=2)).count(after_call[-1]) < 2:
             found += after_call[-1:] if set(closing).isdisjoint(after_call) else []
         return found
+
+    def openers(self, special: Iterable[str], stops: Iterable[str]) -> list[str]:
+        """Those of the `special` tokens that end a turn by opening the next, as GLM's do, and are not among `stops`."""
+        token, stop, found = any_of(special), any_of(stops), []
+        for calls in (0, 1):
+            own, followed = self.ending(calls), self.ending(calls, followed=True)
+            opener = followed.startswith(own) and not stop.search(own) and token.match(followed, len(own))
+            if opener and not stop.match(opener[0]):
+                found.append(opener[0])
+        return list(dict.fromkeys(found))
 
 
 def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
