@@ -1,6 +1,7 @@
 """From a user's rows to tokenized examples. Each part imports only those above it.
 
 - `example`: `Example` and `Continuation`, which the rest of the framework trains on.
+- `prefixes`: what sequences have in common at their starts.
 - `read`: files and hub data sets to raw rows.
 - `rows`: a raw row of any shape to a prompt and its sides.
 - `tokenize`: a prompt and its sides to an example.

@@ -1,5 +1,6 @@
 """A run's training and evaluation sets, prepared from its data settings."""
 
+import copy
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from framework.data.cache.store import Store
 from framework.data.cache.summary import SourceSummary
 from framework.data.digest import dataset_digest
 from framework.data.example import Example, RowKind
+from framework.data.prefixes import BLOCK, Places, PrefixOrder, sort_by_prefix
 from framework.data.read.sources import DataSource, DemoSource, find_source
 from framework.data.tokenize.encoder import RowSettings
 from framework.data.tokenize.vocabulary import Vocabulary
@@ -36,6 +38,8 @@ class DataNeeds:
 
 class Dataset:
     """The examples of one source or more, in the order of their files."""
+
+    batch_size = 1  # the rows in a step, in the data set that a sampler is given
 
     def __init__(
         self,
@@ -69,10 +73,16 @@ class Dataset:
     def __iter__(self) -> Iterator[Example]:
         return map(self.__getitem__, range(len(self)))
 
+    def in_batches_of(self, rows: int) -> "Dataset":
+        """The same examples, with that `batch_size`."""
+        batched = copy.copy(self)
+        batched.batch_size = rows
+        return batched
+
     @cached_property
     def longest(self) -> int:
-        """The most tokens in one example: its prompt once, and all of its continuations."""
-        return int(self.measure("tokens").max())
+        """The most tokens in the trie of one example, where all that its sequences start with alike counts once."""
+        return int(self.measure("distinct").max())
 
     @cached_property
     def longest_sequence(self) -> int:
@@ -83,6 +93,19 @@ class Dataset:
     def fingerprint(self) -> str:
         """A digest that changes whenever the examples do, and with nothing else."""
         return dataset_digest((store.fingerprint for store in self._stores), self._chosen)
+
+    @cached_property
+    def prefix_order(self) -> PrefixOrder:
+        """The examples sorted by how their longest sequences start. None of them is read for it."""
+        return sort_by_prefix(self.measure("longest") // BLOCK, self._hashes)
+
+    def _hashes(self, indices: Places, block: int) -> Places:
+        positions = indices if self._chosen is None else self._chosen[indices]
+        found = np.empty(len(positions), np.int64)
+        for store, start in zip(self._stores, self._starts, strict=False):
+            its = (start <= positions) & (positions < start + len(store))
+            found[its] = store.hashes(positions[its] - start, block)
+        return found
 
     @property
     def source_sizes(self) -> tuple[int, ...]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from framework.data.dataset import Dataset
 from framework.data.example import Example
@@ -15,20 +16,25 @@ class RowOrder:
     """The examples of each batch, in a sampler's order. An epoch's last batch may be short."""
 
     def __init__(self, dataset: Dataset, sampler: Sampler, seed: int, batch_size: int) -> None:
-        self._dataset, self._sampler, self._seed, self._batch_size = dataset, sampler, seed, batch_size
-        self._epoch, self._indices = 0, np.asarray(sampler(dataset, seed, 0))
+        self._dataset = dataset.in_batches_of(batch_size)
+        self._sampler, self._seed, self._batch_size = sampler, seed, batch_size
+        self._epoch, self._indices = 0, np.asarray(sampler(self._dataset, seed, 0))
         self.batches_per_epoch = -(-len(self._indices) // batch_size)
 
     def batch(self, number: int) -> list[Example]:
         """The examples of one batch. Batches count from 0, on through the epochs."""
         epoch, within = divmod(number, self.batches_per_epoch)
+        first = within * self._batch_size
+        return [self._dataset[int(index)] for index in self.indices(epoch)[first : first + self._batch_size]]
+
+    def indices(self, epoch: int) -> NDArray[np.int64]:
+        """An epoch's rows, as places in the data set."""
         if epoch != self._epoch:
             indices = np.asarray(self._sampler(self._dataset, self._seed, epoch))
             if len(indices) != len(self._indices):
                 raise ValueError(f"the sampler gave {len(self._indices)} rows in epoch 0 and {len(indices)} in {epoch}")
             self._epoch, self._indices = epoch, indices
-        first = within * self._batch_size
-        return [self._dataset[int(index)] for index in self._indices[first : first + self._batch_size]]
+        return self._indices
 
 
 def in_file_order(dataset: Dataset, batch_size: int) -> RowOrder:

@@ -1,11 +1,14 @@
 """Samplers: the order of one epoch's examples, as a pure function of data, seed and epoch."""
 
+import random
+
 import numpy as np
 from numpy.typing import NDArray
 
 from framework.bounds import NonNegative
 from framework.data.dataset import Dataset
 from framework.errors import UserError
+from framework_plugins.grouping import grouped_steps
 
 
 def sequential(dataset: Dataset, seed: int, epoch: int) -> NDArray[np.int64]:
@@ -14,6 +17,12 @@ def sequential(dataset: Dataset, seed: int, epoch: int) -> NDArray[np.int64]:
 
 def shuffled(dataset: Dataset, seed: int, epoch: int) -> NDArray[np.int64]:
     return np.random.default_rng([seed, epoch]).permutation(len(dataset))
+
+
+def grouped(dataset: Dataset, seed: int, epoch: int) -> NDArray[np.int64]:
+    """Shuffled, but rows with a long common prefix stay in the same step, as far as a step holds them."""
+    draw = random.Random(f"{seed} {epoch}")
+    return grouped_steps(dataset.prefix_order, dataset.measure("longest"), dataset.batch_size, draw)
 
 
 def weighted(dataset: Dataset, seed: int, epoch: int, weights: list[NonNegative] | None = None) -> NDArray[np.int64]:

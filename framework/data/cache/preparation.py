@@ -84,14 +84,14 @@ class Preparation:
         limit = None if settings.max_length is None else settings.max_length - settings.reserve
         summary = SourceSummary(source.name, limit, settings.reserve)
 
-        def blocks() -> Iterator[tuple[Block, DigestPart]]:
+        def blocks() -> Iterator[tuple[Block, bytes, DigestPart]]:
             raw_rows = source.raw_rows(header_names(settings), summary.remarks)
             chunks = encode_all(raw_rows, RowEncoder(self._vocabulary, settings), self._workers)
             with closing(chunks), self._display.rows(f"Tokenizing {source.name}") as show:
-                for block, digest, part, done in chunks:
+                for block, hashes, digest, part, done in chunks:
                     summary.add(part)
                     show(done, summary.rows)
-                    yield block, digest
+                    yield block, hashes, digest
             del summary.remarks[_MOST_REMARKS:]
             plain = any(shape.endswith("(plain text)") and not shape.startswith("text") for shape in summary.shapes)
             if plain and settings.chat == "auto" and self._vocabulary.tokenizer.chat_template:

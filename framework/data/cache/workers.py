@@ -12,7 +12,7 @@ from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from framework.data.cache.store import Block, pack
+from framework.data.cache.store import Block, hashes_of, pack
 from framework.data.cache.summary import BAD, SourceSummary
 from framework.data.digest import DigestPart
 from framework.data.read.raw_row import TOO_LONG, RawRow
@@ -39,6 +39,7 @@ class Encoded(NamedTuple):
     """A tokenized chunk."""
 
     block: Block
+    hashes: bytes
     digest: DigestPart
     summary: SourceSummary
     done: float  # the share of the source that has been read
@@ -110,7 +111,8 @@ def _encode(encoder: RowEncoder, chunk: Chunk) -> Encoded:
             examples.append((outcome.example, outcome.prompt_key))
     summary.unused = list(dict.fromkeys(summary.unused))
     summary.unused_keys = list(dict.fromkeys(summary.unused_keys))
-    return Encoded(pack(examples), DigestPart.of(examples), summary, chunk.raw_rows[-1].done)
+    hashes = hashes_of(example for example, _ in examples)
+    return Encoded(pack(examples), hashes, DigestPart.of(examples), summary, chunk.raw_rows[-1].done)
 
 
 def _count(outcome: Outcome, where: str, summary: SourceSummary) -> None:

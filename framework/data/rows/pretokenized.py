@@ -17,11 +17,6 @@ class Tokens(NamedTuple):
     ids: list[int]
     trained: list[bool]
 
-    def extend(self, ids: list[int], trained: bool) -> "Tokens":
-        self.ids.extend(ids)
-        self.trained.extend([trained] * len(ids))
-        return self
-
 
 def read_pretokenized(fields: Fields, kind: RowKind) -> tuple[list[int], tuple[Tokens, ...]] | None:
     """The prompt and the sides, if the row has ids."""
@@ -34,7 +29,8 @@ def read_pretokenized(fields: Fields, kind: RowKind) -> tuple[list[int], tuple[T
             roles = ()
         elif kind == "pairs" or (fields.filled("chosen_ids") and not fields.filled("completion_ids")):
             roles = ("chosen_ids",) if kind == "completions" else ("chosen_ids", "rejected_ids")
-        return prompt, tuple(Tokens([], []).extend(_integers(fields, role), True) for role in roles)
+        sides = [_integers(fields, role) for role in roles]
+        return prompt, tuple(Tokens(ids, [True] * len(ids)) for ids in sides)
     if kind == "pairs" or not fields.filled("input_ids"):
         return None
 

@@ -6,7 +6,7 @@
 - `thoughts`: learns the markers that the template puts around reasoning.
 - `answers`: the text that a model would generate for one message, after the generation prompt.
 - `turns`: cuts a conversation's text into trained and untrained pieces.
-- `text`: pieces of text to ids.
+- `text`: pieces of text to ids, and a conversation's prompts without tokenizing its history again.
 - `unread`: what the summary says of a row beyond its tokens: unused keys, and control tokens in text.
 - `abridged`: cuts the middle out of a huge row before it is tokenized.
 - `lengths`: measures and truncates examples.

@@ -1,24 +1,23 @@
 """One raw row to one example."""
 
-import functools
 import hashlib
 import itertools
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
 
-from framework.data.example import Continuation, Example, RowKind
+from framework.data.example import Continuation, Example, Ids, RowKind
+from framework.data.prefixes import common_length
 from framework.data.read.raw_row import BLANK, TOO_LONG, BadRow, Dropped, RawRow, folded
 from framework.data.rows.fields import Fields
-from framework.data.rows.pretokenized import Tokens
 from framework.data.rows.shapes import KNOWN_COLUMNS, Row, Shapes
 from framework.data.tokenize.abridged import HUGE, Abridger, characters
 from framework.data.tokenize.lengths import sequence_length, trimmed, truncated
 from framework.data.tokenize.template import Template, any_of
-from framework.data.tokenize.text import TextEncoder
+from framework.data.tokenize.text import Openings, TextEncoder
 from framework.data.tokenize.turns import SequenceText, Turns
 from framework.data.tokenize.unread import Unread
 from framework.data.tokenize.vocabulary import Vocabulary, special_tokens
@@ -142,19 +141,22 @@ class RowEncoder:
             if self.settings.kind == "completions":
                 raise Dropped("an empty completion")
             notes.add(EMPTY_SIDE)
+        prompt: list[int] | Ids
         if row.form == "ids":
             prompt = self._checked(row.prompt)
-            sides = [Tokens(self._checked(side.ids), side.trained) for side in row.sides]
+            sides = [
+                Continuation(np.array(self._checked(s.ids), np.int32), np.array(s.trained, bool)) for s in row.sides
+            ]
         elif row.form == "chat":
             prompt, sides = self._chat(row, notes)
         else:
             completions = [self._text.completion(row.prompt, side) for side in row.sides]
             prompt = self._text.opening(row.prompt) if row.prompt else [completions[0].pop(0)]
-            sides = [Tokens([], []).extend(ids, True) for ids in completions]
-        if not prompt:
+            sides = [_alternating([[], ids]) for ids in completions]
+        if not len(prompt):
             raise BadRow("the prompt has no token")
         continuations = tuple(
-            trimmed(Continuation(np.array(side.ids, np.int32), np.array(side.trained, bool), label))
+            trimmed(Continuation(side.ids, side.trained, label))
             for side, label in itertools.zip_longest(sides, row.labels)
         )
         if not all(len(continuation.ids) for continuation in continuations):
@@ -167,7 +169,7 @@ class RowEncoder:
             raise BadRow(f"token {wrong} is outside the model's vocabulary of {self._size:,}; use its own tokenizer")
         return ids
 
-    def _chat(self, row: Row, notes: set[str]) -> tuple[list[int], list[Tokens]]:
+    def _chat(self, row: Row, notes: set[str]) -> tuple[list[int] | Ids, list[Continuation]]:
         """The ids that all of a conversation's sequences start with, and the rest of each sequence."""
         if self._forbidden and (found := self._forbidden.search(str([row.prompt, row.sides, row.tools]))):
             raise BadRow(f"a message holds {found[0]}, which this tokenizer reads as text in generation; remove it")
@@ -178,33 +180,32 @@ class RowEncoder:
         if not all(per_side):
             raise Dropped("no assistant turn to train")
 
-        opening = functools.cache(lambda text: self._text.single_bos(self._text.ids(text)))
-        sequences = [tokens for side in per_side for pieces in side for tokens in self._joined(pieces, opening, single)]
+        openings = Openings(self._text)
+        sequences = [found for side in per_side for pieces in side for found in self._joined(pieces, openings, single)]
         if len(sequences) > len(row.sides):
             notes.add(SPLIT)
-        end = min(sequence.trained.index(True) for sequence in sequences)
-        first = sequences[0].ids
-        for ids, _ in sequences[1:]:
-            if ids[:end] != first[:end]:
-                end = next(index for index in range(end) if ids[index] != first[index])
-        return first[:end], [Tokens(ids[end:], trained[end:]) for ids, trained in sequences]
+        prompt = sequences[0].ids[: min(sequence.trained.argmax() for sequence in sequences)]
+        end = min(common_length(prompt, sequence.ids) for sequence in sequences)
+        return prompt[:end], [Continuation(sequence.ids[end:], sequence.trained[end:]) for sequence in sequences]
 
-    def _joined(self, pieces: SequenceText, opening: Callable[[str], list[int]], single: bool) -> Iterator[Tokens]:
+    def _joined(self, pieces: SequenceText, openings: Openings, single: bool) -> Iterator[Continuation]:
         """The tokens of a sequence's pieces, as one sequence or several.
 
         An answer that would merge with its header does so in the next turn's prompt, which then starts a new sequence.
         """
-        tokens, merged = Tokens([], []).extend(opening(pieces[0]), False), False
+        runs: list[list[int] | Ids] = [openings.ids(pieces[0])]
+        merged = False
         for number in range(1, len(pieces)):
             trained = number % 2 == 1
             before = "".join(pieces[max(number - 2, 0) : number])
             ids, merges = self._text.following(before, pieces[number])
             if not (trained or single) and (merged or merges):
-                yield tokens
-                tokens, ids = Tokens([], []), opening("".join(pieces[: number + 1]))
-            tokens.extend(ids, trained)
+                yield _alternating(runs)
+                runs = [openings.ids("".join(pieces[: number + 1]))]
+            else:
+                runs.append(ids)
             merged = merges
-        yield tokens
+        yield _alternating(runs)
 
     def _fitted(self, example: Example, notes: set[str]) -> Example:
         """`example` within the length limit: as it is, or truncated. Otherwise it is dropped."""
@@ -228,6 +229,12 @@ class RowEncoder:
 def header_names(settings: RowSettings) -> frozenset[str]:
     """The column names that would mean something under `settings`."""
     return KNOWN_COLUMNS.union(map(folded, (*settings.columns.values(), *settings.numeric_columns)))
+
+
+def _alternating(runs: Sequence[list[int] | Ids]) -> Continuation:
+    """Runs of ids as one sequence, in which every second run is trained."""
+    ids = np.concatenate([np.asarray(run, np.int32) for run in runs])
+    return Continuation(ids, (np.arange(len(runs)) % 2 == 1).repeat([len(run) for run in runs]))
 
 
 def _is_empty(side: Any) -> bool:

@@ -1,12 +1,19 @@
 """Text to ids, a piece at a time, so that no token straddles the end of a prompt."""
 
+import bisect
 from collections.abc import Sequence
+from typing import Any, TypeVar
 
+import numpy as np
+
+from framework.data.example import Ids
 from framework.data.read.raw_row import BadRow, quoted
 from framework.data.tokenize.vocabulary import Vocabulary
 from framework.errors import UserError
 
 _CONTEXT = 128  # characters; more than any token holds
+
+T = TypeVar("T", list[int], Ids)
 
 
 class TextEncoder:
@@ -16,23 +23,40 @@ class TextEncoder:
         self._tokenizer = tokenizer = vocabulary.tokenizer
         self._stop_ids = vocabulary.stop_ids
         self.stops: list[str] = tokenizer.convert_ids_to_tokens(list(vocabulary.stop_ids))
-        self._backend = getattr(tokenizer, "backend_tokenizer", None)
+        self._backend: Any = getattr(tokenizer, "backend_tokenizer", None)
         added, bare = tokenizer("a")["input_ids"], self.ids("a")
         # What the tokenizer puts before a text. What it puts after one would end the prompt, and is left out.
         self._lead: list[int] = added[: next((i for i in range(len(added)) if added[i : i + len(bare)] == bare), 0)]
         # SentencePiece starts a text with a space, which a piece from the middle must not get.
         adds_space = self.ids("\na") != self.ids("\n") + bare
         self._neutral = ("\n", "\ue000") if adds_space else ()
+        whole = self._backend.get_added_tokens_decoder() if self._backend is not None else {}
+        # The tokenizer cuts a text at these before all else, whatever is around them, and reads each stretch alone.
+        self.dividers: dict[int, str] = {
+            number: token.content
+            for number, token in whole.items()
+            if not (token.normalized or token.single_word or token.lstrip or token.content[:1].isspace())
+            if not self._backend.encode_special_tokens
+        }
+        self.longest_added = max((len(token.content) for token in whole.values()), default=0)
 
     def ids(self, text: str) -> list[int]:
         """The ids of `text` alone, with no special token added."""
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise BadRow(f"the text holds {quoted(text[error.start])}, half of a character; remove it") from None
+        _check_characters(text)
         if self._backend is not None:
             return list(self._backend.encode(text, add_special_tokens=False).ids)
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def divided(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """The ids of `text`, and the place of each divider in the text and among the ids."""
+        if not self.dividers:
+            return self.ids(text), []
+        _check_characters(text)
+        encoding = self._backend.encode(text, add_special_tokens=False)
+        ids = encoding.ids
+        found = ((encoding.token_to_chars(at)[0], at) for at, token in enumerate(ids) if token in self.dividers)
+        # The id of the unknown token also stands for other text.
+        return ids, [(start, at) for start, at in found if text.startswith(self.dividers[ids[at]], start)]
 
     def opening(self, text: str) -> list[int]:
         """The ids of plain text that starts a sequence, with one BOS if the tokenizer or the text has one."""
@@ -41,10 +65,10 @@ class TextEncoder:
             ids = self._lead + ids
         return self.single_bos(ids)
 
-    def single_bos(self, ids: list[int]) -> list[int]:
+    def single_bos(self, ids: T) -> T:
         """`ids` without repeats of the BOS at their start."""
         start = 0
-        while ids[start : start + 2] == [self._tokenizer.bos_token_id] * 2:
+        while list(ids[start : start + 2]) == [self._tokenizer.bos_token_id] * 2:
             start += 1
         return ids[start:]
 
@@ -66,6 +90,40 @@ class TextEncoder:
         if not prompt:
             return [*self.opening(text), ending]
         return [*self.following(prompt, text.removeprefix(self._tokenizer.bos_token or ""))[0], ending]
+
+
+class Openings:
+    """The tokenizer of the prompts of one conversation, each of which repeats most of the one before.
+
+    It keeps the last prompt's ids up to the last divider that the two have in common, and tokenizes only from there.
+    After `<s>Q1<s>think A1`, the prompt `<s>Q1<s>A1<s>Q2` costs `<s>A1<s>Q2`. The ids are those of the whole text.
+    """
+
+    def __init__(self, encoder: TextEncoder) -> None:
+        self._encoder = encoder
+        self._text, self._ids = "", np.empty(0, np.int32)
+        self._places: list[tuple[int, int]] = []  # of the dividers, in `_text` and in `_ids`
+
+    def ids(self, text: str) -> Ids:
+        """The ids of a text that starts a sequence, without repeats of the BOS."""
+        if text != self._text:
+            # The texts must agree some way past a divider, or a longer token could take its place in one of them.
+            reach = self._encoder.longest_added
+            common = bisect.bisect(self._places, False, key=lambda p: not text.startswith(self._text[: p[0] + reach]))
+            while common and self._places[common - 1][0] + reach > len(self._text):
+                common -= 1
+            start, kept = self._places[common - 1] if common else (0, 0)
+            ids, places = self._encoder.divided(text[start:])
+            self._places[max(common - 1, 0) :] = [(start + character, kept + at) for character, at in places]
+            self._text, self._ids = text, np.concatenate([self._ids[:kept], np.array(ids, np.int32)])
+        return self._encoder.single_bos(self._ids)
+
+
+def _check_characters(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise BadRow(f"the text holds {quoted(text[error.start])}, half of a character; remove it") from None
 
 
 def _final(text: str, tokens: Sequence[str]) -> str | None:

@@ -1,0 +1,96 @@
+"""`sampler=grouped`, and the order by prefix that it rests on."""
+
+import itertools
+import os
+import random
+from collections import Counter
+
+import pytest
+
+from framework.data.order import RowOrder
+from framework_plugins.samplers import grouped
+from tests.data.vocabularies import write_rows
+
+
+def text(name, length=64):
+    return random.Random(str(name)).choices(range(300), k=length)
+
+
+def rows_of(prompts):
+    return [{"prompt_ids": prompt, "completion_ids": text(("answer", n), 8)} for n, prompt in enumerate(prompts)]
+
+
+def steps_of(dataset, size, epoch=0, seed=0):
+    order = RowOrder(dataset, grouped, seed, size)
+    numbers = range(epoch * order.batches_per_epoch, (epoch + 1) * order.batches_per_epoch)
+    steps = [[example.row for example in order.batch(number)] for number in numbers]
+    assert sorted(itertools.chain(*steps)) == sorted(example.row for example in dataset)
+    return steps
+
+
+def copies(steps, owners):
+    """How often the owners' prefixes are computed: once in each step that has one of their rows."""
+    return sum(len({owners[row] for row in step} - {None}) for step in steps)
+
+
+def test_rows_of_several_sources_are_sorted_as_the_leaves_of_their_trie(model, tmp_path):
+    draw = random.Random(0)
+    paths = [[draw.randrange(3) for _ in range(draw.randrange(5))] for _ in range(90)]
+    rows = rows_of([[1, *itertools.chain(*(text(part, 40) for part in path))] for path in paths])
+    sources = write_rows(tmp_path / "a.jsonl", rows[:50]), write_rows(tmp_path / "b.jsonl", rows[50:])
+    dataset = model.prepare(sources, eval_share=0.2)
+    order, shared = dataset.prefix_order
+    assert sorted(order) == list(range(len(dataset)))
+    sequences = [[*dataset[row].prompt, *dataset[row].continuations[0].ids] for row in order]
+    for first, last in itertools.combinations(range(len(order)), 2):
+        common = len(os.path.commonprefix([sequences[first], sequences[last]]))  # noqa: RUF071
+        assert min(shared[first + 1 : last + 1]) == common - common % 32
+
+
+@pytest.mark.parametrize(
+    ("sizes", "step", "least"),
+    [
+        ([4] * 10, 8, 10),
+        ([5] * 8, 8, 12),  # no fewer steps than all five hold a whole number of stories, so four are cut
+        ([5, 3, 6, 2, 8, 4, 4] * 3, 8, 21),
+        ([5] * 6 + [1] * 18, 8, 24),
+        ([19, 5], 8, 4),
+        ([3], 8, 1),
+        ([1], 8, 1),
+        ([3, 2], 1, 5),
+    ],
+)
+def test_stories_under_one_system_prompt_are_cut_no_more_than_the_steps_demand(model, sizes, step, least):
+    stories = [story for story, size in enumerate(sizes) for _ in range(size)]
+    random.Random(0).shuffle(stories)
+    dataset = model.prepare(rows_of([text("system", 700) + text(story) for story in stories]))
+    assert [copies(steps_of(dataset, step, epoch), stories) for epoch in range(4)] == [least] * 4
+
+
+def test_nested_prefixes_stay_together_at_each_depth(model):
+    paths = list(itertools.product(range(6), range(2), range(2), range(2)))
+    random.Random(0).shuffle(paths)
+    dataset = model.prepare(rows_of([text(path[:1]) + text(path[:2]) + text(path[:3]) for path in paths]))
+    for size, depth in ((8, 1), (4, 2), (2, 3)):
+        assert all(len({paths[row][:depth] for row in step}) == 1 for step in steps_of(dataset, size))
+
+
+def test_a_prompt_that_all_rows_share_leaves_them_shuffled_anew_by_epoch_and_seed(model):
+    dataset = model.prepare(rows_of([text("system", 300) + text(row) for row in range(64)]))
+    orders = [steps_of(dataset, 4, epoch, seed) for epoch, seed in ((0, 0), (1, 0), (2, 0), (0, 1))]
+    assert max(Counter(frozenset(step) for steps in orders for step in steps).values()) == 1
+    assert steps_of(dataset, 4, 1, 0) == orders[1]
+
+
+def test_a_prefix_that_is_a_small_part_of_its_rows_does_not_sort_the_steps(model):
+    kinds = [row % 2 for row in range(32)]
+    dataset = model.prepare(rows_of([text(("kind", kind), 32) + text(row, 900) for row, kind in enumerate(kinds)]))
+    assert copies(steps_of(dataset, 8), kinds) > 6
+
+
+def test_large_steps_mix_groups_with_lone_rows(model):
+    stories = [row // 4 for row in range(128)] + [None] * 128
+    dataset = model.prepare(rows_of([text(("lone", n) if s is None else s) for n, s in enumerate(stories)]))
+    steps = steps_of(dataset, 64)
+    assert copies(steps, stories) == 32
+    assert all(0 < sum(stories[row] is None for row in step) < 64 for step in steps)
