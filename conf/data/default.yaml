@@ -1,5 +1,5 @@
-# A file, folder, glob or hub id; null is a small generated task. Several sources go in a list, where each may have
-# settings of its own: [a.jsonl, {path: openai/gsm8k, subset: main}].
+# A file, folder, glob, hub id, or a function that gives rows, as file.py:name; null is a small generated task. Several
+# sources go in a list, where each may have settings of its own: [a.jsonl, {path: openai/gsm8k, subset: main}].
 path: null
 subset: null  # of a hub data set, or a folder inside a local one
 split: null  # null is train

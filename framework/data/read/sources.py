@@ -16,6 +16,7 @@ from filelock import FileLock
 from framework.config.data import SourceConfig
 from framework.data.example import RowKind
 from framework.data.read.files import read_file
+from framework.data.read.functions import FunctionSource, names_function
 from framework.data.read.hub import HubSource, choose_split
 from framework.data.read.paths import FORMATS, format_of, is_hub_id
 from framework.data.read.raw_row import RawRow
@@ -96,6 +97,8 @@ def find_source(given: SourceConfig, key: str, evaluation: bool, quiet: bool) ->
         files = [path]
     elif os.path.exists(path):  # noqa: PTH110
         raise UserError(f"{setting} is a pipe or a device, and cannot be read twice; save the rows to a file")
+    elif names_function(given.path):
+        return FunctionSource.of(given, key)
     elif re.search(r"[*?\[]", given.path):
         matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
         files = _row_files(matches) or [match for match in matches if match.is_file()]
