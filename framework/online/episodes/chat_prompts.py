@@ -11,6 +11,7 @@ ids, however they spell it. Otherwise the template has rewritten history, and th
 """
 
 import copy
+import json
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -150,7 +151,9 @@ class PromptWriter:
 
     def _check_text(self, value: Any) -> None:
         """Raises ValueError at what would make a row bad. It is no misuse: a tool may have written it."""
-        if self._forbidden and (found := self._forbidden.search(str(value))):
+        text = json.dumps(value, ensure_ascii=False, default=str)
+        text.encode()  # half of a character cannot be tokenized
+        if self._forbidden and (found := self._forbidden.search(text)):
             raise ValueError(f"a message holds {found[0]}, which this tokenizer reads as text in generation; remove it")
 
     @cached_property

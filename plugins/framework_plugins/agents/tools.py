@@ -1,0 +1,207 @@
+"""`env=tools`: the model is called, the tools that it asks for are run, and it is called again, until it answers."""
+
+import asyncio
+import copy
+import json
+import weakref
+from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack
+from typing import Any
+
+from framework.data.rows.messages import Message
+from framework.data.rows.tools import read_tools
+from framework.errors import UserError
+from framework.online.episodes import LLM, EpisodeOver
+from framework.online.episodes.chat import ChatFormat, Reply
+from framework.system.extras import require
+from framework_plugins.agents.environments import Environments, load_named
+from framework_plugins.agents.servers import ServerLost, connect
+from framework_plugins.agents.toolbox import Tool, by_name, call, function_tool
+
+__all__ = ["EndEpisode", "ToolAgent"]
+
+USER_TURN = "_user_turn"  # an environment's method; TRL would take a public one for a tool
+COUNTERS = ("tool_calls", "tool_errors", "unknown_tools", "malformed_calls")
+
+
+class EndEpisode(Exception):
+    """Raised by a tool to end its episode, as in `raise EndEpisode("Solved")`. The text is the call's result."""
+
+
+class ToolAgent:
+    """The agent of `env=tools`. Its tools are functions, the methods of an environment, and those of MCP servers."""
+
+    def __init__(
+        self,
+        tools: str | Sequence[str] | None = None,
+        factory: str | Mapping[str, str] | None = None,
+        mcp: str | Sequence[str] | None = None,
+        max_turns: int | None = None,
+    ) -> None:
+        if not (tools or factory or mcp):
+            raise UserError("env=tools has nothing to offer the model; set env.tools, env.factory or env.mcp")
+        if max_turns is not None and (type(max_turns) is not int or max_turns < 1):
+            raise UserError(f"env.max_turns={max_turns} is not a count of turns; give 1 or more, or null for no limit")
+        if mcp:
+            require("mcp", "mcp", "env.mcp")
+        self._max_turns, self._servers = max_turns, [str(server) for server in _listed(mcp)]
+        self._shared = [
+            function_tool(function, f"env.tools={path}")
+            for path in _listed(tools)
+            for function in _listed(load_named(path, "env.tools"))
+        ]
+        self._environments = Environments(factory) if factory else None
+        self._pools = list(self._environments.pools.values()) if self._environments else []
+        self._connections, self._feedback_role = AsyncExitStack(), "tool"
+
+    @staticmethod
+    def check(chat: ChatFormat, options: Mapping[str, Any]) -> None:
+        """Refuses all that can be seen to be wrong without making an environment or starting a server."""
+        agent = ToolAgent(**options)
+        agent._check_tools(chat, [pool.declared_tools() for pool in agent._pools])
+
+    async def start(self, chat: ChatFormat) -> None:
+        try:
+            for server in self._servers:
+                self._shared += await connect(server, self._connections)
+            self._check_tools(chat, [await pool.probe() for pool in self._pools])
+        except BaseException:
+            await self.aclose()
+            raise
+        self._feedback_role = chat.feedback_role
+
+    async def aclose(self) -> None:
+        await self._connections.aclose()
+
+    def _check_tools(self, chat: ChatFormat, of_environments: list[list[Tool]]) -> None:
+        offers = [by_name([*self._shared, *own]) for own in of_environments or [[]]]
+        if self._servers or any(offers):
+            chat.require_tools()
+
+    async def __call__(self, row: Mapping[str, Any], llm: LLM) -> Any:
+        """Plays one episode, and gives the environment's own reward if it has one."""
+        for name in COUNTERS:
+            llm.count(name, 0)
+        prompt = _messages(row["prompt"])
+        if self._environments is None:
+            await self._episode(row, llm, self._shared, None).play(prompt)
+            return None
+        pool, arguments = self._environments.choose(row)
+        llm.environment = environment = await pool.take()
+        observation = await call(environment.reset, **copy.deepcopy(arguments))
+        episode = self._episode(row, llm, [*self._shared, *pool.tools(environment)], environment)
+        await episode.play(_observed(prompt, observation))
+        reward = await call(environment.get_reward) if hasattr(environment, "get_reward") else None
+        if not episode.interrupted:  # or one of its methods may still be running
+            weakref.finalize(llm, pool.give_back, environment)  # rewards look at it first
+        return reward
+
+    def _episode(self, row: Mapping[str, Any], llm: LLM, tools: list[Tool], environment: Any) -> "_Episode":
+        user_turn = getattr(environment, USER_TURN, None)
+        return _Episode(llm, _offered(by_name(tools), row), user_turn, self._max_turns, self._feedback_role)
+
+
+class _Episode:
+    """The turns of one episode."""
+
+    def __init__(self, llm: LLM, tools: dict[str, Tool], user_turn: Any, max_turns: int | None, role: str) -> None:
+        self._llm, self._tools, self._user_turn = llm, tools, user_turn
+        self._max_turns, self._feedback_role = max_turns, role
+        self._ended = self.interrupted = False
+
+    async def play(self, prompt: list[Message]) -> None:
+        """Returns at any limit too. Answers that the model never read stay out of the transcript, as in TRL."""
+        later: list[Message] = []
+        self._llm.transcript = (prompt, later)
+        schemas, answers, turns = [tool.schema for tool in self._tools.values()] or None, list[Message](), 0
+        try:
+            while not self._ended:
+                reply = await self._llm.respond([*prompt, *later, *answers], schemas)
+                later += [*answers, reply.message]
+                turns += 1
+                answers = await self._answers(reply, last=turns == self._max_turns)
+            later += answers
+        except EpisodeOver:
+            pass
+        except asyncio.CancelledError:  # out of time
+            self.interrupted = True
+
+    async def _answers(self, reply: Reply, last: bool) -> list[Message]:
+        """The messages that answer a turn. The calls of the `last` one are not run, as in TRL."""
+        calls, answers = reply.message.get("tool_calls", ()), []
+        self._llm.count("malformed_calls", int(reply.malformed is not None))
+        if not reply.sample.finished:
+            self._ended = True
+        elif reply.malformed is not None:
+            answers = [{"role": self._feedback_role, "content": _error(f"Malformed tool call: {reply.malformed}")}]
+        elif not calls:
+            said = await call(self._user_turn, reply.message["content"]) if self._user_turn else None
+            answers = [] if said is None else [{"role": "user", "content": _content(said)}]
+            self._ended = said is None
+        elif not last:
+            # One after another, since a call may rely on what the one before it did.
+            answers = [await self._result(tool_call) for tool_call in calls if not self._ended]
+        if last and not self._ended:
+            self._llm.truncate("turns")
+            self._ended, answers = True, []
+        return answers
+
+    async def _result(self, tool_call: Mapping[str, Any]) -> Message:
+        name, arguments = tool_call["function"]["name"], copy.deepcopy(tool_call["function"]["arguments"])
+        message = {"role": "tool", "name": name, "tool_call_id": tool_call["id"]}
+        self._llm.count("tool_calls")
+        if name not in self._tools:
+            self._llm.count("unknown_tools")
+            return message | {"content": _error(f"Tool {name} not found.")}
+        try:
+            return message | {"content": _content(await call(self._tools[name].function, **arguments))}
+        except EndEpisode as ending:
+            self._ended = True
+            return message | {"content": _content(ending)}
+        except ServerLost:
+            raise
+        except Exception as error:
+            self._llm.count("tool_errors")
+            return message | {"content": _error(str(error))}
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
+
+
+def _messages(prompt: str | list[Message]) -> list[Message]:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else copy.deepcopy(prompt)
+
+
+def _observed(prompt: list[Message], observation: Any) -> list[Message]:
+    """`prompt` with what `reset` returned straight after its last message's text, as TRL has it."""
+    if observation is None:
+        return prompt
+    if not isinstance(observation, str | list):
+        raise UserError(f"the reset of env.factory returned a {type(observation).__name__}; return text, or None")
+    text = prompt[-1]["content"]
+    content = text + observation if isinstance(observation, str) else [{"type": "text", "text": text}, *observation]
+    return [*prompt[:-1], prompt[-1] | {"content": content}]
+
+
+def _offered(tools: dict[str, Tool], row: Mapping[str, Any]) -> dict[str, Tool]:
+    """All of `tools`, unless the row has schemas of its own, which then choose among them and describe them."""
+    given = row.get("tools") or row.get("functions")
+    offered = {}
+    for schema in read_tools((json.loads(given) if isinstance(given, str) else given) or []):
+        if (name := schema.get("function", {}).get("name")) not in tools:
+            raise UserError(
+                f"a row's tools column offers {name}, which env.tools, env.factory and env.mcp lack; "
+                "add that tool, or remove the column"
+            )
+        offered[name] = tools[name]._replace(schema=schema)
+    return offered or tools
+
+
+def _content(result: Any) -> str | list[Any]:
+    """A result as TRL gives it to the model: text, unless it is a list. Half of a character cannot be tokenized."""
+    return copy.deepcopy(result) if isinstance(result, list) else str(result).encode(errors="replace").decode()
+
+
+def _error(text: str) -> str:
+    return str({"error": text})
