@@ -32,10 +32,10 @@ class LogpCheck:
 
     def probe(self, sampling: Sampling) -> Sampling | None:
         """Settings for extra samples that can be compared, or None if those of `sampling` can be."""
-        if (sampling.temperature, sampling.top_p) == (self.temperature, 1):
+        plain = replace(sampling, temperature=self.temperature, top_p=1.0, top_k=0, min_p=0.0)
+        if plain == sampling:
             return None
-        tokens = min(sampling.max_new_tokens, _PROBE_TOKENS)
-        return replace(sampling, temperature=self.temperature, top_p=1.0, max_new_tokens=tokens)
+        return replace(plain, max_new_tokens=min(sampling.max_new_tokens, _PROBE_TOKENS))
 
     def run(self, examples: Sequence[Example], groups: Sequence[Sequence[Sample]]) -> None:
         """Raises UserError if the mean gap passes the limit. Collective.

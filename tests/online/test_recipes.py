@@ -54,7 +54,6 @@ def test_a_recipe_keeps_its_settings_under_another_back_end():
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("generation.top_p=0.9", "would bias the importance correction"),
         ("generation.url='ftp://here'", "generation.url=ftp://here is not allowed"),
         ("generation.url=[]", "is not allowed"),
         ("generation.sync=adapter", "trains no adapter"),

@@ -19,11 +19,16 @@ from safetensors.torch import load, load_file, save
 from transformers import AutoConfig, AutoModelForCausalLM
 
 
+class LogitsProcessor(torch.nn.Identity):
+    """The module through which a vLLM model's logits pass."""
+
+
 class Sampler:
     """A stock model that takes weights by name, and samples the slow way."""
 
     def __init__(self, folder, device):
         self.model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder)).to(device).eval()
+        self.model.logits_processor = LogitsProcessor()
 
     @torch.no_grad()
     def load(self, weights):
@@ -31,13 +36,13 @@ class Sampler:
             self.model.get_parameter(name).copy_(value)
 
     @torch.no_grad()
-    def sample(self, prompt, n, seed, max_tokens, temperature, stop_token_ids, **_):
+    def sample(self, prompt, seed, max_tokens, temperature, stop_token_ids, n=1, **_):
         """Each sample's token ids and log-probs."""
         draw, samples = torch.Generator().manual_seed(seed), [([], []) for _ in range(n)]
         rows = torch.tensor([prompt] * n)
         for _ in range(max_tokens):
             logits = self.model(rows.to(self.model.device), use_cache=False).logits[:, -1]
-            logps = (logits.cpu().float() / temperature).log_softmax(1)
+            logps = (self.model.logits_processor(logits).cpu().float() / temperature).log_softmax(1)
             rows = torch.cat([rows, torch.multinomial(logps.exp(), 1, generator=draw)], 1)
             for (ids, found), token, row in zip(samples, rows[:, -1].tolist(), logps.tolist(), strict=True):
                 if not ids or ids[-1] not in stop_token_ids:
@@ -65,6 +70,9 @@ class Engine:
     def collective_rpc(self, method, kwargs):
         assert (method, "weights" in self._awake) == ("reload_weights", True)
         self._sampler.load(kwargs["weights_iterator"])
+
+    def apply_model(self, function):
+        return [function(self._sampler.model)]
 
     def reset_prefix_cache(self):
         return True
@@ -110,6 +118,7 @@ def importable(url=None):
     contents = {
         "vllm": {"LLM": Engine},
         "vllm.sampling_params": {"SamplingParams": dict, "RequestOutputKind": SimpleNamespace(FINAL_ONLY=2)},
+        "vllm.model_executor.layers.logits_processor": {"LogitsProcessor": LogitsProcessor},
         "vllm.distributed": {"get_tp_group": None},
         "vllm.distributed.weight_transfer": {"nccl_common": group},
     }
@@ -189,10 +198,10 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def serving(folder):
+def serving(folder, routes=None):
     """Serves a model of the shape in `folder`, and gives its URL and the set of routes that it has been asked for."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
-        server.routes = Routes(folder)
+        server.routes = routes or Routes(folder)
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}", server.routes.asked

@@ -1,15 +1,19 @@
 """An HTTP client for `vllm serve` processes. No call here waits without a limit."""
 
+import json
 import math
 import os
 import queue
+import ssl
 import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
+import aiohttp
 import requests
 
 from framework.errors import UserError
@@ -17,6 +21,7 @@ from framework.system import signals
 
 T = TypeVar("T")
 
+POLL_SECONDS = 0.2  # between looks for a signal
 _CONNECT_SECONDS = 10
 # A server or proxy that is starting, overloaded or dying.
 _PASSING = (408, 429, 500, 502, 503, 504)
@@ -58,31 +63,57 @@ class Server:
                     ) from fault
                 time.sleep(min(1, seconds))
 
+    async def fetch(self, session: aiohttp.ClientSession, method: str, route: str, body: Any = None) -> Any:
+        """A call on an event loop. Unlike the others it can be cancelled, which closes its connection."""
+        limits = aiohttp.ClientTimeout(total=self.timeout_seconds, sock_connect=_CONNECT_SECONDS)
+        try:
+            async with session.request(
+                method, self.url + route, json=body, headers=self._headers(), timeout=limits
+            ) as response:
+                content = await response.read()
+        except aiohttp.ClientError as error:
+            raise self._unreachable(route, error) from error
+        except TimeoutError as error:
+            raise self._silent(route) from error
+        return self._answer(route, response.status, content)
+
+    def check_label(self, weight_info: Any, expected: str) -> None:
+        """Raises ServerFault unless the server's answer to /weight_info has the label that its weights were given."""
+        if weight_info["weight_version"] != expected:
+            raise ServerFault(f"{self} has lost this run's weights: it restarted, or another run is using it")
+
     def _call(self, method: str, route: str, **content: Any) -> Any:
-        key = os.environ.get("VLLM_API_KEY")
+        limits = min(self.timeout_seconds, _CONNECT_SECONDS), self.timeout_seconds
         try:
-            response = requests.request(
-                method,
-                self.url + route,
-                headers={"Authorization": f"Bearer {key}"} if key else {},
-                timeout=(min(self.timeout_seconds, _CONNECT_SECONDS), self.timeout_seconds),
-                **content,
-            )
+            response = requests.request(method, self.url + route, headers=self._headers(), timeout=limits, **content)
         except requests.ReadTimeout as error:
-            raise ServerFault(f"{self} did not answer {route} within {self.timeout_seconds:g} seconds") from error
+            raise self._silent(route) from error
         except requests.RequestException as error:
-            raise ServerFault(f"{self} cannot be reached ({type(error).__name__} on {route})") from error
-        if not response.ok:
-            raise self._refusal(route, response)
+            raise self._unreachable(route, error) from error
+        return self._answer(route, response.status_code, response.content)
+
+    def _headers(self) -> dict[str, str]:
+        """The API key's header. A user and password in the URL take its place."""
+        key = os.environ.get("VLLM_API_KEY")
+        return {"Authorization": f"Bearer {key}"} if key and urlsplit(self.url).username is None else {}
+
+    def _answer(self, route: str, status: int, content: bytes) -> Any:
+        if status >= 400:
+            raise self._refusal(route, status, content.decode(errors="replace"))
         try:
-            return response.json()
+            return json.loads(content)
         except ValueError:
             return None
 
-    def _refusal(self, route: str, response: requests.Response) -> UserError:
+    def _silent(self, route: str) -> ServerFault:
+        return ServerFault(f"{self} did not answer {route} within {self.timeout_seconds:g} seconds")
+
+    def _unreachable(self, route: str, error: Exception) -> ServerFault:
+        return ServerFault(f"{self} cannot be reached ({type(error).__name__} on {route})")
+
+    def _refusal(self, route: str, status: int, text: str) -> UserError:
         """The error for an HTTP status, with the remedy where the status shows it."""
-        status = response.status_code
-        found = f"{self} answered {route} with {status} {' '.join(response.text.split())[:300]!r}"
+        found = f"{self} answered {route} with {status} {' '.join(text.split())[:300]!r}"
         # A server that has restarted no longer knows the adapter that a completion names.
         if status in _PASSING or (status, route) == (404, "/v1/completions"):
             return ServerFault(found)
@@ -91,49 +122,49 @@ class Server:
         if status == 404 and route == "/health":
             return UserError(f"{found}, so it is not vLLM; give generation.url as http://host:port, without /v1")
         switch = _SWITCHES.get(route, "VLLM_SERVER_DEV_MODE=1")
-        if status == 404 and switch and '"error"' not in response.text:
+        if status == 404 and switch and '"error"' not in text:
             return UserError(f"{found}; start it with {switch} in its environment")
         return UserError(f"{found}; see the server's log")
 
 
-def in_threads(
-    tasks: Sequence[Callable[[], T]], workers: int | None = None, seconds: float = math.inf, until_signal: bool = False
-) -> list[T]:
-    """Runs the tasks on threads, and gives their results in order.
+async def open_session() -> aiohttp.ClientSession:
+    """The session for `Server.fetch`, with the proxies and certificates that the other calls use."""
+    trusted = ssl.create_default_context(cafile=os.environ.get("REQUESTS_CA_BUNDLE") or requests.certs.where())
+    # A connection that is kept could be closed by the server just as a request goes out.
+    connector = aiohttp.TCPConnector(limit=0, force_close=True, ssl=trusted)
+    return aiohttp.ClientSession(connector=connector, trust_env=True)
+
+
+def in_threads(tasks: Sequence[Callable[[], T]], seconds: float = math.inf, until_signal: bool = False) -> list[T]:
+    """Runs each task on a thread, and gives their results in order.
 
     The first failure is raised at once, and a thread that is stuck is left behind, where an executor would wait for it.
     """
-    waiting: queue.SimpleQueue[tuple[int, Callable[[], T]]] = queue.SimpleQueue()
     done: queue.SimpleQueue[tuple[int, Any, Exception | None]] = queue.SimpleQueue()
-    abandoned = threading.Event()
 
-    def work() -> None:
-        while not abandoned.is_set():
-            try:
-                index, task = waiting.get_nowait()
-            except queue.Empty:
-                return
-            try:
-                done.put((index, task(), None))
-            except Exception as error:
-                done.put((index, None, error))
+    def work(index: int, task: Callable[[], T]) -> None:
+        try:
+            done.put((index, task(), None))
+        except Exception as error:
+            done.put((index, None, error))
 
     for entry in enumerate(tasks):
-        waiting.put(entry)
-    for _ in range(min(workers or len(tasks), len(tasks))):
-        threading.Thread(target=work, daemon=True).start()
+        threading.Thread(target=work, args=entry, daemon=True).start()
     results: dict[int, T] = {}
     deadline = time.monotonic() + seconds
-    try:
-        while len(results) < len(tasks):
-            if until_signal and signals.requested():
-                raise ServerFault("the run was asked to stop")
-            if time.monotonic() > deadline:
-                raise ServerFault(f"nothing happened for {seconds:g} seconds")
-            with suppress(queue.Empty):
-                index, results[index], error = done.get(timeout=0.2)
-                if error is not None:
-                    raise error
-    finally:
-        abandoned.set()
+    while len(results) < len(tasks):
+        if until_signal:
+            fault_if_signalled()
+        if time.monotonic() > deadline:
+            raise ServerFault(f"nothing happened for {seconds:g} seconds")
+        with suppress(queue.Empty):
+            index, results[index], error = done.get(timeout=POLL_SECONDS)
+            if error is not None:
+                raise error
     return [results[index] for index in range(len(tasks))]
+
+
+def fault_if_signalled() -> None:
+    """Ends a wait once a signal has come. The ranks then agree on the fault, and stop."""
+    if signals.requested():
+        raise ServerFault("the run was asked to stop")

@@ -5,6 +5,7 @@ import math
 import os
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -26,9 +27,10 @@ from framework_plugins.generation import footprint
 from framework_plugins.generation.vllm import memory
 from framework_plugins.generation.vllm.families import check_reloadable
 from framework_plugins.generation.vllm.sampling import (
-    check_top_p,
+    distinct_seeds,
+    for_each_seed,
     is_exact,
-    read_group,
+    read_sample,
     sampling_arguments,
 )
 from framework_plugins.generation.vllm.startup import (
@@ -38,8 +40,10 @@ from framework_plugins.generation.vllm.startup import (
     start_engine,
     stop_engine,
 )
+from framework_plugins.generation.vllm.tempering import Tempering
 
 _STEPS_BETWEEN_SIGNAL_CHECKS = 32
+_Drawn = dict[str, tuple[list[int], list[float]]]  # each sample's token ids and log-probs so far
 
 
 class VllmEngine:
@@ -49,6 +53,7 @@ class VllmEngine:
     """
 
     whole_groups = True
+    sampling_options = ("top_k", "min_p")
     memory_options = ("gpu_memory_utilization",)
     device_bytes = staticmethod(footprint.vllm_bytes)
 
@@ -83,6 +88,8 @@ class VllmEngine:
             share = self._fitting_share(gpu_memory_utilization, later_bytes_per_parameter or 0, engine_args or {})
             arguments["gpu_memory_utilization"] = share
         self._engine = start_engine(policy, arguments | (engine_args or {}))
+        self._tempering = Tempering()
+        self._engine.apply_model(self._tempering.attach)
         model = self._engine.llm_engine.model_config
         self.max_logp_gap = max_logp_gap or allowed_gap(policy, is_exact(str(model.dtype), model.quantization))
         self._asleep, self._calls = False, 0
@@ -91,7 +98,6 @@ class VllmEngine:
     @staticmethod
     def configure(config: Config, options: dict[str, Any]) -> dict[str, Any]:
         require("vllm", "vllm", "generation=vllm")
-        check_top_p(config)
         check_reloadable(config, "use generation=local, or peft=lora with generation=vllm_server")
         size = options["tensor_parallel_size"]
         ranks = int(os.environ.get("WORLD_SIZE", size))  # unknown until the ranks have started
@@ -149,29 +155,38 @@ class VllmEngine:
 
     def _complete(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
         """Steps the engine until all requests are done; gives nothing if a signal comes first."""
-        from vllm.sampling_params import RequestOutputKind, SamplingParams
-
         engine = self._engine.llm_engine
-        results: dict[str, list[Any]] = {}
-        ids = [f"{self._calls}-{index}" for index in range(len(requests))]
         self._calls += 1
-        quiet = {"detokenize": False, "output_kind": RequestOutputKind.FINAL_ONLY}
+        self._tempering.temperature = sampling.temperature or 1.0
         with own_randomness(self._policy.mesh.device):
-            for name, request in zip(ids, requests, strict=True):
-                settings = SamplingParams(**sampling_arguments(request, sampling), **quiet)
-                engine.add_request(name, {"type": "token", "prompt_token_ids": request.prompt.tolist()}, settings)
+            groups = [self._add(f"{self._calls}-{n}", request, sampling) for n, request in enumerate(requests)]
+            drawn: _Drawn = {name: ([], []) for names in groups for name in names}
             for step in itertools.count():
                 if not engine.has_unfinished_requests():
                     break
                 if step % _STEPS_BETWEEN_SIGNAL_CHECKS == 0 and self._asked_to_stop():
-                    engine.abort_request(ids)
+                    engine.abort_request(list(drawn))
                     self.release()  # a checkpoint comes next
                     return []
-                results |= {result.request_id: result.outputs for result in engine.step() if result.finished}
+                if stopped := _take(engine.step(), drawn, sampling):
+                    engine.abort_request(stopped)
         return [
-            read_group([_answer(output) for output in sorted(results[name], key=lambda o: o.index)], request, sampling)
-            for name, request in zip(ids, requests, strict=True)
+            for_each_seed([read_sample(*drawn[name], request, sampling) for name in names], request)
+            for names, request in zip(groups, requests, strict=True)
         ]
+
+    def _add(self, group: str, request: Request, sampling: Sampling) -> list[str]:
+        """Gives the engine each sample under a name of its own, so that a stop string can end it alone."""
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        prompt = {"type": "token", "prompt_token_ids": request.prompt.tolist()}
+        arguments = sampling_arguments(request, replace(sampling, temperature=1.0 if sampling.temperature else 0.0))
+        kind = RequestOutputKind.DELTA if sampling.stop else RequestOutputKind.FINAL_ONLY
+        seeds = {f"{group}-{n}": seed for n, seed in enumerate(distinct_seeds(request, sampling))}
+        for name, seed in seeds.items():
+            settings = SamplingParams(**arguments, seed=seed, detokenize=False, output_kind=kind)
+            self._engine.llm_engine.add_request(name, prompt, settings)
+        return list(seeds)
 
     def _asked_to_stop(self) -> bool:
         """Whether a signal has come. The ranks of one engine get one answer, so that they leave together."""
@@ -203,7 +218,14 @@ class VllmEngine:
             torch.cuda.empty_cache()
 
 
-def _answer(output: Any) -> tuple[list[int], list[float]]:
-    """The token ids and log-probs of one of vLLM's outputs."""
-    ids = list(output.token_ids)
-    return ids, [logprobs[token].logprob for token, logprobs in zip(ids, output.logprobs, strict=True)]
+def _take(results: Sequence[Any], drawn: _Drawn, sampling: Sampling) -> list[str]:
+    """Adds one step's tokens to `drawn`, and names the samples that go on although they have spelled a stop string."""
+    stopped = []
+    for result in results:
+        (output,), (ids, logps) = result.outputs, drawn[result.request_id]
+        checked = len(ids)
+        ids.extend(output.token_ids)
+        logps.extend(found[token].logprob for token, found in zip(output.token_ids, output.logprobs, strict=True))
+        if not result.finished and sampling.stop and sampling.stop.end(ids, checked) is not None:
+            stopped.append(result.request_id)
+    return stopped

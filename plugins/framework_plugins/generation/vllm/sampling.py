@@ -5,22 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from framework.config import Config
 from framework.errors import UserError
 from framework.online.generation import Request, Sample, Sampling
 
-# Without it, vLLM's log-probs ignore the temperature.
-LOGPROBS_MODE = "processed_logprobs"
-
-
-def check_top_p(config: Config) -> None:
-    """Refuses a `top_p` below 1 where vLLM's log-probs would be used for the importance correction."""
-    if config.generation.top_p < 1 and config.algo.vllm_importance_sampling_correction:
-        raise UserError(
-            f"generation.top_p={config.generation.top_p}: vLLM renormalises its log-probs over the tokens that it "
-            "keeps, which would bias the importance correction; use generation.top_p=1 (eval.top_p may be lower), or "
-            "set algo.vllm_importance_sampling_correction=false"
-        )
+# vLLM's two kinds of log-probs. Raw ones ignore the temperature. Processed ones follow it, but are renormalised over
+# the tokens that top_k, top_p and min_p keep.
+RAW, PROCESSED = "raw_logprobs", "processed_logprobs"
 
 
 def is_exact(dtype: str, quantization: str | None) -> bool:
@@ -28,40 +18,55 @@ def is_exact(dtype: str, quantization: str | None) -> bool:
     return dtype.endswith("float32") and not quantization
 
 
+def has_right_logps(mode: str, sampling: Sampling) -> bool:
+    """Whether log-probs of this kind are over the whole vocabulary, at the sampling temperature."""
+    if sampling.temperature == 0:
+        return True
+    if mode == RAW:
+        return sampling.temperature == 1
+    return sampling.top_p == 1 and not sampling.top_k and not sampling.min_p
+
+
+def distinct_seeds(request: Request, sampling: Sampling) -> tuple[int, ...]:
+    """The seeds that need a sample of their own. Greedy samples are all the same."""
+    return request.seeds if sampling.temperature else request.seeds[:1]
+
+
 def sampling_arguments(request: Request, sampling: Sampling) -> dict[str, Any]:
-    """vLLM's sampling parameters for a whole group in one request. It gives sample i the seed plus i."""
+    """vLLM's sampling parameters for a request, but for its seeds and stop strings."""
     return {
-        "n": len(request.seeds) if sampling.temperature else 1,  # it refuses several greedy samples
-        "seed": request.seeds[0],
-        "max_tokens": sampling.max_new_tokens,
+        "max_tokens": _token_limit(request, sampling),
         "temperature": sampling.temperature,
         "top_p": sampling.top_p,
+        "top_k": sampling.top_k,
+        "min_p": sampling.min_p,
         "logprobs": 0,
         "ignore_eos": True,  # our stop tokens are the only ones
         "stop_token_ids": list(sampling.stop_ids),
         # A server would take whatever is left out from the model's generation_config.json.
-        "top_k": 0,
-        "min_p": 0.0,
         "repetition_penalty": 1.0,
         "presence_penalty": 0.0,
         "frequency_penalty": 0.0,
     }
 
 
-def read_group(
-    answers: Sequence[tuple[Sequence[int], Sequence[float]]], request: Request, sampling: Sampling
-) -> list[Sample]:
-    """A request's samples, from the token ids and log-probs that vLLM gave for each."""
-    samples = []
-    for ids, logps in answers:
-        finished = bool(ids) and ids[-1] in sampling.stop_ids
-        if not finished and len(ids) != sampling.max_new_tokens:
-            raise UserError(
-                f"vLLM ended a sample after {len(ids)} of {sampling.max_new_tokens} tokens without a stop token, so "
-                "it applies a limit of its own; start a server with `--generation-config vllm`"
-            )
-        whole_vocabulary = sampling.top_p == 1
-        samples.append(
-            Sample(np.array(ids, np.int32), np.array(logps, np.float32) if whole_vocabulary else None, finished)
+def read_sample(ids: Sequence[int], logps: Sequence[float] | None, request: Request, sampling: Sampling) -> Sample:
+    """A sample from the token ids and log-probs that vLLM gave, cut after its first stop string."""
+    end, limit = sampling.stop.end(ids) if sampling.stop else None, _token_limit(request, sampling)
+    finished = end is not None or (bool(ids) and ids[-1] in sampling.stop_ids)
+    if not finished and len(ids) != limit:
+        raise UserError(
+            f"vLLM ended a sample after {len(ids)} of {limit} tokens without a stop token, so it applies a limit of "
+            "its own; start a server with `--generation-config vllm`"
         )
-    return samples if sampling.temperature else samples * len(request.seeds)
+    kept = np.array(ids[:end], np.int32)
+    return Sample(kept, None if logps is None else np.array(logps[: len(kept)], np.float32), finished)
+
+
+def for_each_seed(samples: list[Sample], request: Request) -> list[Sample]:
+    """A request's group, from the samples of its `distinct_seeds`."""
+    return samples * (len(request.seeds) // len(samples))
+
+
+def _token_limit(request: Request, sampling: Sampling) -> int:
+    return min(sampling.max_new_tokens, request.max_new_tokens or sampling.max_new_tokens)

@@ -13,7 +13,8 @@ from framework.errors import UserError
 from framework.model.merging import TRAINED, lora_layers
 from framework.model.runner import ModelRunner
 from framework_plugins.generation.vllm.client import Server
-from framework_plugins.generation.vllm.sampling import LOGPROBS_MODE, is_exact
+from framework_plugins.generation.vllm.needs import RunNeeds
+from framework_plugins.generation.vllm.sampling import is_exact
 
 # vLLM's label for the weights that a server started with.
 AS_LOADED = "default"
@@ -34,12 +35,13 @@ class ServerInfo:
     root: str  # what it was started from
     version: str  # the label of its weights
     exact: bool  # it computes in float32
+    logprobs_mode: str
     workers: int
     transfer: str | None  # the back end of its weight-transfer protocol
     lora_rank: int | None  # the largest that it takes; None if it takes no adapters
 
     @classmethod
-    def inspect(cls, server: Server, policy: ModelRunner, longest: int) -> "ServerInfo":
+    def inspect(cls, server: Server, policy: ModelRunner, longest: int, needs: RunNeeds) -> "ServerInfo":
         """Asks a server, and raises UserError if rollouts from it would be wrong."""
         try:
             card = next(card for card in server.get("/v1/models")["data"] if not card.get("parent"))
@@ -50,21 +52,24 @@ class ServerInfo:
                 root=card["root"],
                 version=server.get("/weight_info")["weight_version"],
                 exact=is_exact(model["dtype"], model["quantization"]),
+                logprobs_mode=model["logprobs_mode"],
                 workers=server.get("/get_world_size")["world_size"],
                 transfer=(settings["weight_transfer_config"] or {}).get("backend"),
                 lora_rank=(settings["lora_config"] or {}).get("max_lora_rank"),
             )
             overrides = dict(model["hf_overrides"] or {})
-            mode, context = model["logprobs_mode"], card["max_model_len"]
+            context = card["max_model_len"]
         except (AttributeError, KeyError, StopIteration, TypeError, ValueError) as error:
             raise UserError(
                 f"{server} does not describe itself as vLLM 0.32 does ({error!r}); check generation.url and its version"
             ) from error
 
         _check_model(server, info.root, overrides, policy)
-        if mode != LOGPROBS_MODE:
+        if info.logprobs_mode not in needs.logprobs_modes:
             raise UserError(
-                f"{server} gives {mode}, which ignore the temperature; start it with `--logprobs-mode {LOGPROBS_MODE}`"
+                f"{server} gives {info.logprobs_mode}, and with this run's temperature, top_p, top_k and min_p those "
+                "are not the log-probs that training needs; start it with "
+                f"`--logprobs-mode {needs.logprobs_modes[0]}`"
             )
         if context < longest:
             raise UserError(

@@ -19,7 +19,7 @@ from framework.errors import UserError, first_line
 from framework.model.runner import ModelRunner
 from framework.system.cache import cache_dir
 from framework.system.disk import replace_text
-from framework_plugins.generation.vllm.sampling import LOGPROBS_MODE
+from framework_plugins.generation.vllm.sampling import RAW
 
 # Engine arguments that are not the user's to give, and the keys to use instead where there are some.
 RESERVED = {
@@ -64,7 +64,7 @@ def start_engine(policy: ModelRunner, arguments: dict[str, Any]) -> Any:
                 load_format="dummy",
                 distributed_executor_backend="external_launcher",
                 generation_config="vllm",
-                logprobs_mode=LOGPROBS_MODE,
+                logprobs_mode=RAW,
                 **(defaults | arguments),
             )
         except (TypeError, ValueError) as error:  # how it reports arguments, models and memory that do not fit

@@ -45,6 +45,7 @@ class AdapterTransfer:
 
     def __init__(self, policy: ModelRunner, servers: Sequence[Server], folder: Path) -> None:
         self._policy, self._servers, self._folder = policy, servers, folder
+        self._path: Path | None = None
         self._loaded: str | None = None
 
     def send(self, version: str) -> None:
@@ -55,26 +56,40 @@ class AdapterTransfer:
             raise _unwritable(path, error) from error
         if self._policy.mesh.rank == 0:
             self.close()
+            self._path = path
+        self.resend(version)
+
+    def resend(self, version: str) -> None:
+        """Has the servers load the last adapter that was sent, under this name."""
+        if (path := self._path) is not None:  # on rank 0
+            self._unload()
             self._loaded = version
             _read_by_all(self._servers, path, "/v1/load_lora_adapter", lora_name=version, lora_path=str(path))
 
     def close(self) -> None:
+        self._unload()
+        if self._path is not None:
+            shutil.rmtree(self._path, ignore_errors=True)
+            self._path = None
+
+    def _unload(self) -> None:
         if self._loaded is not None:
             _ask_briefly(self._servers, "/v1/unload_lora_adapter", lora_name=self._loaded)
-            shutil.rmtree(self._folder / self._loaded, ignore_errors=True)
             self._loaded = None
 
 
 class FolderTransfer:
-    """Writes all the weights to a folder, has the servers reload from it, and deletes it."""
+    """Writes all the weights to a folder and has the servers reload from it. `keep` spares it until the next update."""
 
-    def __init__(self, policy: ModelRunner, servers: Sequence[Server], folder: Path) -> None:
-        self._policy, self._servers, self._folder = policy, servers, folder
+    def __init__(self, policy: ModelRunner, servers: Sequence[Server], folder: Path, keep: bool) -> None:
+        self._policy, self._servers, self._folder, self._keep = policy, servers, folder, keep
+        self._path: Path | None = None
 
     def send(self, version: str) -> None:
-        path = self._folder / version  # never the same twice, or a network file system could serve an old file
-
         def write(buckets: Buckets) -> None:
+            self.close()
+            # Never the same twice, or a network file system could serve an old file.
+            path = self._path = self._folder / version
             try:
                 path.mkdir(parents=True)
                 write_weights(buckets, path)
@@ -82,13 +97,20 @@ class FolderTransfer:
                 raise _unwritable(path, error) from error
 
         _stream(self._policy, write)
-        if self._policy.mesh.rank == 0:
+        self.resend(version)
+        if not self._keep:
+            self.close()
+
+    def resend(self, version: str) -> None:
+        """Has the servers load the last weights that were sent."""
+        if (path := self._path) is not None:  # on rank 0
             body = {"method": "reload_weights", "kwargs": {"weights_path": str(path)}}
             _read_by_all(self._servers, path, "/collective_rpc", **body)
-            shutil.rmtree(path, ignore_errors=True)
 
     def close(self) -> None:
-        pass
+        if self._path is not None:
+            shutil.rmtree(self._path, ignore_errors=True)
+            self._path = None
 
 
 class NcclTransfer:

@@ -1,0 +1,167 @@
+"""How `generation=vllm_server` places, bounds and drops requests, against stand-in servers that hold their answers."""
+
+import queue
+import threading
+from concurrent.futures import wait
+from contextlib import ExitStack, closing
+
+import numpy as np
+import pytest
+
+from framework.cli.compose import compose
+from framework.config.model import ModelConfig
+from framework.errors import UserError
+from framework.online.checks import configured_generator
+from framework.online.generation import Request, Sampling
+from framework.online.stop_strings import StopStrings
+from framework.testing.tiny import tiny_tokenizer
+from framework_plugins.generation.vllm.client import ServerFault
+from framework_plugins.generation.vllm.needs import RunNeeds
+from tests.model.policies import plain_policy
+from tests.pretend import vllm_stand_in
+
+SAMPLING = Sampling(6, 1.0, 1.0, ())
+SECONDS = 60  # for what must happen at once
+
+
+class Held(vllm_stand_in.Routes):
+    """Notes each request's seed as it arrives, and answers only while the gate is open."""
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.arrivals, self.gate = queue.SimpleQueue(), threading.Event()
+        self.gate.set()
+
+    def completions(self, prompt, **settings):
+        self.arrivals.put(settings["seed"])
+        self.gate.wait(SECONDS)
+        return super().completions(prompt, **settings)
+
+    def seeds(self, count):
+        """The next seeds to arrive, which must be all that have."""
+        found = {self.arrivals.get(timeout=SECONDS) for _ in range(count)}
+        with pytest.raises(queue.Empty):
+            self.arrivals.get(timeout=0.2)
+        return found
+
+
+@pytest.fixture
+def connect(llama, tmp_path):
+    """`connect(servers, *overrides)` gives a back end that has sent its weights to them."""
+
+    def connected(servers, *overrides):
+        urls = [stack.enter_context(vllm_stand_in.serving(llama, routes))[0] for routes in servers]
+        for routes in servers:
+            stack.callback(routes.gate.set)
+        settings = "algo=grpo", "generation=vllm_server", f"generation.url={urls}", f"run.dir='{tmp_path}'"
+        build = configured_generator(compose([*settings, f"model.path='{llama}'", *overrides]))
+        generator = stack.enter_context(closing(build(plain_policy(ModelConfig(path=str(llama))), 50)))
+        generator.update()
+        return generator
+
+    with ExitStack() as stack:
+        yield connected
+
+
+def call(seed, episode=None):
+    return Request(np.array([5, 6, 7], np.int32), (seed,), episodes=() if episode is None else (episode,))
+
+
+def test_an_episode_stays_on_its_server_and_a_new_one_goes_where_others_have_ended(connect, llama):
+    first, second = servers = Held(llama), Held(llama)
+    generator = connect(servers)
+    for seeds in ((0, 1, 2, 3), (11, 13, 12, 10)):  # the last digit tells the episode
+        wait([generator.submit(call(seed, episode=2 * (seed % 10)), SAMPLING) for seed in seeds])
+    generator.generate([call(seed, episode=2 * (seed % 10)) for seed in (23, 20, 22, 21)], SAMPLING)
+    homes = [first.seeds(6), second.seeds(6)]
+    assert [len({seed % 10 for seed in seeds}) for seeds in homes] == [2, 2]
+
+    generator.end_episodes([2 * (seed % 10) for seed in homes[1]])
+    wait([generator.submit(call(n, episode=n), SAMPLING) for n in (30, 31)])
+    assert (first.seeds(0), second.seeds(2)) == (set(), {30, 31})
+
+
+@pytest.mark.parametrize(("episodes", "allowed"), [(False, 2), (True, 6)])
+def test_max_requests_counts_groups_and_a_cancelled_request_gives_up_its_place(connect, llama, episodes, allowed):
+    server = Held(llama)
+    generator = connect([server], "generation.max_requests=2", "algo.num_generations=3")
+    server.gate.clear()
+    futures = [generator.submit(call(n, n if episodes else None), SAMPLING) for n in range(allowed + 2)]
+    assert server.seeds(allowed) == set(range(allowed))
+
+    assert futures.pop(allowed).cancel()  # it was still waiting, and is never sent
+    assert futures.pop(0).cancel()
+    assert server.seeds(1) == {allowed + 1}
+    server.gate.set()
+    assert all(len(future.result(SECONDS)[0].ids) == 6 for future in futures)
+
+
+def test_closing_ends_what_is_in_flight_and_what_comes_later(connect, llama):
+    server = Held(llama)
+    generator = connect([server], "generation.max_requests=1")
+    server.gate.clear()
+    futures = [generator.submit(call(n), SAMPLING) for n in range(2)]
+    server.seeds(1)
+    generator.close()
+    generator.end_episodes([0])
+    assert [future.cancelled() for future in futures] == [True, True]
+    assert isinstance(generator.submit(call(2), SAMPLING).exception(0), ServerFault)
+    assert "vllm-requests" not in [thread.name for thread in threading.enumerate()]
+
+
+def test_an_answer_from_a_server_that_has_restarted_is_refused_and_asked_for_again(connect, llama):
+    server = Held(llama)
+    generator = connect([server])
+    (before,) = generator.submit(call(1, episode=1), SAMPLING).result(SECONDS)
+    server.__init__(llama)
+    with pytest.raises(ServerFault, match="has lost this run's weights"):
+        generator.submit(call(1, episode=1), SAMPLING).result(SECONDS)
+    ((after,),) = generator.generate([call(1, episode=1)], SAMPLING)
+    np.testing.assert_array_equal(after.logps, before.logps)
+
+
+class Hasty(Held):
+    """A server whose tokenizer sees a stop string in every first token."""
+
+    def completions(self, prompt, **settings):
+        answer = super().completions(prompt, **settings | ({"max_tokens": 1} if "stop" in settings else {}))
+        return {"choices": [choice | {"stop_reason": settings.get("stop", [None])[0]} for choice in answer["choices"]]}
+
+
+@pytest.mark.parametrize("kind", [Held, Hasty])
+def test_a_sample_ends_at_our_stop_string_whether_the_server_misses_it_or_sees_another(connect, llama, kind):
+    generator, decode = connect([kind(llama)]), tiny_tokenizer().decode
+    ((whole,),) = generator.generate([call(3)], SAMPLING)
+    stop = StopStrings((decode(whole.ids[:3].tolist()),), decode)
+    ((cut,),) = generator.generate([call(3)], Sampling(6, 1.0, 1.0, (), stop=stop))
+    assert (cut.ids.tolist(), cut.logps.tolist()) == (whole.ids[:3].tolist(), whole.logps[:3].tolist())
+    assert (whole.finished, cut.finished) == (False, True)
+
+
+@pytest.mark.parametrize(
+    ("settings", "modes"),
+    [
+        ("", "raw processed"),
+        ("generation.temperature=0.6 generation.top_k=0 generation.min_p=0", "processed"),
+        ("generation.top_p=0.9", "raw"),
+        ("generation.top_k=1", "raw"),
+        ("generation.min_p=1", "raw"),
+        ("generation.temperature=0.6 generation.top_k=20 algo.vllm_importance_sampling_correction=false", "processed"),
+        ("generation.temperature=0.6 generation.top_k=20 task=eval", "processed"),
+    ],
+)
+def test_a_run_takes_the_servers_whose_log_probs_are_right_for_it(settings, modes):
+    needs = RunNeeds.of(compose(["algo=grpo", *settings.split()]))
+    assert needs.logprobs_modes == tuple(f"{mode}_logprobs" for mode in modes.split())
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("generation.top_k=5", "gives processed_logprobs.*`--logprobs-mode raw_logprobs`"),
+        ("generation.min_p=0.1 generation.temperature=0.6", "min_p=0.1 with .*=0.6.* or generation=vllm,"),
+    ],
+)
+def test_log_probs_that_would_bias_the_correction_are_refused(connect, llama, overrides, message):
+    with pytest.raises(UserError, match=message):
+        connect([Held(llama)], *overrides.split())
