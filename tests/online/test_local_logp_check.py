@@ -5,15 +5,15 @@ from unittest import mock
 import pytest
 
 from framework.errors import UserError
-from framework_plugins.generation.local import kv_cache
+from framework_plugins.generation.local import decoding
 from tests.runs import GRPO, Run, assert_identical, on_rank
 
 SHORT = (*GRPO, "train.steps=2")
 
 
 def _with_wrong_scores(config):
-    product = kv_cache.float32_product
-    with mock.patch.object(kv_cache, "float32_product", lambda q, k: -30 * product(q, k)):
+    attention = decoding.masked_attention
+    with mock.patch.object(decoding, "masked_attention", lambda q, *others: attention(-30 * q, *others)):
         return on_rank(config, {})
 
 

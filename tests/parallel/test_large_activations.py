@@ -13,7 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from framework.parallel.kernels.base import Merged, Qkv, Scoring
 from framework.parallel.kernels.products import float32_product
 from framework.parallel.layout import zigzag
-from framework_plugins.generation.local.kv_cache import Prefill, SampleCache
+from framework_plugins.generation.local.cache import Cache
+from framework_plugins.generation.local.decoding import Decoding
 from tests.parallel import dense
 from tests.parallel.test_kernels import KERNELS, by_blocks
 
@@ -69,13 +70,15 @@ def test_local_decoding_keeps_its_scores_in_float32(kind, scoring):
     forest = dense.forest_of((prompt, -1), (new, 0), (new, 0))
     tensors = large(forest, kind)
     expected = dense.attention(forest, tensors, scoring)[0]
-    prefill = Prefill([prompt], torch.device("cpu"))
-    prefill.attend("layer", Qkv(*(part[:prompt] for part in tensors[:3])), scoring, None)
-    cache = SampleCache(prefill, np.zeros(2, np.int64), new)
+    cache = Cache(100)
+    shared = cache.allocate(prompt)
+    paths = [np.concatenate([shared, cache.allocate(new)]) for _ in range(2)]
+    cache.write("layer", torch.from_numpy(shared), Qkv(*(part[:prompt] for part in tensors[:3])))
+    mixer = Decoding(cache, paths, [{}, {}], new, torch.device("cpu"))
     for step in range(new):
         rows = [prompt + step, prompt + new + step]
-        cache.advance()
-        out = cache.attend("layer", Qkv(*(part[rows] for part in tensors[:3])), scoring, None)
+        mixer.advance()
+        out = mixer.attend("layer", Qkv(*(part[rows] for part in tensors[:3])), scoring, None)
         dense.assert_near([out], [expected[rows]], 2**-7)
 
 

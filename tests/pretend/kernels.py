@@ -73,6 +73,23 @@ def _visibility(rows, keys, causal, window_size_left=None, window_size_right=Non
     return {"is_causal": False, "attn_mask": torch.zeros(hidden.shape).masked_fill_(hidden, -torch.inf)}
 
 
+def _efficient_forward(q, k, v, bias, compute_log_sumexp, dropout_p=0.0, is_causal=False, scale=None):
+    """Its results have the shapes and strides of torch's own description of the operator, with NaN as padding."""
+    assert q.dtype == k.dtype == v.dtype == bias.dtype
+    assert q.shape[:2] == k.shape[:2], "it takes no grouped queries"
+    assert bias.shape == (*q.shape[:3], k.shape[2]), "it does not broadcast the bias"
+    for part in (q, k, v, bias):
+        assert part.stride(3) == 1
+        assert not any(stride % 8 for stride in part.stride()[:3]), "not correctly aligned"
+    described = (torch.empty(part.shape, dtype=part.dtype, device="meta") for part in (q, k, v, bias))
+    out, lse, *_ = aten._scaled_dot_product_efficient_attention(*described, compute_log_sumexp)
+    out, lse = (torch.full_like(part, torch.nan, device="cpu") for part in (out, lse))
+    out[:], lse[:, :, : q.shape[2]] = aten._scaled_dot_product_flash_attention_for_cpu(
+        q.float(), k.float(), v.float(), dropout_p, is_causal, attn_mask=bias.float(), scale=scale
+    )
+    return out, lse, torch.empty(0), torch.empty(0)
+
+
 def _product(first, second, out_dtype):
     return (first.float() @ second.float()).to(out_dtype)
 
@@ -84,6 +101,7 @@ def _histc(values, *args, **kwargs):
 CUDA_ONLY = {
     aten._flash_attention_forward.default: _flash_forward,
     aten._flash_attention_backward.default: _flash_backward,
+    aten._scaled_dot_product_efficient_attention.default: _efficient_forward,
     aten.mm.dtype: _product,
     aten.bmm.dtype: _product,
     aten.histc.default: _histc,  # on the CPU it takes no integers

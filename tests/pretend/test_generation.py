@@ -2,13 +2,22 @@
 
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
-from framework.testing.tiny import tiny_tokenizer
+from framework.config.model import ModelConfig
+from framework.online.generation import Request, Sampling
+from framework.testing.tiny import tiny_model, tiny_tokenizer
+from framework_plugins.generation.local import LocalGenerator
 from framework_plugins.rewards.model import RewardModel
+from tests import reference
 from tests.model import families
+from tests.model.policies import plain_policy
+from tests.model.test_local_episodes import new_tokens, talk
+from tests.model.test_local_generation import assert_stock
 from tests.pretend import vllm_stand_in
 from tests.runs import Run
 
@@ -26,6 +35,68 @@ def test_local_decoding_in_bfloat16_has_the_trainers_log_probs(watched, tmp_path
     run = Run(families.build(family, tmp_path / "model"), tmp_path / "run", ONLINE)
     run.train(watched(1))
     assert max(gaps(run)) < 0.03
+
+
+class Launches(TorchDispatchMode):
+    """Counts the operators that are not views."""
+
+    count = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.count += not operator.is_view and operator is not torch.ops.aten._unsafe_view.default
+        return operator(*args, **kwargs or {})
+
+
+def on_the_device(model, dtype="bfloat16"):
+    return LocalGenerator(plain_policy(ModelConfig(path=str(model), dtype=dtype), "cuda"), 100)
+
+
+def two_groups(generator, tokens):
+    requests = [Request(np.arange(4, end, dtype=np.int32), (1, 2, 3)) for end in (12, 15)]
+    generator.generate(requests, Sampling(tokens, 1.0, 1.0, ()))
+
+
+def launches_of_a_token(model):
+    generator, counts = on_the_device(model), []
+    for tokens in (4, 5):
+        with Launches() as launches:
+            two_groups(generator, tokens)
+        counts.append(launches.count)
+    return counts[1] - counts[0]
+
+
+def test_local_decoding_launches_at_most_55_operators_a_layer(pretended, tmp_path):
+    models = [tiny_model(tmp_path / str(layers), num_hidden_layers=layers) for layers in (2, 3)]
+    two, three = (pretended(1).observe(launches_of_a_token, model)[0].result for model in models)
+    print(f"operators a layer: {three - two}; of two layers and all else: {two}")
+    assert 30 < three - two <= 55
+
+
+def decode(model, tokens):
+    two_groups(on_the_device(model), tokens)
+
+
+def test_local_decoding_waits_for_the_device_once_in_eight_tokens(pretended, llama):
+    few, many = (len(pretended(1).observe(decode, llama, tokens)[0].waits) for tokens in (8, 48))
+    assert many - few == 5
+
+
+def talk_on_the_device(model):
+    generator, prefills = on_the_device(model, "float32"), []
+    generator.policy.scorer.register_forward_hook(
+        lambda _, inputs, out: prefills.append(inputs[0].shape[1] * (not len(out)))
+    )
+    return talk(generator, turns=3), sum(prefills)
+
+
+def test_a_sample_that_ends_between_two_waits_leaves_its_episode_the_right_recurrent_state(pretended, tmp_path):
+    model = families.build("qwen3_5_text", tmp_path)
+    calls, prefilled = pretended(1).observe(talk_on_the_device, model)[0].result
+    assert prefilled == new_tokens(turns=3)
+    assert {len(sample.ids) % 8 for _, sample in calls} > {1, 2, 3}
+    stock = reference.load(model)
+    for prompt, sample in calls:
+        assert_stock(stock, prompt, sample)
 
 
 def with_stand_in(url, function, *arguments):

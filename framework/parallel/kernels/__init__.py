@@ -4,6 +4,7 @@
 - `varlen`: how rectangles become the sequences of a flash-attention call on CUDA; `flash` has the libraries' calls.
 - `cpu`: PyTorch's fused CPU kernel.
 - `tiled`: plain torch, for all that those lack; `tiling` cuts its rectangles.
+- `masked`: small tiles under an explicit mask, for decoding.
 - `products`: 16-bit matrix products with a float32 result.
 """
 

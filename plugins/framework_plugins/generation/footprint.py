@@ -5,19 +5,21 @@ from typing import Any
 
 from framework.planning.memory import GenerationSizes
 
+# `local` starts a sample only if it, and each that runs, has room for so many more tokens, or for all of its own.
+HEADROOM = 512
 _LOGIT_BYTES = 20  # for each sample and word: the logits, and the float32 copies that drawing a token makes
 
 
 def local_bytes(options: Mapping[str, Any], sizes: GenerationSizes) -> tuple[float, float]:
-    """The gathered weights, and a batch's keys and values with its prompts' pass or its logits."""
-    budget, room = options["max_batch_tokens"], sizes.new_tokens
-    samples = min(sizes.samples, max((budget - sizes.prompt_tokens) // room, 1))  # of one prompt
-    prompts = min(sizes.prompts, max(budget // (sizes.prompt_tokens + samples * room), 1))
-    prefill = prompts * sizes.prompt_tokens * (sizes.kv_bytes + sizes.layer_bytes)
-    decoding = prompts * (
-        (sizes.prompt_tokens + samples * room) * sizes.kv_bytes + samples * sizes.vocabulary * _LOGIT_BYTES
-    )
-    return sizes.gathered_bytes * options["gather_weights"] + max(prefill, decoding), 0.0
+    """The gathered weights, and the cache with a pass over its prompts, or with a step of decoding."""
+    sequence = sizes.prompt_tokens + sizes.new_tokens
+    budget = max(options["max_batch_tokens"], sequence)
+    held = min(sizes.prompts * (sizes.prompt_tokens + sizes.samples * sizes.new_tokens), budget)
+    running = min(sizes.prompts * sizes.samples, budget // min(sizes.new_tokens, HEADROOM))
+    prefill = min(sizes.prompts * sizes.prompt_tokens, budget) * sizes.layer_bytes
+    # A step copies one layer's keys and values, which are smaller than what a token needs to pass through a layer.
+    decoding = held * min(sizes.kv_bytes, sizes.layer_bytes) + running * sizes.vocabulary * _LOGIT_BYTES
+    return sizes.gathered_bytes * options["gather_weights"] + held * sizes.kv_bytes + max(prefill, decoding), 0.0
 
 
 def vllm_bytes(options: Mapping[str, Any], sizes: GenerationSizes) -> tuple[float, float]:

@@ -1,0 +1,130 @@
+"""Decides which samples run, within the cache's budget, and runs them."""
+
+from collections import deque
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from framework.distributed.mesh import to_device
+from framework.model.runner import Decode, ModelRunner
+from framework.online.generation import Sampling
+from framework.system import signals
+from framework_plugins.generation.footprint import HEADROOM
+from framework_plugins.generation.local.cache import Cache
+from framework_plugins.generation.local.decoding import Decoding
+from framework_plugins.generation.local.draft import Draft
+from framework_plugins.generation.local.picker import pick
+from framework_plugins.generation.local.prefill import Prefill
+
+_STEPS = 8  # between two waits for the device
+
+
+class Scheduler:
+    """One call's decoding loop: it starts the samples that fit, draws a few tokens each, and frees those that ended.
+
+    A sample gets its slots as it grows. If they run out, the samples that started last step back, and go on later from
+    the tokens that they have. Nothing here depends on a clock, so the same calls give the same bits.
+    """
+
+    def __init__(self, cache: Cache, sampling: Sampling, decode: Decode, policy: ModelRunner) -> None:
+        self._cache, self._sampling, self._decode = cache, sampling, decode
+        self._device, self._kernel = policy.mesh.device, policy.kernel
+        self._stop_ids = to_device(torch.tensor(sampling.stop_ids, dtype=torch.int64), self._device)
+        self._waiting: deque[Draft] = deque()
+        self._running: list[Draft] = []
+
+    def complete(self, drafts: Sequence[Draft]) -> None:
+        """Draws the drafts to their ends, unless a signal comes."""
+        # Episodes that asked last go first: they are the ones still here when the cache cannot hold them all.
+        recency = {owner: place for place, owner in enumerate(self._cache.owners())}
+        self._waiting += sorted((d for d in drafts if d.remaining), key=lambda draft: -recency.get(draft.owner, -1))
+        while (self._waiting or self._running) and not signals.requested():
+            self._start_those_that_fit()
+            self._draw(*self._next_batch())
+            for draft in [draft for draft in self._running if not draft.remaining]:
+                self._leave(draft)
+
+    def _start_those_that_fit(self) -> None:
+        cache, started = self._cache, []
+        promised = sum(min(draft.remaining, HEADROOM) for draft in self._running)
+        while self._waiting:
+            draft = self._waiting[0]
+            context = draft.context()
+            known = cache.longest_prefix(draft.owner, context)
+            promised += min(draft.remaining, HEADROOM)
+            if self._running and len(context) - len(known) + promised > cache.spare(known):
+                break
+            cache.pin(known)
+            draft.slots = np.concatenate([known, cache.allocate(len(context) - len(known))])
+            cache.keep(draft.owner, context, draft.slots)
+            self._running.append(self._waiting.popleft())
+            started.append((context, draft))
+
+        if new := [(ids, draft.slots) for ids, draft in started if not cache.computed[draft.slots].all()]:
+            Prefill(cache, new, self._device, self._kernel).run(self._decode)
+        for _, draft in started:
+            draft.states = cache.states_after(draft.slots)
+        cache.trim_states()
+
+    def _next_batch(self) -> tuple[list[Draft], int]:
+        """The samples for the next steps, and the number of steps, for which there is then room."""
+        # A prompt of one token has no recurrent state yet, and a batch has either all states or none.
+        if bare := [draft for draft in self._running if not len(draft.slots)]:
+            return bare, 1
+        steps = min(_STEPS, *(draft.remaining for draft in self._running))
+        while len(self._running) > 1 and len(self._running) * steps > self._cache.spare():
+            self._waiting.appendleft(self._running[-1])
+            self._leave(self._running[-1])
+        return list(self._running), steps
+
+    def _draw(self, batch: list[Draft], steps: int) -> None:
+        cache = self._cache
+        batch.sort(key=lambda draft: draft.slots.tobytes())
+        fresh = cache.allocate(len(batch) * steps).reshape(len(batch), steps)
+        paths = [np.concatenate([draft.slots, slots]) for draft, slots in zip(batch, fresh, strict=True)]
+        mixer = Decoding(cache, paths, [draft.states for draft in batch], steps, self._device, self._kernel)
+        drawn = self._steps(batch, mixer, steps).cpu().numpy()  # the one wait for the device
+        mixer.finish()
+        cache.computed[fresh] = True
+        unused = []
+        for draft, path, (tokens, logps) in zip(batch, paths, drawn, strict=True):
+            length = len(draft.slots) + draft.extend(tokens.astype(int).tolist(), logps.tolist(), self._sampling)
+            draft.slots = path[:length]
+            unused.append(path[length:])
+        cache.unpin(np.concatenate(unused))
+
+    def _steps(self, batch: Sequence[Draft], mixer: Decoding, steps: int) -> Tensor:
+        """Tokens and their log-probs, as [samples, 2, steps or fewer]. Those after a stop token mean nothing."""
+        tokens = to_device(torch.tensor([draft.last_token for draft in batch]), self._device)
+        everyone, noise = torch.arange(len(batch), device=self._device), None
+        going: Tensor | None = None
+        drawn = []
+        for step in range(steps):
+            logits = self._decode(tokens[None], mixer.advance(going)[None], mixer, everyone)
+            if noise is None and self._sampling.temperature:
+                own = [draft.noise.of_tokens(len(draft.tokens), steps, logits.shape[1]) for draft in batch]
+                noise = to_device(torch.from_numpy(np.stack(own, axis=1)), self._device)
+            tokens, logps = pick(logits, None if noise is None else noise[step], self._sampling)
+            drawn.append(torch.stack([tokens.double(), logps.double()], dim=1))
+            goes_on = (tokens[:, None] != self._stop_ids).all(1)
+            if self._device.type != "cpu":
+                going = goes_on if going is None else going & goes_on
+            elif not goes_on.all():  # here it costs nothing to look, and a row that has ended would cost time
+                break
+            if signals.requested():
+                break
+        return torch.stack(drawn, dim=2)
+
+    def _leave(self, draft: Draft) -> None:
+        """Takes a sample out of the batch. Its tokens stay in the cache if it, or its episode, may come back."""
+        if draft.remaining or draft.episode is not None:
+            self._cache.keep(draft.owner, draft.context(), draft.slots)
+            if draft.states:  # copied, since they are views of the whole batch's
+                own = {layer: tuple(part.clone() for part in state) for layer, state in draft.states.items()}
+                self._cache.states[int(draft.slots[-1])] = own
+                self._cache.trim_states()
+        self._cache.unpin(draft.slots)
+        draft.slots, draft.states = draft.slots[:0].copy(), {}
+        self._running.remove(draft)

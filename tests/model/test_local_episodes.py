@@ -1,0 +1,113 @@
+"""`generation=local` keeps an episode's keys, values and recurrent states between its turns."""
+
+from dataclasses import replace
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+from framework.online.generation import Request, Sampling
+from framework.online.stop_strings import StopStrings
+from framework.testing.tiny import tiny_tokenizer
+from tests import reference
+from tests.model.test_local_generation import STOPS, Watched, assert_stock
+
+SAMPLING = Sampling(12, 1.0, 1.0, STOPS)
+FIRST, REPLY = np.arange(4, 24, dtype=np.int32), np.arange(30, 37, dtype=np.int32)
+EPISODES = 4
+KINDS = "qwen2", "qwen3_5_text"  # with windows, and with recurrent layers
+
+
+def talk(generator, turns, kept=slice(None)):
+    """One group's calls, as (prompt, sample). Each turn appends what is `kept` of the sample, and a tool's reply."""
+    prompts, calls = [FIRST] * EPISODES, []
+    for turn in range(turns):
+        asked = [Request(prompt, (100 * turn + n,), episodes=(n,)) for n, prompt in enumerate(prompts)]
+        calls += [(p, sample) for p, (sample,) in zip(prompts, generator.generate(asked, SAMPLING), strict=True)]
+        prompts = [np.concatenate([prompt, sample.ids[kept], REPLY]) for prompt, sample in calls[-EPISODES:]]
+    return calls
+
+
+def new_tokens(turns):
+    """The first prompt once; then each reply, shifted by the one token that is always the next step's input."""
+    return len(FIRST) - 1 + (turns - 1) * EPISODES * len(REPLY)
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_ten_times_the_turns_cost_ten_times_the_prefill(family, name):
+    watched, stock = Watched(family(name)), reference.load(family(name))
+    calls = talk(watched, turns=20)
+    assert (sum(watched.prefills[:2]), sum(watched.prefills)) == (new_tokens(2), new_tokens(20))
+    assert sum(watched.steps) == sum(len(sample.ids) for _, sample in calls)
+    for prompt, sample in calls[-EPISODES:]:
+        assert_stock(stock, prompt, sample)
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_a_sample_that_was_cut_is_at_most_run_again(family, name):
+    watched, stock = Watched(family(name)), reference.load(family(name))
+    calls = talk(watched, turns=6, kept=slice(2))
+    assert sum(watched.prefills) <= new_tokens(6) + 5 * EPISODES * 2
+    for prompt, sample in calls[-EPISODES:]:
+        assert_stock(stock, prompt, sample)
+
+
+def wander(generator, rounds):
+    """Episodes that extend, branch from, shorten or repeat any earlier call, and sometimes end."""
+    draw, calls = np.random.default_rng(0), []
+    sampling = replace(SAMPLING, stop=StopStrings(("b", "c"), tiny_tokenizer().decode))
+    texts = [FIRST[:1], FIRST]
+    for _ in range(rounds):
+        asked = []
+        for text in [texts[place] for place in draw.integers(len(texts), size=draw.integers(1, 6))]:
+            start = text[: draw.choice([len(text), draw.integers(len(text)) + 1])][:60]
+            prompt, count = np.concatenate([start, REPLY[: draw.integers(3)]]), draw.integers(1, 4)
+            seeds, episodes = (tuple(draw.integers(high, size=count).tolist()) for high in (10**6, 6))
+            asked.append(Request(prompt, seeds, int(draw.integers(1, 15)), episodes * int(draw.random() < 0.8)))
+        for request, group in zip(asked, generator.generate(asked, sampling), strict=True):
+            calls += [(request.prompt, sample) for sample in group]
+            texts += [np.concatenate([request.prompt, sample.ids]) for sample in group]
+        generator.end_episodes(draw.integers(6, size=draw.integers(3)).tolist())
+    return calls
+
+
+@pytest.mark.parametrize("budget", [80, 600, 65536])
+@pytest.mark.parametrize("name", KINDS)
+def test_any_calls_have_the_stock_log_probs_within_the_budget_and_repeat_bit_for_bit(family, name, budget):
+    watched, stock = Watched(family(name), budget), reference.load(family(name))
+    with mock.patch("framework_plugins.generation.local.scheduler.HEADROOM", 8):
+        calls = wander(watched.generator, rounds=8)
+        watched.generator.release()
+        again = wander(watched.generator, rounds=8)
+    assert watched.most_slots <= budget
+    for (prompt, sample), (_, repeated) in zip(calls, again, strict=True):
+        assert_stock(stock, prompt, sample)
+        assert (sample.ids.tobytes(), sample.logps.tobytes()) == (repeated.ids.tobytes(), repeated.logps.tobytes())
+
+
+@pytest.mark.parametrize("call", ["update", "release", "end_episodes"])
+def test_nothing_is_kept_past_new_weights_or_the_end_of_its_episodes(llama, call):
+    watched, stock = Watched(llama), reference.load(llama)
+    talk(watched, turns=2)
+    getattr(watched.generator, call)(*[range(EPISODES)] * (call == "end_episodes"))
+    assert not watched.generator._cache._tensors
+    with torch.no_grad():
+        for model in (watched.policy.scorer.model, stock):
+            model.model.layers[0].self_attn.k_proj.weight *= 2
+    for prompt, sample in talk(watched, turns=2):
+        assert_stock(stock, prompt, sample)
+
+
+def test_single_turns_leave_nothing_behind(llama):
+    watched = Watched(llama)
+    watched.generate([Request(FIRST, (1, 2))], SAMPLING)
+    assert not watched.generator._cache._tensors
+
+
+def test_when_episodes_outgrow_the_budget_those_that_are_still_kept_go_first(llama):
+    watched = Watched(llama, budget=3 * 31)
+    asked = [Request(np.full(30, 4 + n, np.int32), (n,), episodes=(n,)) for n in range(4)]
+    for _ in range(3):
+        watched.generate(asked, Sampling(1, 1.0, 1.0, ()))
+    assert sum(watched.prefills) == (4 + 1 + 1) * 29
