@@ -11,6 +11,7 @@ defaults:
   - collator: tree
   - reference: auto
   - generation: local
+  - env: none
   - reward: default
   - sp: none
   - zero: stage1

@@ -49,15 +49,21 @@ class Job:
     @property
     def longest_sequence(self) -> int:
         """The most tokens in one sequence of any split, counting those that generation may add."""
-        sets = [self.splits.train, *self.splits.eval.values()]
-        return max(dataset.longest_sequence for dataset in sets) + _reserve(self.config, self.objective)
+        if self.config.env.episodes:  # nothing else bounds what tools may add
+            return self.max_length
+        return self._longest_row + _reserve(self.config, self.objective)
 
     @property
     def max_length(self) -> int:
-        """The longest sequence that the run may make up, as KTO does from mismatched rows."""
+        """The longest sequence that the run may make up, in an episode or as KTO does from mismatched rows."""
         source = self.source
         limits = self.config.data.max_length or source.context, source.family.exact_length, source.position_limit
-        return min((limit for limit in limits if limit), default=2 * self.longest_sequence)
+        room = max(_reserve(self.config, self.objective), self.config.rollout_tokens * self.config.env.episodes)
+        return min((limit for limit in limits if limit), default=2 * (self._longest_row + room))
+
+    @property
+    def _longest_row(self) -> int:
+        return max(dataset.longest_sequence for dataset in (self.splits.train, *self.splits.eval.values()))
 
 
 def load_job(config: Config, quiet: bool = False) -> Job:

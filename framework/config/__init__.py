@@ -18,6 +18,7 @@ from typing import Annotated, Any
 
 from framework.config.algo import AlgoConfig, ReferenceConfig
 from framework.config.data import DataConfig, SourceConfig
+from framework.config.env import EnvConfig
 from framework.config.model import ModelConfig, PeftConfig
 from framework.config.naming import folder_name, later_defaults
 from framework.config.online import GenerationConfig, RewardConfig
@@ -27,6 +28,8 @@ from framework.config.run import CheckpointConfig, LauncherConfig, RunConfig, Ta
 from framework.config.section import Choice, parse_section, unknown_key
 from framework.config.training import EvalConfig, OptimConfig, ScheduleConfig, TrainConfig
 from framework.errors import UserError
+
+_CALLS_IN_AN_EPISODE = 8  # of full length, unless env.max_tokens is set
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +42,7 @@ class Config:
     sp: Annotated[SpConfig, Role.LAYOUT] = field(default_factory=SpConfig)
     zero: Annotated[ZeroConfig, Role.LAYOUT] = field(default_factory=ZeroConfig)
     generation: GenerationConfig = field(default_factory=GenerationConfig)
+    env: EnvConfig = field(default_factory=EnvConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     peft: PeftConfig = field(default_factory=PeftConfig)
     data: DataConfig = field(default_factory=DataConfig)
@@ -76,6 +80,12 @@ class Config:
         return sections
 
     @property
+    def rollout_tokens(self) -> int:
+        """The most tokens that one rollout may sample, be it a single turn or an episode."""
+        one_call = self.generation.max_new_tokens
+        return (self.env.max_tokens or _CALLS_IN_AN_EPISODE * one_call) if self.env.episodes else one_call
+
+    @property
     def chosen_metrics(self) -> dict[str, str]:
         """The keys that name a metric, and their values."""
         named = {"run.metric": self.run.metric, "checkpoint.best_metric": self.checkpoint.best_metric}
@@ -103,9 +113,10 @@ class Config:
             return Path(self.run.dir).expanduser()
         settings = dotted(self.to_dict())
         naming = {key: value for key, value in settings.items() if self.role(key) is not Role.OPERATION}
-        if self.task.name in ("eval", "verify"):  # the other tasks work in the training run's folder
+        if self.task.name in ("eval", "verify", "generate"):  # the other tasks work in the training run's folder
             naming["task.name"] = self.task.name
-        return Path("runs") / folder_name(self.algo.name, naming, self.defaults_for(settings))
+        prefix = "generate" if self.task.name == "generate" else self.algo.name
+        return Path("runs") / folder_name(prefix, naming, self.defaults_for(settings))
 
 
 def dotted(groups: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:

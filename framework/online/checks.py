@@ -6,34 +6,55 @@ from collections.abc import Callable
 from framework import registry
 from framework.config import Config
 from framework.config.section import bind_options, option_parameters
+from framework.data.tokenize.vocabulary import Vocabulary
 from framework.errors import UserError
 from framework.hooks import HOOKS, check_hooks
 from framework.model.runner import ModelRunner
+from framework.online.episodes.agents import AgentSpec
+from framework.online.episodes.chat import ChatFormat
 from framework.online.generation import Generator
 from framework.online.rewards.spec import reward_specs
+from framework.online.scoring import ENV_REWARD
 from framework.system.terminal import say
 
-_OPTIONAL_METHODS = ("configure", "release", "device_bytes")
-_OPTIONAL_MEMBERS = (*_OPTIONAL_METHODS, "whole_groups", "max_logp_gap", *HOOKS)
+_OPTIONAL_METHODS = ("configure", "release", "device_bytes", "submit", "end_episodes")
+_OPTIONAL_MEMBERS = (*_OPTIONAL_METHODS, "whole_groups", "max_logp_gap", "sampling_options", *HOOKS)
 
 
 def check_online(config: Config, uses_reference: bool) -> None:
     """Raises UserError for a mistake in the settings of the back end, the rewards or the sampling."""
     configured_generator(config)
     specs = reward_specs(config.reward)
+    trains = config.task.name != "generate"
+    if trains and not specs and not config.env.episodes:
+        raise UserError(
+            "reward.functions is empty, and this algorithm learns from rewards; set reward.functions=[name] to "
+            f"one of {', '.join(registry.installed('rewards'))}, or to file.py:name"
+        )
     for spec in specs:
         spec.check()
-    if config.eval.pass_function not in (None, *(names := [spec.name for spec in specs])):
+    names = [spec.name for spec in specs] + [ENV_REWARD] * config.env.episodes
+    if names.count(ENV_REWARD) > 1:
+        raise UserError(f"a reward function is called `{ENV_REWARD}`, as what the agent returns is; rename it")
+    if config.eval.pass_function not in (None, *names):
         raise UserError(
             f"eval.pass_function={config.eval.pass_function} is none of reward.functions; use one of {', '.join(names)}"
         )
     check_hooks(config)
-    if config.algo.num_generations < 2:
+    if trains and config.algo.num_generations < 2:
         raise UserError("algo.num_generations=1 leaves a sample nothing to be compared with; use 2 or more")
-    if config.algo.soft_punish_cache > config.generation.max_new_tokens:
-        raise UserError("algo.soft_punish_cache is longer than generation.max_new_tokens; shorten it")
+    if config.algo.soft_punish_cache > config.rollout_tokens:
+        limit = "env.max_tokens" if config.env.episodes else "generation.max_new_tokens"
+        raise UserError(f"algo.soft_punish_cache is longer than {limit}; shorten it")
     if config.reference.name == "cached" and uses_reference:
         raise UserError("reference=cached cannot score rollouts, which do not exist ahead; use reference=live")
+
+
+def check_agent(config: Config, vocabulary: Vocabulary) -> None:
+    """Raises UserError for an agent that cannot be loaded, or whose own `check` finds a mistake."""
+    spec = AgentSpec.of(config.env)
+    if spec is not None and hasattr(spec.plugin, "check"):
+        spec.plugin.check(ChatFormat(vocabulary, config.data), spec.options)
 
 
 def configured_generator(config: Config) -> Callable[[ModelRunner, int], Generator]:
@@ -43,6 +64,15 @@ def configured_generator(config: Config) -> Callable[[ModelRunner, int], Generat
     # `generation.name=mine.py:Mine` keeps the default option's keys, and a back end need not take this one.
     if given.get("max_logp_gap") is None and "max_logp_gap" not in option_parameters(backend, 2):
         given.pop("max_logp_gap", None)
+    for name in ("top_k", "min_p", "stop"):
+        value = getattr(config.generation, name)
+        if value is not None and name in option_parameters(backend, 2):  # a user's may have an option of this name
+            given[name] = value
+        elif value and name != "stop" and name not in getattr(backend, "sampling_options", ()):
+            raise UserError(
+                f"generation.{name} is set, but generation={config.generation.name} does not say that it applies that; "
+                f"remove it, or list it in the back end's `sampling_options`"
+            )
     options = bind_options(backend, given, "generation", skip=2)
     if hasattr(backend, "configure"):
         options = backend.configure(config, options)

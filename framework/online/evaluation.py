@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from framework.data.example import Example
 from framework.online.generation import Sampling
+from framework.online.groups import RolloutGroup
 from framework.online.metrics import logged_means, pass_at_k, rollout_metrics
 from framework.online.rewards import TrainerState
-from framework.online.rollouts import RolloutCollector, RolloutGroup, pooled
+from framework.online.rollouts import RolloutCollector, pooled
 from framework.system.seeds import first_seed
 
 

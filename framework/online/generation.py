@@ -52,8 +52,8 @@ class Generator(Protocol):
 
     - `configure(config, options)`, a static method that checks the options before any weights load and gives them back;
     - `release()`, to free its memory before training goes on. `generate` may follow it without an `update`;
-    - `submit(request, sampling)`, which gives a `concurrent.futures.Future` of one request's samples at once. Any thread
-      of any rank may call it on its own, also while the policy trains. A request whose future fails goes to `generate`;
+    - `submit(request, sampling)`, which gives a `concurrent.futures.Future` of one request's samples at once. Any
+      thread of any rank may call it alone, also while the policy trains. A request that fails there goes to `generate`;
     - `end_episodes(episodes)`, which tells it that these of `Request.episodes` will not ask again;
     - `sampling_options`, those of `top_k` and `min_p` that it applies. A run that sets another is refused;
     - `whole_groups = True`, so that a group is not split even where there are more ranks than prompts;

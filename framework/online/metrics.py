@@ -5,7 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from framework.online.rollouts import Logged, RolloutGroup
+from framework.online.episodes.record import Episode
+from framework.online.groups import RolloutGroup
+from framework.online.rewards import Logged
+
+_ENDINGS = ("done", "turns", "tokens", "context", "time", "length", "error")
 
 
 def is_tied(group: RolloutGroup) -> bool:
@@ -16,22 +20,35 @@ def is_tied(group: RolloutGroup) -> bool:
 def rollout_metrics(groups: Sequence[RolloutGroup]) -> dict[str, float]:
     """Lengths and rewards over all samples of these groups."""
     rollouts = [rollout for group in groups for rollout in group.rollouts]
-    lengths = [len(rollout.sample.ids) for rollout in rollouts]
+    lengths = [rollout.episode.length for rollout in rollouts]
     metrics = {
         "completions/mean_length": float(np.mean(lengths)),
         "completions/min_length": min(lengths),
         "completions/max_length": max(lengths),
-        "completions/clipped_ratio": float(np.mean([not rollout.sample.finished for rollout in rollouts])),
+        "completions/clipped_ratio": float(np.mean([rollout.episode.truncated for rollout in rollouts])),
         "frac_reward_zero_std": float(np.mean([is_tied(group) for group in groups])),
         "frac_unscored": float(np.mean([rollout.score.reward is None for rollout in rollouts])),
     }
     metrics |= _moments([rollout.score.reward for rollout in rollouts], "reward", "reward_std")
-    for name in rollouts[0].score.parts:
-        values = [rollout.score.parts[name] for rollout in rollouts]
+    for name in dict.fromkeys(name for rollout in rollouts for name in rollout.score.parts):
+        values = [rollout.score.parts.get(name) for rollout in rollouts]
         metrics |= _moments(values, f"rewards/{name}/mean", f"rewards/{name}/std")
     for name in rollouts[0].score.timed_out:
         metrics[f"rewards/{name}/timeouts"] = sum(rollout.score.timed_out[name] for rollout in rollouts)
-    return metrics
+    return metrics | (_episode_metrics([rollout.episode for rollout in rollouts]) if groups[0].by_agent else {})
+
+
+def _episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
+    """The mean calls, branches and counters of an episode, and the share that ended in each way."""
+    counters = sorted({name for episode in episodes for name in episode.counts})
+    endings = dict.fromkeys((*_ENDINGS, *(episode.ending for episode in episodes)))
+    values: dict[str, Sequence[float]] = {
+        **{name: [episode.counts.get(name, 0) for episode in episodes] for name in counters},
+        "calls": [episode.calls for episode in episodes],
+        "branches": [len(episode.branches) for episode in episodes],
+        **{f"ending/{ending}": [episode.ending == ending for episode in episodes] for ending in endings},
+    }
+    return {f"episodes/{name}": float(np.mean(own)) for name, own in values.items()}
 
 
 def logged_means(logged: Logged) -> dict[str, float]:
@@ -44,7 +61,7 @@ def pass_at_k(groups: Sequence[RolloutGroup], pass_reward: float, function: str 
     What must reach `pass_reward` is the unweighted score of `function`, or else the weighted sum of all.
     """
     size = len(groups[0].rollouts)
-    scores = [[r.score.reward if function is None else r.score.parts[function] for r in g.rollouts] for g in groups]
+    scores = [[r.score.reward if function is None else r.score.parts.get(function) for r in g.rollouts] for g in groups]
     failures = [sum(score is None or score < pass_reward for score in group) for group in scores]
     return {
         f"pass@{k}": float(np.mean([1 - math.comb(failed, k) / math.comb(size, k) for failed in failures]))

@@ -1,84 +1,116 @@
-"""Shares the generating and rewarding of samples among all ranks, and gives every rank all of the results."""
+"""Shares a batch's episodes and their rewards among all ranks, and gives every rank all of the results."""
 
+import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from framework.data.example import Example
-from framework.data.tokenize.control import control_ids
-from framework.data.tokenize.vocabulary import Vocabulary
 from framework.distributed.agreement import on_all, stop_if_signalled
-from framework.distributed.mesh import Mesh
-from framework.online.generation import Generator, Request, Sample, Sampling
+from framework.distributed.mesh import RankGroup
+from framework.errors import Stopped
+from framework.online.episodes.driver import Driver
+from framework.online.episodes.host import AgentHost
+from framework.online.episodes.live import Limits
+from framework.online.episodes.requests import Asked
+from framework.online.generation import Generator, Sample, Sampling
+from framework.online.groups import Rollout, RolloutGroup
 from framework.online.logp_check import LogpCheck
-from framework.online.rewards import Rewards, SampleReward, TrainerState
-from framework.online.samples import check_samples
+from framework.online.rewards import Logged, TrainerState
+from framework.online.scoring import EpisodeScorer, with_env_rewards
 from framework.online.timings import Timings
+from framework.system import signals
+from framework.system.threads import in_background
 
 T = TypeVar("T")
 Shares = list[list[tuple[int, range]]]  # for each rank, (example, sample numbers)
-Logged = Mapping[str, list[float]]  # the values that rewards passed to `log_metric`
+Scored = tuple[list[Rollout], Logged]
 
-_ENDING_TOKENS = 16
-
-
-@dataclass(frozen=True)
-class Rollout:
-    """One sample, with its text and its reward."""
-
-    sample: Sample
-    text: str
-    score: SampleReward
+# A rank whose episodes run on meets the others this often, so that no collective times out and a signal is heard.
+_MEETING_SECONDS = 1.0
+_PROBE_TOKENS = 16
 
 
-@dataclass(frozen=True)
-class RolloutGroup:
-    """The rollouts of one prompt."""
+@dataclass
+class Pending:
+    """A batch of rollouts that has been begun."""
 
-    example: Example
-    rollouts: tuple[Rollout, ...]
+    examples: Sequence[Example]
+    seeds: Sequence[int]
+    count: int
+    state: TrainerState
+    shares: Shares
+    driver: Driver
+    # The work beside the trainer. It gives the rollouts, or else the first round that needs all ranks.
+    background: Future[Scored | list[Asked] | None] | None = None
+    result: tuple[list[RolloutGroup], Logged] | None = None
+    done_at: float | None = None  # time.perf_counter() when this rank's last reward came
+
+    def abandon(self) -> None:
+        self.driver.abandon()
 
 
 class RolloutCollector:
-    """Generates and rewards samples on all ranks, and keeps the generator's weights up to date."""
+    """Runs and rewards episodes on all ranks, and keeps the generator's weights up to date."""
 
     def __init__(
-        self, generator: Generator, rewards: Rewards, vocabulary: Vocabulary, mesh: Mesh, check: LogpCheck | None = None
+        self,
+        generator: Generator,
+        host: AgentHost,
+        scorer: EpisodeScorer,
+        limits: Limits,
+        world: RankGroup,
+        check: LogpCheck | None = None,
     ) -> None:
-        self._generator, self._rewards, self._vocabulary, self._mesh = generator, rewards, vocabulary, mesh
-        self._control = control_ids(vocabulary.tokenizer, vocabulary.stop_ids)
+        self._generator, self._host, self._scorer, self._limits, self._world = generator, host, scorer, limits, world
         self._check = check  # until it has passed
         self._weights_of_step: int | None = None
         self.timings = Timings()
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether a batch can run beside the trainer."""
+        return hasattr(self._generator, "submit")
 
     def sample(
         self, examples: Sequence[Example], seeds: Sequence[int], count: int, sampling: Sampling, state: TrainerState
     ) -> tuple[list[RolloutGroup], Logged]:
         """`count` rollouts for each example, and the values that reward functions logged. Collective."""
-        world = self._mesh.world
-        if self._weights_of_step != state.global_step:
-            with self.timings.phase("weight_sync"):
-                self._generator.update()
-            self._weights_of_step = state.global_step
-        whole = getattr(self._generator, "whole_groups", False)
-        shares = _shares([len(example.prompt) for example in examples], count, world.size, whole)
-        mine = shares[world.index]
-        requests = [Request(examples[i].prompt, tuple(seeds[i] + n for n in numbers)) for i, numbers in mine]
-        samples = self._generate(requests, sampling)
-        if (check := self._check) is not None:
-            probe, self._check = check.probe(sampling), None
-            compared = samples if probe is None else self._generate(requests, probe)
-            self.release()
-            with self.timings.phase("scoring"):
-                check.run(examples, _regrouped(shares, world.gather_objects(compared), len(examples), count))
+        return self.finish(self._begin(examples, seeds, count, sampling, state))
 
-        owners = [examples[i] for i, numbers in mine for _ in numbers]
+    def start(
+        self, examples: Sequence[Example], seeds: Sequence[int], count: int, sampling: Sampling, state: TrainerState
+    ) -> Pending:
+        """Begins `sample` with the policy's present weights. Collective.
+
+        The work goes on in the background if the back end serves calls singly, and is done at once otherwise. So is
+        the first batch, whose log-probs are compared with the policy's before that moves.
+        """
+        pending = self._begin(examples, seeds, count, sampling, state)
+        if self.overlaps and self._check is None:
+            pending.background = in_background(lambda: self._beside_the_trainer(pending))
+        else:
+            self.finish(pending)
+        return pending
+
+    def finish(self, pending: Pending) -> tuple[list[RolloutGroup], Logged]:
+        """What `sample` would have given. Collective."""
+        if pending.result is not None:
+            return pending.result
+        with self.timings.phase("generation"):
+            scored = self._play(pending)
+        if (check := self._check) is not None:
+            self._check = None
+            self._compare(check, pending)
         with self.timings.phase("rewards"):
-            results = on_all(world, lambda: self._reward(owners, samples, state, examples))
-        found = _regrouped(shares, [rollouts for rollouts, _ in results], len(examples), count)
-        groups = [RolloutGroup(example, rollouts) for example, rollouts in zip(examples, found, strict=True)]
-        return groups, pooled([logged for _, logged in results])
+            results = on_all(self._world, lambda: scored or self._score(pending))
+        found = _regrouped(pending.shares, [rollouts for rollouts, _ in results], len(pending.examples), pending.count)
+        by_agent = self._host.agent is not None
+        groups = [RolloutGroup(*pair, by_agent) for pair in zip(pending.examples, found, strict=True)]
+        pending.result = with_env_rewards(groups), pooled([logged for _, logged in results])
+        return pending.result
 
     def release(self) -> None:
         """Lets the generator free its memory for the trainer. Collective."""
@@ -86,21 +118,93 @@ class RolloutCollector:
             with self.timings.phase("weight_sync"):
                 self._generator.release()
 
-    def _generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Sample]:
-        with self.timings.phase("generation"):
-            groups = self._generator.generate(requests, sampling)
-            stop_if_signalled(self._mesh.world)  # after a signal, a generator may have left its work unfinished
-        on_all(self._mesh.world, lambda: check_samples(requests, groups))
-        return [sample for group in groups for sample in group]
+    def _begin(
+        self,
+        examples: Sequence[Example],
+        seeds: Sequence[int],
+        count: int,
+        sampling: Sampling,
+        state: TrainerState,
+        one_turn: bool = False,
+    ) -> Pending:
+        if self._weights_of_step != state.global_step:
+            with self.timings.phase("weight_sync"):
+                self._generator.update()
+            self._weights_of_step = state.global_step
+        whole = getattr(self._generator, "whole_groups", False)
+        shares = _shares([len(example.prompt) for example in examples], count, self._world.size, whole)
+        starts = [(examples[i], seeds[i] + n) for i, numbers in shares[self._world.index] for n in numbers]
+        agent = None if one_turn else self._host.agent
+        limits = Limits(self._limits.context) if agent is None else self._limits
+        driver = Driver(self._host, agent, self._generator, starts, sampling, limits)
+        return Pending(examples, seeds, count, state, shares, driver)
 
-    def _reward(
-        self, owners: Sequence[Example], samples: Sequence[Sample], state: TrainerState, batch: Sequence[Example]
-    ) -> tuple[list[Rollout], Logged]:
-        decode = self._vocabulary.tokenizer.decode
-        texts = [decode([token for token in sample.ids.tolist() if token not in self._control]) for sample in samples]
-        endings = [decode(owner.prompt[-_ENDING_TOKENS:].tolist()) for owner in owners]
-        scores, logged = self._rewards.score(owners, [sample.ids for sample in samples], texts, state, endings, batch)
-        return [Rollout(*parts) for parts in zip(samples, texts, scores, strict=True)], logged
+    def _beside_the_trainer(self, pending: Pending) -> Scored | list[Asked] | None:
+        asked = pending.driver.next_round()
+        if asked == [] and not pending.driver.abandoned and not self._scorer.needs_main_thread(pending.driver.episodes):
+            return self._score(pending)
+        return asked
+
+    def _play(self, pending: Pending) -> Scored | None:
+        """Generates in rounds until no rank has calls left. Gives the rollouts, if they have been scored meanwhile."""
+        driver, background = pending.driver, pending.background
+        asked: list[Asked] | None = None
+        scored: Scored | None = None
+
+        def advance() -> tuple[int | None, int | None]:
+            """How many requests this rank has for the next round, once that is known; and any signal."""
+            nonlocal asked, scored, background
+            if background is not None:
+                if wait([background], _MEETING_SECONDS).done:
+                    outcome, background = background.result(), None
+                    asked, scored = ([], outcome) if isinstance(outcome, tuple) else (outcome, None)
+            elif asked is None:
+                asked = driver.next_round(_MEETING_SECONDS)
+            return None if asked is None else len(asked), signals.requested()
+
+        try:
+            while set(counts := self._meet(advance)) != {0}:
+                if asked is not None and None not in counts:
+                    self._generate(driver, asked)
+                    asked = None
+        except BaseException:
+            driver.abandon()
+            raise
+        return scored
+
+    def _meet(self, advance: Callable[[], tuple[int | None, int | None]]) -> list[int | None]:
+        outcomes = on_all(self._world, advance)
+        for _, number in outcomes:
+            if number is not None:
+                raise Stopped(number)
+        return [count for count, _ in outcomes]
+
+    def _generate(self, driver: Driver, asked: Sequence[Asked]) -> None:
+        groups = self._generator.generate([request for request, _ in asked], driver.sampling)
+        stop_if_signalled(self._world)  # after a signal, a generator may have left its work unfinished
+        on_all(self._world, lambda: driver.answer(asked, groups))
+
+    def _score(self, pending: Pending) -> Scored:
+        by_agent = self._host.agent is not None
+        scored = self._scorer.score(pending.driver.episodes, by_agent, pending.state, pending.examples)
+        pending.done_at = time.perf_counter()
+        return scored
+
+    def _compare(self, check: LogpCheck, pending: Pending) -> None:
+        """Checks the generator's log-probs on single turns: the batch's own, if those can be compared."""
+        sampling = pending.driver.sampling
+        probe = check.probe(sampling)
+        if probe is not None or self._host.agent is not None:
+            probe = probe or replace(sampling, max_new_tokens=min(sampling.max_new_tokens, _PROBE_TOKENS))
+            pending = self._begin(pending.examples, pending.seeds, pending.count, probe, pending.state, one_turn=True)
+            with self.timings.phase("generation"):
+                self._play(pending)
+        turns = [episode.record().branches[0] for episode in pending.driver.episodes]
+        mine = [Sample(turn.ids, turn.sampler_logp, True) for turn in turns]
+        self.release()
+        with self.timings.phase("scoring"):
+            samples = _regrouped(pending.shares, self._world.gather_objects(mine), len(pending.examples), pending.count)
+            check.run(pending.examples, samples)
 
 
 def pooled(parts: Sequence[Logged]) -> Logged:

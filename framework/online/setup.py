@@ -5,17 +5,26 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
 
+from framework import registry
 from framework.data.order import RowOrder
+from framework.distributed.agreement import on_all
 from framework.hooks import reward_names
 from framework.job import Job
 from framework.online.alarms import Alarms
 from framework.online.checks import configured_generator
+from framework.online.episodes.agents import AgentSpec
+from framework.online.episodes.chat import ChatFormat
+from framework.online.episodes.host import AgentHost
+from framework.online.episodes.live import Limits
 from framework.online.evaluation import RewardEvaluator
+from framework.online.examples import ExampleBuilder
 from framework.online.feed import OnlineFeed
 from framework.online.generation import Sampling
 from framework.online.logp_check import LogpCheck
 from framework.online.rewards import Rewards
 from framework.online.rollouts import RolloutCollector
+from framework.online.scoring import EpisodeScorer
+from framework.online.stop_strings import StopStrings
 from framework.step.feed import BatchAnnotator
 from framework.system.display import Display
 from framework.system.terminal import printable
@@ -26,8 +35,7 @@ def open_online(
     job: Job, order: RowOrder, annotator: BatchAnnotator, display: Display, steps: int
 ) -> Iterator[tuple[OnlineFeed, RewardEvaluator]]:
     """Starts the rewards and the generator, and gives the feed and the evaluator that use them."""
-    config, generation, evaluation = job.config, job.config.generation, job.config.eval
-    sampling = Sampling(generation.max_new_tokens, generation.temperature, generation.top_p, job.vocabulary.stop_ids)
+    config, evaluation, sampling = job.config, job.config.eval, sampling_of(job)
     own = {name: getattr(evaluation, name) for name in ("max_new_tokens", "temperature", "top_p")}
     whole_passes = config.train.steps is None and steps == job.steps(order)
     names = reward_names(config.reward.functions)
@@ -36,7 +44,7 @@ def open_online(
             "warning: eval/pass@k goes by the sum of all rewards, so a wrong answer may pass; set eval.pass_function "
             f"to the one that decides: {printable(' or '.join(names))}"
         )
-    with _open_collector(job, annotator) as collector:
+    with open_collector(job, annotator, display) as collector:
         evaluator = RewardEvaluator(
             collector=collector,
             sampling=replace(sampling, **{name: value for name, value in own.items() if value is not None}),
@@ -49,19 +57,44 @@ def open_online(
         )
         # The generated task cuts rambling samples off on purpose, and has no setting for the user to mend.
         seed, alarms = config.train.seed, Alarms(display.note if config.data.path else lambda warning: None)
+        builder = ExampleBuilder(annotator, config.algo, config.rollout_tokens)
         yield (
-            OnlineFeed(order, annotator, collector, config.algo, sampling, seed, steps, whole_passes, alarms),
+            OnlineFeed(order, annotator, collector, config.algo, sampling, seed, steps, whole_passes, alarms, builder),
             evaluator,
         )
 
 
+def sampling_of(job: Job) -> Sampling:
+    generation, vocabulary = job.config.generation, job.vocabulary
+    # Some models end a turn that calls a tool by opening the next.
+    chats = job.config.env.episodes and vocabulary.tokenizer.chat_template
+    stop_ids = ChatFormat(vocabulary, job.config.data).stop_ids if chats else vocabulary.stop_ids
+    return Sampling(
+        max_new_tokens=generation.max_new_tokens,
+        temperature=generation.temperature,
+        top_p=generation.top_p,
+        stop_ids=stop_ids,
+        top_k=generation.top_k or 0,
+        min_p=generation.min_p or 0.0,
+        stop=StopStrings(generation.stop_strings, vocabulary.tokenizer.decode) if generation.stop_strings else None,
+    )
+
+
 @contextmanager
-def _open_collector(job: Job, annotator: BatchAnnotator) -> Iterator[RolloutCollector]:
-    policy, passes = annotator.policy, annotator.passes
+def open_collector(job: Job, annotator: BatchAnnotator, display: Display) -> Iterator[RolloutCollector]:
+    """Starts the rewards, the agent and the generator. Collective."""
+    config, env, policy, passes = job.config, job.config.env, annotator.policy, annotator.passes
+    backend = registry.load("generation", config.generation.name, "generation")
+    overlapping = bool(getattr(config.algo, "rollout_lag", 0)) and hasattr(backend, "submit")
     with (
-        closing(Rewards(job.config.reward)) as rewards,
-        closing(configured_generator(job.config)(policy, job.longest_sequence)) as generator,
+        closing(Rewards(config.reward, apart=overlapping)) as rewards,
+        closing(AgentHost(job.vocabulary, config.data, display.note)) as host,
     ):
-        limit = getattr(generator, "max_logp_gap", None)
-        check = None if limit is None else LogpCheck(partial(passes.score, policy), passes.temperature, limit)
-        yield RolloutCollector(generator, rewards, job.vocabulary, policy.mesh, check)
+        if (spec := AgentSpec.of(env)) is not None:
+            on_all(policy.mesh.world, lambda: host.start(spec, env.timeout_seconds))
+        with closing(configured_generator(config)(policy, job.longest_sequence)) as generator:
+            gap = getattr(generator, "max_logp_gap", None)
+            check = None if gap is None else LogpCheck(partial(passes.score, policy), passes.temperature, gap)
+            limits = Limits(job.longest_sequence, config.rollout_tokens, env.timeout_seconds, env.concurrency)
+            scorer = EpisodeScorer(rewards, job.vocabulary)
+            yield RolloutCollector(generator, host, scorer, limits, policy.mesh.world, check)

@@ -53,11 +53,11 @@ class RecordBuilder:
         if objective.kind == "labelled":
             fields["labels"] = _tensor([c.label for c in continuations], device).bool()
         elif objective.online:
-            fields |= self._rollout_fields(continuations, Sequences(**whole))
+            fields |= self._rollout_fields(entries, Sequences(**whole))
         return objective.record(**fields, **whole)
 
-    def _rollout_fields(self, continuations: Sequence[Continuation], sequences: Sequences) -> dict[str, Any]:
-        device = sequences.logp.device
+    def _rollout_fields(self, entries: Sequence[Sequence[Continuation]], sequences: Sequences) -> dict[str, Any]:
+        device, continuations = sequences.logp.device, [c for entry in entries for c in entry]
         # Old log-probs are not scored ahead when the weights have not changed since the rollout.
         old = sampler = sequences.logp.detach()
         if continuations[0].old_logp is not None:
@@ -65,7 +65,7 @@ class RecordBuilder:
         if continuations[0].sampler_logp is not None:
             sampler = _joined([c.sampler_logp for c in continuations], device)
         return {
-            "advantages": _tensor([c.advantage for c in continuations], device),
+            "advantages": _tensor([entry[0].advantage for entry in entries], device),
             "old_logp": old,
             "sampler_logp": sampler,
             "correction": self._correction(old - sampler, sequences),

@@ -3,7 +3,7 @@
 - `disk`, `cache`, `seal`: writing files safely, where cached work is kept, and noticing damage to it.
 - `model_files`: a model's files, from a folder or the hub.
 - `terminal`, `display`, `quiet`, `redaction`: what is printed, and what is not.
-- `signals`, `rank_env`, `garbage_collection`: the process, and who started it.
+- `signals`, `threads`, `rank_env`, `garbage_collection`: the process, and who started it.
 - `seeds`: random numbers that do not depend on the layout.
 - `extras`: optional dependencies.
 """

@@ -16,7 +16,7 @@ from framework.model import liger
 from framework.model.recompute import checkpointable
 from framework.model.source import ModelSource
 from framework.model.stored_weights import check_fit
-from framework.online.checks import check_online
+from framework.online.checks import check_agent, check_online
 from framework.packing.collator import Collator, collate
 from framework.parallel.exchanges import ring_flash_attn
 from framework.step.records import RecordBuilder
@@ -42,12 +42,15 @@ def check_job(job: Job) -> None:
         )
     if objective.online:
         check_online(config, objective.reference)
+        check_agent(config, job.vocabulary)
+    elif config.env.episodes:
+        raise UserError(f"env={config.env.name} is set, but algo={config.algo.name} generates nothing; use algo=grpo")
     if config.reference.path is not None:
         if not objective.reference:
             raise UserError(f"reference.path is set, but algo={config.algo.name} uses no reference here; remove it")
         check_model(job.reference_source(), config.model, job.longest_sequence)
         check_reference_vocabulary(config, config.reference.path, job.vocabulary)
-    records = RecordBuilder(objective, config.algo, config.generation.max_new_tokens)
+    records = RecordBuilder(objective, config.algo, config.rollout_tokens)
     check_loss(records, across_packs=config.task.name != "verify")  # which is there to measure that
 
 

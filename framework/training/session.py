@@ -103,7 +103,7 @@ def build_passes(job: Job, mesh: Mesh, kernel: str = DEFAULT_KERNEL) -> Passes:
         mesh=mesh,
         variant=Variant(config.sp.name, config.sp.heads_k_stride, config.sp.backend, kernel),
         dealer=dealer,
-        records=RecordBuilder(job.objective, config.algo, config.generation.max_new_tokens),
+        records=RecordBuilder(job.objective, config.algo, config.rollout_tokens),
         temperature=config.generation.temperature if job.objective.online else 1.0,
     )
 

@@ -7,7 +7,7 @@
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +19,8 @@ from framework.online.rewards.function import EventLoop, RewardFunction
 from framework.online.rewards.spec import reward_specs
 
 __all__ = ["TrainerState", "completion_text"]
+
+Logged = Mapping[str, list[float]]  # the values that rewards passed to `log_metric`
 
 
 @dataclass(frozen=True)
@@ -41,21 +43,34 @@ class SampleReward:
 
 
 def completion_text(completion: Any) -> str:
-    """The text of a completion, which a reward gets as text for a plain prompt and as messages for a conversation."""
-    return completion if isinstance(completion, str) else "".join(m.get("content") or "" for m in completion)
+    """The text of a completion, which a reward gets as text for a plain prompt and as messages for a conversation.
+
+    Of an episode it is the model's last turn, so that what a tool said is never taken for the answer.
+    """
+    if isinstance(completion, str):
+        return completion
+    own = [message for message in completion if message.get("role", "assistant") == "assistant"]
+    return "".join(message.get("content") or "" for message in (own if len(own) == len(completion) else own[-1:]))
 
 
 class Rewards:
-    """A run's reward functions, and their weighted sum."""
+    """A run's reward functions, and their weighted sum. With `apart`, they may be called from any thread."""
 
-    def __init__(self, config: RewardConfig) -> None:
+    def __init__(self, config: RewardConfig, apart: bool = False) -> None:
         self._functions: list[RewardFunction] = []
         with ExitStack() as stack:
             stack.callback((loop := EventLoop()).close)
             for spec in reward_specs(config):
-                self._functions.append(RewardFunction(spec, config.timeout_seconds, loop))
+                self._functions.append(RewardFunction(spec, config.timeout_seconds, loop, apart))
                 stack.callback(self._functions[-1].close)
             self.close = stack.pop_all().close
+
+    @property
+    def unscored(self) -> SampleReward:
+        return self._total([RewardValue(None)] * len(self._functions))
+
+    def needs_main_thread(self, has_environments: bool) -> bool:
+        return any(function.needs_main_thread(has_environments) for function in self._functions)
 
     def score(
         self,
@@ -65,13 +80,15 @@ class Rewards:
         state: TrainerState,
         prompt_endings: Sequence[str] = (),
         others: Iterable[Example] = (),
+        of_episodes: Sequence[Mapping[str, Any]] = (),
     ) -> tuple[list[SampleReward], dict[str, list[float]]]:
         """The reward of each sample, which is given with its example; and the values passed to `log_metric`.
 
         `others` are the batch's rows on any rank. Their columns are given too, so all ranks' calls have the same.
+        `of_episodes` has further arguments for each sample, or other values for these.
         """
-        if not examples:
-            return [], {}
+        if not examples or not self._functions:
+            return [self.unscored] * len(examples), {}
         prompts = [example.columns.get("prompt") for example in examples]
         names = dict.fromkeys(name for example in (*examples, *others) for name in example.columns if name != "prompt")
         lists: dict[str, list[Any]] = {"prompt_endings": list(prompt_endings) or [""] * len(examples)}
@@ -84,6 +101,9 @@ class Rewards:
             ],
             "completion_ids": [tokens.tolist() for tokens in ids],
         }
+        for place, own in enumerate(of_episodes):
+            for name, value in own.items():
+                lists.setdefault(name, [None] * len(examples))[place] = value
         samples = RewardInputs([RowId(example.row, example.source_name) for example in examples], lists, state)
         started = [function.start(samples) for function in self._functions]
         results = [finish() for finish in started]

@@ -35,6 +35,9 @@ class RewardInputs:
         lists = {name: [values[place] for place in places] for name, values in self.lists.items()}
         return RewardInputs([self.rows[place] for place in places], lists, self.trainer_state)
 
+    def without(self, name: str) -> "RewardInputs":
+        return RewardInputs(self.rows, {key: own for key, own in self.lists.items() if key != name}, self.trainer_state)
+
     def each(self) -> list["RewardInputs"]:
         return [self.take([place]) for place in range(len(self.rows))]
 
@@ -109,7 +112,7 @@ class RewardCall:
         arguments = {name: list(values) for name, values in samples.lists.items()} | {
             "trainer_state": samples.trainer_state,
             "log_metric": lambda name, value: self._logged[str(name)].append(float(value)),
-            "log_extra": lambda name, values: self._extras.__setitem__(str(name), _plain(list(values))),
+            "log_extra": lambda name, values: self._extras.__setitem__(str(name), plain(list(values))),
         }
         for option in function.keywords if isinstance(function, functools.partial) else ():
             arguments.pop(option, None)  # an option wins over a column of its name
@@ -166,7 +169,7 @@ class RewardCall:
         )
 
 
-def _plain(values: list[Any]) -> list[Any]:
-    """The values as JSON holds them, for rollouts.jsonl."""
+def plain(values: Any) -> Any:
+    """Any values as JSON holds them, for rollouts.jsonl."""
     text = json.dumps(values, default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value))
-    return list(json.loads(text, parse_constant=lambda _: None))
+    return json.loads(text, parse_constant=lambda _: None)

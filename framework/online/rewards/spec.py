@@ -12,7 +12,7 @@ from framework.config.section import bind_options, checked, unknown_key
 from framework.errors import UserError, first_line
 from framework.hooks import reward_names
 
-_SAMPLE_ARGUMENTS = {"prompts", "completions", "completion_ids"}
+_SAMPLE_ARGUMENTS = {"prompts", "completions", "completion_ids", "environments"}
 _GIVEN = {*_SAMPLE_ARGUMENTS, "prompt_endings", "trainer_state", "log_metric", "log_extra"}
 
 
@@ -36,6 +36,15 @@ class RewardSpec:
         """Whether the reward is async, as far as can be told without building it."""
         plugin = self._plugin()
         return inspect.iscoroutinefunction(plugin.__call__) if inspect.isclass(plugin) else is_async(plugin)
+
+    @property
+    def reads_environments(self) -> bool:
+        """Whether the reward can take `environments`, which exist only in the rank's own process."""
+        plugin = self._plugin()
+        if _is_factory(plugin) and not inspect.isclass(plugin):
+            return True
+        parameters = inspect.signature(plugin.__call__ if inspect.isclass(plugin) else plugin).parameters
+        return "environments" in parameters or any(p.kind == p.VAR_KEYWORD for p in parameters.values())
 
     def build(self) -> Callable[..., Any]:
         """The function that scores samples, with its options bound."""
@@ -78,11 +87,6 @@ class RewardSpec:
 
 def reward_specs(config: RewardConfig) -> list[RewardSpec]:
     """A spec for each of `reward.functions`. Its `reward.params` may override the time limit and the fallback."""
-    if not config.functions:
-        raise UserError(
-            "reward.functions is empty, and this algorithm learns from rewards; set reward.functions=[name] to "
-            f"one of {', '.join(registry.installed('rewards'))}, or to file.py:name"
-        )
     hints = RewardConfig.__annotations__
     specs: dict[str, RewardSpec] = {}
     weights = config.weights or [1.0] * len(config.functions)

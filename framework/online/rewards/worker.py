@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 from framework.errors import UserError
-from framework.online.rewards.call import RewardCall, RewardInputs, RewardValue, RewardValues
+from framework.online.rewards.call import RewardCall, RewardInputs, RewardValues
 from framework.online.rewards.spec import RewardSpec, is_async
 from framework.system.signals import SIGNALS
 
@@ -27,19 +27,21 @@ serve(int(sys.argv[1]))
 
 
 class RewardWorker:
-    """Scores one sample at a time. After a time-out the process is replaced, which no sample's time pays for."""
+    """Scores samples within a time limit. After a time-out the process is replaced, which no sample's time pays for."""
 
     def __init__(self, spec: RewardSpec, start_seconds: float) -> None:
         self._spec, self._start_seconds = spec, start_seconds
         self._process: subprocess.Popen[bytes] | None = None
         self._start()
 
-    def score(self, sample: RewardInputs) -> RewardValues:
-        assert self._spec.sample_timeout_seconds is not None
+    def score(self, samples: RewardInputs, seconds: float) -> RewardValues | None:
+        """The function's values, or None after a time-out."""
         if self._process is None:
             self._start()
-        reward_values = self._ask(sample, self._spec.sample_timeout_seconds, f"on {sample}")
-        return reward_values or RewardValues([RewardValue(self._spec.fallback, timed_out=True)])
+        reward_values: RewardValues | None = self._ask(
+            (samples.without("environments"), seconds), seconds, f"on {samples}"
+        )
+        return reward_values
 
     def close(self) -> None:
         if self._process is not None:
@@ -91,9 +93,10 @@ def serve(descriptor: int) -> None:
             function = spec.build()
             pipe.send(True)
             while True:
-                call = RewardCall(spec.name, function, pipe.recv())
+                samples, seconds = pipe.recv()
+                call = RewardCall(spec.name, function, samples)
                 # If the rank has died, nobody else would end a call that never returns.
-                faulthandler.dump_traceback_later(2 * (spec.sample_timeout_seconds or 0) + 60, exit=True)
+                faulthandler.dump_traceback_later(min(2 * seconds + 60, 2e6), exit=True)
                 reward_values = runner.run(call.run_async()) if is_async(function) else call.run()
                 faulthandler.cancel_dump_traceback_later()
                 pipe.send(reward_values)

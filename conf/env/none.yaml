@@ -1,0 +1,2 @@
+# Each sample is one turn.
+name: none

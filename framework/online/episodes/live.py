@@ -1,0 +1,205 @@
+"""One episode while it runs: its calls, its limits and how it ends. The driver's lock guards all of it."""
+
+import asyncio
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from framework.data.example import Example, Ids
+from framework.online.episodes.record import Branch, Episode, Messages, merge, shared_with
+from framework.online.generation import Sample
+from framework.online.stop_strings import StopStrings
+
+_ENDING_TOKENS = 16
+_REASONS = {
+    "tokens": "the episode has sampled all of its env.max_tokens",
+    "context": "the prompt leaves no room for a reply in the context, which data.max_length sets",
+    "time": "the episode has run for longer than env.timeout_seconds",
+}
+
+
+class EpisodeOver(Exception):
+    """What a call to the model raises once a limit allows no more. `ending` names that limit."""
+
+    def __init__(self, ending: str) -> None:
+        super().__init__(ending)
+        self.ending = ending
+
+    def __str__(self) -> str:
+        return _REASONS.get(self.ending, "the episode has ended")
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What bounds an episode, and how many run at once."""
+
+    context: int  # tokens in one sequence
+    tokens: float = math.inf  # sampled, in all
+    seconds: float = math.inf  # not counting the wait for the model
+    concurrency: float = math.inf
+
+
+@dataclass(eq=False)
+class Call:
+    """A call to the model, from when it is made until it is answered."""
+
+    episode: "LiveEpisode"
+    prompt: Ids
+    max_new_tokens: int
+    stops: Sequence[StopStrings]
+    task: asyncio.Task[Any] | None  # the one that waits for it; None if it came from another thread
+    offset: int  # of its seed from the episode's
+    depth: int  # the length of the longest chain of calls that were answered before it was made
+    future: Future[Sample] = field(default_factory=Future)
+
+    @property
+    def order(self) -> tuple[int, int, int]:
+        """Its place among the episode's calls, which does not depend on which of two came first by the clock."""
+        return self.depth, len(self.prompt), self.offset
+
+
+class _Answered(NamedTuple):
+    order: tuple[int, int, int]
+    branch: Branch  # which begins with the call's prompt
+    prompt_tokens: int
+    sample: Sample
+
+
+@dataclass(eq=False)
+class LiveEpisode:
+    """The state of an episode that has not been recorded yet."""
+
+    example: Example
+    seed: int
+    limits: Limits
+    task: asyncio.Task[Any] | None = None
+    unanswered: set[Call] = field(default_factory=set)
+    seconds: float = 0.0
+    limit: str | None = None  # the one that it has met
+    closed: bool = False
+
+    # What the agent says of it.
+    reward: float | None = None
+    error: str | None = None
+    environment: Any = None
+    transcript: tuple[Any, Messages] | None = None  # the prompt, and the messages after it
+    last_chat: tuple[tuple[int, int, int], Messages, Sequence[Any] | None] | None = None  # order, messages, tools
+    on_scored: list[Callable[[], object]] = field(default_factory=list)
+    counts: Counter[str] = field(default_factory=Counter)
+
+    # Calls are merged as they are answered, so that memory does not grow with the square of the turns.
+    _branches: list[Branch] = field(default_factory=list)
+    _answered: list[_Answered] = field(default_factory=list)
+    _sent: Counter[bytes] = field(default_factory=Counter)
+    _sampled: int = 0
+    _depth: int = 0
+
+    def call(
+        self, prompt: Ids, max_new_tokens: int, stops: Sequence[StopStrings], task: asyncio.Task[Any] | None
+    ) -> Call:
+        """A new call, or EpisodeOver if there is no room for one."""
+        call = Call(self, prompt, max_new_tokens, stops, task, self._seed_offset(prompt), self._depth)
+        self.room(call)
+        self.unanswered.add(call)
+        return call
+
+    def room(self, call: Call) -> int:
+        """The most tokens that a call may get now. Raises EpisodeOver if that is none."""
+        if self.closed or self.limit in ("tokens", "time"):
+            raise EpisodeOver(self.limit or "done")
+        room, limit = self._tightest(call)
+        if room <= 0:
+            self.limit = limit
+            raise EpisodeOver(limit)
+        return min(room, call.max_new_tokens)
+
+    def answer(self, call: Call, sample: Sample) -> Sample:
+        """Records a sample, cut to the call's limits and stop strings, and gives what is left of it."""
+        sample = _first(sample, self.room(call), finished=False)
+        for stop in call.stops:
+            if (end := stop.end(sample.ids.tolist())) is not None:
+                sample = _first(Sample(sample.ids, sample.logps, True), end, finished=True)
+        room, limit = self._tightest(call)
+        if not sample.finished and len(sample.ids) == room:
+            self.limit = limit
+        elif self.limit == "context":  # the agent has made room since
+            self.limit = None
+        self._sampled += len(sample.ids)
+        self._depth = max(self._depth, call.depth + 1)
+        # The agent gets arrays of its own, so nothing that it does to them changes what is trained.
+        kept = Sample(
+            sample.ids.astype(np.int32), None if sample.logps is None else np.array(sample.logps), sample.finished
+        )
+        self._answered.append(_Answered(call.order, merge(self._branches, call.prompt, kept), len(call.prompt), kept))
+        return sample
+
+    def record(self) -> Episode:
+        """The finished episode. Its calls are merged again, in an order that does not depend on timing."""
+        answered, branches = sorted(self._answered, key=lambda call: call.order), list[Branch]()
+        for call in answered:
+            merge(branches, call.branch.ids[: call.prompt_tokens], call.sample)
+        shared = shared_with(self.example.prompt, branches)
+        last, prompt = Sample(np.zeros(0, np.int32), None, True), self.example.prompt
+        if answered:
+            last, prompt = answered[-1].sample, answered[-1].branch.ids[: answered[-1].prompt_tokens]
+        messages, prompt_messages = self._messages()
+        return Episode(
+            shared=shared,
+            branches=tuple(branch.continuation(shared) for branch in branches),
+            last=last.ids,
+            before_last=prompt[-_ENDING_TOKENS:].copy(),
+            calls=len(answered),
+            ending="error" if self.error else self.limit or ("done" if last.finished else "length"),
+            reward=self.reward,
+            error=self.error,
+            messages=messages,
+            prompt_messages=prompt_messages,
+            tools=None if self.last_chat is None else self.last_chat[2],
+            counts=dict(sorted(self.counts.items())),
+        )
+
+    def _messages(self) -> tuple[Messages | None, int]:
+        """The transcript, and how many of its messages come before the model's first."""
+        if self.transcript is not None:
+            prompt, later = self.transcript
+            prompt = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            return [*prompt, *later], len(prompt)
+        if self.last_chat is None:
+            return None, 0
+        # The row's prompt may have turns of the assistant's, which the agent may or may not have kept.
+        messages, prompt = self.last_chat[1], self.example.columns.get("prompt")
+        given = [message for message in prompt if message["role"] == "assistant"] if isinstance(prompt, list) else []
+        turns = [place for place, message in enumerate(messages) if message.get("role") == "assistant"]
+        kept = len(turns) > len(given) and [messages[place] for place in turns[: len(given)]] == given
+        return messages, turns[len(given) if kept else 0]
+
+    def _tightest(self, call: Call) -> tuple[int, str]:
+        """The tokens that the episode's limits leave to a call, and the limit that leaves fewest."""
+        left, free = self.limits.tokens - self._sampled, self.limits.context - len(call.prompt)
+        return (int(left), "tokens") if left <= free else (free, "context")
+
+    def _seed_offset(self, prompt: Ids) -> int:
+        """A number from the prompt and how often it has been sent. The row's own prompt gets 0 at first.
+
+        The episodes of a group have consecutive seeds, so their calls with one prompt do too, and make one request.
+        """
+        key = b"" if np.array_equal(prompt, self.example.prompt) else hashlib.sha256(prompt.tobytes()).digest()
+        count = self._sent[key]
+        self._sent[key] += 1
+        if not key and not count:
+            return 0
+        # Below 2^61, so that the sum with an episode's seed fits in 63 bits.
+        return int.from_bytes(hashlib.sha256(key + count.to_bytes(8)).digest()[:8]) >> 3
+
+
+def _first(sample: Sample, count: int, finished: bool) -> Sample:
+    """The first tokens of a sample. `finished` is what it becomes if that shortens it."""
+    if len(sample.ids) <= count:
+        return sample
+    return Sample(sample.ids[:count], None if sample.logps is None else sample.logps[:count], finished)
