@@ -5,7 +5,6 @@ import pytest
 from transformers.utils import chat_template_utils
 
 from framework.config.data import DataConfig
-from framework.errors import UserError
 from framework.online.episodes.chat import ChatFormat
 from framework.online.generation import Sample
 from tests.data.stand_ins import stand_in
@@ -92,18 +91,20 @@ def test_a_call_that_is_spelt_otherwise_than_by_the_template_is_kept_as_sampled(
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.parametrize("ending", ["", " ", "other stop"])
-def test_a_turn_without_the_templates_stop_token_is_closed_as_the_template_closes_it(name, ending, tmp_path):
-    vocabulary = stand_in(name, tmp_path)
-    talk, whole = Talk(vocabulary), FAMILIES[name][1]
-    said = talk.ids(whole)
-    other = next(stop for stop in vocabulary.stop_ids if stop != said[-1])
-    said[-1:] = [other] if ending == "other stop" else talk.ids(ending)
-    reply = talk.say([user("When?")], said, None, finished=ending == "other stop")
+@pytest.mark.parametrize("space", ["", " "])
+def test_a_cut_off_turn_is_closed_as_the_template_closes_it(name, space, tmp_path):
+    talk, (_, answer, keeps) = Talk(stand_in(name, tmp_path)), FAMILIES[name]
+    reply = talk.say([user("When?")], talk.ids(answer)[:-1] + talk.ids(space), None, finished=False)
     assert reply.message["content"].strip() == "At six."
     messages = [user("When?"), reply.message, user("And then?")]
     assert talk.text(messages, None).replace("six. ", "six.") == expected(name, messages, None).replace("six. ", "six.")
-    assert talk.extends(reply, messages, None) == (FAMILIES[name][2] and ending != "other stop")
+    assert talk.extends(reply, messages, None) == keeps
+
+
+def test_a_stop_token_that_names_the_wrong_next_speaker_gives_way_to_the_templates(tmp_path):
+    talk, call = Talk(stand_in("glm4moe", tmp_path)), FAMILIES["glm4moe"][0]
+    messages = [user("When?"), talk.say([user("When?")], call.replace("observation", "user")).message, RESULT]
+    assert talk.text(messages) == expected("glm4moe", messages)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -118,10 +119,3 @@ def test_a_broken_call_is_flagged_and_the_conversation_goes_on(name, cut, tmp_pa
     assert "Try again" in talk.text(messages)
     assert talk.text(messages).endswith(expected(name, messages).partition("Try again")[2])
     assert talk.session.prompt(messages, TOOLS).tolist()[: len(reply.prompt)] == reply.prompt.tolist()
-
-
-def test_a_template_without_tools_is_refused_with_a_remedy_that_works(tmp_path):
-    talk = Talk(stand_in("smollm2", tmp_path))
-    assert talk.say([user("When?")], "At six.<|im_end|>", None).message == {"role": "assistant", "content": "At six."}
-    with pytest.raises(UserError, match="cannot write tools"):
-        talk.say([user("When?")], "At six.<|im_end|>")

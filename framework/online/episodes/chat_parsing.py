@@ -2,6 +2,7 @@
 
 import importlib.resources
 import json
+import re
 from contextlib import suppress
 from functools import cached_property
 from types import SimpleNamespace
@@ -9,7 +10,7 @@ from typing import Any
 
 from framework.data.example import Ids
 from framework.data.read.raw_row import BadRow
-from framework.data.rows.messages import Message, read_messages
+from framework.data.rows.messages import END_THINK, THINK, Message, read_messages
 from framework.data.tokenize.answers import Answers
 from framework.data.tokenize.control import control_ids
 from framework.data.tokenize.template import CALLING, MARK, QUESTION, RESULT, Template, any_of
@@ -20,6 +21,7 @@ from framework.online.generation import Sample
 
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}, "required": ["key"]}
 _TOOLS = [{"type": "function", "function": {"name": "probe", "description": "A trial", "parameters": _PARAMETERS}}]
+_THOUGHT_TAGS = (THINK, END_THINK)
 _HEADER = 64  # tokens; more than any template writes between the last message and the first sampled token
 
 
@@ -29,6 +31,8 @@ class ReplyParser:
     def __init__(self, tokenizer: Any, template: Template, stop_ids: tuple[int, ...], own_template: bool) -> None:
         self._tokenizer, self._template, self._own_template = tokenizer, template, own_template
         self._stop_ids, self._control = stop_ids, control_ids(tokenizer, stop_ids)
+        # A template finds a thought in a message's text by these, so they stay there even if they are special.
+        self._thought_ids = {i for i, token in tokenizer.added_tokens_decoder.items() if token.content in _THOUGHT_TAGS}
         self._answers = Answers(template, tokenizer.convert_ids_to_tokens(list(stop_ids)), special_tokens(tokenizer))
 
     def parse(self, prompt: Ids, sample: Sample, tools: list[dict[str, Any]] | None) -> tuple[Message, str | None]:
@@ -43,7 +47,7 @@ class ReplyParser:
                     return message, None
             except (ValueError, BadRow) as fault:
                 malformed = first_line(fault) if tools else None
-        words = [token for token in ids if token not in self._control]
+        words = [token for token in ids if token not in self._control or token in self._thought_ids]
         text = self._tokenizer.decode(words, clean_up_tokenization_spaces=False)
         if not self._template.attempt([QUESTION, {"role": "assistant", "content": text}]):
             text = self._answers.special.sub("", text)  # gpt-oss's template refuses text that spells its tokens
@@ -97,7 +101,7 @@ class ReplyParser:
         return own
 
     @cached_property
-    def _call_tag(self) -> Any:
+    def _call_tag(self) -> re.Pattern[str]:
         """A pattern for the tags that the template writes only around a call."""
         answer: Message = {"role": "assistant", "content": "Yes", "reasoning_content": "So"}
         plain = self._template.attempt([QUESTION, answer, QUESTION, answer])

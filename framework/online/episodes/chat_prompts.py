@@ -7,7 +7,7 @@ To append, the template writes the conversation before the turn, and again with 
     sampled                            {"sum":[2,2]}<end>
 
 If `after` starts with `before` and has all that the turn said, the text beyond the turn's end goes after the sampled
-ids, however they spell it. Otherwise the template has rewritten history, and the prompt is rendered whole.
+ids, however they spell it. Otherwise the template has rewritten history, and the prompt branches off where it did.
 """
 
 import copy
@@ -19,7 +19,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from framework.data.example import Ids
-from framework.data.rows.messages import END_THINK, THINK, Message
+from framework.data.read.raw_row import BadRow
+from framework.data.rows.messages import END_THINK, THINK, Message, common_start
 from framework.data.rows.shapes import Row
 from framework.data.tokenize.answers import Answers
 from framework.data.tokenize.template import CALLING, MARK, QUESTION, RESULT, Template, any_of
@@ -57,6 +58,7 @@ class PromptWriter:
         openers = template.openers(special, stops) if tokenizer.chat_template else []
         self.stop_ids: tuple[int, ...] = (*vocabulary.stop_ids, *tokenizer.convert_tokens_to_ids(openers))
         self._stop = any_of([*stops, *openers])
+        self._special_ids = np.array(tokenizer.convert_tokens_to_ids([*special, *stops]), np.int32)
         self._turns, self._answers = Turns(template, stops, special), Answers(template, stops, special)
         sanitizes = getattr(tokenizer, "sanitize_control_tokens", False)
         self._forbidden = any_of(tokenizer.all_special_tokens) if sanitizes else None
@@ -83,14 +85,14 @@ class PromptWriter:
         self._check_text(later)
         if not later:
             return conversation, np.concatenate([turn.prompt, self._without_stop(turn.sampled)], dtype=np.int32)
-        if (appended := self._appended(turn, later)) is None:
-            return conversation, self.rendered(conversation)
-        kept, before, text = appended
-        added = np.array(self._text.following(before, text)[0], np.int32)
-        return conversation, np.concatenate([turn.prompt, kept, added], dtype=np.int32)
+        try:
+            ids = self._continued(turn, later)
+            return conversation, self.rendered(conversation) if ids is None else ids
+        except BadRow as fault:  # no misuse either: some templates refuse an empty answer
+            raise ValueError(f"the conversation cannot go on from the model's reply: {fault}") from None
 
-    def _appended(self, turn: SampledTurn, later: list[Message]) -> tuple[Ids, str, str] | None:
-        """The sampled ids to keep, the template's text for them, and the text to add; None if history is rewritten."""
+    def _continued(self, turn: SampledTurn, later: list[Message]) -> Ids | None:
+        """The prompt, from as many of the turn's ids as the template keeps; None if it must be rendered whole."""
         messages, tools, variables = turn.conversation
         *context, said = map(self._answers.tidied, _recent(messages, later) if self._is_local else messages)
 
@@ -102,15 +104,29 @@ class PromptWriter:
             return None
         before, after = prompt_after(), prompt_after(said, *later)
         if not after.startswith(before):
-            return None
-        text = self._tokenizer.decode(turn.sampled.tolist(), clean_up_tokenization_spaces=False)
+            return self._branched(turn.prompt, before, after)
+        text = self._decode(turn.sampled)
         if after.startswith(text, len(before)) and not turn.begun:
-            return turn.sampled, text or before, after[len(before) + len(text) :]
+            return self._with_text([turn.prompt, turn.sampled], text or before, after[len(before) + len(text) :])
         outline, marks = self._outline(said, text, turn.sampled)
-        written, _, ending = prompt_after(outline, *later)[len(before) :].partition(MARK)
-        if not (ending and all(mark in written + MARK + ending for mark in marks)):
+        written = prompt_after(outline, *later)[len(before) :]
+        if all(mark in written for mark in marks):
+            ending = written.partition(MARK)[2].rpartition(_WORDS)[2]
+            if (ids := self._closed(turn, ending, "tool_calls" in said)) is not None:
+                return ids
+        return self._branched(turn.prompt, before, after)
+
+    def _branched(self, prompt: Ids, before: str, after: str) -> Ids | None:
+        """`prompt` up to the last special token that `before` and `after` share, and then the rest of `after`."""
+        shared, tokens = len(common_start(before, after)), list(self._answers.special.finditer(before))
+        back = 1 + sum(token.end() > shared for token in tokens)
+        places = np.flatnonzero(np.isin(prompt, self._special_ids))
+        if back > min(len(tokens), len(places)):
             return None
-        return self._joined(turn.sampled, ending.rpartition(_WORDS)[2], len(said.get("tool_calls", ())))
+        token, place = tokens[-back], places[-back]
+        if self._decode(prompt[place:]) != before[token.start() :]:
+            return None
+        return self._with_text([prompt[: place + 1]], token[0], after[token.end() :])
 
     def _outline(self, said: Message, text: str, sampled: Ids) -> tuple[Message, list[str]]:
         """A message with marks for the parts of `said`, and what a template that keeps them all must write.
@@ -131,17 +147,25 @@ class PromptWriter:
         if calls:
             last = calls[-1] | {"function": calls[-1]["function"] | {"arguments": {"key": MARK}}}
             outline["tool_calls"] = [*calls[:-1], last]
-        return outline, [thought, words, *[END_THINK] * (closed and END_THINK in text)]
+        return outline, [MARK, thought, words, *[END_THINK] * (closed and END_THINK in text)]
 
-    def _joined(self, sampled: Ids, ending: str, calls: int) -> tuple[Ids, str, str] | None:
-        """Joins a sample to `ending`, which is all that the template writes after the turn's last word or argument."""
-        body, stop = self._without_stop(sampled), self._stop.search(ending)
-        closings = (self._template.ending(), self._template.ending(calls=1))
-        if stop and (calls or self._has_stop(sampled)) and any(c.startswith(ending[: stop.start()]) for c in closings):
-            if sampled[-1] == self._tokenizer.convert_tokens_to_ids(stop[0]):
-                return sampled, stop[0], ending[stop.end() :]
-            return body, MARK, ending[stop.start() :]
-        return None if calls else (body, MARK, ending)
+    def _closed(self, turn: SampledTurn, ending: str, calls: bool) -> Ids | None:
+        """A turn and then `ending`, which is all that the template writes after its last word or argument."""
+        body, stopped = [turn.prompt, self._without_stop(turn.sampled)], self._has_stop(turn.sampled)
+        stop, usual = self._stop.search(ending), self._template.ending()
+        if not (stop and any(own.startswith(ending[: stop.start()]) for own in (usual, self._template.ending(1)))):
+            return None if calls else self._with_text(body, MARK, ending)
+        # Any stop token may stand for the usual one, but not for one that says who speaks next.
+        if stopped and stop[0] in usual:
+            return self._with_text([turn.prompt, turn.sampled], stop[0], ending[stop.end() :])
+        return self._with_text(body, MARK, ending[stop.start() :] if calls or stopped else ending)
+
+    def _with_text(self, parts: list[Ids], before: str, text: str) -> Ids:
+        """`parts`, whose text ends in `before`, and then the ids of `text`."""
+        return np.concatenate([*parts, np.array(self._text.following(before, text)[0], np.int32)], dtype=np.int32)
+
+    def _decode(self, ids: Ids) -> str:
+        return str(self._tokenizer.decode(ids.tolist(), clean_up_tokenization_spaces=False))
 
     def _has_stop(self, sampled: Ids) -> bool:
         return len(sampled) > 0 and int(sampled[-1]) in self.stop_ids

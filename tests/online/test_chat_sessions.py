@@ -1,0 +1,225 @@
+"""A session knows its own replies however a client spells them, and only those."""
+
+import copy
+import json
+
+import pytest
+from trl.chat_template_utils import qwen3_template
+
+from framework.config.data import DataConfig
+from framework.data.tokenize.template import Template
+from framework.data.tokenize.vocabulary import load_vocabulary
+from framework.errors import UserError
+from tests.data.stand_ins import encoder, stand_in
+from tests.data.test_every_template import TOOLS
+from tests.data.vocabularies import CHATML, Model, assistant, template, user
+from tests.online.test_chat_templates import FAMILIES, JSON_CALL, RESULT, Talk
+
+ODD_CALL = "<think>\nHmm\n</think>\n\n" + JSON_CALL.replace('"port": ', '"port":')  # no rendering gives this
+ASKED = [user("When?")]
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    return stand_in("qwen3", tmp_path_factory.mktemp("qwen"))
+
+
+@pytest.fixture(scope="module")
+def merging(tmp_path_factory):
+    """Its tokenizer has merges, so that a text has several spellings."""
+    return Model(tmp_path_factory.mktemp("chatml")).vocabulary
+
+
+def through_a_client(message):
+    calls = [
+        {"index": 0, "id": "theirs", "type": "function", "function": f | {"arguments": json.dumps(f["arguments"])}}
+        for f in (call["function"] for call in message["tool_calls"])
+    ]
+    nulls = dict.fromkeys(("content", "refusal", "audio", "function_call"))
+    return {"role": "assistant", "tool_calls": calls, "annotations": [], **nulls}
+
+
+@pytest.mark.parametrize(
+    "more", [{}, {"reasoning_content": "Hmm"}, {"reasoning": "Hmm"}, {"content": [{"type": "text", "text": ""}]}]
+)
+def test_a_reply_that_comes_back_through_a_client_is_the_sampled_turn(qwen, more):
+    talk, messages = Talk(qwen), [user([{"type": "text", "text": "When?"}])]
+    for _ in range(3):
+        reply = talk.say(messages, ODD_CALL)
+        messages = [*ASKED, *messages[1:], through_a_client(reply.message) | more, RESULT]
+        assert talk.extends(reply, messages)
+
+
+@pytest.mark.parametrize(
+    ("change", "shown"),
+    [
+        (lambda m: m[1].update(content="Wait"), "Wait"),
+        (lambda m: m[1].update(reasoning_content="Aha"), "Aha"),
+        (lambda m: m[1]["tool_calls"][0]["function"]["arguments"].update(port="Leith"), "Leith"),
+        (lambda m: m[1]["tool_calls"][0]["function"].update(name="ebb"), "ebb"),
+        (lambda m: m[0].update(content="Where?"), "Where?"),
+    ],
+)
+def test_a_history_that_was_changed_in_place_is_rendered_again(qwen, change, shown):
+    talk, messages = Talk(qwen), copy.deepcopy(ASKED)
+    messages += [talk.say(messages, ODD_CALL).message, RESULT]
+    assert ODD_CALL in talk.text(messages)
+    change(messages)
+    assert shown in talk.text(messages)
+    stock = talk.tokenizer.apply_chat_template(messages, TOOLS, add_generation_prompt=True, tokenize=False)
+    assert talk.text(messages) == stock
+
+
+def test_other_tools_start_a_new_context(qwen):
+    talk = Talk(qwen)
+    messages = [*ASKED, talk.say(ASKED, ODD_CALL).message, RESULT]
+    assert "Tides" not in talk.text(messages, None)
+
+
+def test_turns_before_a_changed_one_stay_as_they_were_sampled(qwen):
+    talk = Talk(qwen)
+    first = talk.say(ASKED, ODD_CALL)
+    second = talk.say([*ASKED, first.message, RESULT], ODD_CALL)
+    messages = [*ASKED, first.message, RESULT, second.message | {"content": "Wait"}, RESULT]
+    assert talk.extends(first, messages)
+    assert not talk.extends(second, messages)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_each_of_two_samples_with_one_text_is_continued_from_its_own_ids(merging, order):
+    talk = Talk(merging)
+    spellings = [
+        talk.ids("The answer<|im_end|>"),
+        [i for piece in [*"The answer", "<|im_end|>"] for i in talk.ids(piece)],
+    ]
+    assert spellings[0] != spellings[1]
+    replies = [talk.say(ASKED, ids, None) for ids in spellings[::order]][::order]
+    for reply in replies:
+        assert talk.extends(reply, [*ASKED, reply.message, user("So?")], None)
+    # A copy could be either, and is the same one whichever came first.
+    chosen = min(replies, key=lambda reply: reply.sample.ids.tobytes())
+    assert talk.extends(chosen, [*ASKED, assistant("The answer"), user("So?")], None)
+
+
+def test_two_samples_of_one_call_are_told_apart_by_ids_that_depend_on_nothing_else(qwen):
+    texts, talk, other = [ODD_CALL, ODD_CALL.replace('"port":', '"port" :')], Talk(qwen), Talk(qwen)
+    replies = [talk.say(ASKED, text) for text in texts]
+    assert [other.say(ASKED, text).message for text in texts[::-1]] == [reply.message for reply in replies[::-1]]
+    for reply in replies:
+        assert talk.extends(reply, [*ASKED, copy.deepcopy(reply.message), RESULT])
+
+
+def test_a_begun_or_cut_off_answer_is_continued(merging):
+    talk, begun = Talk(merging), [*ASKED, assistant("The")]
+    cut = talk.say(begun, [i for letter in " answer" for i in talk.ids(letter)], None, finished=False)
+    assert cut.message == assistant(" answer")
+    assert talk.session.prompt([*begun, cut.message], None).tolist() == [*cut.prompt, *cut.sample.ids]
+    rest = talk.say([*begun, cut.message], " is yes.<|im_end|>", None)
+    messages = [*begun, cut.message, rest.message, user("So?")]
+    assert talk.extends(rest, messages, None)
+    whole = [*ASKED, assistant("The answer is yes."), user("So?")]
+    assert talk.text(messages, None) == talk.tokenizer.apply_chat_template(
+        whole, add_generation_prompt=True, tokenize=False
+    )
+
+
+def test_a_call_that_a_stop_string_ended_is_read_and_closed(qwen):
+    talk = Talk(qwen)
+    reply = talk.say(ASKED, ODD_CALL.removesuffix("<|im_end|>"))
+    closing = (
+        "<|im_end|>\n<|im_start|>user\n<tool_response>\n06:00\n</tool_response><|im_end|>\n<|im_start|>assistant\n"
+    )
+    prompt = talk.session.prompt([*ASKED, reply.message, RESULT], TOOLS)
+    assert prompt.tolist() == [*reply.prompt, *reply.sample.ids, *talk.ids(closing)]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_first_prompt_is_the_data_pipelines(name, tmp_path):
+    vocabulary, variables = stand_in(name, tmp_path), {"enable_thinking": False, "reasoning_effort": "low"}
+    messages = [{"role": "developer", "content": "Be brief."}, user(f"Is {vocabulary.tokenizer.eos_token} a token?")]
+    row = encoder(vocabulary, "prompts")({"prompt": messages, "tools": TOOLS, "chat_template_kwargs": variables})
+    assert Talk(vocabulary).session.prompt(messages, TOOLS, variables).tolist() == row.example.prompt.tolist()
+
+
+@pytest.mark.parametrize(("said", "answer"), [(ODD_CALL, RESULT), (FAMILIES["qwen3"][1], user("So?"))])
+def test_a_turn_renders_no_more_messages_late_in_an_episode_than_early(qwen, monkeypatch, said, answer):
+    render, counts = Template.render, []
+
+    def counting(self, messages, *args, **kwargs):
+        counts[-1] += len(messages)
+        return render(self, messages, *args, **kwargs)
+
+    monkeypatch.setattr(Template, "render", counting)
+    counts.append(0)
+    talk, messages = Talk(qwen), list(ASKED)
+    for _ in range(40):
+        counts.append(0)
+        messages += [talk.say(messages, said).message, answer]
+    assert counts[-1] == counts[5] > 0
+
+
+def test_a_template_that_numbers_its_turns_is_given_them_all(tmp_path):
+    numbering = CHATML.replace("{{ m.role }}", "{{ m.role }}{{ loop.index if m.role == 'user' }}")
+    talk, messages = Talk(Model(tmp_path, chat_template=numbering).vocabulary), list(ASKED)
+    for _ in range(6):
+        messages += [talk.say(messages, "Yes<|im_end|>", None).message, user("So?")]
+    assert talk.text(messages, None).endswith("user13\nSo?<|im_end|>\n<|im_start|>assistant\n")
+
+
+@pytest.mark.parametrize(
+    "body",
+    ["[1]", '{"arguments": {}}', '{"name": "tide", "arguments": 3}', '{"name": "tide", "arguments": {"a": "\\ud800"}}'],
+)
+def test_json_that_is_no_call_is_malformed(qwen, body):
+    talk = Talk(qwen)
+    reply = talk.say(ASKED, f"<tool_call>\n{body}\n</tool_call><|im_end|>")
+    assert reply.malformed
+    assert talk.extends(reply, [*ASKED, reply.message, {"role": "tool", "content": "No"}])
+
+
+def test_llamas_own_way_to_call_is_read(tmp_path):
+    talk = Talk(stand_in("llama3_1", tmp_path))
+    reply = talk.say(ASKED, '<|python_tag|>{"name": "tide", "parameters": {"port": "Hull"}}<|eom_id|>')
+    assert [call["function"]["arguments"] for call in reply.message["tool_calls"]] == [{"port": "Hull"}]
+    assert talk.extends(reply, [*ASKED, reply.message, RESULT])
+
+
+@pytest.mark.parametrize(("name", "ends"), [("glm4moe", ["<|observation|>", "<|user|>"]), ("gptoss", ["<|call|>"])])
+def test_the_end_of_a_call_stops_a_model_that_declares_only_its_eos(name, ends, tmp_path):
+    tokenizer = stand_in(name, tmp_path).tokenizer
+    (tmp_path / "generation_config.json").unlink()
+    stops = Talk(load_vocabulary(str(tmp_path), DataConfig())).chat.stop_ids
+    assert set(tokenizer.convert_ids_to_tokens(list(stops))) == {tokenizer.eos_token, *ends}
+
+
+def test_a_template_without_tools_is_refused_with_a_remedy_that_works(merging):
+    with pytest.raises(UserError, match="cannot write tools") as refusal:
+        Talk(merging).say(ASKED, JSON_CALL)
+    remedy = str(refusal.value).partition("data.chat_template=")[2].split()[0]
+    vocabulary = load_vocabulary(merging.tokenizer.name_or_path, DataConfig(chat_template=remedy))
+    reply = Talk(vocabulary, chat_template=remedy).say(ASKED, JSON_CALL)  # whose tags are ordinary tokens here
+    assert reply.message["tool_calls"][0]["function"] == {"name": "tide", "arguments": {"port": "Hull"}}
+    assert vocabulary.tokenizer.response_template is None  # it is saved with the model
+
+
+def test_a_template_that_trl_does_not_know_needs_the_tokenizers_own_response_template(tmp_path):
+    model = Model(tmp_path, chat_template="{# ours #}" + template("qwen2_5"))
+    with pytest.raises(UserError, match="response template"):
+        Talk(model.vocabulary).chat.require_tools()
+    model.tokenizer.response_template = qwen3_template
+    assert Talk(model.vocabulary).say(ASKED, JSON_CALL).message["tool_calls"]
+
+
+@pytest.mark.parametrize(
+    "messages", ["When?", [], [{"role": "oracle", "content": "When?"}], [user([{"type": "image"}])]]
+)
+def test_what_is_no_conversation_is_refused(qwen, messages):
+    with pytest.raises(UserError, match="cannot be made into a prompt"):
+        Talk(qwen).text(messages)
+
+
+def test_a_template_that_drops_thoughts_does_so_without_a_response_template(tmp_path):
+    talk = Talk(Model(tmp_path, chat_template="{# ours #}" + template("qwen3")).vocabulary)
+    messages = [*ASKED, talk.say(ASKED, FAMILIES["qwen3"][1], None).message, user("So?")]
+    assert messages[1] == assistant("<think>\nHmm\n</think>\n\nAt six.")
+    assert "assistant\nAt six.<|im_end|>" in talk.text(messages, None)
