@@ -1,2 +1,2 @@
-# A prompt is computed once for all of its continuations in a pack.
+# A trie: a prefix that sequences of a pack have in common is computed once.
 name: tree

@@ -2,6 +2,7 @@
 
 - `example`: `Example` and `Continuation`, which the rest of the framework trains on.
 - `prefixes`: what sequences have in common at their starts.
+- `trie`: some examples' sequences, with their common prefixes held once.
 - `read`: files and hub data sets to raw rows.
 - `rows`: a raw row of any shape to a prompt and its sides.
 - `tokenize`: a prompt and its sides to an example.

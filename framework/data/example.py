@@ -1,7 +1,7 @@
 """An example: one row, tokenized."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -33,7 +33,10 @@ class Continuation:
 
 @dataclass(frozen=True, eq=False)
 class Example:
-    """A prompt of one token or more, and its continuations. A pair's are (chosen, rejected)."""
+    """A prompt and its continuations. A pair's are (chosen, rejected).
+
+    Only an episode's prompt may be empty, and then the first token of each continuation is not trained.
+    """
 
     row: int  # zero-based index in its source, before any rows were dropped
     prompt: Ids  # [tokens]
@@ -42,14 +45,19 @@ class Example:
     columns: Mapping[str, Any] = field(default_factory=dict)
     source: int | None = None  # its source's place in data.path, where that has several
     source_name: str | None = None  # where the row's number alone would not say which row it is
-    # Set if the continuations are the sequences that one conversation became, which a loss sees as one: the number of
-    # the first of them, which is 0 unless this is a part of the conversation.
+    # Set if the continuations are the sequences that one conversation or episode became, which a loss sees as one. It
+    # is 0 unless this is a later part of the conversation, and then the number of that part's first sequence.
     first_turn: int | None = None
 
     @property
     def entries(self) -> list[tuple[Continuation, ...]]:
         """The continuations, grouped as a loss counts sequences: each alone, or a conversation's together."""
         return [(c,) for c in self.continuations] if self.first_turn is None else [self.continuations]
+
+    @property
+    def opening(self) -> int:
+        """The place of the first continuation with a trained token, along which a loss gets the prompt; or else 0."""
+        return next((place for place, c in enumerate(self.continuations) if c.trained.any()), 0)
 
     @property
     def prompt_targets(self) -> int:
@@ -59,9 +67,18 @@ class Example:
         """
         if self.first_turn is None:
             return len(self.prompt) - 1
-        return 0 if self.first_turn else len(self.prompt) - 1 + int(self.continuations[0].trained.argmax())
+        if self.first_turn:
+            return 0
+        trained = self.continuations[self.opening].trained
+        return max(len(self.prompt) - 1 + (int(trained.argmax()) if len(trained) else 0), 0)
 
     def part(self, places: Sequence[int]) -> "Example":
         """The example with only these of its continuations, which are given in ascending order."""
-        turn = None if self.first_turn is None else self.first_turn + places[0]
-        return replace(self, continuations=tuple(self.continuations[place] for place in places), first_turn=turn)
+        if len(places) == len(self.continuations):
+            return self
+        turn = self.first_turn
+        if turn is not None and (turn or self.opening not in places):
+            turn += max(places[0], 1 - turn)
+        continuations = tuple([self.continuations[place] for place in places])
+        # The dealer makes many parts, and `replace` takes four times as long.
+        return Example(self.row, self.prompt, continuations, self.columns, self.source, self.source_name, turn)

@@ -1,13 +1,16 @@
 """What a collator is, and how its arrangement of tokens becomes a pack."""
 
+import bisect
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from framework.data.example import Example, Ids
+from framework.data.example import Continuation, Example, Ids
+from framework.errors import UserError
 from framework.parallel.forest import ROOT, Forest, Segment
 from framework.parallel.shard import Pack
 
@@ -22,7 +25,9 @@ class Arrangement:
 
     ids: Ids  # [tokens]; PAD marks padding, which may only follow a sequence's last token
     segments: Sequence[Segment]
-    # For each continuation of each example, in order: where its prompt starts, and where it starts itself.
+    # For each continuation of each example, in order: where its prompt starts, and where it starts itself. A
+    # sequence is the path that leads to its last token, so a continuation that lies in several places "starts" its
+    # length before its end.
     starts: Sequence[tuple[int, int]]
     rows: int = 1  # above 1, each row is one segment, whose length is a multiple of twice the SP degree
 
@@ -36,6 +41,21 @@ class Collator(Protocol):
     def arrange(self, examples: Sequence[Example]) -> Arrangement: ...
 
 
+def with_prompts(examples: Sequence[Example]) -> Sequence[Example]:
+    """The examples as a collator gets them: one without a prompt becomes an example for each of its sequences."""
+    found = []
+    for example in examples:
+        if len(example.prompt):
+            found.append(example)
+            continue
+        for turn, c in enumerate(example.continuations, example.first_turn or 0):
+            if c.trained[0]:
+                raise ValueError(f"row {example.row} trains the first token of a sequence, which nothing predicts")
+            rest = replace(c, ids=c.ids[1:], trained=c.trained[1:])
+            found.append(replace(example, prompt=c.ids[:1], continuations=(rest,), first_turn=turn))
+    return found
+
+
 def collate(examples: Sequence[Example], collator: Collator, prompts: bool = False, alignment: int = 1) -> Pack:
     """Builds the pack of these examples.
 
@@ -43,32 +63,29 @@ def collate(examples: Sequence[Example], collator: Collator, prompts: bool = Fal
     """
     if not examples:
         return filler(alignment)
-    arranged = _aligned(collator.arrange(examples), alignment)
-    starts = iter(arranged.starts)
-    predictors, labels, prompt_predictors, prompt_labels = [], [], [], []
-    for example in examples:
-        for place, continuation in enumerate(example.continuations):
-            prompt_start, start = next(starts)
-            before = np.arange(start - 1, start + len(continuation.ids) - 1)
-            before[0] = prompt_start + len(example.prompt) - 1
-            predictors.append(before[continuation.trained])
-            labels.append(continuation.ids[continuation.trained])
-            if prompts and place == 0:  # a conversation's prompt may run on into its first continuation
-                own, count = np.arange(prompt_start, before[0]), example.prompt_targets
-                prompt_predictors.append(np.concatenate([own, before])[:count])
-                prompt_labels.append(np.concatenate([example.prompt[1:], continuation.ids])[:count])
+    given = with_prompts(examples)
+    arranged = _aligned(collator.arrange(given), alignment)
+    forest = Forest(tuple(Segment(*map(int, segment)) for segment in arranged.segments))
+    continuations = [c for example in given for c in example.continuations]
+    lasts = [start + len(c.ids) - 1 for (_, start), c in zip(arranged.starts, continuations, strict=True)]
+    paths = _Paths(forest)
+    targets = [_trained_targets(c, last, paths) for c, last in zip(continuations, lasts, strict=True)]
+    number = 0
+    for example in examples if prompts else ():
+        targets.append(_prompt_targets(example, lasts[number + example.opening], paths))
+        number += len(example.continuations)
 
-    forest = Forest(tuple(Segment(*segment) for segment in arranged.segments))
-    ids = torch.from_numpy(arranged.ids.astype(np.int64))
-    real = ids != PAD
+    ids, positions = arranged.ids.astype(np.int64), paths.positions()
+    if padded := int(np.count_nonzero(padding := arranged.ids == PAD)):
+        ids[padding] = positions[padding] = 0
     return Pack(
-        ids=ids * real,
-        positions=forest.positions(torch.arange(forest.size)) * real,
+        ids=torch.from_numpy(ids),
+        positions=torch.from_numpy(positions),
         forest=forest,
-        predictors=torch.from_numpy(np.concatenate(predictors + prompt_predictors)),
-        labels=torch.from_numpy(np.concatenate(labels + prompt_labels, dtype=np.int64)),
+        predictors=torch.from_numpy(np.concatenate([predictors for predictors, _ in targets])),
+        labels=torch.from_numpy(np.concatenate([labels for _, labels in targets], dtype=np.int64)),
         rows=arranged.rows,
-        real_tokens=int(real.sum()),
+        real_tokens=len(ids) - padded,
     )
 
 
@@ -76,6 +93,51 @@ def filler(length: int = 1) -> Pack:
     """The pack that a rank runs when it has no work, to keep its collectives in step with the others'."""
     tokens, nothing = torch.zeros(length, dtype=torch.long), torch.zeros(0, dtype=torch.long)
     return Pack(tokens, tokens, Forest((Segment(0, length),)), nothing, nothing)
+
+
+class _Paths:
+    """Finds the tokens that lead up to a token of a pack."""
+
+    def __init__(self, forest: Forest) -> None:
+        self._segments, self._tokens = forest.segments, np.arange(forest.size)
+        self._ends = [segment.end for segment in forest.segments]
+
+    def before(self, token: int, count: int) -> NDArray[np.int64]:
+        """The last `count` tokens on the path to `token`, in order, and without that token itself."""
+        start, _, parent = self._segments[bisect.bisect_right(self._ends, token)]
+        runs, end = [], token
+        while count > end - start:
+            if parent == ROOT:
+                raise UserError(
+                    f"the collator's pack has a sequence that ends at token {token}, where the path is shorter than "
+                    "the sequence; repair its `starts`, or the parents of its segments"
+                )
+            runs.append(self._tokens[start:end])
+            count -= end - start
+            start, end, parent = self._segments[parent]
+        return np.concatenate([self._tokens[end - count : end], *reversed(runs)])
+
+    def positions(self) -> NDArray[np.int64]:
+        """How many tokens come before each one on its path."""
+        positions = np.empty_like(self._tokens)
+        for start, end, parent in self._segments:
+            first = 0 if parent == ROOT else positions[self._ends[parent] - 1] + 1
+            positions[start:end] = self._tokens[first : first + end - start]
+        return positions
+
+
+def _trained_targets(continuation: Continuation, last: int, paths: _Paths) -> tuple[NDArray[np.int64], Ids]:
+    """The predictors and the labels of a continuation's trained tokens. `last` is where it ends in the pack."""
+    first = int(continuation.trained.argmax())
+    trained, labels = continuation.trained[first:], continuation.ids[first:]
+    predictors = paths.before(last, len(labels))
+    return (predictors, labels) if np.count_nonzero(trained) == len(labels) else (predictors[trained], labels[trained])
+
+
+def _prompt_targets(example: Example, last: int, paths: _Paths) -> tuple[NDArray[np.int64], Ids]:
+    """The predictors and the labels of a prompt, which may run on into the continuation that ends at `last`."""
+    labels = np.concatenate([example.prompt, example.continuations[example.opening].ids])[1:]
+    return paths.before(last, len(labels))[: example.prompt_targets], labels[: example.prompt_targets]
 
 
 def _aligned(arranged: Arrangement, alignment: int) -> Arrangement:

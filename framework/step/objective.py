@@ -13,7 +13,7 @@ from torch import Tensor
 from framework import registry
 from framework.config.algo import AlgoConfig
 from framework.config.section import bind_options, option_parameters, unknown_key
-from framework.data.example import RowKind
+from framework.data.example import Example, RowKind
 from framework.errors import UserError, first_line
 from framework.loss import Groups, Statistic, Terms, group_relative
 from framework.loss.needs import Needs
@@ -53,6 +53,10 @@ class Objective:
     def keep_whole(self) -> bool:
         """Whether an example must stay in one pack, being one entry of the record: a pair, or a conversation."""
         return self.paired or (self.kind == "completions" and not self.sums_tokens)
+
+    def keeps_whole(self, example: Example) -> bool:
+        """Whether this example must stay in one pack: as `keep_whole` says, or because it is an episode."""
+        return self.keep_whole or (self.online and example.first_turn is not None)
 
     def advantages_of(self, groups: Groups) -> Tensor:
         """Each sample's advantage, [prompts, samples], with 0 where the loss's function gives NaN."""

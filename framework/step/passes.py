@@ -1,7 +1,7 @@
 """Runs a list of examples through a model: deal, collate, shard, forward, and then a loss or just the log-probs."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -13,7 +13,8 @@ from framework.loss import Rollouts
 from framework.model.head import LOGP, ReadOut
 from framework.model.runner import ModelRunner
 from framework.packing.collator import collate
-from framework.packing.dealer import Dealer, PackContents
+from framework.packing.dealer import Dealer, Hand, PackContents
+from framework.packing.deals import Deals
 from framework.parallel.shard import Pack, Shard
 from framework.parallel.variant import Variant
 from framework.step.records import RecordBuilder
@@ -41,6 +42,7 @@ class Passes:
     dealer: Dealer
     records: RecordBuilder
     temperature: float
+    _deals: Deals = field(default_factory=Deals, init=False, repr=False, compare=False)
 
     def score(self, policy: ModelRunner, examples: Sequence[Example], starting: bool = False) -> list[list[Logps]]:
         """The log-probs of each continuation's trained tokens, on every rank."""
@@ -102,9 +104,11 @@ class Passes:
     def _shards(
         self, examples: Sequence[Example], prompts: bool, at_least_one: bool = False
     ) -> Iterator[tuple[PackContents, Pack, Shard]]:
-        rounds = self.dealer.deal(examples, keep_whole=self.records.objective.keep_whole)
-        packs = [packs[self.mesh.dp_index] for packs in rounds]
-        for contents in packs or [PackContents()] * at_least_one:
+        objective = self.records.objective
+        whole = [objective.keeps_whole(example) for example in examples]
+        rounds = self._deals.of(examples, lambda: self.dealer.hands(examples, whole, objective.prompt))
+        for hand in [hands[self.mesh.dp_index] for hands in rounds] or [Hand()] * at_least_one:
+            contents = hand.contents(examples)
             pack = collate(contents.examples, self.dealer.collator, prompts, self.variant.alignment(self.mesh))
             yield contents, pack, Shard.of(pack, self.variant, self.mesh)
 

@@ -78,7 +78,10 @@ class StockStep:
 
 def _units(examples: Sequence[Example], paired: bool) -> Iterator[Example]:
     for example in examples:
-        if paired or example.first_turn is not None:
+        trained = [place for place, c in enumerate(example.continuations) if c.trained.any()]
+        if paired:
             yield example
-        else:
-            yield from (replace(example, continuations=(c,)) for c in example.continuations if c.trained.any())
+        elif example.first_turn is None:
+            yield from (example.part([place]) for place in trained)
+        elif trained:
+            yield example.part(trained)

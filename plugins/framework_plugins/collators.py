@@ -1,11 +1,12 @@
 """Collators: where in a pack each example's tokens go."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from framework.data.example import Example
+from framework.data.example import Example, Ids
+from framework.data.trie import Stretch, Trie, trie_size
 from framework.packing.collator import PAD, Arrangement
 from framework.parallel.forest import ROOT, Segment
 
@@ -14,24 +15,25 @@ __all__ = ["Packed", "Padded", "Tree"]
 
 @dataclass(frozen=True)
 class Tree:
-    """Each prompt once, with its continuations as its children."""
+    """A trie of the pack's sequences, in which a common prefix is held once unless it is too short to pay."""
 
     degree: int
 
     def size(self, examples: Sequence[Example]) -> int:
-        return sum(len(e.prompt) + sum(len(c.ids) for c in e.continuations) for e in examples)
+        return trie_size(examples)
 
     def arrange(self, examples: Sequence[Example]) -> Arrangement:
-        parts, segments, starts, end = [], list[Segment](), [], 0
-        for example in examples:
-            root, prompt_start, end = len(segments), end, end + len(example.prompt)
-            parts.append(example.prompt)
-            segments.append(Segment(prompt_start, end, ROOT))
-            for continuation in example.continuations:
-                start, end = end, end + len(continuation.ids)
-                parts.append(continuation.ids)
-                segments.append(Segment(start, end, root))
-                starts.append((prompt_start, start))
+        stretches, lengths = Trie(examples).stretches(), [len(c.ids) for e in examples for c in e.continuations]
+        parts, segments, starts, end = list[Ids](), list[Segment](), [(0, 0)] * len(lengths), 0
+        placed = {ROOT: ROOT}  # a stretch's index -> its segment's
+        for index in _largest_first(stretches):
+            stretch, placed[index] = stretches[index], len(segments)
+            if stretch.parent == ROOT:
+                root = end
+            for number, tokens in stretch.ends:
+                starts[number] = root, end + tokens - lengths[number]
+            parts += stretch.parts
+            segments.append(Segment(end, end := end + stretch.length, placed[stretch.parent]))
         return Arrangement(np.concatenate(parts), segments, starts)
 
 
@@ -64,6 +66,25 @@ class Padded:
     def _widths(self, examples: Sequence[Example]) -> list[int]:
         lengths = _lengths(examples)
         return [max(lengths) + -max(lengths) % (2 * self.degree)] * len(lengths)
+
+
+def _largest_first(stretches: Sequence[Stretch]) -> Iterator[int]:
+    """The stretches depth first, and of each one's children the one with the most leaves first.
+
+    A path then jumps only where it leaves at least half of the leaves behind, so it is a few unbroken runs of the pack.
+    """
+    children: list[list[int]] = [[] for _ in range(len(stretches) + 1)]  # the last is ROOT's
+    leaves = [0] * len(children)  # below each
+    for index in reversed(range(len(stretches))):
+        parent = stretches[index].parent
+        leaves[index] = leaves[index] or 1
+        leaves[parent] += leaves[index]
+        children[parent].append(index)
+    waiting = children[ROOT]
+    while waiting:
+        yield (index := waiting.pop())
+        if children[index]:
+            waiting += sorted(children[index], key=lambda child: (leaves[child], stretches[child].length))
 
 
 def _lengths(examples: Sequence[Example]) -> list[int]:

@@ -19,7 +19,9 @@ def lines(path):
 
 @pytest.mark.parametrize(("collator", "copies"), [("tree", 1), ("packed", 2), ("padded", 2)])
 def test_tokens_count_a_shared_prompt_once_and_no_padding_or_filler(ranks, llama, tmp_path, collator, copies):
-    rows = rows_for("dpo")[:5]
+    # Nothing but a row's own prompt is common to two sequences.
+    firsts = [{"prompt_ids": 4 + index, "chosen_ids": 10, "rejected_ids": 11} for index in range(5)]
+    rows = [{k: [first[k], *row[k][1:]] for k in row} for first, row in zip(firsts, rows_for("dpo"), strict=False)]
     metrics = train(ranks(4), llama, rows, tmp_path, f"collator={collator}", "sp=zigzag", "sp.degree=2").metrics
     for logged, batch in zip(metrics, (rows[:4], rows[4:]), strict=True):
         trained = sum(len(row["chosen_ids"]) + len(row["rejected_ids"]) for row in batch)
