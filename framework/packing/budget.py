@@ -13,6 +13,6 @@ def pack_budget(config: Config, longest_example: int, online: bool, degree: int,
     needed = longest_example
     if online:
         # Room for samples as long in all as the prompt: then repeating the prompt is at most half of the work.
-        room = config.generation.max_new_tokens
+        room = config.rollout_tokens
         needed += min(config.algo.num_generations * room, longest_example + room)
     return max(needed, _MICRO_TOKENS.get(device_type, _MICRO_TOKENS["cpu"]) * degree)

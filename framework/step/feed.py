@@ -1,6 +1,6 @@
 """Supplies each step's batch. The loop sees no difference between rows read from a file and rollouts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -27,6 +27,21 @@ class Feed(Protocol):
 
     def next(self, step: int) -> StepInput:
         """The input of a step. Collective, and called for one step after another, from 1."""
+
+    def before_update(self, step: int) -> dict[str, float]:
+        """Ends the step's work, and gives more metrics. Collective, and called just before the weights move.
+
+        If it raises Stopped, the step is not taken, and the feed's state is still that after the step before.
+        """
+
+    def settle(self) -> None:
+        """Finishes whatever is being made in the background. Collective, and called between steps."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint holds of a settled feed. Its `cursor` counts the batches of rows that steps have taken."""
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Takes up a state, of which a branch may keep only the `cursor`."""
 
 
 @dataclass(frozen=True)
@@ -57,12 +72,26 @@ class BatchAnnotator:
             yield self.objective.statistic.probes(examples, self.max_length)
 
 
-@dataclass(frozen=True)
+@dataclass
 class OfflineFeed:
     """Supplies the data's own rows, in the sampler's order."""
 
     order: RowOrder
     annotator: BatchAnnotator
+    cursor: int = 0
 
     def next(self, step: int) -> StepInput:
         return StepInput(self.annotator.batch(self.annotator.with_reference(self.order.batch(step - 1))))
+
+    def before_update(self, step: int) -> dict[str, float]:
+        self.cursor = step
+        return {}
+
+    def settle(self) -> None:
+        pass
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"cursor": self.cursor}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.cursor = state["cursor"]
