@@ -15,15 +15,20 @@ MARKUP = '</pre><script>alert("hi")</script><img src=x>'
 class Page(HTMLParser):
     def __init__(self, folder):
         super().__init__()
-        self.tags, self.text = [], ""
+        self.tags, self.text, self.marked, self.inside = [], "", [], None
         self.feed((folder / "report.html").read_text())
 
     def handle_starttag(self, tag, attributes):
         self.tags.append(tag)
+        self.inside = tag
         assert not {"src", "href"} & dict(attributes).keys(), "the page must need no other file"
+
+    def handle_endtag(self, tag):
+        self.inside = None
 
     def handle_data(self, data):
         self.text += data
+        self.marked += [data] * (self.inside == "mark")
 
 
 def written(path, losses, *overrides):

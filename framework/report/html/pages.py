@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -14,6 +14,7 @@ from framework.config import Config
 from framework.report import ownership
 from framework.report.html import chart
 from framework.report.html.chart import Chart, Point
+from framework.report.html.episode import Decode, ShownEpisode, is_episode
 from framework.report.rank_log import read_status
 from framework.report.run_folder import RunFolder
 from framework.system.disk import replace_text, writing
@@ -37,7 +38,7 @@ class SweepEntry:
     failure: str | None
 
 
-def write_run_report(folder: RunFolder, decode: Callable[[Sequence[int]], str]) -> None:
+def write_run_report(folder: RunFolder, decode: Decode) -> None:
     """Writes a run's curves, sample rollouts and config to its report.html."""
     curves, config = _curves(folder), folder.config() or {}
     steps = curves.get("step_seconds", ())
@@ -78,6 +79,12 @@ def write_sweep_report(folder: Path, name: str, entries: Sequence[SweepEntry]) -
     _write(folder, "sweep.html.jinja", title=name, rows=rows, columns=columns, charts=_charts(all_curves))
 
 
+def episode_page(line: Mapping[str, Any], decode: Decode) -> str:
+    """A page that shows one episode's line of rollouts.jsonl, for a tracker."""
+    title, episode = f"Step {line['step']}, row {line['row']}", ShownEpisode.of(line, decode)
+    return _templates().get_template("episode_page.html.jinja").render(title=title, episode=episode)
+
+
 def _curves(folder: RunFolder) -> Curves:
     points: dict[str, dict[float, float]] = defaultdict(dict)
     # A line that names a model is from task=eval, and says nothing of this run's steps.
@@ -98,19 +105,24 @@ def _charts(runs: Sequence[Curves]) -> list[Chart]:
     return [Chart.of(name, {n: curves[name] for n, curves in enumerate(runs) if name in curves}) for name in names]
 
 
-def _sample_groups(folder: RunFolder, decode: Callable[[Sequence[int]], str]) -> list[dict[str, Any]]:
+def _sample_groups(folder: RunFolder, decode: Decode) -> list[dict[str, Any]]:
     """The first prompt of a few steps from the start to the end, with samples from its best to its worst."""
     groups: dict[int, list[Mapping[str, Any]]] = {}
     for line in folder.read("rollouts.jsonl", _spread(folder.steps_in("rollouts.jsonl"), _SHOWN_STEPS)):
         group = groups.setdefault(line["step"], [])
-        if not group or group[0]["prompt_ids"] == line["prompt_ids"]:
+        if not group or all(group[0].get(key) == line.get(key) for key in ("row", "source")):
             group.append(line)
     for group in groups.values():
         group.sort(key=lambda line: math.inf if line["reward"] is None else -line["reward"])
-    return [
-        {"first": lines[0], "prompt": decode(lines[0]["prompt_ids"]), "samples": _spread(lines, _SHOWN_SAMPLES)}
-        for lines in groups.values()
-    ]
+    return [_shown_group(_spread(lines, _SHOWN_SAMPLES), decode) for lines in groups.values()]
+
+
+def _shown_group(lines: Sequence[Mapping[str, Any]], decode: Decode) -> dict[str, Any]:
+    """A row's samples under its prompt. A compact line has only the prompt's end; an episode's tokens hold it."""
+    first = lines[0]
+    prompt = decode(first["prompt_ids"]) if "prompt_ids" in first and not is_episode(first) else first.get("prompt_end")
+    samples = [(line, ShownEpisode.of(line, decode) if is_episode(line) else None) for line in lines]
+    return {"first": first, "prompt": prompt, "samples": samples}
 
 
 def _spread(items: Sequence[T], count: int) -> list[T]:
@@ -128,7 +140,8 @@ def _excerpt(text: str) -> str:
 def _templates() -> jinja2.Environment:
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     pages = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    pages.filters |= {"excerpt": _excerpt, "figure": lambda value: "" if value is None else chart.short(value, 4)}
+    pages.filters |= {"excerpt": _excerpt, "printable": printable}
+    pages.filters["figure"] = lambda value: "" if value is None else chart.short(value, 4)
     return pages
 
 

@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 from framework.bounds import NonNegativeInt, PositiveInt
 from framework.errors import first_line
+from framework.report.html.episode import is_episode
+from framework.report.html.pages import episode_page
 from framework.report.tracking import RolloutLines, TrackedRun
 from framework.system.extras import require
 from framework.system.terminal import say
@@ -58,9 +60,18 @@ class Wandb:
         values: dict[str, Any] = {name: value for name, value in metrics.items() if name != "step"}
         if rollouts and self._rows and step >= self._next_table:
             self._next_table = step - step % self._every + self._every
-            lines = [{**x, "prompt": self._decode(x["prompt_ids"][-_PROMPT_TOKENS:])} for x in rollouts[: self._rows]]
-            values["rollouts"] = self._wandb.Table(list(_COLUMNS), [[line[c] for c in _COLUMNS] for line in lines])
+            rows = [self._row(line) for line in rollouts[: self._rows]]
+            values["rollouts"] = self._wandb.Table(list(rows[0]), [list(row.values()) for row in rows])
         self._run.log(values, step=step, commit=True)
+
+    def _row(self, line: Mapping[str, Any]) -> dict[str, Any]:
+        """The table's cells for a line of rollouts.jsonl. An episode's whole transcript is a page of its own."""
+        prompt = self._decode(line["prompt_ids"][-_PROMPT_TOKENS:])
+        row = {column: prompt if column == "prompt" else line[column] for column in _COLUMNS}
+        if is_episode(line):
+            page = self._wandb.Html(episode_page(line, self._decode), inject=False, data_is_not_path=True)
+            row |= {"ending": line["ending"], "transcript": page}
+        return row
 
     def close(self, failed: bool) -> None:
         self._run.finish(exit_code=int(failed))
