@@ -103,10 +103,9 @@ def config_groups() -> dict[str, list[str]]:
 
 
 def prepare_hydra() -> None:
-    """Registers the plugins' option files and our resolvers. Call it before composing."""
+    """Registers the plugins' option files and the `${demo:a,b}` resolver. Call it before composing."""
     Plugins.instance().register(_PluginConfigs)
     OmegaConf.register_new_resolver("demo", _demo, replace=True)
-    OmegaConf.register_new_resolver("package", _package, replace=True)
 
 
 def for_hydra(overrides: Sequence[str]) -> list[str]:
@@ -182,14 +181,6 @@ def _demo(in_demo: Any, otherwise: Any, *, _root_: DictConfig) -> Any:
     """`${demo:a,b}` is `a` on the generated task and `b` on a user's data."""
     no_data = _root_.data.path is None and _root_.data.eval_path is None
     return in_demo if no_data and _root_.task.name != "plan" else otherwise
-
-
-def _package(name: str) -> str:
-    """`${package:trl}` is the folder of an installed package, which is not imported."""
-    spec = importlib.util.find_spec(name)
-    if spec is None or not spec.submodule_search_locations:
-        raise UserError(f"no package named {name} is installed; install it")
-    return spec.submodule_search_locations[0]
 
 
 class _PluginConfigs(SearchPathPlugin):
