@@ -7,6 +7,7 @@ algo:
   num_generations: 8  # samples for each prompt
   num_iterations: 1  # passes over each generation
   steps_per_generation: 1  # steps whose prompts are generated together
+  rollout_lag: 0  # sample from weights this many generations older, so that a server can sample during training
   mask_truncated_completions: false  # do not train on samples that were cut off
   # The reward falls by up to 1 over the last tokens before generation.max_new_tokens: this many, or a share if below 1.
   soft_punish_cache: 0

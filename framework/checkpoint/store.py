@@ -17,7 +17,7 @@ from framework.report.ownership import checkpoint_files, is_checkpoint, is_vacan
 from framework.report.run_folder import step_name
 from framework.system.disk import flush, measured, share_like_folder, writing
 
-FORMAT = 1
+FORMAT = 2  # the latest; a checkpoint has the oldest that can hold it
 MANIFEST = "checkpoint.json"
 
 
@@ -108,7 +108,7 @@ def save(
             return files
 
     def commit(files: Mapping[str, Any]) -> None:
-        whole = json.loads(json.dumps({"format": FORMAT, **manifest, "files": files}))
+        whole = json.loads(json.dumps({"format": 1, **manifest, "files": files}))
         with writing(path):
             (partial / MANIFEST).write_text(json.dumps(whole | {"crc32": _manifest_crc(whole)}, indent=1))
             flush(partial / MANIFEST)

@@ -21,6 +21,7 @@ class AlgoConfig(Choice):
     num_generations: Samples = 8
     num_iterations: Repeats = 1
     steps_per_generation: Repeats = 1
+    rollout_lag: Annotated[int, Ge(0), Le(64)] = 0
     mask_truncated_completions: bool = False
     soft_punish_cache: NonNegative = 0
     dynamic_sampling_rounds: Annotated[int, Ge(0), Le(10**6)] = 0

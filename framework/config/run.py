@@ -21,7 +21,7 @@ _NodeRanks = Annotated[PositiveInt, Le(MAX_NODE_RANKS)]
 class TaskConfig:
     """What the command does."""
 
-    name: Literal["train", "inspect", "prepare", "verify", "eval", "export", "plan"] = "train"
+    name: Literal["train", "inspect", "prepare", "verify", "eval", "export", "plan", "generate"] = "train"
     # task=export
     checkpoint: str | None = None
     output: str | None = None
@@ -30,10 +30,20 @@ class TaskConfig:
     gpus_per_node: _NodeRanks = 8
     gpu_memory_gib: Annotated[Positive, Le(10**6)] = 80
     tokens: Tokens | None = None
+    # task=generate
+    keep: Literal["best", "pairs"] | None = None
+    min_reward: float | None = None
 
     def __post_init__(self) -> None:
         _check_path("task.checkpoint", self.checkpoint)
         _check_path("task.output", self.output)
+        if self.min_reward is not None and self.keep is None:
+            raise UserError("task.min_reward chooses the rows that task.keep writes; set task.keep=best or pairs")
+
+    @property
+    def trains(self) -> bool:
+        """Whether the task, if it loads a policy, computes gradients for it."""
+        return self.name not in ("eval", "generate")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +56,7 @@ class RunConfig:
     sweep: str | None = None
     timeout_seconds: Annotated[PositiveInt, Le(MAX_SECONDS)] = 1800
     max_skipped_steps: PositiveInt = 5
+    rollouts: Literal["full", "compact"] = "full"
 
     def __post_init__(self) -> None:
         _check_path("run.dir", self.dir)

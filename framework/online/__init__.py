@@ -6,7 +6,8 @@
 - `rewards`, `scoring`: calling the user's reward functions, and what they get of an episode.
 - `rollouts`, `groups`: sharing out episodes and rewards among the ranks, and what comes back.
 - `examples`, `lines`: rollouts as examples with advantages, and as lines of JSON.
-- `feed`: cycles of rollouts as the loop's batches.
+- `cycles`, `feed`: the rollouts of several steps, and the queue that gives them to the loop.
+- `selection`: the best of each row's samples, as rows to train on.
 - `evaluation`, `metrics`, `timings`, `alarms`: what is measured and reported.
 - `checks`, `logp_check`: mistakes in the settings, and a generator with the wrong weights.
 - `setup`: puts these together.

@@ -20,7 +20,13 @@ class Alarms:
 
     def observe_first(self, scores: Sequence[SampleReward]) -> None:
         """Looks at the first step's rewards. Raises UserError if there are none, and warns of an idle function."""
-        idle = [f"`{name}`" for name in scores[0].parts if all(score.parts[name] is None for score in scores)]
+        names = dict.fromkeys(name for score in scores for name in score.parts)
+        idle = [f"`{name}`" for name in names if all(score.parts.get(name) is None for score in scores)]
+        if not idle and all(score.reward is None for score in scores):
+            raise UserError(
+                f"nothing was scored, so nothing would be learnt: the agent returned no reward in any of the "
+                f"{len(scores)} episodes of the first step; return a number from it, or set reward.functions"
+            )
         found = f"{' and '.join(idle)} gave None for all {len(scores)} samples of the first step"
         remedy = "check that the rows hold the answers where it looks, such as in the `column` of its reward.params"
         if all(score.reward is None for score in scores):

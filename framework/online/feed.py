@@ -1,111 +1,141 @@
-"""Batches of rollouts. A cycle generates the prompts of several steps together, and then passes over them."""
+"""The feed of rollouts: a queue of cycles, each sampled `algo.rollout_lag` cycles before it is trained on.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+With a lag of 1 and a step in each cycle, where w(n) are the weights after n steps:
 
-from framework.config.algo import AlgoConfig
-from framework.data.order import RowOrder
-from framework.online.alarms import Alarms
-from framework.online.examples import ExampleBuilder
-from framework.online.generation import Sampling
-from framework.online.groups import RolloutGroup
-from framework.online.lines import group_lines
-from framework.online.metrics import is_tied, logged_means, rollout_metrics
+    step        1          2      3      4
+    trains on   a          b      c      d
+    samples     a, b       c      d
+    from        w(0)       w(1)   w(2)
+
+A cycle's sampling begins before the first passes of an earlier one, and ends before that one's last update. So with a
+step in each cycle, the weights never move under a batch in flight: a signal just drops it, and a resumed run samples it
+again. In a longer cycle they do move, and a save or an evaluation first waits for the batch.
+"""
+
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+from framework.online.cycles import Cycle, CycleMaker, Draw
 from framework.online.rewards import TrainerState
-from framework.online.rollouts import RolloutCollector
-from framework.step.feed import BatchAnnotator, StepInput
-from framework.step.passes import Batch
-from framework.system.seeds import first_seed
+from framework.step.feed import StepInput
+from framework.system import signals
 
 
-@dataclass(frozen=True)
-class Cycle:
-    """The steps whose rollouts were generated together. They are trained on `algo.num_iterations` times."""
-
-    first_step: int
-    steps: Sequence[StepInput]  # one pass; their batches have no statistic yet
-
-
-@dataclass
 class OnlineFeed:
-    """Supplies each step with rollouts, and generates a new cycle once the last is used up."""
+    """Supplies each step with rollouts. What it gives depends on the step's number, and never on timing."""
 
-    order: RowOrder
-    annotator: BatchAnnotator
-    collector: RolloutCollector
-    algo: AlgoConfig
-    sampling: Sampling
-    seed: int
-    steps: int
-    whole_passes: bool  # the run's length came from epochs, so the last cycle is passed over as often as the others
-    alarms: Alarms
-    builder: ExampleBuilder
-    # The feed's whole state.
-    cursor: int = 0  # batches of prompts drawn so far
-    cycle: Cycle | None = None
+    def __init__(self, maker: CycleMaker, steps: int, whole_passes: bool) -> None:
+        """With `whole_passes`, the last cycle is passed over as often as the others, since `steps` counts epochs."""
+        self.maker, self._steps, self._whole_passes = maker, steps, whole_passes
+        self._algo, self._collector = maker.algo, maker.collector
+        self._cursor = 0  # batches of prompts that went into the cycles which have begun
+        self._cycle: Cycle | None = None  # between its first update and its last
+        self._waiting: list[Cycle] = []
+        self._flight: tuple[Draw, int] | None = None  # with the first step that it is for
+        self._waits = _Waits()
 
     def next(self, step: int) -> StepInput:
-        self.collector.timings.take()  # discard the timings of an evaluation
-        cycle = self.cycle
-        if cycle is None or step - cycle.first_step >= len(cycle.steps) * self.algo.num_iterations:
-            cycle = self.cycle = self._generate(step)
+        self._collector.timings.take()  # discard the timings of an evaluation
+        if self._cycle is None:
+            self._fill(step)
+            if self._algo.rollout_lag:
+                self._waiting[0] = self.maker.scored(self._waiting[0])
+        if self._flight is None:
+            self._collector.release()  # an evaluation inside a cycle leaves the generator awake
+        cycle = self._cycle or self._waiting[0]
         iteration, index = divmod(step - cycle.first_step, len(cycle.steps))
         made = cycle.steps[index]
-        self.collector.release()  # an evaluation inside a cycle leaves the generator awake
         if not iteration:
             signal = any(c.advantage and c.trained.any() for e in made.batch.examples for c in e.continuations)
-            self.alarms.observe(step, signal, made.metrics["completions/clipped_ratio"], self.sampling.max_new_tokens)
-        batch = self.annotator.batch(made.batch.examples)
-        return StepInput(batch, made.metrics | self.collector.timings.take(), () if iteration else made.rollouts)
+            limit = self.maker.sampling.max_new_tokens
+            self.maker.alarms.observe(step, signal, made.metrics["completions/clipped_ratio"], limit)
+        return replace(made, batch=self.maker.builder.annotator.batch(made.batch.examples))
 
-    def _generate(self, first_step: int) -> Cycle:
-        """A new cycle: samples, rewards, log-probs and advantages for the steps from `first_step` on."""
-        left = self.steps - first_step + 1
-        count = min(self.algo.steps_per_generation, left // self.algo.num_iterations if self.whole_passes else left)
-        state = TrainerState(first_step - 1, self.steps, self.cursor / self.order.batches_per_epoch)
-        batches, logged = self._draw(count, state)
-        # Metrics describe what was first drawn: after refilling, rewards would no longer be the policy's own.
-        metrics = [logged | rollout_metrics(batch) for batch in batches]
-        if self.algo.dynamic_sampling_rounds:
-            batches, rounds = self._refill(batches, state)
-            metrics = [values | {"dynamic_sampling/rounds": rounds} for values in metrics]
-
-        groups = [group for batch in batches for group in batch]
-        if first_step == 1:
-            self.alarms.observe_first([rollout.score for group in groups for rollout in group.rollouts])
-        self.collector.release()
-        with self.collector.timings.phase("scoring"):
-            of_group = iter(self.builder.build(groups, rescore=count * self.algo.num_iterations > 1))
-        steps = []
-        for index, batch in enumerate(batches):
-            built = [(group, next(of_group)) for group in batch]
-            lines = [{"step": first_step + index} | line for group, own in built for line in group_lines(group, own)]
-            steps.append(StepInput(Batch([example for _, own in built for example in own]), metrics[index], lines))
-        return Cycle(first_step, steps)
-
-    def _draw(self, count: int, state: TrainerState) -> tuple[list[list[RolloutGroup]], dict[str, float]]:
-        """The next `count` batches of prompts, with their samples."""
-        numbers = range(self.cursor, self.cursor + count)
-        self.cursor += count
-        batches = [self.order.batch(number) for number in numbers]
-        seeds = [
-            first_seed(self.seed, 0, number, place)
-            for number, batch in zip(numbers, batches, strict=True)
-            for place in range(len(batch))
+    def before_update(self, step: int) -> dict[str, float]:
+        cycle = self._cycle or self._waiting[0]
+        last = step + 1 == self._after(cycle)
+        if last:
+            self.settle()
+        if self._cycle is None:
+            self._cursor = self._waiting.pop(0).next_batch
+        # A step's lines are logged once, and then need not be kept.
+        steps = [
+            replace(made, rollouts=()) if at <= step else made for at, made in enumerate(cycle.steps, cycle.first_step)
         ]
-        prompts = [example for batch in batches for example in batch]
-        groups, logged = self.collector.sample(prompts, seeds, self.algo.num_generations, self.sampling, state)
-        shaped = iter(map(self.builder.punish_length, groups))
-        return [[next(shaped) for _ in batch] for batch in batches], logged_means(logged)
+        self._cycle = None if last else replace(cycle, steps=steps)
+        lag = {"policy_lag": step - 1 - cycle.policy_step, **self._waits.take()}
+        return self._collector.timings.take() | (lag if self._algo.rollout_lag else {})
 
-    def _refill(self, batches: list[list[RolloutGroup]], state: TrainerState) -> tuple[list[list[RolloutGroup]], int]:
-        """DAPO's dynamic sampling. Tied groups that no round could replace stay, with advantages of 0."""
-        tied = [(batch, place) for batch in batches for place, group in enumerate(batch) if is_tied(group)]
-        rounds = 0
-        while tied and rounds < self.algo.dynamic_sampling_rounds:
-            rounds += 1
-            fresh = [group for batch in self._draw(len(batches), state)[0] for group in batch if not is_tied(group)]
-            for (batch, place), group in zip(tied, fresh, strict=False):
-                batch[place] = group
-            tied = tied[len(fresh) :]
-        return batches, rounds
+    def settle(self) -> None:
+        if self._flight is None:
+            return
+        (draw, first_step), self._flight = self._flight, None
+        # Once the policy has moved, a batch that a signal cut short could not be sampled again.
+        with nullcontext() if self._cycle is None else signals.postponed(), self._waits.of_trainer():
+            self._waiting.append(self.maker.finish(draw, first_step))
+        self._waits.generator_done(draw.pending.done_at if self._waiting[-1].next_batch == draw.numbers.stop else None)
+
+    def state_dict(self) -> dict[str, Any]:
+        assert self._flight is None
+        state = {"cursor": self._cursor, "whole_passes": self._whole_passes, "cycle": self._cycle}
+        return state | ({"waiting": list(self._waiting)} if self._waiting else {})
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._cursor, self._whole_passes = state["cursor"], state.get("whole_passes", False)
+        self._cycle, self._waiting = state.get("cycle"), list(state.get("waiting", ()))
+
+    def close(self) -> None:
+        if self._flight is not None:
+            self._flight[0].pending.abandon()
+
+    def _fill(self, step: int) -> None:
+        """Samples from the present weights until there is a cycle for `step`, and `rollout_lag` more if the run has."""
+        algo = self._algo
+        while len(self._waiting) <= algo.rollout_lag:
+            last = self._waiting[-1] if self._waiting else None
+            first_step, cursor = (step, self._cursor) if last is None else (self._after(last), last.next_batch)
+            if (left := self._steps - first_step + 1) <= 0:
+                return
+            count = min(algo.steps_per_generation, left // algo.num_iterations if self._whole_passes else left)
+            state = TrainerState(step - 1, self._steps, cursor / self.maker.order.batches_per_epoch)
+            self._waits.generator_begins()
+            with self._waits.of_trainer():
+                self._flight = self.maker.start(range(cursor, cursor + count), state), first_step
+            if self._collector.overlaps and len(self._waiting) == algo.rollout_lag > 0:
+                return
+            self.settle()
+
+    def _after(self, cycle: Cycle) -> int:
+        """The first step after a cycle's last."""
+        return cycle.first_step + len(cycle.steps) * self._algo.num_iterations
+
+
+class _Waits:
+    """How long the trainer and the generator have each waited for the other."""
+
+    def __init__(self) -> None:
+        self._trainer = self._generator = 0.0
+        self._idle_since: float | None = None
+
+    @contextmanager
+    def of_trainer(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self._trainer += time.perf_counter() - started
+
+    def generator_done(self, at: float | None) -> None:
+        """The generator's work ended then, or else just now."""
+        self._idle_since = at or time.perf_counter()
+
+    def generator_begins(self) -> None:
+        if self._idle_since is not None:
+            self._generator += time.perf_counter() - self._idle_since
+
+    def take(self) -> dict[str, float]:
+        """The metrics since the last call."""
+        taken = {"time/trainer_wait": self._trainer, "time/generator_wait": self._generator}
+        self._trainer = self._generator = 0.0
+        return taken

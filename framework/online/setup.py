@@ -12,6 +12,7 @@ from framework.hooks import reward_names
 from framework.job import Job
 from framework.online.alarms import Alarms
 from framework.online.checks import configured_generator
+from framework.online.cycles import CycleMaker
 from framework.online.episodes.agents import AgentSpec
 from framework.online.episodes.chat import ChatFormat
 from framework.online.episodes.host import AgentHost
@@ -58,10 +59,9 @@ def open_online(
         # The generated task cuts rambling samples off on purpose, and has no setting for the user to mend.
         seed, alarms = config.train.seed, Alarms(display.note if config.data.path else lambda warning: None)
         builder = ExampleBuilder(annotator, config.algo, config.rollout_tokens)
-        yield (
-            OnlineFeed(order, annotator, collector, config.algo, sampling, seed, steps, whole_passes, alarms, builder),
-            evaluator,
-        )
+        maker = CycleMaker(order, collector, builder, config.algo, sampling, seed, alarms)
+        with closing(OnlineFeed(maker, steps, whole_passes)) as feed:
+            yield feed, evaluator
 
 
 def sampling_of(job: Job) -> Sampling:
@@ -85,7 +85,7 @@ def open_collector(job: Job, annotator: BatchAnnotator, display: Display) -> Ite
     """Starts the rewards, the agent and the generator. Collective."""
     config, env, policy, passes = job.config, job.config.env, annotator.policy, annotator.passes
     backend = registry.load("generation", config.generation.name, "generation")
-    overlapping = bool(getattr(config.algo, "rollout_lag", 0)) and hasattr(backend, "submit")
+    overlapping = config.algo.rollout_lag > 0 and hasattr(backend, "submit")
     with (
         closing(Rewards(config.reward, apart=overlapping)) as rewards,
         closing(AgentHost(job.vocabulary, config.data, display.note)) as host,

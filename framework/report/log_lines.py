@@ -16,9 +16,9 @@ _LINE = re.compile(rb'\{"step": (\d+)')
 
 
 def json_line(line: Mapping[str, Any]) -> str:
-    """A log's line. The step comes first, for `whole_lines`, and a value that is not finite becomes null."""
+    """A log's line. Its step, if any, comes first, for `whole_lines`, and a value that is not finite becomes null."""
     finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in line.items()}
-    return json.dumps({"step": line["step"]} | finite, default=str) + "\n"
+    return json.dumps({key: line[key] for key in ("step",) if key in line} | finite, default=str) + "\n"
 
 
 def whole_lines(log: Path) -> Iterator[tuple[int, bytes]]:

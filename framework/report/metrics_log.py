@@ -1,12 +1,14 @@
 """Takes a step's figures to all who want them: the run's logs, the display and the tracker."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from framework.job import Job
+from framework.report.rollout_lines import as_logged
 from framework.report.run_folder import RunFolder
 from framework.report.tracking import Log, RolloutLines, TrackedRun, tracking
 from framework.system.display import Display
@@ -22,11 +24,15 @@ class MetricsLog:
     show: Callable[[Mapping[str, float]], None]
     track: Log
     awaited: dict[str, str]  # config key -> the metric that it names, until that has had its chance to appear
+    as_logged: Callable[[RolloutLines], Iterable[Mapping[str, Any]]] = iter
     _rollouts: RolloutLines = ()
 
     def rollouts(self, lines: RolloutLines) -> None:
-        self.folder.append("rollouts.jsonl", lines)
+        self.folder.append("rollouts.jsonl", self.as_logged(lines))
         self._rollouts = lines
+
+    def eval_rollouts(self, lines: RolloutLines) -> None:
+        self.folder.append("eval_rollouts.jsonl", self.as_logged(lines))
 
     def step(self, step: int, metrics: Mapping[str, float], evaluated: Mapping[str, float]) -> None:
         """Records a step. Step 0 has only an evaluation, if that."""
@@ -60,4 +66,4 @@ def open_metrics_log(
         run = TrackedRun(folder.path, folder.identifier(), config.run.sweep, settings, first_step, decode)
         start = partial(job.plugin("logger", "loggers", 1), run)
     with tracking(start, display.note) as track, display.steps(steps, max(first_step - 1, 0)) as show:
-        yield MetricsLog(folder, display, show, track, config.chosen_metrics)
+        yield MetricsLog(folder, display, show, track, config.chosen_metrics, partial(as_logged, job))

@@ -18,7 +18,7 @@ _HEAD_BYTES = 2**16
 _LEDGER = ".written"
 _LOG = rb'\{"step": \d|\0|(\{("(s(t(e(p("(: ?)?)?)?)?)?)?)?)?\Z'  # a whole first line, or a zeroed or torn one
 _BEGINNINGS = {
-    r"(metrics|rollouts|eval)\.jsonl": _LOG,
+    r"(metrics|rollouts|eval|eval_rollouts)\.jsonl": _LOG,
     r"examples\.jsonl": rb'\{"row": \d+, ("source": \d+, )?"sequences": \[|\Z',
     r"status\.json": rb'\{\s*"state": "\w+",\s*"step": \d+,\s*"phase": |\0|\Z',
     r"rank-\d+\.log": rb"\S+ rank \d+ is process \d+|\0|\Z",

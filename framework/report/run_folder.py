@@ -5,10 +5,12 @@ import fcntl
 import math
 import os
 import re
+import shutil
+import tempfile
 import time
 import uuid
-from collections.abc import Container, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -23,7 +25,7 @@ from framework.report.log_lines import json_line, keep_until, parsed, whole_line
 from framework.system.disk import deleted, replace_text, replaced, writing
 from framework.system.redaction import stored_settings
 
-LOGS = ("metrics.jsonl", "rollouts.jsonl", "eval.jsonl")
+LOGS = ("metrics.jsonl", "rollouts.jsonl", "eval.jsonl", "eval_rollouts.jsonl")
 # The first line of config.yaml. Without it, the file is of the first release, which redacted texts too.
 CONFIG_HEADING = "# The resolved settings of a run of Longrein, less its secrets.\n"
 _CONFIGS = ("config.yaml", "run-config.yaml")  # the second is for a run whose folder has come to hold a user's own
@@ -146,6 +148,26 @@ class RunFolder:
         if self.writes and (text := "".join(json_line(line) for line in lines)):
             with writing(self.path / name), (self.path / name).open("a", encoding="utf-8") as file:
                 file.write(text)
+
+    @contextmanager
+    def appending(self, name: str) -> Iterator[Callable[[Iterable[Mapping[str, Any]]], None]]:
+        """Gives a function that takes lines for a log. They wait on disk, and are added only if the block succeeds."""
+        if not self.writes:
+            yield lambda lines: None
+            return
+        self._create()
+        with ExitStack() as stack:
+            with writing(self.path / name):
+                held = stack.enter_context(tempfile.TemporaryFile(dir=self.path))
+
+            def add(lines: Iterable[Mapping[str, Any]]) -> None:
+                with writing(self.path / name):
+                    held.writelines(json_line(line).encode() for line in lines)
+
+            yield add
+            with writing(self.path / name), (self.path / name).open("ab") as file:
+                held.seek(0)
+                shutil.copyfileobj(held, file)
 
     def read(self, name: str, steps: Container[int] | None = None) -> Iterator[dict[str, Any]]:
         """The whole lines of a log, which may be absent."""

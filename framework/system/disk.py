@@ -72,11 +72,11 @@ def flush(path: Path) -> Path:
     return path
 
 
-def measured(file: Path) -> dict[str, int]:
-    """A file's size and checksum."""
+def measured(file: Path, limit: int = 2**63) -> dict[str, int]:
+    """The size and checksum of a file, or of its first `limit` bytes."""
     crc = 0
     with file.open("rb") as content:
-        while block := content.read(2**22):
+        while block := content.read(min(2**22, limit - content.tell())):
             crc = zlib.crc32(block, crc)
         return {"bytes": content.tell(), "crc32": crc}
 

@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, NoReturn
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR2, signal.SIGINT, signal.SIGHUP)
@@ -41,6 +41,15 @@ def listening(pass_on: Callable[[int], None] | None = None) -> Iterator[Listener
     under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     with handled([number for number in SIGNALS if number != signal.SIGHUP or not under_nohup], listener):
         yield listener
+
+
+@contextmanager
+def postponed() -> Iterator[None]:
+    """Inside, `requested` tells of no signal, so that work which a checkpoint needs goes on to its end."""
+    listener = signal.getsignal(signal.SIGUSR2)
+    heard = [number for number in SIGNALS if signal.getsignal(number) is listener]
+    with handled(heard, listener.__call__) if isinstance(listener, Listener) else nullcontext():
+        yield
 
 
 @contextmanager

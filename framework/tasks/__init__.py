@@ -1,7 +1,8 @@
 """What `task=` chooses: a module for each option. `rank` is the life of a rank, which runs one of them.
 
-A task that needs no ranks has `run(config)`. The others have `run_on_rank(job, mesh)`, and may have `check(job)`, for
-mistakes that can be found before any weights load, and `earlier_result(config)`, which is None unless the work is done.
+A task that needs no ranks has `run(config)`. The others have `run_on_rank(job, mesh)`, and may have `settings(config)`,
+which gives the config that the job is loaded from; `check(job)`, for mistakes that can be found before any weights
+load; and `earlier_result(config)`, which is None unless the work is done.
 """
 
 import importlib

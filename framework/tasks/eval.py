@@ -1,28 +1,34 @@
 """`task=eval`: evaluates `model.path` on the evaluation sets, or on `data.path` if there are none."""
 
 import os
+from dataclasses import replace
 
 from framework.distributed.mesh import Mesh
 from framework.job import Job
 from framework.report.ownership import refuse_foreign
+from framework.report.rollout_lines import as_logged
 from framework.report.run_folder import LOGS, RunFolder
 from framework.system.display import Display
 from framework.training.session import open_session
 
+_ROLLOUTS = "eval_rollouts.jsonl"
+
 
 def check(job: Job) -> None:
-    """Raises UserError if the folder has an eval.jsonl that no run wrote."""
-    refuse_foreign(RunFolder(job.config.run_dir).foreign_logs(["eval.jsonl"]))
+    """Raises UserError if the folder has a log of an evaluation that no run wrote."""
+    refuse_foreign(RunFolder(job.config.run_dir).foreign_logs(["eval.jsonl", *[_ROLLOUTS] * job.objective.online]))
 
 
 def run_on_rank(job: Job, mesh: Mesh) -> dict[str, float]:
     folder, display = RunFolder(job.config.run_dir, mesh.rank == 0), Display(mesh.rank == 0)
-    with open_session(job, mesh, display, steps=0, sets=job.splits.eval or {"": job.splits.train}) as session:
-        metrics = session.evaluation.run(0)
-    display.evaluated(0, metrics)
-    # In a folder that is not its own, it only adds its line.
-    if not (folder.begun or any(os.path.lexists(folder.path / name) for name in ("config.yaml", *LOGS))):
-        folder.begin(job.config)
-        folder.append("metrics.jsonl", [{"step": 0} | metrics])
-    folder.append("eval.jsonl", [{"step": 0, "model": job.config.model.path} | metrics])
+    which = {"step": 0, "model": job.config.model.path}
+    with replace(folder, writes=folder.writes and job.objective.online).appending(_ROLLOUTS) as add:
+        with open_session(job, mesh, display, steps=0, sets=job.splits.eval or {"": job.splits.train}) as session:
+            metrics = session.evaluation.run(0, lambda lines: add(as_logged(job, (which | line for line in lines))))
+        display.evaluated(0, metrics)
+        # In a folder that is not its own, it only adds its lines.
+        if not (folder.begun or any(os.path.lexists(folder.path / name) for name in ("config.yaml", *LOGS))):
+            folder.begin(job.config)
+            folder.append("metrics.jsonl", [{"step": 0} | metrics])
+        folder.append("eval.jsonl", [which | metrics])
     return metrics

@@ -22,6 +22,7 @@ from framework.system import signals
 from framework.system.quiet import quiet_weight_bars
 from framework.system.signals import exit_now
 from framework.tasks import task_module
+from framework.training.lag_check import check_lag
 from framework.training.preflight import check_job
 
 _POLL_SECONDS = 0.5
@@ -31,10 +32,12 @@ _JOINING_SECONDS = 1800  # at least, since a node may have data to prepare first
 def checked_job(config: Config, ranks: int, quiet: bool = False) -> Job:
     """Loads the job and runs all checks that need no weights. Launchers call it first, to report a mistake once."""
     config.sp.degrees(ranks)
-    job = load_job(config, quiet)
+    task = task_module(config)
+    job = load_job(task.settings(config) if hasattr(task, "settings") else config, quiet)
     check_job(job)
-    if check := getattr(task_module(config), "check", None):
-        check(job)
+    check_lag(job)
+    if hasattr(task, "check"):
+        task.check(job)
     return job
 
 

@@ -18,7 +18,6 @@ from framework.system.display import Display
 from framework.system.rank_env import RankEnv
 from framework.training import resume
 from framework.training.checkpointer import Checkpointer
-from framework.training.feed_state import FeedState
 from framework.training.inputs import check_finished
 from framework.training.loop import Loop
 from framework.training.loop_state import LoopState
@@ -72,7 +71,7 @@ def _train(job: Job, mesh: Mesh, folder: RunFolder, rank_log: RankLog) -> None:
     with open_session(job, mesh, display, already_trained=start.shapes if start else ()) as session:
         identity = on_first(mesh.world, lambda: Identity.of(job, loaded=True))
         if start is None:
-            state = LoopState(feed_state=FeedState.of(session.feed, 0))
+            state = LoopState()
             folder.begin(config)
         else:
             state = resume.restore(session, start, identity)

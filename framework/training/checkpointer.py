@@ -18,6 +18,7 @@ from framework.report import model_folder
 from framework.report.rank_log import RankLog
 from framework.report.run_folder import LOGS, SELECTION, RunFolder
 from framework.system.disk import flush, replace_text, writing
+from framework.training.feed_state import StoredFeed
 from framework.training.loop_state import LoopState
 from framework.training.session import Session
 
@@ -47,15 +48,18 @@ class Checkpointer:
         on_first(self._world, self._folder.check_present)
         assert self._session.engine is not None
         partition, folder, identity = self._session.engine.partition, self._folder, self._identity
+        self._session.feed.settle()
+        position = StoredFeed(self._session.feed.state_dict() if folder.writes else {})
 
         def write(partial: Path) -> Iterator[Path]:
             yield from write_share(partition, partial)
             if folder.writes:
-                yield from state.feed_state.write(partial)
+                yield from position.write(partial)
                 for log in filter(Path.exists, (folder.path / name for name in LOGS)):
                     flush(log)
 
         manifest = {
+            "format": position.format,
             "progress": state.for_manifest(),
             **vars(identity),
             "vocabulary": stored_vocabulary(self._session.job.vocabulary),

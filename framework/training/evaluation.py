@@ -1,8 +1,8 @@
 """Evaluation. Each row counts once, and means are taken over the whole set, not over its batches."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from framework.data.dataset import Dataset
 from framework.data.example import Example
@@ -11,11 +11,16 @@ from framework.distributed.agreement import stop_if_signalled
 from framework.step.feed import BatchAnnotator
 from framework.step.tally import Sums
 
+Lines = Sequence[dict[str, Any]]
+
 
 class Evaluator(Protocol):
     """What measures a model on one evaluation set: its loss offline, and its rewards online."""
 
-    def metrics(self, batches: Iterator[Sequence[Example]], step: int) -> dict[str, float]: ...
+    def metrics(
+        self, batches: Iterator[Sequence[Example]], step: int, log: Callable[[Lines], None]
+    ) -> dict[str, float]:
+        """The set's metrics. `log` gets the lines of any rollouts, a batch at a time."""
 
 
 @dataclass(frozen=True)
@@ -26,12 +31,21 @@ class Evaluation:
     batch_size: int
     evaluator: Evaluator
 
-    def run(self, step: int) -> dict[str, float]:
-        """The metrics of all sets, as `eval/<metric>`, or `eval/<set>/<metric>` for named sets. Collective."""
+    def run(self, step: int, log: Callable[[Lines], None] = lambda lines: None) -> dict[str, float]:
+        """The metrics of all sets, as `eval/<metric>`, or `eval/<set>/<metric>` for named sets. Collective.
+
+        `log` gets the lines of eval_rollouts.jsonl.
+        """
+
+        def measured(name: str, dataset: Dataset) -> dict[str, float]:
+            where = {"step": step, **({"set": name} if name else {})}
+            batches = batches_of(dataset, self.batch_size)
+            return self.evaluator.metrics(batches, step, lambda lines: log([where | line for line in lines]))
+
         return {
             f"eval/{name}/{metric}" if name else f"eval/{metric}": value
             for name, dataset in self.sets.items()
-            for metric, value in self.evaluator.metrics(batches_of(dataset, self.batch_size), step).items()
+            for metric, value in measured(name, dataset).items()
         }
 
 
@@ -46,7 +60,9 @@ class LossEvaluator:
 
     annotator: BatchAnnotator
 
-    def metrics(self, batches: Iterator[Sequence[Example]], step: int) -> dict[str, float]:
+    def metrics(
+        self, batches: Iterator[Sequence[Example]], step: int, log: Callable[[Lines], None]
+    ) -> dict[str, float]:
         annotator, mesh, sums = self.annotator, self.annotator.passes.mesh, Sums()
         for examples in batches:
             stop_if_signalled(mesh.world)

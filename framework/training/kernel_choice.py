@@ -31,7 +31,7 @@ def choose_kernel(job: Job, mesh: Mesh, note: Note) -> str:
     config = job.config
     sources = [job.source] if config.reference.path is None else [job.source, job.reference_source()]
     if check := getattr(job.source.family, "check_kernels", None):
-        warnings = on_all(mesh.world, lambda: check(mesh.device, config.task.name != "eval"))
+        warnings = on_all(mesh.world, lambda: check(mesh.device, config.task.trains))
         for warning in dict.fromkeys(filter(None, warnings)):
             note(f"warning: {warning}")
     dtype = resolve_dtype(config.model, mesh.device)

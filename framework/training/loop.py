@@ -17,7 +17,6 @@ from framework.step.tally import LOOP_KEYS
 from framework.step.totals import Totals
 from framework.system.seeds import seed_globals
 from framework.training.checkpointer import Checkpointer
-from framework.training.feed_state import FeedState
 from framework.training.loop_state import LoopState
 from framework.training.session import Session
 
@@ -62,6 +61,9 @@ class Loop:
         fed_at = time.perf_counter()
         self.rank_log.enter("updating", before.step)
         tally = session.passes.train(session.policy, fed.batch, engine.backward)
+        passed_at = time.perf_counter()
+        fed_metrics = fed.metrics | session.feed.before_update(step)
+        waited = time.perf_counter() - passed_at
         grad_norm = engine.step(lr)
         sums = tally.reduce(mesh, peak_memory(mesh.device))
         ended = time.perf_counter()
@@ -78,10 +80,10 @@ class Loop:
             "trained_tokens": int(totals.of(("tokens", "prompt_tokens") if objective.prompt else "tokens")),
             "peak_memory_bytes": sums.peak_memory,
             **means,
-            **{name: value for name, value in fed.metrics.items() if name not in LOOP_KEYS},
-            "time/update": ended - fed_at,
+            **{name: value for name, value in fed_metrics.items() if name not in LOOP_KEYS},
+            "time/update": ended - fed_at - waited,
         }
-        return replace(before, step=step, recorded=False, metrics=metrics, feed_state=FeedState.of(session.feed, step))
+        return replace(before, step=step, recorded=False, metrics=metrics)
 
     def _count_skipped(self, state: LoopState) -> LoopState:
         skip = not math.isfinite(state.metrics["grad_norm"])
@@ -103,8 +105,9 @@ class Loop:
         due = step == session.steps or step % (config.eval.every or session.steps) == 0
         if session.evaluation.sets and (due if step else config.eval.at_start):
             self.rank_log.enter("evaluating", step)
+            session.feed.settle()  # an online evaluation replaces the generator's weights
             seed_globals(config.train.seed, 3, step, session.policy.mesh.rank)
-            results = session.evaluation.run(step)
+            results = session.evaluation.run(step, self.metrics_log.eval_rollouts)
         self.metrics_log.step(step, state.metrics, results)
         metrics = state.metrics | results
         self.checkpointer.export_if_due(step, metrics)

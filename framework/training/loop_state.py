@@ -1,10 +1,8 @@
-"""All that the loop carries from one step to the next, apart from the tensors."""
+"""All that the loop carries from one step to the next, apart from the tensors and the feed's state."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
-
-from framework.training.feed_state import FeedState
 
 
 @dataclass(frozen=True)
@@ -16,21 +14,19 @@ class LoopState:
     metrics: dict[str, float] = field(default_factory=dict)
     skipped: int = 0
     skipped_in_a_row: int = 0
-    feed_state: FeedState = field(default_factory=lambda: FeedState(0))
 
     @classmethod
-    def from_manifest(cls, stored: Mapping[str, Any], feed_state: FeedState) -> "LoopState":
+    def from_manifest(cls, stored: Mapping[str, Any]) -> "LoopState":
         return cls(
             stored["step"],
             stored["recorded"],
             stored["metrics"],
             stored["skipped"],
             stored["skipped_in_a_row"],
-            feed_state,
         )
 
     def for_manifest(self) -> dict[str, Any]:
-        """The keys are part of the checkpoint format. The position has files of its own."""
+        """The keys are part of the checkpoint format."""
         return {
             "step": self.step,
             "recorded": self.recorded,
@@ -42,4 +38,6 @@ class LoopState:
     def logged_steps(self) -> dict[str, int]:
         """The last step that belongs in each log."""
         recorded = self.step if self.recorded else self.step - 1
-        return {"metrics.jsonl": recorded, "eval.jsonl": recorded, "rollouts.jsonl": self.step}
+        return dict.fromkeys(("metrics.jsonl", "eval.jsonl", "eval_rollouts.jsonl"), recorded) | {
+            "rollouts.jsonl": self.step
+        }

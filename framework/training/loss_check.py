@@ -1,7 +1,8 @@
 """Tries a loss on made-up rows before training, and refuses one whose gradient would depend on the layout."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -43,6 +44,29 @@ def check_loss(records: RecordBuilder, across_packs: bool = True) -> None:
         if any((whole - cut).norm() > 1e-3 * whole.norm() for cut in gradients):
             promise = "; sums_tokens=True also promises that a conversation may be cut" * objective.sums_tokens
             raise UserError(f"the loss's gradient changes with how the rows are cut into packs, {_REMEDY}{promise}")
+
+
+def ignores_sampler(records: RecordBuilder) -> bool:
+    """Whether a loss on rollouts has the same gradient on made-up rows whatever the generator's log-probs were."""
+    draw, tried = np.random.default_rng(0), False
+    for examples in _made_up(records, draw):
+        # As in a cycle's first step, the old policy is the policy, so that no ratio is clipped.
+        versions = [
+            [
+                replace(
+                    e, continuations=tuple(replace(c, old_logp=None, sampler_logp=drawn(c)) for c in e.continuations)
+                )
+                for e in examples
+            ]
+            for drawn in (lambda c: None, lambda c: c.sampler_logp)
+        ]
+        trials = [_Trial.of(records, version, np.random.default_rng(0)) for version in versions]
+        with suppress(_LossError):
+            fresh, stale = (trial.gradient([version]) for trial, version in zip(trials, versions, strict=True))
+            if not torch.equal(fresh, stale):
+                return False
+            tried |= bool(fresh.any())
+    return tried
 
 
 @dataclass(frozen=True)

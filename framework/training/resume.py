@@ -17,7 +17,7 @@ from framework.errors import UserError
 from framework.job import Job
 from framework.report.run_folder import RunFolder
 from framework.system.redaction import may_equal
-from framework.training.feed_state import FeedState
+from framework.training.feed_state import read_feed_state
 from framework.training.loop_state import LoopState
 from framework.training.session import Session
 
@@ -114,13 +114,13 @@ def restore(session: Session, checkpoint: Checkpoint, identity: Identity) -> Loo
     slots = [] if changes.keys() & {"optim.name", "optim.momentum"} else manifest["tensors"]["slots"]
     StoredTensors(checkpoint.tensor_files).restore(partition, slots, manifest["tensors"]["updates"])
 
-    feed_state = FeedState.read(checkpoint.path)
+    feed_state = read_feed_state(checkpoint.path)
     if not all(key.startswith(_AFTER_ROLLOUTS) for key in changes):
-        feed_state = FeedState(feed_state.cursor)
+        feed_state = {"cursor": feed_state["cursor"]}  # the prompts of batches that were waiting are sampled again
     elif any(key.startswith("train.") for key in changes):
-        feed_state = replace(feed_state, whole_passes=False)  # the steps that are left may not make whole passes
-    feed_state.give_to(session.feed)
-    state = LoopState.from_manifest(manifest["progress"], feed_state)
+        feed_state["whole_passes"] = False  # the steps that are left may not make whole passes
+    session.feed.load_state_dict(feed_state)
+    state = LoopState.from_manifest(manifest["progress"])
     return replace(state, skipped_in_a_row=0) if changes else state
 
 

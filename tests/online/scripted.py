@@ -79,3 +79,8 @@ class Syncing(Off):
         assert all(map(torch.equal, before, policy.scorer.parameters()))
         name = "model.layers.0.mlp.up_proj.weight"
         self.note(torch.equal(merged[name], policy.scorer.model.model.layers[0].mlp.up_proj.base_layer.weight))
+
+
+class NoLogps(Off):
+    def generate(self, requests, sampling):
+        return [[replace(s, logps=None) for s in group] for group in super().generate(requests, sampling)]

@@ -9,6 +9,7 @@
 - `text`: pieces of text to ids, and a conversation's prompts without tokenizing its history again.
 - `unread`: what the summary says of a row beyond its tokens: unused keys, and control tokens in text.
 - `abridged`: cuts the middle out of a huge row before it is tokenized.
+- `foreign_ids`: sets aside a row's token ids if they are for another tokenizer.
 - `lengths`: measures and truncates examples.
 - `encoder`: `RowEncoder`, which takes one raw row through all of these.
 """

@@ -1,0 +1,175 @@
+"""`task=generate`: draws samples, or runs episodes, for every row, and writes them to samples.jsonl."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from framework.checkpoint.identity import Identity
+from framework.config import Config
+from framework.config.algo import AlgoConfig
+from framework.config.training import TrainConfig
+from framework.data.example import Example
+from framework.data.rows.fields import as_structure
+from framework.data.tokenize.foreign_ids import IDS_FOR, OwnIds
+from framework.distributed.agreement import on_first, stop_if_signalled
+from framework.distributed.mesh import Mesh
+from framework.errors import Stopped, UserError
+from framework.job import Job
+from framework.loss import Rollouts, Terms
+from framework.online.feed import OnlineFeed
+from framework.online.groups import RolloutGroup
+from framework.online.lines import group_lines
+from framework.online.rewards import TrainerState
+from framework.online.selection import TEMPLATE_COLUMNS, Selection
+from framework.report.ownership import is_foreign, refuse_foreign
+from framework.report.run_folder import RunFolder
+from framework.report.samples_file import Progress, SamplesFile
+from framework.system import signals
+from framework.system.display import Display
+from framework.system.seeds import first_seed, seed_globals
+from framework.training.session import open_session
+
+_TRAINING_GROUPS = ("reference", "sampler", "optim", "schedule", "eval")
+
+
+def unused_loss(rollouts: Rollouts) -> Terms:
+    """A loss that no step takes. Being one on rollouts, it has rows read as prompts, whatever `algo` is."""
+    return Terms(-rollouts.mean(rollouts.logp))
+
+
+def settings(config: Config) -> Config:
+    """The config less all that only training reads, so that a training run's command serves as it is."""
+    if config.run.resume_from is not None:
+        raise UserError(
+            "task=generate samples from model.path, and not from run.resume_from; set model.path to the run's final/, "
+            "or to what task=export makes of a checkpoint"
+        )
+    plain = Config()
+    return replace(
+        config,
+        algo=AlgoConfig(name="generate", loss=f"{__name__}:unused_loss", num_generations=config.algo.num_generations),
+        run=replace(config.run, dir=str(config.run_dir)),
+        **{group: getattr(plain, group) for group in _TRAINING_GROUPS},
+    )
+
+
+def check(job: Job) -> None:
+    """Raises UserError if there is nothing to choose samples by, or the folder holds files of another command."""
+    config, folder = job.config, RunFolder(job.config.run_dir)
+    if (keep := config.task.keep) is not None:
+        if not config.reward.functions and not config.env.episodes:
+            raise UserError(f"task.keep={keep} chooses samples by their rewards; set reward.functions")
+        if keep == "pairs" and config.algo.num_generations < 2:
+            raise UserError("task.keep=pairs needs two samples for each row; raise algo.num_generations")
+        refuse_foreign(filter(is_foreign, [folder.path / f"{keep}.jsonl"]))
+    folder.check_free()
+    _earlier_progress(job, _identity(job, loaded=False))
+
+
+def run_on_rank(job: Job, mesh: Mesh) -> dict[str, float]:
+    config, world, display = job.config, mesh.world, Display(mesh.rank == 0)
+    file = SamplesFile(config.run_dir)
+    with ExitStack() as stack:
+        on_first(world, lambda: stack.enter_context(RunFolder(config.run_dir).locked()))
+        progress = on_first(world, lambda: _earlier_progress(job, _identity(job, loaded=False), display))
+        if progress is None or progress.rows < len(job.splits.train):
+            progress = _generate(job, mesh, file, display)
+        metrics = progress.metrics()
+        display.note(f"{file.path}: " + "  ".join(f"{name} {value:,.6g}" for name, value in metrics.items()))
+        return metrics | (on_first(world, lambda: _select(config, file, display)) if config.task.keep else {})
+
+
+def _generate(job: Job, mesh: Mesh, file: SamplesFile, display: Display) -> Progress:
+    """Samples for the rows that the file lacks. A row's seeds depend on its place in the data alone. Collective."""
+    config, world, data = job.config, mesh.world, job.splits.train
+    size, seed, mark = config.train.batch_size, config.train.seed, OwnIds(job.vocabulary.tokenizer).digest
+
+    def begin() -> Progress:
+        _earlier_progress(job, identity := _identity(job, loaded=True))
+        return file.begin(vars(identity))
+
+    def write(before: Progress, groups: Sequence[RolloutGroup]) -> Progress:
+        return file.append(before, len(groups), [line for group in groups for line in _lines(job, group, mark)])
+
+    with open_session(job, mesh, display, steps=0, sets={}) as session, signals.listening():
+        assert isinstance(session.feed, OnlineFeed)
+        maker, progress = session.feed.maker, on_first(world, begin)
+        if progress.rows:
+            display.note(f"resuming after {progress.rows:,} of {len(data):,} rows")
+        starts = range(progress.rows, len(data), size)
+        try:
+            for start in display.track(starts, len(starts), "generating batches"):
+                stop_if_signalled(world)
+                seed_globals(seed, 5, start, mesh.rank)
+                places = range(start, min(start + size, len(data)))
+                examples, seeds = [data[i] for i in places], [first_seed(seed, 4, i) for i in places]
+                count, state = config.algo.num_generations, TrainerState(0, 0, start / len(data))
+                groups, _ = maker.collector.sample(examples, seeds, count, maker.sampling, state)
+                progress = on_first(world, partial(write, progress, groups))
+        except Stopped as stop:
+            raise Stopped(stop.signal, f" after {progress.rows:,} rows; the same command resumes from there") from None
+    return progress
+
+
+def _lines(job: Job, group: RolloutGroup, mark: str) -> Iterator[dict[str, Any]]:
+    """A row's lines of samples.jsonl, each with all that a training row needs."""
+    asked = _prompt_columns(job, group.example)
+    for number, line in enumerate(group_lines(group)):
+        if "sequences" in line:  # an agent gives the template its own messages and tools
+            asked = {name: asked[name] for name in ("prompt", "chat_template_kwargs") if name in asked}
+        yield {"row": line["row"], "sample": number} | asked | line | {IDS_FOR: mark}
+
+
+def _prompt_columns(job: Job, example: Example) -> dict[str, Any]:
+    """A row's prompt: as messages, with what else its template read, if it went through one; and otherwise as text."""
+    prompt, tokenizer = example.columns["prompt"], job.vocabulary.tokenizer
+    if isinstance(prompt, str):
+        # Rewards get a lone question as text, even where it became a chat. Only the tokens' ending tells.
+        if (
+            not tokenizer.chat_template
+            or tokenizer.decode(example.prompt[1:][-4:].tolist()).strip(" \n\ufffd") in prompt
+        ):
+            return {"prompt": prompt}
+        prompt = [{"role": "user", "content": prompt}]
+    columns = {name: example.columns[name] for name in TEMPLATE_COLUMNS if example.columns.get(name) not in (None, "")}
+    if shared := job.config.data.chat_template_kwargs:
+        own = as_structure(columns.get("chat_template_kwargs"), "chat_template_kwargs")
+        columns["chat_template_kwargs"] = shared | (own if isinstance(own, dict) else {})
+    return {"prompt": prompt} | columns
+
+
+def _select(config: Config, file: SamplesFile, display: Display) -> dict[str, float]:
+    """Writes the rows that `task.keep` asks for, and gives their counts."""
+    selection, name = Selection(config.task.keep == "pairs", config.task.min_reward), f"{config.task.keep}.jsonl"
+    with RunFolder(config.run_dir).replacing(name) as rows:
+        rows.writelines(json.dumps(row) + "\n" for row in selection.rows(file.lines()))
+        if not selection.counts["kept"]:
+            raise UserError(
+                f"task.keep={config.task.keep} finds no row to keep ({selection.summary()}); look at the rewards in "
+                f"{file.path}, which is complete"
+            )
+    display.note(f"{config.run_dir / name}: {selection.summary()}")
+    return {f"keep/{outcome}": count for outcome, count in selection.counts.items()}
+
+
+def _identity(job: Job, loaded: bool) -> Identity:
+    """What the samples depend on. Of `train`, that is only the seed."""
+    return Identity.of(replace(job, config=replace(job.config, train=TrainConfig(seed=job.config.train.seed))), loaded)
+
+
+def _earlier_progress(job: Job, identity: Identity, display: Display | None = None) -> Progress | None:
+    """How far the folder's samples have come, if it has any. Raises UserError if other settings drew them."""
+    file = SamplesFile(job.config.run_dir)
+    if (progress := file.progress()) is None:
+        return None
+    saved = Identity.from_stored(progress.identity)
+    if changes := identity.changes_from(saved):
+        listed = "".join(f"\n  {key}: {how}" for key, how in changes.items())
+        raise UserError(f"{file.path} holds samples of other settings:{listed}\nchoose a new run.dir, or move it away")
+    if display is not None:
+        for warning in identity.warnings_from(saved):
+            display.note(warning)
+    return progress

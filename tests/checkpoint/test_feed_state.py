@@ -1,0 +1,40 @@
+"""A feed's state on its way through a checkpoint's files."""
+
+import numpy as np
+
+from framework.data.example import Continuation, Example
+from framework.online.cycles import Cycle
+from framework.step.feed import StepInput
+from framework.step.passes import Batch
+from framework.training.feed_state import StoredFeed, read_feed_state
+
+
+def through(folder, examples, lines=()):
+    files = StoredFeed({"cursor": 1, "waiting": [Cycle(2, [StepInput(Batch(examples), {}, lines)])]}).write(folder)
+    return read_feed_state(folder)["waiting"][0].steps[0], sum(file.stat().st_size for file in files)
+
+
+def test_a_long_prompt_is_stored_once_for_its_whole_group(tmp_path):
+    prompt, text = np.arange(100_000, dtype=np.int32), "é\ud800" * 20_000
+    examples = [Example(0, prompt, (Continuation(prompt[:3], np.ones(3, bool)),), {"prompt": text}) for _ in range(8)]
+    lines = [{"prompt_ids": prompt.tolist(), "messages": [{"content": text}]} for _ in range(8)]
+    step, size = through(tmp_path, examples, lines)
+    assert step.rollouts == lines
+    assert step.batch.examples[7].prompt.tolist() == prompt.tolist()
+    assert size < 400_000 + 100_000 + 10_000
+
+
+def test_nothing_in_a_column_breaks_a_save_or_poses_as_a_record(tmp_path):
+    kept = {
+        "list": {"Cycle": 1},
+        "flags": [True] * 40,
+        "large": [2**70] * 40,
+        "mixed": [1] * 40 + [1.5],
+        "pair": (1, "a"),
+    }
+    loop = []
+    loop.append(loop)
+    odd = {"set": {1}, "keys": {(1, 2): b"x"}, "objects": np.array([None]), "loop": loop}
+    step, _ = through(tmp_path, [Example(0, np.zeros(1, np.int32), (), kept | odd)])
+    as_text = {"set": "{1}", "keys": {"(1, 2)": "b'x'"}, "objects": "[None]", "loop": ["[[...]]"]}
+    assert repr(step.batch.examples[0].columns) == repr(kept | as_text)
