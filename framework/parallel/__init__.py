@@ -2,7 +2,8 @@
 
 - `forest`: which tokens of a pack see which.
 - `layout`: which rank owns each token.
-- `plan`: the rectangles of queries and keys that are visible between two ranks.
+- `plan`: the rectangles of queries and keys that are visible between two ranks; `rectangles` finds them.
+- `halving`, `tables`: how rectangles become a few kernel calls, none of which has a query or key twice.
 - `kernels`: attention over a plan's rectangles.
 - `kernel_check`: a fused kernel against the tiled one, on a small tree.
 - `exchanges`: how the ranks' keys reach one another's queries.

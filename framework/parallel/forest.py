@@ -20,6 +20,22 @@ class Segment(NamedTuple):
     parent: int = ROOT  # the index of an earlier segment
 
 
+class Chains(NamedTuple):
+    """A forest's chains: stretches of the pack in which each segment is the parent of the next. Each is [chains].
+
+    A leaf is a chain of its own, since leaves are where most targets lie. In depth-first order with the largest child
+    first, a trunk is one chain however many twigs it has, and `depth` is at most log2(leaves) + 1.
+    """
+
+    start: Tensor
+    end: Tensor
+    parent: Tensor  # the chain that it forks from, or ROOT
+    fork: Tensor  # the end of the segment that it follows on from
+    first: Tensor  # its first position along its path
+    depth: Tensor  # how many chains it descends from
+    leaf: Tensor
+
+
 @dataclass(frozen=True)
 class Forest:
     """Segments that tile a pack. A token sees its segment's ancestors, and its own segment up to itself."""
@@ -48,6 +64,29 @@ class Forest:
             parent = self.segments[segment.parent]
             firsts.append(0 if segment.parent == ROOT else firsts[segment.parent] + parent.end - parent.start)
         return torch.cat([torch.tensor(self.segments).T, torch.tensor([firsts])]).contiguous()
+
+    @cached_property
+    def chains(self) -> Chains:
+        start, end, parent, first = self.table
+        index = torch.arange(len(start))
+        leaf = ~torch.isin(index, parent)
+        heads = (parent == ROOT) | (parent != index - 1) | leaf
+        above = torch.where(parent == ROOT, ROOT, heads.cumsum(0)[parent] - 1)[heads]
+        depths: list[int] = []
+        for chain in above.tolist():
+            depths.append(0 if chain == ROOT else depths[chain] + 1)
+        fork = end[parent[heads]]
+        return Chains(start[heads], end[heads.roll(-1)], above, fork, first[heads], torch.tensor(depths), leaf[heads])
+
+    @cached_property
+    def children(self) -> dict[int, list[int]]:
+        """The children of each segment and of ROOT, those with the most segments below them first."""
+        children: dict[int, list[int]] = {index: [] for index in range(ROOT, len(self.segments))}
+        below = dict.fromkeys(children, 1)
+        for index, segment in reversed(list(enumerate(self.segments))):
+            below[segment.parent] += below[index]
+            children[segment.parent].append(index)
+        return {index: sorted(found, key=lambda child: -below[child]) for index, found in children.items()}
 
     def segment_of(self, tokens: Tensor) -> Tensor:
         return torch.searchsorted(self.table[1], tokens, right=True)

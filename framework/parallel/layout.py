@@ -1,7 +1,8 @@
 """Which rank of an SP group owns which token.
 
-Each segment is dealt on its own, so that prompts and continuations, and with them the work of attention and of the
-LM head, spread over all ranks. The tokens that do not divide go to the ranks in turn, from segment to segment.
+Each chain of the forest is dealt on its own, so that trunks and leaves, and with them the work of attention and of the
+LM head, spread over all ranks. The tokens that do not divide go to the ranks in turn, from chain to chain. Where many
+twigs are too short to cut so finely, they are dealt together, and most stay whole.
 """
 
 from collections.abc import Callable
@@ -11,10 +12,15 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from framework.parallel.forest import Forest
+from framework.parallel.forest import ROOT, Forest
+from framework.parallel.rectangles import spread
 
-# (segment lengths, degree) -> the owner of each token
+# (lengths of chains, degree) -> the owner of each token
 OwnerRule = Callable[[Tensor, int], Tensor]
+
+_CRUMB = 128  # tokens: a piece that is shorter leaves a kernel's tile partly empty
+_TWIGS_IN_A_ROUND = 4  # with fewer, dealing them together saves too little
+_SLACK = 0.005  # how far twigs may lift a rank's attention above the mean, as a share of it
 
 
 @dataclass(frozen=True)
@@ -27,8 +33,7 @@ class TokenLayout:
     @classmethod
     def of(cls, forest: Forest, owner_rule: OwnerRule, ring_degree: int, ulysses_degree: int = 1) -> "TokenLayout":
         """Deals tokens to the members of the ring, and stripes each member's over its Ulysses group."""
-        start, end, _, _ = forest.table
-        members = cls(owner_rule(end - start, ring_degree), ring_degree)
+        members = cls(_owners(forest, owner_rule, ring_degree), ring_degree)
         if ulysses_degree == 1:
             return members
         owner = members.owner * ulysses_degree + members.local_index % ulysses_degree
@@ -60,8 +65,45 @@ class TokenLayout:
         return self.owner * max(self.sizes) + self.local_index
 
 
+def _owners(forest: Forest, owner_rule: OwnerRule, degree: int) -> Tensor:
+    chains = forest.chains
+    lengths = chains.end - chains.start
+    # Roots are never twigs: padded rows and ring-flash-attn need every sequence to be dealt alike.
+    short = (chains.parent != ROOT) & (lengths < 2 * degree * _CRUMB)
+    if degree == 1 or owner_rule in (striped, unbroken) or not short.any():  # those two rules cut no chain to pieces
+        return owner_rule(lengths, degree)
+    middle = chains.first + lengths / 2  # the keys that a token sees, on average
+    slack = _SLACK * float((middle.double() * lengths).sum()) / degree
+    owner, alone, dealt = torch.empty(forest.size, dtype=torch.long), torch.ones_like(short), 0
+    for kind in (chains.leaf, ~chains.leaf):  # apart, so that the leaves' targets balance too
+        twigs = (short & kind).nonzero()[:, 0]
+        twigs = twigs[middle[twigs].argsort(stable=True)]
+        together = _in_rounds(chains.first[twigs], lengths[twigs], degree, slack)
+        if together is not None:
+            owner[spread(chains.start[twigs], lengths[twigs])] = (together + dealt) % degree
+            alone[twigs], dealt = False, dealt + len(together)
+    owner[alone.repeat_interleave(lengths)] = (owner_rule(lengths[alone], degree) + dealt) % degree
+    return owner
+
+
+def _in_rounds(first: Tensor, lengths: Tensor, degree: int, slack: float) -> Tensor | None:
+    """Owners for twigs that are laid end to end, in the order of their positions; None if they are best dealt alone.
+
+    The row of twigs is cut into equal rounds, each dealt by `zigzag`. Every rank so gets as many tokens, cheap and
+    dear ones alike, and a round cuts at most 2 x degree twigs. It takes the fewest rounds that balance attention.
+    """
+    seen, rounds = spread(first, lengths).double(), 1
+    while rounds * _TWIGS_IN_A_ROUND <= len(lengths):
+        owner = zigzag((torch.arange(rounds + 1) * len(seen) // rounds).diff(), degree)
+        work = torch.bincount(owner, seen, minlength=degree)
+        if work.max() - work.mean() <= slack:
+            return owner
+        rounds += max(rounds // 2, 1)
+    return None
+
+
 def contiguous(lengths: Tensor, degree: int) -> Tensor:
-    """One piece of each segment for each rank."""
+    """One piece of each chain for each rank."""
     turn = lengths.cumsum(0) - lengths
     ranks = torch.arange(degree)
     extra = (ranks - turn[:, None]) % degree < (lengths % degree)[:, None]
@@ -69,11 +111,11 @@ def contiguous(lengths: Tensor, degree: int) -> Tensor:
 
 
 def zigzag(lengths: Tensor, degree: int) -> Tensor:
-    """Two pieces of each segment for each rank, as far from the segment's middle on one side as on the other."""
+    """Two pieces of each chain for each rank, as far from the chain's middle on one side as on the other."""
     pieces = torch.arange(2 * degree)
     left_over = lengths % (2 * degree)
     # The earliest pieces take the tokens left over, since they see the fewest keys. Rotating the ranks makes the
-    # ones that get more than the others begin where the previous segment's ended.
+    # ones that get more than the others begin where the previous chain's ended.
     first_favoured = torch.where(left_over > degree, 2 * degree - left_over, 0)
     rotation = lengths.cumsum(0) - lengths - first_favoured
     owners = (torch.minimum(pieces, pieces.flip(0)) + rotation[:, None]) % degree
@@ -87,5 +129,5 @@ def striped(lengths: Tensor, degree: int) -> Tensor:
 
 
 def unbroken(lengths: Tensor, degree: int) -> Tensor:
-    """One piece of the whole pack for each rank, whatever its segments."""
+    """One piece of the whole pack for each rank, whatever its chains."""
     return contiguous(lengths.sum()[None], degree)

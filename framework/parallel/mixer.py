@@ -1,6 +1,6 @@
 """The one object through which a model's tokens meet. Everything else in a model works on each token alone."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from functools import cached_property
 from typing import Protocol
 
@@ -55,11 +55,11 @@ class PackMixer:
         """
         group = self._mesh.sp
         if group.size == 1:
-            return scan_forest(self._forest, recurrence, inputs, weights)[0]
+            return scan_forest(self._forest, recurrence, inputs, weights, keep=())[0]
         shares = HeadShares(max(part.shape[1] for part in inputs), group.size)
         swapped = self._all_to_all.to_heads([shares.split(part) for part in inputs])
         mine = [shares.split(weight[None])[0, group.index] for weight in weights]
-        out, _ = scan_forest(self._forest, recurrence, [part[: self._forest.size] for part in swapped], mine)
+        out, _ = scan_forest(self._forest, recurrence, [part[: self._forest.size] for part in swapped], mine, keep=())
         return self._all_to_all.to_tokens(pad(out, (0, 0, 0, 0, 0, len(swapped[0]) - len(out))), shares.heads)
 
     @cached_property
@@ -68,14 +68,27 @@ class PackMixer:
 
 
 def scan_forest(
-    forest: Forest, recurrence: Recurrence, inputs: Sequence[Tensor], weights: Sequence[Tensor]
+    forest: Forest,
+    recurrence: Recurrence,
+    inputs: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    keep: Container[int] | None = None,
 ) -> tuple[Tensor, list[State]]:
-    """The outputs, and each segment's last state. A segment starts from its parent's, so a prompt is scanned once."""
+    """The outputs, and the last state of each segment, or of those whose indices are in `keep`.
+
+    A segment starts from its parent's state, so a shared prefix is scanned once. Only children that still wait hold
+    that state, and the largest goes last, so about log2(segments) states are alive at a time.
+    """
     lengths = [segment.end - segment.start for segment in forest.segments]
-    outputs: list[Tensor] = []
-    states: list[State] = []
-    for segment, *pieces in zip(forest.segments, *(part[None].split(lengths, dim=1) for part in inputs), strict=True):
-        out, state = recurrence(pieces, weights, None if segment.parent == ROOT else states[segment.parent])
-        outputs.append(out[0])
-        states.append(state)
-    return torch.cat(outputs), states
+    pieces = list(zip(*(part[None].split(lengths, dim=1) for part in inputs), strict=True))
+    outputs: dict[int, Tensor] = {}
+    kept: dict[int, State] = {}
+    waiting: list[tuple[int, State | None]] = [(root, None) for root in forest.children[ROOT]]
+    while waiting:
+        index, state = waiting.pop()
+        out, state = recurrence(pieces[index], weights, state)
+        outputs[index] = out[0]
+        if keep is None or index in keep:
+            kept[index] = state
+        waiting += [(child, state) for child in forest.children[index]]
+    return torch.cat([outputs[index] for index in range(len(lengths))]), [kept[index] for index in sorted(kept)]

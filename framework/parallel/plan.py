@@ -1,116 +1,61 @@
 """Which of one rank's queries see which of another's keys, as rectangles. No mask of the whole pack ever exists."""
 
 from dataclasses import dataclass, field
-from enum import IntEnum
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from framework.parallel.forest import ROOT, Forest
+from framework.parallel.forest import Forest
+from framework.parallel.halving import halve
+from framework.parallel.rectangles import Cover, Rectangle, Shape, cover
+from framework.parallel.tables import tables_of
 
-
-class Shape(IntEnum):
-    """Which keys of a rectangle each of its queries sees."""
-
-    FULL = 0
-    CAUSAL = 1  # a square in which query i sees keys 0..i, or the last `window` of them
-    TRAILING = 2  # a square in which query i sees keys i and later: the edge that a sliding window drags behind it
-
-
-class Rectangle(NamedTuple):
-    """A range of queries against a range of keys. Both are counted in their own rank's order of tokens."""
-
-    q_start: int
-    q_end: int
-    k_start: int
-    k_end: int
-    shape: int
-    window: int  # 0 for none
-
-    def band(self) -> tuple[int, int]:
-        """Inside the rectangle, query i sees key j if band[0] <= j - i <= band[1]."""
-        queries, keys = self.q_end - self.q_start, self.k_end - self.k_start
-        if self.shape == Shape.CAUSAL:
-            return 1 - (self.window or queries), 0
-        return (0 if self.shape == Shape.TRAILING else 1 - queries), keys - 1
+__all__ = ["Plan", "Rectangle", "Shape", "plan"]
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Rectangles that cover each visible query-key pair exactly once."""
+    """The visible query-key pairs. `rectangles` and `tables` each cover every one of them exactly once."""
 
-    # Each is [rectangles, 6], in the columns of Rectangle. No two rectangles of one table share a query.
-    tables: tuple[Tensor, ...]
+    covers: tuple[Cover, ...]  # one for the keys of each depth of chains, from the roots down
     # What a kernel derives from the plan, kept here so that all layers share it.
     derived: dict[Any, Any] = field(default_factory=dict, compare=False)
 
     @cached_property
     def rectangles(self) -> list[Rectangle]:
-        return [Rectangle(*row) for table in self.tables for row in table.tolist()]
+        """For kernels that take one rectangle at a time: as few as can be, and then as few keys in all as can be."""
+        parts = []
+        for causal, full, trailing in self.covers:
+            halves = halve(full)
+            parts += [causal, *(halves if sum(map(len, halves)) <= len(full) else [full]), trailing]
+        return [Rectangle(*row) for part in parts for row in part.tolist()]
+
+    @cached_property
+    def tables(self) -> tuple[Tensor, ...]:
+        """For kernels that take many rectangles in one call: a table for each call."""
+        return tables_of(self.covers)
 
 
 def plan(forest: Forest, queries: Tensor, keys: Tensor, window: int | None = None) -> Plan:
     """The plan for two rising lists of pack indices. A query sees the last `window` positions of its own path."""
     if not len(queries) or not len(keys):
         return Plan(())
-    start, end, parent, first = forest.table
+    chains = forest.chains
     oldest = forest.positions(queries) - window + 1 if window else None
-    tables: list[Tensor] = []
+    chain_low, fork_high = torch.searchsorted(keys, chains.start), torch.searchsorted(keys, chains.fork)
+    covers = []
 
-    # In its own segment, and then in each ancestor, a query sees one unbroken range of the keys.
-    segment, limit = forest.segment_of(queries), queries + 1
-    while (exists := segment != ROOT).any():
-        begin = start[segment]
-        if oldest is not None:
-            begin = begin + (oldest - first[segment]).clamp(min=0)
-        low, high = torch.searchsorted(keys, begin), torch.searchsorted(keys, limit)
-        tables += _cover(low, torch.where(exists, high, low))
-        segment = torch.where(exists, parent[segment], ROOT)
-        limit = end[segment]
-    return Plan(tuple(table for table in tables if len(table)))
-
-
-def _cover(low: Tensor, high: Tensor) -> list[Tensor]:
-    """The tables of rectangles for queries that each see the keys [low, high).
-
-    Consecutive queries form a run while each bound keeps staying, or keeps rising by 1. A run's keys then split in
-    three. Under a window of 5, three queries with low = 0, 1, 2 and high = 5, 6, 7 give:
-
-        keys      0 1 2   3   4 5 6
-        query 0   x x x   x   x . .
-        query 1   . x x   x   x x .
-        query 2   . . x   x   x x x
-               trailing  full  causal
-    """
-    sees = high > low
-    if not sees.any():
-        return []
-    low_step, high_step = low.diff(), high.diff()
-    regular = sees[1:] & sees[:-1] & (low_step >= 0) & (low_step <= 1) & (high_step >= 0) & (high_step <= 1)
-    kind = 2 * low_step + high_step
-    joined = regular.clone()
-    joined[1:] &= ~regular[:-1] | (kind[1:] == kind[:-1])
-    edge = torch.tensor([True])
-    q_start = (sees & torch.cat([edge, ~joined])).nonzero()[:, 0]
-    q_end = (sees & torch.cat([~joined, edge])).nonzero()[:, 0] + 1
-
-    count, k_start, k_end = q_end - q_start, low[q_start], high[q_end - 1]
-    low_rises, high_rises = low[q_end - 1] > k_start, k_end > high[q_start]
-    width = high[q_start] - k_start
-
-    # Keys split in three: those that later queries no longer see, those that all see, those not seen at first.
-    causal_start = torch.where(high_rises, k_end - count, k_end)
-    trailing = torch.where(low_rises, torch.minimum(count, causal_start - k_start), 0)
-    window = torch.where(low_rises & high_rises & (width < count), width, 0)
-
-    def table(keep: Tensor, *columns: Tensor | int) -> Tensor:
-        return torch.stack([torch.as_tensor(column).expand_as(keep) for column in columns], dim=1)[keep]
-
-    full_start = k_start + trailing
-    return [
-        table(high_rises, q_start, q_end, causal_start, k_end, int(Shape.CAUSAL), window),
-        table(causal_start > full_start, q_start, q_end, full_start, causal_start, int(Shape.FULL), 0),
-        table(trailing > 0, q_start, q_start + trailing, k_start, full_start, int(Shape.TRAILING), 0),
-    ]
+    # In its own chain, and then in each that it descends from, a query sees one unbroken range of the keys.
+    chain, high = torch.searchsorted(chains.end, queries, right=True), torch.searchsorted(keys, queries, right=True)
+    for depth in range(int(chains.depth[chain].max()), -1, -1):
+        if oldest is None:
+            low = chain_low[chain]
+        else:
+            low = torch.searchsorted(keys, chains.start[chain] + (oldest - chains.first[chain]).clamp(min=0))
+        here = chains.depth[chain] == depth
+        covers.append(cover(low, torch.where(here, high, low), chain))
+        if depth:
+            chain, high = torch.where(here, chains.parent[chain], chain), torch.where(here, fork_high[chain], high)
+    return Plan(tuple(found for found in reversed(covers) if found))

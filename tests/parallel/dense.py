@@ -20,6 +20,43 @@ def random_forest(seed, segments=6, longest=23):
     return forest_of(*((draw.randint(1, longest), draw.randint(ROOT, index - 1)) for index in range(segments)))
 
 
+def depth_first(forest):
+    """The same trees in depth-first order with the largest child first, as `collator=tree` lays them out."""
+    sizes = [end - start for start, end, _ in forest.segments]
+    below, children = list(sizes), {}
+    for index, (_, _, parent) in reversed(list(enumerate(forest.segments))):
+        children.setdefault(parent, []).append(index)
+        if parent != ROOT:
+            below[parent] += below[index]
+    shape, waiting = [], [(root, ROOT) for root in children[ROOT]]
+    while waiting:
+        index, parent = waiting.pop()
+        waiting += [(child, len(shape)) for child in sorted(children.get(index, []), key=below.__getitem__)]
+        shape.append((sizes[index], parent))
+    return forest_of(*shape)
+
+
+def deep_forest(seed, segments=30, longest=6):
+    """Mostly trunk and twigs, in no helpful order."""
+    draw = random.Random(seed)
+    back = (draw.choice([1, 1, 2, 2, 2, 3, draw.randint(1, segments)]) for _ in range(segments))
+    return forest_of(*((draw.randint(1, longest), max(index - step, ROOT)) for index, step in enumerate(back)))
+
+
+def conversations(turns, prompt, reply, between, count=1, seed=0):
+    """Conversations that share a prompt, under a template that rewrites each reply once it is history.
+
+    `reply` and `between` are ranges of lengths: of a reply as it is trained, and of all that history gains in a turn.
+    """
+    draw, shape = random.Random(seed), [(prompt, ROOT)]
+    for _ in range(count):
+        trunk = 0
+        for _ in range(turns):
+            shape += [(draw.randint(*between), trunk), (draw.randint(*reply), len(shape))]
+            trunk = len(shape) - 2
+    return depth_first(forest_of(*shape))
+
+
 def visible(forest, window=None):
     """[queries, keys], by walking each token's path."""
     mask = torch.zeros(forest.size, forest.size, dtype=torch.bool)

@@ -80,8 +80,8 @@ def _on_torch_varlen(*arguments):
 @pytest.mark.parametrize("on_rank", [_on_flash_attn, _on_torch_varlen])
 @pytest.mark.parametrize(("name", "ulysses_degree"), VARIANTS)
 def test_the_cuda_path_is_exact_in_every_exchange(ranks, name, ulysses_degree, on_rank):
-    forest = dense.random_forest(4)
-    cases = [(forest, dense.inputs(forest), Scoring(0.4, window), True) for window in (None, 7)]
+    forests = dense.random_forest(4), dense.conversations(9, 11, (1, 5), (2, 5), count=2)
+    cases = [(forest, dense.inputs(forest), Scoring(0.4, window), True) for forest in forests for window in (None, 7)]
     check(ranks(4), Variant(name), ulysses_degree, cases, on_rank=on_rank)
 
 

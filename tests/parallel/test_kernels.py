@@ -60,6 +60,35 @@ def test_a_kernel_equals_dense_attention(name, window):
         dense.assert_near(actual, dense.attention(forest, tensors, scoring, sinks), 2e-6)
 
 
+@pytest.mark.parametrize("window", [None, 5, 30])
+@pytest.mark.parametrize("name", KERNELS)
+def test_a_kernel_equals_dense_attention_on_deep_forests(name, window):
+    kernel, double = KERNELS[name]
+    seed = list(KERNELS).index(name)
+    forests = (
+        dense.conversations(12, 9, (1, 9), (2, 5), count=2, seed=seed),
+        dense.deep_forest(seed),
+        dense.depth_first(dense.deep_forest(seed)),
+        dense.forest_of((20, -1), *((1 + n % 6, 0) for n in range(9))),
+    )
+    for forest, (dealing, degree) in zip(forests, LAYOUTS, strict=True):
+        scoring, tensors = Scoring(0.4, window), dense.inputs(forest)
+        with double():
+            actual = by_blocks(kernel, forest, tensors, scoring, dealing, degree, with_sinks=True)
+        dense.assert_near(actual, dense.attention(forest, tensors, scoring, True), 2e-6)
+
+
+@pytest.mark.parametrize("window", [None, 300])
+def test_256_turns_enter_the_cuda_kernel_at_most_12_times_each_way(window):
+    forest, scoring = dense.conversations(256, 5, (1, 2), (2, 3)), Scoring(0.4, window)
+    tensors = dense.inputs(forest, heads=1, kv_heads=1)
+    doubles.CALLS.clear()
+    with doubles.aten_flash_attention():
+        actual = by_blocks(TorchVarlen(), forest, tensors, scoring, zigzag, 1)
+    assert doubles.CALLS.count("forward") == doubles.CALLS.count("backward") <= 12
+    dense.assert_near(actual, dense.attention(forest, tensors, scoring), 2e-6)
+
+
 @pytest.mark.parametrize("name", KERNELS)
 def test_a_kernel_in_bfloat16_is_off_only_by_rounding(name):
     kernel, double = KERNELS[name]

@@ -1,3 +1,6 @@
+import itertools
+import math
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -7,7 +10,7 @@ from framework.parallel.forest import ROOT, Forest, Segment
 from framework.parallel.kernels.varlen import varlen_calls
 from framework.parallel.layout import TokenLayout, contiguous, striped, unbroken, zigzag
 from framework.parallel.plan import Shape, plan
-from tests.parallel.dense import forest_of, visible
+from tests.parallel.dense import conversations, deep_forest, depth_first, forest_of, visible
 
 seeded = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 
@@ -18,20 +21,33 @@ def forests(draw):
     return forest_of(*((length, draw(st.integers(ROOT, index - 1))) for index, length in enumerate(lengths)))
 
 
+def calls_of(forest, queries, keys, window):
+    """Each CUDA call with the pack indices of its queries and keys, of which none may be there twice."""
+    for call in varlen_calls(plan(forest, queries, keys, window), torch.device("cpu")):
+        rows = queries[call.q.rows], keys[call.k.rows]
+        assert all(len(side.unique()) == len(side) for side in rows), "a call has a query or a key twice"
+        yield call, *rows
+
+
 def coverage(forest, layout, window):
-    covered = torch.zeros(forest.size, forest.size, dtype=torch.long)
-    for queries in layout.tokens:
-        for keys in layout.tokens:
-            made = plan(forest, queries, keys, window)
-            for table in made.tables:
-                assert (table[1:, 0] >= table[:-1, 1]).all(), "rectangles of one table share a query"
-            for q_start, q_end, k_start, k_end, shape, band in made.rectangles:
-                block = torch.ones(q_end - q_start, k_end - k_start, dtype=torch.long)
-                assert block.numel()
-                if shape != Shape.FULL:
-                    assert block.shape[0] == block.shape[1]
-                    block = block.triu() if shape == Shape.TRAILING else block.tril().triu(1 - (band or len(block)))
-                covered[queries[q_start:q_end, None], keys[k_start:k_end]] += block
+    """How often each pair is covered, which must be the same by the rectangles and by the CUDA calls."""
+    covered, called = torch.zeros(2, forest.size, forest.size, dtype=torch.long)
+    for queries, keys in itertools.product(layout.tokens, repeat=2):
+        for q_start, q_end, k_start, k_end, shape, band in plan(forest, queries, keys, window).rectangles:
+            block = torch.ones(q_end - q_start, k_end - k_start, dtype=torch.long)
+            assert block.numel()
+            if shape != Shape.FULL:
+                assert block.shape[0] == block.shape[1]
+                block = block.triu() if shape == Shape.TRAILING else block.tril().triu(1 - (band or len(block)))
+            covered[queries[q_start:q_end, None], keys[k_start:k_end]] += block
+        for call, q, k in calls_of(forest, queries, keys, window):
+            sequences = q.split(call.q.offsets.diff().tolist()), k.split(call.k.offsets.diff().tolist())
+            for rows, columns in zip(*sequences, strict=True):
+                block, corner = torch.ones(len(rows), len(columns), dtype=torch.long), len(columns) - len(rows)
+                if call.causal:
+                    block = block.tril(corner).triu(corner + 1 - (call.window or len(columns)))
+                called[rows[:, None], columns] += block
+    assert torch.equal(covered, called)
     return covered
 
 
@@ -54,12 +70,32 @@ def test_that_holds_for_any_ownership_at_all(forest, draw, window):
     assert torch.equal(coverage(forest, layout, window), visible(forest, window).long())
 
 
+@settings(seeded, max_examples=40)
+@given(st.integers(0, 9999), st.booleans(), st.sampled_from([contiguous, zigzag, striped]), st.integers(1, 3), windows)
+def test_that_holds_for_deep_forests_in_any_order(seed, ordered, dealing, degree, window):
+    forest = depth_first(deep_forest(seed, 50)) if ordered else deep_forest(seed, 50)
+    layout = TokenLayout.of(forest, dealing, degree)
+    assert torch.equal(coverage(forest, layout, window), visible(forest, window).long())
+    everything = torch.arange(forest.size)
+    assert list(calls_of(forest, layout.tokens[0], everything, window))  # as under llama3
+
+
+@pytest.mark.parametrize("window", [None, 3, 20, 70, 150])
+@pytest.mark.parametrize("reply", [(1, 4), (1, 12), (20, 30)], ids=["short", "uneven", "long"])
+def test_that_holds_for_conversations_whatever_their_replies_are_to_their_history(reply, window):
+    for forest in (conversations(40, 9, reply, (4, 7)), conversations(6, 30, reply, (4, 7), count=7)):
+        layout = TokenLayout.of(forest, zigzag, 1)
+        assert torch.equal(coverage(forest, layout, window), visible(forest, window).long())
+
+
 @seeded
 @given(forests(), st.sampled_from([contiguous, zigzag, striped]), st.integers(1, 9))
-def test_ranks_get_equal_shares_of_the_pack_and_of_each_segment(forest, dealing, degree):
+def test_ranks_get_equal_shares_of_the_pack_and_of_each_lone_sequence(forest, dealing, degree):
     layout = TokenLayout.of(forest, dealing, degree)
     assert sorted(torch.cat(layout.tokens).tolist()) == list(range(forest.size))
-    for owners in (layout.owner, *(layout.owner[start:end] for start, end, _ in forest.segments)):
+    parents = {segment.parent for segment in forest.segments}
+    lone = [each for index, each in enumerate(forest.segments) if each.parent == ROOT and index not in parents]
+    for owners in (layout.owner, *(layout.owner[start:end] for start, end, _ in lone)):
         counts = torch.bincount(owners, minlength=degree)
         assert counts.max() - counts.min() <= 1
 
@@ -85,6 +121,35 @@ def test_the_number_of_cuda_calls_does_not_grow_with_the_segments(dealing, windo
     tokens = TokenLayout.of(forest, dealing, 4).tokens
     calls = [len(varlen_calls(plan(forest, tokens[1], keys, window), torch.device("cpu"))) for keys in tokens]
     assert max(calls) <= most
+
+
+def calls_on_one_rank(forest, window):
+    return list(calls_of(forest, *[torch.arange(forest.size)] * 2, window))
+
+
+@pytest.mark.parametrize("window", [None, 16, 128, 1024, 4096, 16384, 32768])
+def test_a_conversation_of_256_turns_takes_at_most_12_calls(window):
+    assert len(calls_on_one_rank(conversations(256, 500, (20, 100), (100, 300)), window)) <= 12
+
+
+@pytest.mark.parametrize("window", [None, 40, 700])
+@pytest.mark.parametrize("segments", [100, 3000])
+def test_the_calls_of_any_depth_first_forest_grow_with_the_logarithm_of_its_size(segments, window):
+    forest = depth_first(deep_forest(0, segments))
+    assert len(calls_on_one_rank(forest, window)) <= (3 if window else 1.5) * math.log2(segments)
+
+
+def test_samples_meet_their_prompt_in_one_call_that_copies_nothing():
+    own, shared = calls_on_one_rank(forest_of((900, ROOT), *((40 + 9 * n, 0) for n in range(16))), None)
+    assert [(call.q.rows, call.k.rows) for call, *_ in (own, shared)] == [
+        (slice(0, 2620), slice(0, 2620)),
+        (slice(900, 2620), slice(0, 900)),
+    ]
+
+
+@pytest.mark.parametrize("samples", [16, 128])
+def test_under_a_window_the_calls_do_not_grow_with_a_prompts_samples(samples):
+    assert len(calls_on_one_rank(forest_of((900, ROOT), *((40 + n, 0) for n in range(samples))), 512)) <= 9
 
 
 @pytest.mark.parametrize("segments", [[(1, 3)], [(0, 2), (3, 4)], [(0, 0)], [(0, 2, 1), (2, 3)], [(0, 2, 0)]])

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from framework.parallel.kernels.base import Merged, Qkv, Scoring, Upstream
 from framework.parallel.kernels.tiling import tiles
-from framework.parallel.plan import Plan, Shape
+from framework.parallel.plan import Plan
+from framework.parallel.rectangles import Shape
 
 _MASKED_QUERIES = 256
 
@@ -47,6 +48,8 @@ def _calls(plan: Plan, scoring: Scoring, like: Tensor) -> Iterator[tuple[slice, 
         if shape != Shape.TRAILING and not window:
             yield slice(q_start, q_end), slice(k_start, k_end), common | {"is_causal": shape == Shape.CAUSAL}
             continue
-        for rows, keys, hidden in tiles(rectangle, _MASKED_QUERIES, None, like.device):
+        if window:  # which hides nothing from the first queries, so that they need no mask
+            yield slice(q_start, q_start + window), slice(k_start, k_start + window), common | {"is_causal": True}
+        for rows, keys, hidden in tiles(rectangle, _MASKED_QUERIES, None, like.device, skip=window):
             mask = None if hidden is None else like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
             yield rows, keys, common | {"is_causal": False, "attn_mask": mask}

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from framework.parallel.plan import Rectangle
+from framework.parallel.rectangles import Rectangle
 
 
 class Tile(NamedTuple):
@@ -17,11 +17,13 @@ class Tile(NamedTuple):
     hidden: Tensor | None  # [queries, keys]: the pairs that are not visible, if there are any
 
 
-def tiles(rectangle: Rectangle, most_queries: int, most_keys: int | None, device: torch.device) -> Iterator[Tile]:
-    """The tiles of a rectangle that hold a visible pair."""
+def tiles(
+    rectangle: Rectangle, most_queries: int, most_keys: int | None, device: torch.device, skip: int = 0
+) -> Iterator[Tile]:
+    """The tiles of a rectangle that hold a visible pair, leaving out its first `skip` queries."""
     q_start, q_end, k_start, k_end = rectangle[:4]
     low, high = (bound + k_start - q_start for bound in rectangle.band())
-    for top in range(q_start, q_end, most_queries):
+    for top in range(q_start + skip, q_end, most_queries):
         bottom = min(top + most_queries, q_end)
         first, last = max(k_start, top + low), min(k_end, bottom + high)
         for left in range(first, last, most_keys or last):

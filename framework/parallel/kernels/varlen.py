@@ -1,4 +1,4 @@
-"""CUDA: all rectangles of one shape become the sequences of one variable-length flash-attention call."""
+"""CUDA: the rectangles of one table become the sequences of one variable-length flash-attention call."""
 
 import importlib
 from abc import ABC, abstractmethod
@@ -10,7 +10,8 @@ from torch import Tensor
 
 from framework.distributed.mesh import to_device
 from framework.parallel.kernels.base import Merged, Qkv, Scoring, Upstream
-from framework.parallel.plan import Plan, Shape
+from framework.parallel.plan import Plan
+from framework.parallel.rectangles import K_START, Shape, spread
 
 
 @dataclass(frozen=True)
@@ -18,20 +19,19 @@ class VarlenRows:
     """The queries or the keys of one call: each rectangle's range, one after another."""
 
     rows: slice | Tensor  # a slice where the ranges follow one another, which saves a copy
-    offsets: Tensor  # [rectangles + 1], int32
+    offsets: Tensor  # [sequences + 1], int32
     longest: int  # an upper bound
 
     @classmethod
-    def of(cls, start: Tensor, end: Tensor, backwards: bool, device: torch.device) -> "VarlenRows":
+    def of(cls, start: Tensor, end: Tensor, backwards: Tensor, last: Tensor, device: torch.device) -> "VarlenRows":
+        """From ranges, of which some are read `backwards`, and some are the `last` of their sequence."""
         lengths = end - start
-        offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+        offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)[last]])
         rows: slice | Tensor = slice(int(start[0]), int(end[-1]))
-        if backwards or not torch.equal(start[1:], end[:-1]):
-            within = torch.arange(int(offsets[-1])) - offsets[:-1].repeat_interleave(lengths)
-            first = (end - 1 if backwards else start).repeat_interleave(lengths)
-            rows = to_device(first - within if backwards else first + within, device)
+        if backwards.any() or not torch.equal(start[1:], end[:-1]):
+            rows = to_device(spread(torch.where(backwards, end - 1, start), lengths, 1 - 2 * backwards), device)
         # Told that no sequence has two queries, the kernels take a path for decoding, with another log-sum-exp layout.
-        return cls(rows, to_device(offsets.int(), device), max(int(lengths.max()), 2))
+        return cls(rows, to_device(offsets.int(), device), max(int(offsets.diff().max()), 2))
 
     def accumulate(self, total: Tensor, part: Tensor) -> None:
         if isinstance(self.rows, slice):
@@ -42,12 +42,25 @@ class VarlenRows:
 
 @dataclass(frozen=True)
 class VarlenCall:
-    """One flash-attention call, whose sequences are rectangles of the same shape and window."""
+    """One flash-attention call, which is one table of a plan."""
 
     q: VarlenRows
     k: VarlenRows
     causal: bool
     window: int
+
+    @classmethod
+    def of(cls, table: Tensor, device: torch.device) -> "VarlenCall":
+        """Rectangles with the same keys become one sequence.
+
+        Causal ones are square, so the kernels' bottom-right alignment is also top-left.
+        """
+        q_start, q_end, k_start, k_end, shape, window = table[table[:, K_START].argsort(stable=True)].T
+        backwards = shape == Shape.TRAILING  # read from its far corner, it is causal
+        last = torch.cat([k_start.diff() > 0, torch.tensor([True])])
+        q = VarlenRows.of(q_start, q_end, backwards, last, device)
+        k = VarlenRows.of(k_start[last], k_end[last], backwards[last], last[last], device)
+        return cls(q, k, causal=int(shape[0]) != Shape.FULL, window=int(window.max()))
 
     def select(self, qkv: Qkv) -> Qkv:
         parts = qkv.q[self.q.rows], qkv.k[self.k.rows], qkv.v[self.k.rows]
@@ -55,22 +68,9 @@ class VarlenCall:
 
 
 def varlen_calls(plan: Plan, device: torch.device) -> list[VarlenCall]:
-    """The calls that cover a plan, worked out once for all layers.
-
-    Causal rectangles are square, so the kernels' bottom-right alignment is also top-left.
-    """
+    """The calls that cover a plan, worked out once for all layers."""
     if (VarlenCall, device) not in plan.derived:
-        found = plan.derived[VarlenCall, device] = []
-        for table in plan.tables:
-            shape = int(table[0, 4])
-            backwards = shape == Shape.TRAILING  # read from its far corner, it is causal
-            for window in table[:, 5].unique().tolist():
-                q_start, q_end, k_start, k_end = table[table[:, 5] == window, :4].T
-                q, k = (
-                    VarlenRows.of(q_start, q_end, backwards, device),
-                    VarlenRows.of(k_start, k_end, backwards, device),
-                )
-                found.append(VarlenCall(q, k, causal=shape != Shape.FULL, window=window))
+        plan.derived[VarlenCall, device] = [VarlenCall.of(table, device) for table in plan.tables]
     return plan.derived[VarlenCall, device]
 
 

@@ -86,4 +86,4 @@ class _Rule:
         q, k, v = (piece.reshape(part.shape) for piece, part in zip(pieces, qkv, strict=True))
         q, k = (part.repeat_interleave(v.shape[2] // part.shape[2], dim=2) for part in (q, k))
         out, matrix = delta_rule.run(q, k, v, gates[..., 1].float() + gates[..., 2], gates[..., 0], matrix)
-        return out, (signal[:, :, length:], matrix)
+        return out, (signal[:, :, length:].clone(), matrix)  # a view would keep the whole segment's inputs alive
