@@ -20,6 +20,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from framework.parallel.rectangles import K_END, K_START, Q_END, Q_START
 
@@ -47,8 +48,9 @@ def halve(full: Tensor) -> list[Tensor]:
     if begins.all():
         return [full] if len(full) else []
     cluster = begins.cumsum(0) - 1  # of ranges that overlap one another
-    groups = _cut(full, which, _ranked(low, high, cluster))
-    if len(groups) > int(cluster.bincount().max()).bit_length():
+    scale = _ranked(low, high, cluster)
+    groups = _cut(full, which, scale)
+    if len(groups) > int((scale.high - scale.low).max()).bit_length():
         groups = min(groups, _cut(full, which, _wound(low, high, cluster)), key=len)
     return [_joined(group) for group in groups]
 
@@ -85,25 +87,48 @@ def _wound(low: Tensor, high: Tensor, cluster: Tensor) -> _Scale:
     """Coordinates for ranges that slide along the keys, as under a window, where ranking takes two groups of a size.
 
     A range of length 2^k - 1 has one piece of each size, wherever it starts. So the keys are wound round a circle of
-    that length, on which each range has a spot of its own, where it starts and, one turn later, ends. A range that
-    lies inside another makes that one take more turns, which costs groups but is still exact.
+    that length, on which each range starts and, one turn later, ends at the same spot. A range that lies inside
+    another makes that one take more turns, which costs groups but is still exact.
     """
     count = len(low)
     ends, order = torch.cat([cluster * _APART + low, cluster * _APART + high]).sort(stable=True)
-    # Going along the keys, a range that starts takes its spot just after that of the last range to start or end.
-    after, last = [0] * (count + 1), count
-    for end in order.tolist():
-        if end < count:
-            after[end], after[last] = after[last], end
-        last = end % count
-    circle = [after[count]]
-    while len(circle) < count:
-        circle.append(after[circle[-1]])
-    spots = torch.tensor(circle).argsort()[order % count]  # those of one cluster are consecutive
-    turn = (1 << int(cluster.bincount().max()).bit_length()) - 1
-    marks = ((spots.diff(prepend=spots[:1]) - 1) % turn + 1).cumsum(0)
+    ranges = order % count
+    places = _round_the_circle(order.tolist(), cluster.tolist())
+    visited = places[ranges]
+    onward = visited.diff() > 0  # or else a new turn begins
+
+    # Neighbours on the circle share a spot, unless there are keys between them on some turn.
+    parted, behind = onward & (ends.diff() > 0), torch.full_like(places, -1)
+    behind.scatter_reduce_(0, visited[1:][parted], visited[:-1][parted], "amax")
+    firsts = [0]  # the first place of each spot
+    for place, other in enumerate(behind.tolist()):
+        if other >= firsts[-1]:
+            firsts.append(place)
+    spots = torch.searchsorted(torch.tensor(firsts), places, right=True)
+    spots -= spots.clone().scatter_reduce_(0, cluster, spots, "amin", include_self=False)[cluster]
+
+    turn = (1 << int(spots.max() + 1).bit_length()) - 1
+    marks = spots[ranges] + turn * pad(~onward, (1, 0)).cumsum(0)
     coordinates = marks[order.argsort()]
     return _Scale(coordinates[:count], coordinates[count:], marks, ends % _APART)
+
+
+def _round_the_circle(ends: list[int], cluster: list[int]) -> Tensor:
+    """Each range's place on the circle. `ends` go along the keys: i is where range i starts, and count + i its end.
+
+    A range that starts goes just after the last range to start or end, and a new cluster goes before all others.
+    """
+    count = head = last = len(cluster)
+    after = [0] * (count + 1)  # a linked list
+    for end in ends:
+        if end < count:
+            last = last if end and cluster[end] == cluster[end - 1] else head
+            after[end], after[last] = after[last], end
+        last = end % count
+    circle = [after[head]]
+    while len(circle) < count:
+        circle.append(after[circle[-1]])
+    return torch.tensor(circle).argsort()
 
 
 def _joined(group: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ class Shape(IntEnum):
 
     FULL = 0
     CAUSAL = 1  # a square in which query i sees keys 0..i, or the last `window` of them
-    TRAILING = 2  # a square in which query i sees keys i and later: the edge that a sliding window drags behind it
+    TRAILING = 2  # query i sees keys i and later: the edge that a sliding window drags behind it
 
 
 class Rectangle(NamedTuple):

@@ -132,6 +132,11 @@ def test_a_conversation_of_256_turns_takes_at_most_12_calls(window):
     assert len(calls_on_one_rank(conversations(256, 500, (20, 100), (100, 300)), window)) <= 12
 
 
+@pytest.mark.parametrize("window", [64, 512, 2048])
+def test_replies_that_outlast_their_turn_add_a_call_for_each_edge_that_overlaps(window):
+    assert len(calls_on_one_rank(conversations(256, 10, (20, 20), (8, 8)), window)) <= 11 + math.ceil(20 / 8)
+
+
 @pytest.mark.parametrize("window", [None, 40, 700])
 @pytest.mark.parametrize("segments", [100, 3000])
 def test_the_calls_of_any_depth_first_forest_grow_with_the_logarithm_of_its_size(segments, window):

@@ -53,10 +53,11 @@ class VarlenCall:
     def of(cls, table: Tensor, device: torch.device) -> "VarlenCall":
         """Rectangles with the same keys become one sequence.
 
-        Causal ones are square, so the kernels' bottom-right alignment is also top-left.
+        The kernels align a causal mask at the bottom right. That suits a causal rectangle, which is square, and a
+        trailing one that is read from its far corner.
         """
         q_start, q_end, k_start, k_end, shape, window = table[table[:, K_START].argsort(stable=True)].T
-        backwards = shape == Shape.TRAILING  # read from its far corner, it is causal
+        backwards = shape == Shape.TRAILING
         last = torch.cat([k_start.diff() > 0, torch.tensor([True])])
         q = VarlenRows.of(q_start, q_end, backwards, last, device)
         k = VarlenRows.of(k_start[last], k_end[last], backwards[last], last[last], device)
