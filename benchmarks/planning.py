@@ -74,9 +74,10 @@ def _unrelated_examples() -> list[Example]:
 
 
 def _imbalance(pack: Sequence[Row], degree: int) -> float:
-    forest = collate(list(map(_example, pack)), Tree(degree)).forest
+    collated = collate(list(map(_example, pack)), Tree(degree))
+    forest, layout = collated.forest, TokenLayout.of(collated.forest, zigzag, degree, predictors=collated.predictors)
     every_key = torch.arange(forest.size)
-    work = [_pairs(plan(forest, queries, every_key)) for queries in TokenLayout.of(forest, zigzag, degree).tokens]
+    work = [_pairs(plan(forest, queries, every_key)) for queries in layout.tokens]
     return max(work) * degree / sum(work)
 
 
@@ -91,7 +92,8 @@ def _pairs(planned: Plan) -> int:
 def _planning_seconds(examples: Sequence[Example]) -> float:
     group = RankGroup(tuple(range(_LARGE_RANKS)), _LARGE_RANKS // 2)
     mesh, variant = Mesh(torch.device("cpu"), group, sp=group, ring=group), Variant("zigzag")
-    tokens = variant.layout(collate(examples, Tree(_LARGE_RANKS)).forest, mesh).tokens  # timed in Shard.of below
+    pack = collate(examples, Tree(_LARGE_RANKS))
+    tokens = variant.layout(pack.forest, mesh, pack.predictors).tokens  # timed in Shard.of below
     began = time.perf_counter()
     pack = collate(examples, Tree(_LARGE_RANKS))
     Shard.of(pack, variant, mesh)

@@ -33,7 +33,6 @@ class Chains(NamedTuple):
     fork: Tensor  # the end of the segment that it follows on from
     first: Tensor  # its first position along its path
     depth: Tensor  # how many chains it descends from
-    leaf: Tensor
 
 
 @dataclass(frozen=True)
@@ -66,17 +65,20 @@ class Forest:
         return torch.cat([torch.tensor(self.segments).T, torch.tensor([firsts])]).contiguous()
 
     @cached_property
+    def leaves(self) -> Tensor:
+        """Whether each segment has no child: [segments]."""
+        return ~torch.isin(torch.arange(len(self.segments)), self.table[2])
+
+    @cached_property
     def chains(self) -> Chains:
         start, end, parent, first = self.table
-        index = torch.arange(len(start))
-        leaf = ~torch.isin(index, parent)
-        heads = (parent == ROOT) | (parent != index - 1) | leaf
+        heads = (parent == ROOT) | (parent != torch.arange(len(start)) - 1) | self.leaves
         above = torch.where(parent == ROOT, ROOT, heads.cumsum(0)[parent] - 1)[heads]
         depths: list[int] = []
         for chain in above.tolist():
             depths.append(0 if chain == ROOT else depths[chain] + 1)
         fork = end[parent[heads]]
-        return Chains(start[heads], end[heads.roll(-1)], above, fork, first[heads], torch.tensor(depths), leaf[heads])
+        return Chains(start[heads], end[heads.roll(-1)], above, fork, first[heads], torch.tensor(depths))
 
     @cached_property
     def children(self) -> dict[int, list[int]]:

@@ -1,8 +1,8 @@
 """Which rank of an SP group owns which token.
 
-Each chain of the forest is dealt on its own, so that trunks and leaves, and with them the work of attention and of the
-LM head, spread over all ranks. The tokens that do not divide go to the ranks in turn, from chain to chain. Where many
-twigs are too short to cut so finely, they are dealt together, and most stay whole.
+Each chain of the forest is dealt on its own, and so is the part of a chain that holds targets, so that the work of
+attention and of the LM head spreads over all ranks. The tokens that do not divide go to the ranks in turn, from chain
+to chain. Where many twigs are too short to cut so finely, they are dealt together, and most stay whole.
 """
 
 from collections.abc import Callable
@@ -31,9 +31,22 @@ class TokenLayout:
     degree: int
 
     @classmethod
-    def of(cls, forest: Forest, owner_rule: OwnerRule, ring_degree: int, ulysses_degree: int = 1) -> "TokenLayout":
-        """Deals tokens to the members of the ring, and stripes each member's over its Ulysses group."""
-        members = cls(_owners(forest, owner_rule, ring_degree), ring_degree)
+    def of(
+        cls,
+        forest: Forest,
+        owner_rule: OwnerRule,
+        ring_degree: int,
+        ulysses_degree: int = 1,
+        predictors: Tensor | None = None,
+    ) -> "TokenLayout":
+        """Deals tokens to the members of the ring, and stripes each member's over its Ulysses group.
+
+        `predictors` are the tokens that predict the pack's targets. Without them, only leaves are taken to hold any.
+        """
+        if ring_degree == 1 or owner_rule in (striped, unbroken):  # these take no notice of chains
+            members = cls(owner_rule(torch.tensor([forest.size]), ring_degree), ring_degree)
+        else:
+            members = cls(_owners(forest, predictors, owner_rule, ring_degree), ring_degree)
         if ulysses_degree == 1:
             return members
         owner = members.owner * ulysses_degree + members.local_index % ulysses_degree
@@ -65,25 +78,42 @@ class TokenLayout:
         return self.owner * max(self.sizes) + self.local_index
 
 
-def _owners(forest: Forest, owner_rule: OwnerRule, degree: int) -> Tensor:
-    chains = forest.chains
-    lengths = chains.end - chains.start
+def _owners(forest: Forest, predictors: Tensor | None, owner_rule: OwnerRule, degree: int) -> Tensor:
+    heads, trained = _cuts(forest, predictors)
+    start, _, parent, first = forest.table[:, heads]
+    lengths = start.diff(append=torch.tensor([forest.size]))
     # Roots are never twigs: padded rows and ring-flash-attn need every sequence to be dealt alike.
-    short = (chains.parent != ROOT) & (lengths < 2 * degree * _CRUMB)
-    if degree == 1 or owner_rule in (striped, unbroken) or not short.any():  # those two rules cut no chain to pieces
-        return owner_rule(lengths, degree)
-    middle = chains.first + lengths / 2  # the keys that a token sees, on average
+    short = (parent != ROOT) & (lengths < 2 * degree * _CRUMB)
+    middle = first + lengths / 2  # the keys that a token sees, on average
     slack = _SLACK * float((middle.double() * lengths).sum()) / degree
     owner, alone, dealt = torch.empty(forest.size, dtype=torch.long), torch.ones_like(short), 0
-    for kind in (chains.leaf, ~chains.leaf):  # apart, so that the leaves' targets balance too
+    for kind in (trained[heads], ~trained[heads]):  # apart, so that targets balance too
         twigs = (short & kind).nonzero()[:, 0]
         twigs = twigs[middle[twigs].argsort(stable=True)]
-        together = _in_rounds(chains.first[twigs], lengths[twigs], degree, slack)
+        together = _in_rounds(first[twigs], lengths[twigs], degree, slack)
         if together is not None:
-            owner[spread(chains.start[twigs], lengths[twigs])] = (together + dealt) % degree
+            owner[spread(start[twigs], lengths[twigs])] = (together + dealt) % degree
             alone[twigs], dealt = False, dealt + len(together)
     owner[alone.repeat_interleave(lengths)] = (owner_rule(lengths[alone], degree) + dealt) % degree
     return owner
+
+
+def _cuts(forest: Forest, predictors: Tensor | None) -> tuple[Tensor, Tensor]:
+    """For each segment, whether it is dealt apart from the one before it, and whether it lies among targets.
+
+    A chain is cut before its first segment with targets and after its last. A segment's last token does not count,
+    since it predicts for the segment's children.
+    """
+    start, end, _, _ = forest.table
+    holds = forest.leaves.clone()
+    if predictors is not None:
+        segment = forest.segment_of(predictors)
+        holds[segment[predictors + 1 < end[segment]]] = True
+    heads = torch.isin(start, forest.chains.start)
+    chain, through = heads.cumsum(0) - 1, holds.cumsum(0)
+    before = through - holds.long()
+    trained = (through > before[heads][chain]) & (before < through[heads.roll(-1)][chain])
+    return heads | (trained != trained.roll(1)), trained
 
 
 def _in_rounds(first: Tensor, lengths: Tensor, degree: int, slack: float) -> Tensor | None:

@@ -38,7 +38,7 @@ def _halves_and_edges(found: Cover) -> tuple[list[Tensor], list[Tensor]]:
     if len(edges) > 1 and len(edges) > int(_widths(trailing).max()).bit_length():
         steps = _as_steps(full, trailing)
         ways += [(halve(steps), []), _unnested(steps, trailing[:0])]
-    return min(ways, key=lambda way: len(way[0]) + len(way[1]))
+    return min(ways, key=lambda way: len(_fit(way[0])) + len(way[1])) if len(ways) > 1 else ways[0]
 
 
 def _unnested(full: Tensor, trailing: Tensor) -> tuple[list[Tensor], list[Tensor]]:

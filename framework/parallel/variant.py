@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from framework.distributed.mesh import Mesh
 from framework.parallel.exchanges.allgather import AllGather
 from framework.parallel.exchanges.base import Exchange
@@ -26,11 +28,11 @@ class Variant:
         """What the length of each segment must be a multiple of."""
         return 2 * mesh.sp.size if self._uses_library(mesh) else 1
 
-    def layout(self, forest: Forest, mesh: Mesh) -> TokenLayout:
+    def layout(self, forest: Forest, mesh: Mesh, predictors: Tensor | None = None) -> TokenLayout:
         owner_rule = {"ring": contiguous, "stripe": striped}.get(self.name, zigzag)
         if self.name == "llama3" and self._uses_library(mesh):
             owner_rule = unbroken
-        return TokenLayout.of(forest, owner_rule, mesh.ring.size, mesh.ulysses.size)
+        return TokenLayout.of(forest, owner_rule, mesh.ring.size, mesh.ulysses.size, predictors)
 
     def exchange(self, forest: Forest, layout: TokenLayout, mesh: Mesh) -> Exchange:
         if self._uses_library(mesh):

@@ -40,6 +40,14 @@ def test_tokens_targets_and_attention_are_balanced(name):
             assert rule is contiguous or pairs.max() <= 1.02 * pairs.mean()
 
 
+@pytest.mark.parametrize("degree", [2, 8, 64])
+def test_targets_that_samples_share_on_a_trunk_are_spread_over_the_ranks(degree):
+    forest = forest_of((8000, ROOT), (300, 0), (340, 1), (5000, 2), (64, 3), (64, 3), (64, 2), (64, 1))
+    shared = torch.arange(7999, 8640)
+    counts = TokenLayout.of(forest, zigzag, degree, predictors=shared).owner[shared].bincount(minlength=degree)
+    assert counts.max() - counts.min() <= 2
+
+
 @pytest.mark.parametrize(("ring", "ulysses"), [(1, 8), (8, 8)])
 def test_ulysses_groups_share_their_tokens_and_targets_evenly(ring, ulysses):
     forest = FORESTS["episodes"]

@@ -1,15 +1,19 @@
 import itertools
 import math
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from framework.data.example import Continuation, Example
+from framework.packing.collator import collate
 from framework.parallel.forest import ROOT, Forest, Segment
 from framework.parallel.kernels.varlen import varlen_calls
 from framework.parallel.layout import TokenLayout, contiguous, striped, unbroken, zigzag
 from framework.parallel.plan import Shape, plan
+from framework_plugins.collators import Tree
 from tests.parallel.dense import conversations, deep_forest, depth_first, forest_of, visible
 
 seeded = settings(max_examples=150, derandomize=True, deadline=None, database=None)
@@ -130,6 +134,16 @@ def calls_on_one_rank(forest, window):
 @pytest.mark.parametrize("window", [None, 16, 128, 1024, 4096, 16384, 32768])
 def test_a_conversation_of_256_turns_takes_at_most_12_calls(window):
     assert len(calls_on_one_rank(conversations(256, 500, (20, 100), (100, 300)), window)) <= 12
+
+
+def test_that_holds_for_the_tree_collators_own_order():
+    history, turns = np.arange(256 * 30, dtype=np.int32), []
+    for turn in range(1, 257):
+        ids = np.concatenate([history[1 : 30 * turn], np.full(20, 9999, np.int32)])
+        turns.append(Continuation(ids, ids == 9999))
+    forest = collate([Example(0, history[:1], tuple(turns))], Tree(1)).forest
+    assert len(forest.segments) > 500
+    assert max(len(calls_on_one_rank(forest, window)) for window in (None, 128, 4096)) <= 12
 
 
 @pytest.mark.parametrize("window", [64, 512, 2048])
