@@ -28,7 +28,12 @@ class StandIn:
             return {"choices": [self.choice(body, index) for index in range(body["n"])]}
         if route == "/update_weight_version":
             self.label = body["new_version"]
-        model = {"dtype": "float32", "quantization": None, "logprobs_mode": "processed_logprobs", "hf_overrides": {}}
+        model: dict[str, Any] = {
+            "dtype": "float32",
+            "quantization": None,
+            "logprobs_mode": "processed_logprobs",
+            "hf_overrides": {},
+        }
         settings = {"model_config": model, "weight_transfer_config": None, "lora_config": {"max_lora_rank": 64}}
         return {
             "/v1/models": {"data": [{"id": "stand-in", "root": self.model, "max_model_len": 2**20}]},

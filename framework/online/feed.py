@@ -52,7 +52,8 @@ class OnlineFeed:
             signal = any(c.advantage and c.trained.any() for e in made.batch.examples for c in e.continuations)
             limit = self.maker.sampling.max_new_tokens
             self.maker.alarms.observe(step, signal, made.metrics["completions/clipped_ratio"], limit)
-        return replace(made, batch=self.maker.builder.annotator.batch(made.batch.examples))
+        batch = self.maker.builder.annotator.batch(made.batch.examples)
+        return StepInput(batch, made.metrics, () if iteration else made.rollouts)
 
     def before_update(self, step: int) -> dict[str, float]:
         cycle = self._cycle or self._waiting[0]

@@ -9,7 +9,7 @@ from typing import Any
 
 from framework.job import Job
 from framework.report.rollout_lines import as_logged
-from framework.report.run_folder import RunFolder
+from framework.report.run_folder import EVAL_ROLLOUTS, RunFolder
 from framework.report.tracking import Log, RolloutLines, TrackedRun, tracking
 from framework.system.display import Display
 from framework.system.redaction import redacted
@@ -32,7 +32,7 @@ class MetricsLog:
         self._rollouts = lines
 
     def eval_rollouts(self, lines: RolloutLines) -> None:
-        self.folder.append("eval_rollouts.jsonl", self.as_logged(lines))
+        self.folder.append(EVAL_ROLLOUTS, self.as_logged(lines))
 
     def step(self, step: int, metrics: Mapping[str, float], evaluated: Mapping[str, float]) -> None:
         """Records a step. Step 0 has only an evaluation, if that."""

@@ -25,7 +25,8 @@ from framework.report.log_lines import json_line, keep_until, parsed, whole_line
 from framework.system.disk import deleted, replace_text, replaced, writing
 from framework.system.redaction import stored_settings
 
-LOGS = ("metrics.jsonl", "rollouts.jsonl", "eval.jsonl", "eval_rollouts.jsonl")
+LOGS = ("metrics.jsonl", "rollouts.jsonl", "eval.jsonl")
+EVAL_ROLLOUTS = "eval_rollouts.jsonl"
 # The first line of config.yaml. Without it, the file is of the first release, which redacted texts too.
 CONFIG_HEADING = "# The resolved settings of a run of Longrein, less its secrets.\n"
 _CONFIGS = ("config.yaml", "run-config.yaml")  # the second is for a run whose folder has come to hold a user's own
@@ -40,6 +41,11 @@ class RunFolder:
 
     path: Path
     writes: bool = True
+    online: bool = False  # whether the run samples; any other leaves a file called eval_rollouts.jsonl alone
+
+    @property
+    def logs(self) -> tuple[str, ...]:
+        return (*LOGS, EVAL_ROLLOUTS) if self.online else LOGS
 
     @property
     def final(self) -> Path:
@@ -84,7 +90,7 @@ class RunFolder:
             raise UserError(f"run.dir={self.path} is not UTF-8, and weights cannot be saved there; choose another")
         begun, path = self.begun, self.path
         files = [path / "status.json", path / "report.html", *path.glob("logs/rank-*.log")]
-        foreign = [*filter(ownership.is_foreign, files), *self.foreign_logs(LOGS)]
+        foreign = [*filter(ownership.is_foreign, files), *self.foreign_logs(self.logs)]
         if not (begun or self._is_evaluation) and os.path.lexists(path / _CONFIGS[0]):
             foreign.insert(0, path / _CONFIGS[0])
 
@@ -121,7 +127,7 @@ class RunFolder:
         self._create()
         with writing(self.path):
             replace_text(self.config_file, CONFIG_HEADING + yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
-            for name in LOGS:
+            for name in self.logs:
                 source = (origin or self.path) / name
                 if kept is None or not source.exists():
                     (self.path / name).unlink(missing_ok=True)

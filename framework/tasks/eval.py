@@ -7,22 +7,20 @@ from framework.distributed.mesh import Mesh
 from framework.job import Job
 from framework.report.ownership import refuse_foreign
 from framework.report.rollout_lines import as_logged
-from framework.report.run_folder import LOGS, RunFolder
+from framework.report.run_folder import EVAL_ROLLOUTS, LOGS, RunFolder
 from framework.system.display import Display
 from framework.training.session import open_session
-
-_ROLLOUTS = "eval_rollouts.jsonl"
 
 
 def check(job: Job) -> None:
     """Raises UserError if the folder has a log of an evaluation that no run wrote."""
-    refuse_foreign(RunFolder(job.config.run_dir).foreign_logs(["eval.jsonl", *[_ROLLOUTS] * job.objective.online]))
+    refuse_foreign(RunFolder(job.config.run_dir).foreign_logs(["eval.jsonl", *[EVAL_ROLLOUTS] * job.objective.online]))
 
 
 def run_on_rank(job: Job, mesh: Mesh) -> dict[str, float]:
     folder, display = RunFolder(job.config.run_dir, mesh.rank == 0), Display(mesh.rank == 0)
     which = {"step": 0, "model": job.config.model.path}
-    with replace(folder, writes=folder.writes and job.objective.online).appending(_ROLLOUTS) as add:
+    with replace(folder, writes=folder.writes and job.objective.online).appending(EVAL_ROLLOUTS) as add:
         with open_session(job, mesh, display, steps=0, sets=job.splits.eval or {"": job.splits.train}) as session:
             metrics = session.evaluation.run(0, lambda lines: add(as_logged(job, (which | line for line in lines))))
         display.evaluated(0, metrics)

@@ -156,8 +156,10 @@ def _select(config: Config, file: SamplesFile, display: Display) -> dict[str, fl
 
 
 def _identity(job: Job, loaded: bool) -> Identity:
-    """What the samples depend on. Of `train`, that is only the seed."""
-    return Identity.of(replace(job, config=replace(job.config, train=TrainConfig(seed=job.config.train.seed))), loaded)
+    """What the samples depend on. Of `algo` and `train`, that is only their number and the seed."""
+    config = job.config
+    algo, train = AlgoConfig(num_generations=config.algo.num_generations), TrainConfig(seed=config.train.seed)
+    return Identity.of(replace(job, config=replace(config, algo=algo, train=train)), loaded)
 
 
 def _earlier_progress(job: Job, identity: Identity, display: Display | None = None) -> Progress | None:

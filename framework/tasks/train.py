@@ -44,7 +44,7 @@ def check(job: Job) -> None:
     for key, name in config.chosen_metrics.items():
         if name.startswith("eval/") and not job.splits.eval:
             raise UserError(f"{key}={name} needs an evaluation set; set data.eval_path or data.eval_share")
-    folder = RunFolder(config.run_dir)
+    folder = RunFolder(config.run_dir, online=job.objective.online)
     folder.check_free()
     if not folder.finished:
         folder.check_own(config.checkpoint)
@@ -53,7 +53,7 @@ def check(job: Job) -> None:
 
 def run_on_rank(job: Job, mesh: Mesh) -> dict[str, float]:
     config, world = job.config, mesh.world
-    folder = RunFolder(config.run_dir, mesh.rank == 0)
+    folder = RunFolder(config.run_dir, mesh.rank == 0, job.objective.online)
     with ExitStack() as stack:
         on_first(world, lambda: stack.enter_context(folder.locked()))
         # Another run may have finished here since the launcher looked.

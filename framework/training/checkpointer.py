@@ -16,7 +16,7 @@ from framework.distributed.agreement import on_first
 from framework.model.export import export
 from framework.report import model_folder
 from framework.report.rank_log import RankLog
-from framework.report.run_folder import LOGS, SELECTION, RunFolder
+from framework.report.run_folder import SELECTION, RunFolder
 from framework.system.disk import flush, replace_text, writing
 from framework.training.feed_state import StoredFeed
 from framework.training.loop_state import LoopState
@@ -55,7 +55,7 @@ class Checkpointer:
             yield from write_share(partition, partial)
             if folder.writes:
                 yield from position.write(partial)
-                for log in filter(Path.exists, (folder.path / name for name in LOGS)):
+                for log in filter(Path.exists, (folder.path / name for name in folder.logs)):
                     flush(log)
 
         manifest = {

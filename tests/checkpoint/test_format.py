@@ -2,6 +2,9 @@
 
 It is a GRPO run on two ranks at ZeRO stage 3, stopped between the two passes over its second generation. `expected`
 holds the weights with which that release ended the run, one pass later.
+
+format-2/ is as final. It is a run of the same model and data with a lag of 2, stopped after the first of its three steps
+with two batches waiting, and the rollouts and weights of that run unbroken.
 """
 
 import json
@@ -25,6 +28,7 @@ SETTINGS = (
     *("algo.num_iterations=2", "train.steps=4", "schedule=constant", "optim.eps=1e-3"),
     *("model.path=model", "data.path=prompts.jsonl", "run.dir=run", "reward.functions=[reward.py:reward]"),
 )
+LAGGED = "algo.num_iterations=1", "algo.rollout_lag=2", "train.steps=3", "run.dir=lagged"
 
 
 @pytest.fixture
@@ -38,6 +42,15 @@ def test_a_run_of_format_1_resumes_with_its_optimizer_state_and_rollouts(ranks, 
     copy.train(ranks(1))
     assert [line["step"] for line in copy.lines()] == [4]
     torch.testing.assert_close(copy.weights(), load_file("expected/step-4.safetensors"), rtol=0, atol=1e-6)
+
+
+def test_a_run_of_format_2_resumes_with_the_batches_that_were_waiting(ranks, copy):
+    shutil.copytree(FIXTURE.with_name("format-2"), ".", dirs_exist_ok=True)
+    assert Checkpoint.open(Path("lagged/checkpoints/step-000001")).manifest["format"] == 2
+    run, expected = Run(copy.model, Path("lagged"), (*SETTINGS, *LAGGED)), Run(copy.model, Path("unbroken"))
+    run.train(ranks(1))
+    assert run.lines("rollouts.jsonl") == [line for line in expected.lines("rollouts.jsonl") if line["step"] > 1] != []
+    torch.testing.assert_close(run.weights(), expected.weights(""), rtol=0, atol=1e-6)
 
 
 def test_a_checkpoint_of_format_1_exports(copy):

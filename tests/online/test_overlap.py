@@ -117,6 +117,14 @@ def test_in_longer_cycles_no_save_evaluation_or_signal_changes_a_batch_or_its_re
     assert evaluated.lines("rollouts.jsonl") == plain.lines("rollouts.jsonl")
 
 
+def test_task_generate_samples_through_a_server(ranks, llama, tmp_path):
+    run, server = Run(llama, tmp_path / "run", (*LAGGED, "task=generate")), Watched(str(llama))
+    train(run, ranks(1), server=server)
+    assert [server.sampled[tuple(line["completion_ids"])] for line in run.lines("samples.jsonl")] == [
+        digest(llama)
+    ] * 18
+
+
 def restart(url, _rank):
     """The server forgets its label, as after a restart, and then gives what it has held back."""
     from framework_plugins.generation.vllm.client import Server

@@ -5,6 +5,7 @@ import statistics
 
 import pytest
 
+from framework.errors import UserError
 from framework.testing import tiny_rows
 from framework.testing.tiny import tiny_tokenizer
 from tests.runs import GRPO, Run
@@ -27,6 +28,16 @@ def test_an_evaluation_logs_its_samples_in_training_and_on_its_own(ranks, llama,
     again = [line | {"model": str(llama)} for line in lines[:6]]
     assert alone.lines("eval_rollouts.jsonl") == again * 2
     assert run.lines("eval_rollouts.jsonl") == lines + again
+
+
+def test_an_offline_run_leaves_a_users_file_of_that_name_alone(ranks, llama, tmp_path):
+    run = Run(llama, tmp_path / "run", ("train.steps=1",))
+    run.folder.mkdir()
+    (run.folder / "eval_rollouts.jsonl").write_text('{"step": 3}\n')
+    with pytest.raises(UserError, match="would overwrite"):
+        run.train(ranks(1), *GRPO)
+    run.train(ranks(1))
+    assert run.lines("eval_rollouts.jsonl") == [{"step": 3}]
 
 
 def test_compact_lines_lack_only_the_ids(ranks, llama, tmp_path):
