@@ -3,8 +3,8 @@
 It is a GRPO run on two ranks at ZeRO stage 3, stopped between the two passes over its second generation. `expected`
 holds the weights with which that release ended the run, one pass later.
 
-format-2/ is as final. It is a run of the same model and data with a lag of 2, stopped after the first of its three steps
-with two batches waiting, and the rollouts and weights of that run unbroken.
+format-2/ is as final. It is a run of the same model and data with a lag of 2, stopped after the first of its three
+steps with two batches waiting, and the rollouts and weights of that run unbroken.
 """
 
 import json
