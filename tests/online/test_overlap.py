@@ -10,6 +10,7 @@ import pytest
 from safetensors.torch import load_file
 
 from benchmarks.stand_in import StandIn, serving
+from framework_plugins.generation.vllm.client import Server
 from tests.online import lagged
 from tests.runs import GRPO, Run, assert_identical, signal_last_rank
 
@@ -125,28 +126,35 @@ def test_task_generate_samples_through_a_server(ranks, llama, tmp_path):
     ] * 18
 
 
-def restart(url, _rank):
-    """The server forgets its label, as after a restart, and then gives what it has held back."""
-    from framework_plugins.generation.vllm.client import Server
+class Restarting(Watched):
+    """On `/restart` it forgets its weights and their label, and then gives what it has held back."""
 
-    Server(url, 10).post("/restart")
+    def answer(self, route, body):
+        if route == "/restart":
+            self.label, self.weights = "default", 0
+            self.open.set()
+        return super().answer(route, body)
 
 
-def test_a_server_that_restarts_under_a_batch_gets_that_batchs_weights_again(ranks, llama, tmp_path):
-    class Restarting(Watched):
-        def answer(self, route, body):
-            if route == "/restart":
-                self.label, self.weights = "default", 0
-                self.open.set()
-            return super().answer(route, body)
+def restart(url, rank):
+    if rank == 0:
+        Server(url, 10).post("/restart")
 
-    run, server = Run(llama, tmp_path / "run", LAGGED), Restarting(str(llama), closes_at=2)
-    with serving(server) as url:
-        run.train(
-            ranks(1),
-            f"generation.url='{url}'",
-            "checkpoint.export_every=1",
-            at={("updating", 1): partial(restart, url)},
-        )
-    assert server.updates == 4
-    assert_sampled_by(run, server, {1: 0, 2: 0, 3: 1, 4: 2})
+
+@pytest.mark.parametrize(
+    ("count", "settings", "step"),
+    [
+        (1, ("algo.num_iterations=2", "train.steps=6"), 3),
+        pytest.param(2, ("zero=stage3", "sp=zigzag"), 1, marks=pytest.mark.slow),
+    ],
+    ids=["after the policy has moved", "between a sharded backward and its update"],
+)
+def test_a_server_that_restarts_under_a_batch_gets_that_batchs_weights_again(
+    ranks, llama, tmp_path, count, settings, step
+):
+    unbroken, run = (Run(llama, tmp_path / name, (*LAGGED, *settings)) for name in ("unbroken", "run"))
+    train(unbroken, ranks(count), server=(steady := Watched(str(llama))))
+    with serving(server := Restarting(str(llama), closes_at=2)) as url:
+        run.train(ranks(count), f"generation.url='{url}'", at={("updating", step): partial(restart, url)})
+    assert server.updates == steady.updates + 1
+    assert_identical(run, unbroken)
