@@ -1,0 +1,123 @@
+"""How episodes end, what is done about an agent's faults, and what rewards get of an episode."""
+
+import json
+
+import numpy as np
+import pytest
+
+from framework.cli.compose import compose
+from framework.errors import UserError
+from framework.online.rewards import completion_text
+from framework.testing import tiny, train
+from tests.episodes.test_updates import AGENTS, ROWS, agent, lines
+from tests.runs import on_rank
+
+SMALL = "algo=grpo", "algo.num_generations=2", "train.steps=1", f"generation.name='{AGENTS}:InRounds'"
+
+
+def acting(*acts):
+    return [{"prompt_ids": [5 + place, 6], "act": act} for place, act in enumerate(acts)]
+
+
+def test_each_ending_is_marked_and_scored_unless_the_agent_raised(ranks, llama, tmp_path):
+    endings = {
+        **{"answer": "done", "silent": "done", "recover": "done", "raise": "error", "exit": "error"},
+        **{"sleep": "time", "hang": "time", "sleep and score": "time"},
+        **{"loop": "tokens", "overflow": "context", "turns": "turns"},
+    }
+    limits = "env.timeout_seconds=1.5", "env.max_tokens=20", "train.batch_size=11"
+    scored = f"reward.functions=['{tiny.__file__}:tiny_reward']"
+    (metrics,) = train(ranks(2), llama, acting(*endings), tmp_path, *SMALL, *agent("by_row"), *limits, scored).metrics
+    of_act = dict(zip(endings, lines(tmp_path)[::2], strict=True))
+
+    assert {act: line["ending"] for act, line in of_act.items()} == endings
+    assert {act for act, line in of_act.items() if line["reward"] is None} == {"raise", "exit"}
+    assert of_act["raise"]["advantage"] == 0
+    assert of_act["raise"]["error"].startswith(f"KeyError: 'no such drawer' ({AGENTS}, line")
+    assert len(of_act["loop"]["completion_ids"]) == 20
+    assert of_act["silent"]["sequences"] == []
+    late = of_act["sleep and score"]
+    assert late["reward"] == 7 + sum(late["completion_ids"]) % 17 / 16
+    assert metrics["completions/clipped_ratio"] == pytest.approx(6 / 11)
+    assert metrics["episodes/ending/time"] == pytest.approx(3 / 11)
+    assert metrics["episodes/calls"] == np.mean([line["calls"] for line in lines(tmp_path)])
+
+
+@pytest.mark.parametrize(
+    ("acts", "message"),
+    [
+        (("raise", "answer", "raise"), r"raised in 4 of 6 episodes, first on row 0: KeyError: 'no such drawer'"),
+        (("answer", "text"), r"the agent returned 'well done' for row 1; return its reward as a finite number"),
+        (("answer", "words"), r"llm.generate\('hello'\); give a list of one or more token ids"),
+        (("answer", "tools"), r"data.chat_template"),
+    ],
+)
+def test_a_fault_that_is_not_one_episodes_stops_all_ranks(ranks, llama, tmp_path, acts, message):
+    with pytest.raises(UserError, match=message):
+        train(ranks(2), llama, acting(*acts), tmp_path, *SMALL, *agent("by_row"))
+
+
+def test_a_signal_to_one_rank_stops_all_while_tools_run(ranks, llama, tmp_path):
+    (data := tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in acting("signal", "signal")))
+    paths = f"model.path='{llama}'", f"data.path='{data}'", f"run.dir='{tmp_path / 'run'}'"
+    stops = ranks(2).run(on_rank, compose([*SMALL, *agent("by_row"), *paths, "generation.max_new_tokens=5"]), {})
+    assert all("after step 0;" in str(stop) for stop in stops)
+
+
+def test_64_tools_run_at_once_and_no_more_episodes_than_env_concurrency(ranks, llama, tmp_path):
+    wide = "algo.num_generations=32", "env.concurrency=64", "+env.count=64"
+    train(ranks(1), llama, ROWS, tmp_path, *SMALL, *agent("Together"), *wide)
+    assert [line["error"] for line in lines(tmp_path)] == [None] * 128
+
+
+def test_episodes_that_wait_for_one_anothers_semaphore_do_not_hold_up_a_round(ranks, llama, tmp_path):
+    train(ranks(1), llama, ROWS, tmp_path, *SMALL, *agent("Pooled"), "env.timeout_seconds=60")
+    assert [(line["ending"], line["calls"]) for line in lines(tmp_path)] == [("done", 2)] * 8
+
+
+def test_where_calls_are_served_singly_a_slow_tool_stalls_only_its_own_episode(ranks, llama, tmp_path):
+    served = f"generation.name='{AGENTS}:Served'", "env.timeout_seconds=60"
+    train(ranks(1), llama, ROWS, tmp_path, *SMALL, *agent("straggler"), *served)
+    assert [(line["ending"], line["calls"]) for line in lines(tmp_path)] == [("done", 3)] * 8
+
+
+def test_rewards_get_the_transcript_and_the_environment_and_evaluation_runs_the_same_agent(ranks, llama, tmp_path):
+    prompt = [{"role": r, "content": text} for r, text in (("user", "a"), ("assistant", "b"), ("user", "c"))]
+    (tmp_path / "eval.jsonl").write_text(json.dumps({"prompt": prompt[:1]}) + "\n")
+    more = (
+        f"reward.functions=['{AGENTS}:seen']",
+        f"data.eval_path='{tmp_path / 'eval.jsonl'}'",
+        "eval.pass_function=env",
+    )
+    (metrics,) = train(ranks(1), llama, [{"prompt": prompt}], tmp_path, *SMALL, *agent("talk"), *more).metrics
+    for line in lines(tmp_path):
+        given, completion, messages, environment = line["extra"]["given"]
+        assert (given, environment) == (prompt, {"asked": "c"})
+        assert [message["role"] for message in completion] == ["assistant", "user", "assistant"]
+        assert messages == line["messages"] == [{"role": "system", "content": "be brief"}, *prompt, *completion]
+        assert line["completion"].strip() == completion[-1]["content"].strip()
+        assert (len(line["sequences"]), line["reward"]) == (1, 0.25 + line["rewards"]["env"])
+    assert (metrics["episodes/doubts"], metrics["eval/episodes/calls"], metrics["eval/pass@1"]) == (2, 2, 0.5)
+
+
+def test_the_text_of_an_episode_is_the_models_last_turn_and_never_a_tools():
+    turns = [("assistant", "let me see"), ("tool", "41"), ("assistant", "42"), ("tool", "43")]
+    assert completion_text([{"role": role, "content": text} for role, text in turns]) == "42"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (("env=agent",), "env=agent needs an agent; set env.function"),
+        (("+env.function=a.py:b",), "env=none does not use it; set env=agent"),
+        (("+env.tools=a.py:b",), "env.tools is set, but env=none runs single turns"),
+        (agent("seen"), "is not an async function"),
+        (agent("_tool"), "must take `row` and `llm`"),
+        ((*agent("wander"), "+env.paws=1"), "did you mean env.pause?"),
+        ((*agent("wander"), "algo.soft_punish_cache=105"), "longer than env.max_tokens"),
+        (("generation.top_k=5",), "does not say that it applies that"),
+    ],
+)
+def test_a_mistake_in_the_settings_is_named(ranks, llama, tmp_path, overrides, message):
+    with pytest.raises(UserError, match=message):
+        train(ranks(1), llama, ROWS, tmp_path, *SMALL, *overrides)
