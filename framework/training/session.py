@@ -128,8 +128,9 @@ def _with_reference(
 def _summary(job: Job, policy: ModelRunner, passes: Passes, stage: int) -> str:
     config, mesh = job.config, policy.mesh
     dtype = str(policy.dtype).removeprefix("torch.")
+    what = "generate" if config.task.name == "generate" else config.algo.loss or config.algo.name
     return (
-        f"{config.algo.loss or config.algo.name} on {config.model.path}: {len(job.splits.train)} rows\n"
+        f"{what} on {config.model.path}: {len(job.splits.train)} rows\n"
         f"ranks: {mesh.world.size} on {mesh.device.type}, as {mesh.dp_size} data-parallel x {mesh.sp.size} "
         f"sequence-parallel (sp={config.sp.name}); ZeRO stage {stage}; "
         f"packs of {passes.dealer.budget} tokens\n"

@@ -64,7 +64,7 @@ def test_the_update_is_that_of_the_agents_own_calls(ranks, llama, tmp_path, monk
         ]
         assert sorted(trained) == sorted(sampled)
     shapes = {(len(line["sequences"]) > 1, len(line["sequences"]) < line["calls"]) for line in lines(tmp_path)}
-    assert len(shapes) == 4, "some episodes branch, some extend, some do both and some neither"
+    assert shapes >= {(False, False), (True, False), (True, True)}, "single calls, branches, and branches that grow"
 
     # The reference takes an episode for finished if it ends in token 1.
     rows = [

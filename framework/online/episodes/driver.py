@@ -13,6 +13,7 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
 from numbers import Real
 from time import monotonic, sleep
@@ -21,6 +22,7 @@ from typing import Any
 from framework.data.example import Example, Ids
 from framework.errors import UserError, first_line
 from framework.online.episodes.agents import Agent
+from framework.online.episodes.endpoint_address import without_address
 from framework.online.episodes.host import AgentHost
 from framework.online.episodes.live import Call, EpisodeOver, Limits, LiveEpisode
 from framework.online.episodes.llm import LLM
@@ -60,7 +62,7 @@ class Driver:
         self._unstarted, self._live = deque(self.episodes), dict[LiveEpisode, LLM]()
         self._ended: list[int] = []  # of which the generator has not been told
         self._fresh: list[Call] = []  # for `submit`
-        self._in_flight: set[Future[list[Sample]]] = set()
+        self._in_flight: dict[Future[list[Sample]], Asked] = {}
         self._waiting: list[Call] = []  # for the next round
         self._changed = threading.Event()
         self._changes = 0
@@ -101,12 +103,12 @@ class Driver:
         episode: LiveEpisode,
         prompt: Ids,
         max_new_tokens: int,
-        stops: Sequence[StopStrings],
+        stop: StopStrings | None,
         task: asyncio.Task[Any] | None,
     ) -> Call:
         """Takes a call from an agent, on any thread."""
         with self.lock:
-            call = episode.call(prompt, max_new_tokens, stops, task)
+            call = episode.call(prompt, max_new_tokens, stop, task, self.host.tasks)
             (self._waiting if self._submit is None else self._fresh).append(call)
             self._watch.note_call(call, in_rounds=self._submit is None)
             self._note_change()
@@ -139,8 +141,6 @@ class Driver:
             for episode in list(self._live):
                 self._cancel(episode)
                 self._close(episode)
-            for future in list(self._in_flight):
-                future.cancel()
             self._dispatch()
 
     def _begin(self, episode: LiveEpisode) -> None:
@@ -170,7 +170,7 @@ class Driver:
             # After a limit, a harness passes on what the endpoint told it in an exception of its own.
             if episode.limit is None and not episode.closed:
                 frame = traceback.extract_tb(error.__traceback__)[-1]
-                episode.error = f"{first_line(_cause(error))} ({frame.filename}, line {frame.lineno})"
+                episode.error = without_address(f"{first_line(_cause(error))} ({frame.filename}, line {frame.lineno})")
 
     def _close(self, episode: LiveEpisode) -> None:
         with self.lock:
@@ -199,9 +199,14 @@ class Driver:
         if self._agent is not None and self._ended and hasattr(self._generator, "end_episodes"):
             self._generator.end_episodes(sorted(self._ended))
         self._ended = []
-        for asked in self._requests(self._fresh):
+        for future, asked in list(self._in_flight.items()):
+            if all(call.future.cancelled() or call not in call.episode.unanswered for call in asked.calls):
+                future.cancel()
+        # An agent's call goes alone, so that it does not wait for the longest sample of its group.
+        for asked in self._requests(self._fresh, together=self._agent is None):
             assert self._submit is not None
-            self._in_flight.add(future := self._submit(asked.request, self.sampling))
+            future = self._submit(asked.request, replace(self.sampling, stop=asked.calls[0].stop))
+            self._in_flight[future] = asked
             future.add_done_callback(partial(self._served, asked))
 
     def _served(self, asked: Asked, future: Future[list[Sample]]) -> None:
@@ -213,10 +218,10 @@ class Driver:
             self.fault = error
         with self.lock:
             self._waiting += asked.calls if failed else ()
-            self._in_flight.discard(future)
+            del self._in_flight[future]
             self._note_change()
 
-    def _requests(self, queue: list[Call]) -> list[Asked]:
+    def _requests(self, queue: list[Call], together: bool = True) -> list[Asked]:
         """Empties a queue of calls into requests. A call that has been cancelled, or has no room left, is left out."""
         rooms = {}
         for call in self._sorted(queue):
@@ -228,7 +233,7 @@ class Driver:
                 except EpisodeOver as over:
                     self._refuse([call], over)
         queue.clear()
-        return requests_for(rooms, self.sampling, named=self._agent is not None)
+        return requests_for(rooms, self.sampling, named=self._agent is not None, together=together)
 
     def _sorted(self, calls: Iterable[Call]) -> list[Call]:
         return sorted(calls, key=lambda call: (self._place[call.episode], call.order))

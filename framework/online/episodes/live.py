@@ -13,6 +13,7 @@ import numpy as np
 
 from framework.data.example import Example, Ids
 from framework.online.episodes.record import Branch, Episode, Messages, merge, shared_with
+from framework.online.episodes.task_tree import TaskTree
 from framework.online.generation import Sample
 from framework.online.stop_strings import StopStrings
 
@@ -52,10 +53,11 @@ class Call:
     episode: "LiveEpisode"
     prompt: Ids
     max_new_tokens: int
-    stops: Sequence[StopStrings]
+    stop: StopStrings | None
     task: asyncio.Task[Any] | None  # the one that waits for it; None if it came from another thread
+    traced: bool  # whether that task is known to be its episode's
     offset: int  # of its seed from the episode's
-    depth: int  # the length of the longest chain of calls that were answered before it was made
+    depth: int  # the length of the longest chain of calls that lead to it
     future: Future[Sample] = field(default_factory=Future)
 
     @property
@@ -98,13 +100,21 @@ class LiveEpisode:
     _answered: list[_Answered] = field(default_factory=list)
     _sent: Counter[bytes] = field(default_factory=Counter)
     _sampled: int = 0
-    _depth: int = 0
+    _depth: int = 0  # after all answered calls
+    _untraced_depth: int = 0  # after those that came from no task of the episode's
 
     def call(
-        self, prompt: Ids, max_new_tokens: int, stops: Sequence[StopStrings], task: asyncio.Task[Any] | None
+        self,
+        prompt: Ids,
+        max_new_tokens: int,
+        stop: StopStrings | None,
+        task: asyncio.Task[Any] | None,
+        tasks: TaskTree,
     ) -> Call:
         """A new call, or EpisodeOver if there is no room for one."""
-        call = Call(self, prompt, max_new_tokens, stops, task, self._seed_offset(prompt), self._depth)
+        traced = task is not None and tasks.episode_of.get(task) is self
+        depth = tasks.next_depth(task, self._untraced_depth) if task is not None and traced else self._depth
+        call = Call(self, prompt, max_new_tokens, stop, task, traced, self._seed_offset(prompt), depth)
         self.room(call)
         self.unanswered.add(call)
         return call
@@ -122,9 +132,8 @@ class LiveEpisode:
     def answer(self, call: Call, sample: Sample) -> Sample:
         """Records a sample, cut to the call's limits and stop strings, and gives what is left of it."""
         sample = _first(sample, self.room(call), finished=False)
-        for stop in call.stops:
-            if (end := stop.end(sample.ids.tolist())) is not None:
-                sample = _first(Sample(sample.ids, sample.logps, True), end, finished=True)
+        if call.stop is not None and (end := call.stop.end(sample.ids.tolist())) is not None:
+            sample = _first(Sample(sample.ids, sample.logps, True), end, finished=True)
         room, limit = self._tightest(call)
         if not sample.finished and len(sample.ids) == room:
             self.limit = limit
@@ -132,6 +141,8 @@ class LiveEpisode:
             self.limit = None
         self._sampled += len(sample.ids)
         self._depth = max(self._depth, call.depth + 1)
+        if not call.traced:
+            self._untraced_depth = max(self._untraced_depth, call.depth + 1)
         # The agent gets arrays of its own, so nothing that it does to them changes what is trained.
         kept = Sample(
             sample.ids.astype(np.int32), None if sample.logps is None else np.array(sample.logps), sample.finished

@@ -186,10 +186,10 @@ class LLM:
             raise UserError(f"an agent asked for max_new_tokens={limit!r}; give a positive whole number, or None")
         if not all(isinstance(string, str) and string for string in strings):
             raise UserError(f"an agent gave stop={stop!r}; give strings that are not empty")
-        own = StopStrings(strings, self._host.vocabulary.tokenizer.decode) if strings else None
-        stops = [each for each in (sampling.stop, own) if each is not None]
+        strings += sampling.stop.strings if sampling.stop else ()
+        ends = StopStrings(strings, self.tokenizer.decode) if strings else None
         limit = min(limit or sampling.max_new_tokens, sampling.max_new_tokens)
-        return self._driver.ask(self._episode, prompt, limit, stops, task)
+        return self._driver.ask(self._episode, prompt, limit, ends, task)
 
     def _checked(self, ids: Sequence[int] | Ids) -> Ids:
         if ids is self._episode.example.prompt:

@@ -14,8 +14,11 @@ class Asked(NamedTuple):
     calls: list[Call]
 
 
-def requests_for(rooms: Mapping[Call, int], sampling: Sampling, named: bool) -> list[Asked]:
-    """The requests for calls that may each get so many tokens. With `named`, they say which episodes ask."""
+def requests_for(rooms: Mapping[Call, int], sampling: Sampling, named: bool, together: bool) -> list[Asked]:
+    """The requests for calls that may each get so many tokens. With `named`, they say which episodes ask.
+
+    Without `together`, each call is a request of its own.
+    """
     runs: list[list[Call]] = []
     open_runs: dict[tuple[int, int, int], list[Call]] = {}
     for call in rooms:
@@ -25,7 +28,8 @@ def requests_for(rooms: Mapping[Call, int], sampling: Sampling, named: bool) -> 
         if not run:
             runs.append(run)
         run.append(call)
-        open_runs[row, call.offset, seed] = run
+        if together:
+            open_runs[row, call.offset, seed] = run
 
     def request(calls: list[Call]) -> Request:
         room = max(rooms[call] for call in calls)

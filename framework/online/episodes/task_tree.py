@@ -31,6 +31,7 @@ class TaskTree:
     def __init__(self) -> None:
         self.episode_of: dict[Task, Hashable] = {}
         self._parent: dict[Task, Task | None] = {}
+        self._calls: dict[Task, int] = {}  # in the longest chain that leads to where the task now is
         # Coroutines that have called the model, and those that ran on for long without: heartbeats, readers of pipes.
         self._callers: set[CodeType | None] = set()
         self._background: set[CodeType | None] = set()
@@ -43,7 +44,14 @@ class TaskTree:
 
     def adopt(self, task: Task, episode: Hashable, parent: Task | None = None) -> None:
         self.episode_of[task], self._parent[task] = episode, parent
+        self._calls[task] = 0 if parent is None else self._calls[parent]
         task.add_done_callback(self._forget)
+
+    def next_depth(self, task: Task, least: int) -> int:
+        """How many calls, one after another, lead to a task's next: its own, its parents' and its ended children's."""
+        depth = max(self._calls[task], least)
+        self._calls[task] = depth + 1
+        return depth
 
     def working(self, calling: Collection[Task | None]) -> dict[Hashable, list[Task]]:
         """Each episode's tasks that are at work, given those that wait for the model."""
@@ -73,7 +81,10 @@ class TaskTree:
         return passed_over
 
     def _forget(self, task: Task) -> None:
-        del self.episode_of[task], self._parent[task]
+        calls, parent = self._calls.pop(task), self._parent.pop(task)
+        if parent is not None and parent in self._calls:
+            self._calls[parent] = max(self._calls[parent], calls)
+        del self.episode_of[task]
 
 
 def _code(task: Task) -> CodeType | None:

@@ -73,11 +73,11 @@ class Watch:
         with lock:
             calls = {episode: [c for c in episode.unanswered if not c.future.cancelled()] for episode in live}
         found = self._host.tasks.working({call.task for own in calls.values() for call in own})
-        # Which task waits for a call that came over HTTP is not known, so each such call stands for one.
+        # Which task waits for a call that came over HTTP, or from a shared task, is not known. Each stands for one.
         return {
             episode: tasks
             for episode, own in calls.items()
-            if len(tasks := found.get(episode, [])) > sum(call.task is None for call in own)
+            if len(tasks := found.get(episode, [])) > sum(not call.traced for call in own)
         }
 
     def _while_blocked(self, live: Collection[LiveEpisode], passed: float) -> bool:
