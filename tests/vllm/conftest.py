@@ -31,7 +31,7 @@ def model(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def serve(tmp_path_factory):
     started = []
 
@@ -42,6 +42,27 @@ def serve(tmp_path_factory):
     yield start
     for server in started:
         server.stop()
+
+
+@pytest.fixture(scope="session")
+def started(serve, model):
+    servers = [serve(model, "--enable-lora"), serve(model, "--logprobs-mode", "raw_logprobs", "--skip-tokenizer-init")]
+    for server in servers:
+        server.ready().get("/server_info")  # slow the first time, and some tests allow little
+    return servers
+
+
+@pytest.fixture
+def servers(started, model):
+    """Two servers with the weights that they started with.
+
+    The first takes adapters. The second does not, has no tokenizer, and gives raw log-probs.
+    """
+    from tests.vllm.faults import as_restarted
+
+    for server in started:
+        as_restarted(server.ready().url, model)
+    return started
 
 
 @pytest.fixture(autouse=True)

@@ -5,6 +5,7 @@ import random
 from pathlib import Path
 
 import torch
+import yaml
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
@@ -63,7 +64,8 @@ def largest_gap(stock, requests, temperature):
         )
 
 
-def assert_rollouts_follow_the_policy(update, model, folder, temperature=0.7):
+def assert_rollouts_follow_the_policy(update, model, folder):
+    temperature = yaml.safe_load((folder / "run" / "config.yaml").read_text())["generation"]["temperature"]
     final = folder / "run" / "final"
     if (final / "adapter_config.json").exists():
         trained = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model), final)

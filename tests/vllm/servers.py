@@ -29,6 +29,7 @@ class ServerProcess:
             *("--worker-extension-cls", "tests.vllm.gloo_transfer.Worker"),
             *("--weight-transfer-config", '{"backend": "nccl"}', *flags),
         ]
+        self.raw = "raw_logprobs" in flags
         self.start()
 
     def start(self):
@@ -59,16 +60,31 @@ class ServerProcess:
     def post(self, route, **body):
         requests.post(self.url + route, json=body, timeout=60).raise_for_status()
 
+    def metric(self, name):
+        """The sum of one of its Prometheus metrics."""
+        lines = requests.get(f"{self.url}/metrics", timeout=60).text.splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(f"vllm:{name}{{"))
+
     def get(self, route):
         return requests.get(self.url + route, timeout=60).json()
+
+
+def urls(*servers):
+    """The overrides for these servers. Raw log-probs are right only at a temperature of 1."""
+    addresses = f"generation.url=[{','.join(repr(server.url) for server in servers)}]"
+    return addresses + " generation.temperature=1" * any(server.raw for server in servers)
+
+
+def count(server, route):
+    return server.log.read_text().count(f"POST {route} HTTP")
 
 
 class Proxy(ThreadingHTTPServer):
     """Passes requests on to a server, unless `fault(route, its count so far)` says "stall" or "fail"."""
 
-    def __init__(self, target, fault):
+    def __init__(self, server, fault):
         super().__init__(("127.0.0.1", 0), Forwarder)
-        self.target, self.fault, self.routes = target, fault, []
+        self.target, self.raw, self.fault, self.routes = server.url, server.raw, fault, []
         self.url, self.lock, self.closing = f"http://127.0.0.1:{self.server_port}", threading.Lock(), threading.Event()
         threading.Thread(target=self.serve_forever, daemon=True).start()
 

@@ -27,7 +27,7 @@ CASES = {
 def test_after_a_large_update_the_engine_samples_from_the_new_weights(ranks, model, tmp_path, case):
     overrides, temperature = CASES[case]
     update = run(ranks(2), model, tmp_path, "Engine", overrides, temperature=temperature)
-    assert_rollouts_follow_the_policy(update, model, tmp_path, temperature)
+    assert_rollouts_follow_the_policy(update, model, tmp_path)
     assert_groups_are_drawn_once_and_differ(tmp_path)
     assert all(update.metrics[1][f"time/{phase}"] > 0 for phase in ("weight_sync", "generation", "rewards"))
 
@@ -47,13 +47,12 @@ def test_fused_experts_reach_the_engine(ranks, tmp_path):
     assert_rollouts_follow_the_policy(update, model, tmp_path)
 
 
-def test_a_greedy_evaluation_and_top_p_without_the_correction_run(ranks, model, tmp_path):
-    overrides = "eval.temperature=0 generation.top_p=0.5 algo.vllm_importance_sampling_correction=false"
-    run(ranks(2), model, tmp_path, "Engine", overrides, steps=1)
+def test_a_greedy_evaluation_and_top_p_run_with_the_correction(ranks, model, tmp_path):
+    update = run(ranks(2), model, tmp_path, "Engine", "eval.temperature=0 generation.top_p=0.5", steps=1)
     greedy, probe, step, _ = generated(tmp_path)
     assert all(sample[0] == request["samples"][0][0] for request in greedy for sample in request["samples"])
-    assert largest_gap(AutoModelForCausalLM.from_pretrained(model), probe, 0.7) < 1e-3
-    assert all(logps is None for request in step for _, logps, _ in request["samples"])
+    assert largest_gap(AutoModelForCausalLM.from_pretrained(model), probe + step, 0.7) < 1e-3
+    assert 0 < update.metrics[0]["sampling/sampling_logp_difference/mean"] < 1e-3
 
 
 def test_a_signal_abandons_the_rollout_and_the_resumed_run_has_the_adapter_at_once(ranks, model, tmp_path):
@@ -83,7 +82,6 @@ def test_an_argument_that_the_engine_rejects_is_the_users_mistake(ranks, model, 
         ("generation.tensor_parallel_size=3", "does not divide 2 ranks; use one of 1, 2"),
         ("generation.max_model_len=200", "less than the longest prompt and its sample, 283"),
         ("generation.engine_args.hf_overrides.a=1", "set model.config_overrides instead"),
-        ("generation.top_p=0.9", "would bias the importance correction"),
     ],
 )
 def test_settings_that_cannot_work_are_refused_before_the_engine_starts(ranks, model, tmp_path, override, message):

@@ -22,33 +22,9 @@ from tests.vllm.runs import (
     generated,
     run,
 )
-from tests.vllm.servers import Proxy
+from tests.vllm.servers import Proxy, count, urls
 
 FAULTY = f"reward.functions=['{faults.__file__}:reward']"
-
-
-@pytest.fixture(scope="module")
-def started(serve, model):
-    servers = [serve(model, "--enable-lora"), serve(model)]
-    for server in servers:
-        server.ready().get("/server_info")  # slow the first time, and some tests allow little
-    return servers
-
-
-@pytest.fixture
-def servers(started, model):
-    """One that takes adapters and one that does not, both with the weights that they started with."""
-    for server in started:
-        faults.as_restarted(server.ready().url, model)
-    return started
-
-
-def urls(*servers):
-    return f"generation.url=[{','.join(repr(server.url) for server in servers)}]"
-
-
-def count(server, route):
-    return server.log.read_text().count(f"POST {route} HTTP")
 
 
 @pytest.mark.parametrize(("sync", "route"), [("nccl", "/finish_weight_update"), ("auto", "/collective_rpc")])
@@ -131,8 +107,8 @@ def test_an_absent_server_is_waited_for_and_then_named(ranks, model, tmp_path):
 
 
 def test_a_slow_server_is_asked_a_bounded_number_of_times(ranks, servers, model, tmp_path):
-    with Proxy(servers[1].url, lambda route, _: "stall" if route == "/v1/completions" else None) as proxy:
-        limits = f"generation.url={proxy.url} generation.timeout_seconds=2 generation.retries=1"
+    with Proxy(servers[1], lambda route, _: "stall" if route == "/v1/completions" else None) as proxy:
+        limits = f"{urls(proxy)} generation.timeout_seconds=2 generation.retries=1"
         with pytest.raises(UserError, match="did not answer /v1/completions within 2 seconds, on the last of 2"):
             run(ranks(2), model, tmp_path, "Server", limits)
     assert proxy.routes.count("/v1/completions") == 2 * len(ROWS)
@@ -141,7 +117,7 @@ def test_a_slow_server_is_asked_a_bounded_number_of_times(ranks, servers, model,
 @pytest.mark.parametrize(("route", "sync"), [("/v1/completions", "folder"), ("/update_weights", "nccl")])
 def test_a_passing_failure_costs_only_a_retry(ranks, servers, model, tmp_path, route, sync):
     """The second leaves rank 0 in a broadcast that nobody joins, and rank 1 waiting to gather the next layer."""
-    with Proxy(servers[1].url, lambda asked, count: "fail" if (asked, count) == (route, 6) else None) as proxy:
+    with Proxy(servers[1], lambda asked, count: "fail" if (asked, count) == (route, 6) else None) as proxy:
         update = run(ranks(2), model, tmp_path, "Server", f"{urls(proxy)} generation.sync={sync} zero=stage3")
     assert proxy.routes.count("/pause") == 3 + 1
     assert_rollouts_follow_the_policy(update, model, tmp_path)
