@@ -1,4 +1,4 @@
-"""A reward that does to the server at $FAULT_URL what $FAULT says, once the first step is done."""
+"""Does to the server at $FAULT_URL what $FAULT says."""
 
 import os
 import signal
@@ -23,11 +23,17 @@ def as_restarted(url, model):
         requests.post(url + route, json=body, timeout=60).raise_for_status()
 
 
-def reward(completion_ids, trainer_state, **_):
+def strike():
     fault, _, argument = os.environ.get("FAULT", "").partition(" ")
-    if fault and torch.distributed.get_rank() == 0 and trainer_state.global_step == 1:
+    if fault and torch.distributed.get_rank() == 0:
         if fault == "restart":
             as_restarted(os.environ["FAULT_URL"], argument)
         else:
             os.killpg(int(argument), signal.Signals[fault])
+
+
+def reward(completion_ids, trainer_state, **_):
+    """Strikes once the first step is done."""
+    if trainer_state.global_step == 1:
+        strike()
     return tiny_reward(completion_ids)

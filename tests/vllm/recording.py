@@ -4,29 +4,33 @@ import json
 import os
 import signal
 from pathlib import Path
+from unittest import mock
 
 import torch
 
 from framework_plugins.generation.vllm.engine import VllmEngine
 from framework_plugins.generation.vllm.server import VllmServer
+from tests.vllm import faults
 
 
-class Recording:
+def record(call, requests, groups):
+    rank = torch.distributed.get_rank()
+    with Path(os.environ["RECORD"], f"{rank}.record").open("a") as file:
+        for request, group in zip(requests, groups, strict=False):
+            samples = [(s.ids.tolist(), None if s.logps is None else s.logps.tolist(), s.finished) for s in group]
+            line = {"call": call, "rank": rank, "prompt": request.prompt.tolist(), "samples": samples}
+            file.write(json.dumps(line) + "\n")
+
+
+class Engine(VllmEngine):
     calls = 0
 
     def generate(self, requests, sampling):
         groups = super().generate(requests, sampling)
         self.calls += 1
-        rank = torch.distributed.get_rank()
-        with Path(os.environ["RECORD"], f"{rank}.record").open("a") as file:
-            for request, group in zip(requests, groups, strict=False):
-                samples = [(s.ids.tolist(), None if s.logps is None else s.logps.tolist(), s.finished) for s in group]
-                line = {"call": self.calls, "rank": rank, "prompt": request.prompt.tolist(), "samples": samples}
-                file.write(json.dumps(line) + "\n")
+        record(self.calls, requests, groups)
         return groups
 
-
-class Engine(Recording, VllmEngine):
     def release(self):
         """On a GPU, sleep discards the weights. On the CPU it does nothing, which would hide a missing update."""
         super().release()
@@ -42,6 +46,26 @@ class Forgetful(Engine):
         self._engine.apply_model(lambda model: [w.data.zero_() for w in model.model.layers[-1].parameters()])
 
 
+class Counting(Engine):
+    """Writes how many tokens of each prompt were in the prefix cache."""
+
+    def generate(self, requests, sampling):
+        engine, cached = self._engine.llm_engine, {}
+        step = engine.step
+
+        def counting():
+            results = step()
+            for result in results:
+                cached.setdefault(result.request_id, (len(result.prompt_token_ids), result.num_cached_tokens))
+            return results
+
+        with mock.patch.object(engine, "step", counting):
+            groups = super().generate(requests, sampling)
+        with Path(os.environ["RECORD"], f"{torch.distributed.get_rank()}.cached").open("a") as file:
+            file.writelines(json.dumps(counts) + "\n" for counts in cached.values())
+        return groups
+
+
 class Signalled(Engine):
     def generate(self, requests, sampling):
         if self.calls == 1:
@@ -49,8 +73,45 @@ class Signalled(Engine):
         return super().generate(requests, sampling)
 
 
-class Server(Recording, VllmServer):
+class Server(VllmServer):
+    """All requests between two releases count as one call."""
+
+    calls = 0
+
     def update(self):
-        if self._sync == "nccl":
+        if self._weights._sync == "nccl":
             import tests.vllm.gloo_transfer  # noqa: F401
         super().update()
+
+    def submit(self, request, sampling):
+        def done(future):
+            if not future.cancelled() and not future.exception():
+                record(self.calls, [request], [future.result()])
+
+        future = super().submit(request, sampling)
+        future.add_done_callback(done)
+        return future
+
+    def generate(self, requests, sampling):
+        groups = super().generate(requests, sampling)
+        record(self.calls, requests, groups)
+        return groups
+
+    def release(self):
+        self.calls += 1
+
+
+class Struck(Server):
+    """$FAULT strikes when rank 0 submits its $FAULT_AT-th request after the third update, with others in flight."""
+
+    updates = submitted = 0
+
+    def update(self):
+        super().update()
+        self.updates += 1
+
+    def submit(self, request, sampling):
+        self.submitted += self.updates >= 3
+        if self.submitted == int(os.environ.get("FAULT_AT", 2)):
+            faults.strike()
+        return super().submit(request, sampling)

@@ -2,6 +2,8 @@
 
 import json
 import random
+import statistics
+from collections import defaultdict
 from pathlib import Path
 
 import torch
@@ -41,7 +43,7 @@ def error_of(function, *arguments):
 
 def run(ranks, model, folder, backend, overrides="", steps=2, temperature=0.7):
     """Each step, and an evaluation before and after, generates for the same prompts."""
-    kind = "vllm_server" if backend == "Server" else "vllm"
+    kind = "vllm_server" if backend in ("Server", "Struck") else "vllm"
     settings = (
         f"algo=grpo algo.num_generations={GROUP} optim.lr=0.3 train.steps={steps} data.eval_path={folder}/rows.jsonl "
         f"generation={kind} generation.name='{RECORDING}:{backend}' generation.temperature={temperature} {overrides}"
@@ -64,13 +66,18 @@ def largest_gap(stock, requests, temperature):
         )
 
 
+def loaded(model, saved):
+    if (saved / "adapter_config.json").exists():
+        return PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model), saved)
+    return AutoModelForCausalLM.from_pretrained(saved)
+
+
+def temperature_of(folder):
+    return yaml.safe_load((folder / "run" / "config.yaml").read_text())["generation"]["temperature"]
+
+
 def assert_rollouts_follow_the_policy(update, model, folder):
-    temperature = yaml.safe_load((folder / "run" / "config.yaml").read_text())["generation"]["temperature"]
-    final = folder / "run" / "final"
-    if (final / "adapter_config.json").exists():
-        trained = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model), final)
-    else:
-        trained = AutoModelForCausalLM.from_pretrained(final)
+    trained, temperature = loaded(model, folder / "run" / "final"), temperature_of(folder)
     last = generated(folder)[-1]
     new = largest_gap(trained, last, temperature)
     old = largest_gap(AutoModelForCausalLM.from_pretrained(model), last, temperature)
@@ -79,6 +86,42 @@ def assert_rollouts_follow_the_policy(update, model, folder):
     assert old > 0.5
     for metrics in update.metrics:
         assert 0 < metrics["sampling/sampling_logp_difference/mean"] < 1e-3
+
+
+def lines(folder, name):
+    return [json.loads(line) for line in (folder / "run" / f"{name}.jsonl").read_text().splitlines()]
+
+
+def assert_samples_are_from_their_policy_step(model, folder):
+    """Each trained sample has the log-probs of the weights that its line names, and not those of a step beside them.
+
+    The run must have had `checkpoint.export_every=1`.
+    """
+    exports = sorted((folder / "run" / "exports").glob("step-*"))
+    weights = [loaded(model, saved) for saved in (model, *exports)]
+    drawn = defaultdict(list)  # a short sample may come up in several steps
+    for request in (request for call in generated(folder) for request in call):
+        for sample in request["samples"]:
+            drawn[tuple(request["prompt"]), tuple(sample[0])].append(request | {"samples": [sample]})
+
+    gaps, temperature = defaultdict(list), temperature_of(folder)
+    for line in lines(folder, "rollouts"):
+        step = line["policy_step"]
+        for other in {max(step - 1, 0), step, min(step + 1, len(exports))}:
+            for turn in turns(line):
+                gaps[step, other].append(min(largest_gap(weights[other], [one], temperature) for one in drawn[turn]))
+    own = max(max(found) for (step, other), found in gaps.items() if step == other)
+    beside = min(statistics.median(found) for (step, other), found in gaps.items() if step != other)
+    print(f"largest gap to the named weights {own:.2g}; least median gap to those beside them {beside:.2g}")
+    assert own < 1e-3
+    assert beside > 0.05
+
+
+def turns(line):
+    """The prompt and the sampled tokens of each call in a line of rollouts.jsonl."""
+    if "sequences" not in line:
+        return [(tuple(line["prompt_ids"]), tuple(line["completion_ids"]))]
+    return [(tuple(s["ids"][:a]), tuple(s["ids"][a:b])) for s in line["sequences"] for a, b in s["trained"]]
 
 
 def assert_groups_are_drawn_once_and_differ(folder):

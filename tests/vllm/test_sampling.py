@@ -19,7 +19,7 @@ from framework_plugins.generation.vllm.server import VllmServer
 from tests.model.policies import plain_policy
 
 PROMPT = np.arange(10, 30, dtype=np.int32)
-GROUP = Request(PROMPT, tuple(range(2**62, 2**62 + 8)))
+GROUP = Request(PROMPT, tuple(range(2**62, 2**62 + 12)))
 TOKENS = 24
 WARPERS = {"top_k": (5, TopKLogitsWarper), "top_p": (0.6, TopPLogitsWarper), "min_p": (0.3, MinPLogitsWarper)}
 TOKENIZER = tiny_tokenizer()
@@ -44,8 +44,8 @@ def draw(generator, temperature):
 
 
 def stop_strings(group):
-    """A string of several tokens, the inside of a special token, and more than a server takes."""
-    return text(group[0].ids[4:7]), "urn", "never", "ever", text(group[1].ids[1:4])
+    """A string of several tokens, the end of any special token, and more than a server takes."""
+    return text(group[0].ids[4:7]), ">", "never", "ever", text(group[1].ids[1:4])
 
 
 def draw_in_engine(model, temperature):
@@ -89,14 +89,14 @@ def assert_drawn_as_asked(groups, model, temperature, without_logps=()):
         assert len({tuple(sample.ids) for sample in groups[name]}) > 1
 
     ids = {name: [sample.ids.tolist() for sample in group] for name, group in groups.items()}
-    assert (ids["again"], ids["third"], len(ids["greedy"])) == (ids["plain"], ids["plain"][2:3], 8)
+    assert (ids["again"], ids["third"], len(ids["greedy"])) == (ids["plain"], ids["plain"][2:3], 12)
     assert ids["short"] == [sample[:5] for sample in ids["plain"]]
 
     strings = stop_strings(groups["plain"])
     spelled = [[n for n in range(TOKENS + 1) if any(s in text(x[:n]) for s in strings)] for x in ids["plain"]]
     assert ids["stop"] == [x[: min(ends, default=TOKENS)] for x, ends in zip(ids["plain"], spelled, strict=True)]
     assert [sample.finished for sample in groups["stop"]] == [bool(ends) for ends in spelled]
-    assert any(text(sample).endswith("<turn>") for sample in ids["stop"])
+    assert any(text(sample).endswith(">") for sample in ids["stop"])
 
 
 def test_the_engine_has_whole_log_probs_at_any_temperature_and_truncation(ranks, model):
@@ -129,4 +129,4 @@ def test_a_server_stops_working_at_a_stop_string_and_on_a_cancelled_request(serv
         until(running=True)
         assert future.cancel()
         until(running=False)
-    assert server.metric("generation_tokens_total") - before < 8 * 380
+    assert server.metric("generation_tokens_total") - before < 12 * 380

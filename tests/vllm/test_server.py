@@ -1,19 +1,12 @@
 """generation=vllm_server, on two real ranks, against two `vllm serve` processes."""
 
-import json
-import os
 import signal
 import socket
-import subprocess
-import sys
 
 import pytest
-import yaml
 
-from framework.cli.compose import compose
 from framework.errors import UserError
 from framework.testing import tiny_model
-from tests.runs import on_rank
 from tests.vllm import faults
 from tests.vllm.runs import (
     ROWS,
@@ -138,49 +131,3 @@ def test_a_server_that_freezes_ends_the_run(ranks, servers, model, tmp_path, mon
             run(ranks(2), model, tmp_path, "Server", f"{urls(server)} {FAULTY} {limits}")
     finally:
         server.signal(signal.SIGCONT)
-
-
-def test_killing_the_server_ends_the_run_and_the_same_command_resumes_it(ranks, servers, model, tmp_path):
-    server = servers[1]
-    settings = f"{urls(server)} {FAULTY} sp=zigzag zero=stage3 generation.wait_seconds=1 checkpoint.every=1"
-    unbroken = run(ranks(2), model, tmp_path / "unbroken", "Server", settings, steps=4)
-
-    overrides = [*arguments(model, tmp_path / "unbroken", tmp_path), *settings.split()]
-    command = [sys.executable, "-m", "framework", *overrides]
-    killing = os.environ | {"FAULT": f"SIGKILL {server.process.pid}"}
-    broken = subprocess.run(command, env=killing, capture_output=True, text=True, timeout=300)
-    server.stop()
-    server.start()
-    assert broken.returncode == 2, broken.stderr
-    assert f"error: the vLLM server at {server.url} cannot be reached" in broken.stderr
-    assert "Traceback" not in broken.stderr
-    assert len(lines(tmp_path, "metrics")) == 2
-
-    before = count(server.ready(), "/v1/completions")
-    ranks(2).run(on_rank, compose(overrides), {})
-    assert count(server, "/v1/completions") - before == 2 * len(ROWS)  # only the steps that were left
-    assert lines(tmp_path, "rollouts") == lines(tmp_path / "unbroken", "rollouts")
-    assert [line["grad_norm"] for line in lines(tmp_path, "metrics")] == pytest.approx(
-        [metrics["grad_norm"] for metrics in unbroken.metrics], rel=1e-4
-    )
-
-
-def arguments(model, unbroken, folder):
-    """The command line of `run`, whose own settings are in the config that it left."""
-    config = yaml.safe_load((unbroken / "run" / "config.yaml").read_text())
-    kept = {
-        "optim": ("lr", "max_grad_norm"),
-        "train": ("steps", "batch_size"),
-        "generation": ("max_new_tokens", "temperature"),
-        "algo": ("num_generations",),
-        "zero": ("persistence_threshold", "bucket_size"),
-    }
-    return [
-        *("algo=grpo", "generation=vllm_server", "optim=sgd", "schedule=constant", "sampler=sequential"),
-        *(f"{group}.{key}={config[group][key]}" for group, keys in kept.items() for key in keys),
-        *(f"model.path={model}", f"data.path={unbroken / 'rows.jsonl'}", f"run.dir={folder / 'run'}"),
-    ]
-
-
-def lines(folder, name):
-    return [json.loads(line) for line in (folder / "run" / f"{name}.jsonl").read_text().splitlines()]
