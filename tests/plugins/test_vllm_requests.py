@@ -120,6 +120,20 @@ def test_an_answer_from_a_server_that_has_restarted_is_refused_and_asked_for_aga
     np.testing.assert_array_equal(after.logps, before.logps)
 
 
+class Uncached(Held):
+    def server_info(self):
+        return {
+            "vllm_config": super().server_info()["vllm_config"] | {"cache_config": {"enable_prefix_caching": False}}
+        }
+
+
+def test_episodes_on_a_server_without_a_prefix_cache_bring_a_warning(connect, llama, capsys):
+    connect([Uncached(llama)])
+    assert "warning" not in capsys.readouterr().err
+    connect([Uncached(llama)], "env=agent", "env.function=mine.py:agent")
+    assert "`--enable-prefix-caching`" in capsys.readouterr().err
+
+
 class Hasty(Held):
     """A server whose tokenizer sees a stop string in every first token."""
 

@@ -17,7 +17,8 @@ pytestmark = pytest.mark.skipif(not GSM8K.exists(), reason="GSM8K is not beside 
 
 @pytest.fixture(scope="module")
 def server(serve):
-    return serve(MODEL)
+    yield (started := serve(MODEL))
+    started.stop()
 
 
 @pytest.mark.parametrize("backend", ["local", "vllm", "vllm_server"])

@@ -29,7 +29,7 @@ def assert_each_prompt_is_trained_once_an_epoch(model, folder, policy_steps):
     found = lines(folder, "rollouts")
     for epoch, policy_step in enumerate(policy_steps):
         own, found = found[: 4 * GROUP], found[4 * GROUP :]
-        assert sorted(line["row"] for line in own) == sorted([1, 2, 3, 4] * GROUP), epoch
+        assert sorted(line["row"] for line in own) == sorted([0, 1, 2, 3] * GROUP), epoch
         assert {line["policy_step"] for line in own} == {policy_step}
     assert found == []
     assert_samples_are_from_their_policy_step(model, folder)

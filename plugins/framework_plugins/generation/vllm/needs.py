@@ -13,6 +13,7 @@ class RunNeeds:
 
     logprobs_modes: tuple[str, ...] = (PROCESSED,)  # the servers' modes that will do, the best first
     group_size: int = 1
+    episodes: bool = False
     lagged: bool = False  # the policy changes while its older weights are still sampled from
 
     @classmethod
@@ -21,7 +22,7 @@ class RunNeeds:
         algo = config.algo
         # With one step for each batch, a batch in flight is finished before the optimizer changes the weights.
         lagged = getattr(algo, "rollout_lag", 0) > 0 and algo.steps_per_generation * algo.num_iterations > 1
-        return cls(_logprobs_modes(config), algo.num_generations, lagged)
+        return cls(_logprobs_modes(config), algo.num_generations, config.env.episodes, lagged)
 
 
 def _logprobs_modes(config: Config) -> tuple[str, ...]:

@@ -17,6 +17,7 @@ from framework.model.runner import ModelRunner
 from framework.online.generation import Request, Sample, Sampling
 from framework.online.logp_check import allowed_gap
 from framework.system.extras import require
+from framework.system.terminal import say
 from framework_plugins.generation.vllm.client import POLL_SECONDS, Server, ServerFault, fault_if_signalled
 from framework_plugins.generation.vllm.dispatch import Dispatcher, Placement
 from framework_plugins.generation.vllm.families import check_reloadable
@@ -62,6 +63,9 @@ class VllmServer:
         self._weights = ServerWeights(policy, servers, inspect, sync, self._folder, host, needs.lagged)
         self._clear_folder()
         self._with_retries(self._weights.connect)
+        for server, info in zip(servers, self._weights.infos, strict=True):
+            if needs.episodes and not info.prefix_cache and self._world.index == 0:
+                say(f"warning: {server} reads an episode anew at each turn; start it with `--enable-prefix-caching`")
         self.max_logp_gap = max_logp_gap or allowed_gap(policy, all(info.exact for info in self._weights.infos))
         placement = Placement(len(servers), first=self._world.index)
         self._dispatcher = Dispatcher(placement, groups=max_requests, calls=max_requests * needs.group_size)

@@ -36,6 +36,7 @@ class ServerInfo:
     version: str  # the label of its weights
     exact: bool  # it computes in float32
     logprobs_mode: str
+    prefix_cache: bool
     workers: int
     transfer: str | None  # the back end of its weight-transfer protocol
     lora_rank: int | None  # the largest that it takes; None if it takes no adapters
@@ -53,6 +54,7 @@ class ServerInfo:
                 version=server.get("/weight_info")["weight_version"],
                 exact=is_exact(model["dtype"], model["quantization"]),
                 logprobs_mode=model["logprobs_mode"],
+                prefix_cache=settings.get("cache_config", {}).get("enable_prefix_caching", True),
                 workers=server.get("/get_world_size")["world_size"],
                 transfer=(settings["weight_transfer_config"] or {}).get("backend"),
                 lora_rank=(settings["lora_config"] or {}).get("max_lora_rank"),
