@@ -1,8 +1,11 @@
 """The back ends, writing what they generate to $RECORD. A run names them as `generation.name=recording.py:Engine`."""
 
+import itertools
 import json
 import os
 import signal
+from collections import defaultdict
+from functools import cached_property
 from pathlib import Path
 from unittest import mock
 
@@ -74,9 +77,14 @@ class Signalled(Engine):
 
 
 class Server(VllmServer):
-    """All requests between two releases count as one call."""
+    """Each batch has the same prompts, so the n-th answer for a prompt belongs to the n-th call."""
 
-    calls = 0
+    @cached_property
+    def answers(self):
+        return defaultdict(itertools.count)
+
+    def note(self, request, group):
+        record(next(self.answers[request.prompt.tobytes()]), [request], [group])
 
     def update(self):
         if self._weights._sync == "nccl":
@@ -86,7 +94,7 @@ class Server(VllmServer):
     def submit(self, request, sampling):
         def done(future):
             if not future.cancelled() and not future.exception():
-                record(self.calls, [request], [future.result()])
+                self.note(request, future.result())
 
         future = super().submit(request, sampling)
         future.add_done_callback(done)
@@ -94,11 +102,9 @@ class Server(VllmServer):
 
     def generate(self, requests, sampling):
         groups = super().generate(requests, sampling)
-        record(self.calls, requests, groups)
+        for request, group in zip(requests, groups, strict=True):
+            self.note(request, group)
         return groups
-
-    def release(self):
-        self.calls += 1
 
 
 class Struck(Server):
