@@ -1,5 +1,6 @@
 """How `generation=vllm_server` places, bounds and drops requests, against stand-in servers that hold their answers."""
 
+import asyncio
 import queue
 import threading
 from concurrent.futures import wait
@@ -15,7 +16,7 @@ from framework.online.checks import configured_generator
 from framework.online.generation import Request, Sampling
 from framework.online.stop_strings import StopStrings
 from framework.testing.tiny import tiny_tokenizer
-from framework_plugins.generation.vllm.client import ServerFault
+from framework_plugins.generation.vllm.client import Server, ServerFault, open_session
 from framework_plugins.generation.vllm.needs import RunNeeds
 from tests.model.policies import plain_policy
 from tests.pretend import vllm_stand_in
@@ -118,6 +119,26 @@ def test_an_answer_from_a_server_that_has_restarted_is_refused_and_asked_for_aga
         generator.submit(call(1, episode=1), SAMPLING).result(SECONDS)
     ((after,),) = generator.generate([call(1, episode=1)], SAMPLING)
     np.testing.assert_array_equal(after.logps, before.logps)
+
+
+@pytest.mark.parametrize(("user", "expected"), [("", "Bearer key"), ("me:pw@", "Basic bWU6cHc=")])
+def test_a_completion_goes_with_the_credentials_and_past_the_proxy_as_other_calls_do(
+    llama, monkeypatch, user, expected
+):
+    async def fetch(server):
+        async with await open_session() as session:
+            return await server.fetch(session, "GET", "/weight_info")
+
+    seen, answer = [], vllm_stand_in._Handler.do_GET
+    monkeypatch.setattr(
+        vllm_stand_in._Handler, "do_GET", lambda h: (seen.append(h.headers["Authorization"]), answer(h))
+    )
+    with vllm_stand_in.serving(llama) as (url, _), vllm_stand_in.serving(llama) as (proxy, through_proxy):
+        for name, value in {"VLLM_API_KEY": "key", "http_proxy": proxy, "no_proxy": "127.0.0.0/8"}.items():
+            monkeypatch.setenv(name, value)
+        server = Server(url.replace("//", f"//{user}"), SECONDS)
+        assert asyncio.run(fetch(server)) == server.get("/weight_info")
+    assert (seen, through_proxy) == ([expected] * 2, set())
 
 
 class Uncached(Held):

@@ -10,11 +10,13 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
 
 import aiohttp
 import requests
+from requests.utils import DEFAULT_CA_BUNDLE_PATH, select_proxy, urldefragauth
 
 from framework.errors import UserError
 from framework.system import signals
@@ -67,9 +69,8 @@ class Server:
         """A call on an event loop. Unlike the others it can be cancelled, which closes its connection."""
         limits = aiohttp.ClientTimeout(total=self.timeout_seconds, sock_connect=_CONNECT_SECONDS)
         try:
-            async with session.request(
-                method, self.url + route, json=body, headers=self._headers(), timeout=limits
-            ) as response:
+            address = urldefragauth(self.url) + route
+            async with session.request(method, address, json=body, timeout=limits, **self._access) as response:
                 content = await response.read()
         except aiohttp.ClientError as error:
             raise self._unreachable(route, error) from error
@@ -85,17 +86,26 @@ class Server:
     def _call(self, method: str, route: str, **content: Any) -> Any:
         limits = min(self.timeout_seconds, _CONNECT_SECONDS), self.timeout_seconds
         try:
-            response = requests.request(method, self.url + route, headers=self._headers(), timeout=limits, **content)
+            response = requests.request(method, self.url + route, headers=_key_header(), timeout=limits, **content)
         except requests.ReadTimeout as error:
             raise self._silent(route) from error
         except requests.RequestException as error:
             raise self._unreachable(route, error) from error
         return self._answer(route, response.status_code, response.content)
 
-    def _headers(self) -> dict[str, str]:
-        """The API key's header. A user and password in the URL take its place."""
-        key = os.environ.get("VLLM_API_KEY")
-        return {"Authorization": f"Bearer {key}"} if key and urlsplit(self.url).username is None else {}
+    @cached_property
+    def _access(self) -> dict[str, Any]:
+        """The credentials, proxy and certificates that `requests` finds, so that `fetch` takes the same way."""
+        with requests.Session() as session:
+            headers = session.prepare_request(requests.Request("GET", self.url, _key_header())).headers
+            found = session.merge_environment_settings(self.url, {}, None, None, None)
+        credentials = {name: value for name, value in headers.items() if name == "Authorization"}
+        access: dict[str, Any] = {"headers": credentials, "proxy": select_proxy(self.url, found["proxies"])}
+        if self.url.startswith("https"):
+            trusted = found["verify"] if isinstance(found["verify"], str) else DEFAULT_CA_BUNDLE_PATH
+            place = {"capath" if Path(trusted).is_dir() else "cafile": trusted}
+            access["ssl"] = ssl.create_default_context(**place)
+        return access
 
     def _answer(self, route: str, status: int, content: bytes) -> Any:
         if status >= 400:
@@ -127,12 +137,14 @@ class Server:
         return UserError(f"{found}; see the server's log")
 
 
+def _key_header() -> dict[str, str]:
+    key = os.environ.get("VLLM_API_KEY")
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
 async def open_session() -> aiohttp.ClientSession:
-    """The session for `Server.fetch`, with the proxies and certificates that the other calls use."""
-    trusted = ssl.create_default_context(cafile=os.environ.get("REQUESTS_CA_BUNDLE") or requests.certs.where())
-    # A connection that is kept could be closed by the server just as a request goes out.
-    connector = aiohttp.TCPConnector(limit=0, force_close=True, ssl=trusted)
-    return aiohttp.ClientSession(connector=connector, trust_env=True)
+    """The session for `Server.fetch`. It keeps no connection, which a server could close just as a request goes out."""
+    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, force_close=True))
 
 
 def in_threads(tasks: Sequence[Callable[[], T]], seconds: float = math.inf, until_signal: bool = False) -> list[T]:

@@ -6,6 +6,7 @@ from typing import Any
 from aiohttp import ClientSession
 
 from framework.online.generation import Request, Sample, Sampling
+from framework.online.stop_strings import StopStrings
 from framework_plugins.generation.vllm.client import Server, ServerFault
 from framework_plugins.generation.vllm.sampling import (
     distinct_seeds,
@@ -36,11 +37,12 @@ class ServedModel:
         """One request's samples."""
         hint = _stop_hint(sampling)
         choices = await self._choices(session, request, sampling, hint)
-        if any(_stopped_too_soon(choice, sampling) for choice in choices):
+        # The server may see a stop string where we see none, as when it keeps a space before the first token.
+        if any(choice.at_stop_string and choice.end is None for choice in choices):
             choices = await self._choices(session, request, sampling, {})
         self.server.check_label(await self.server.fetch(session, "GET", "/weight_info"), self.label)
         right = has_right_logps(self.logprobs_mode, sampling)
-        samples = [read_sample(c.ids, c.logps if right else None, request, sampling) for c in choices]
+        samples = [read_sample(c.ids, c.logps if right else None, request, sampling, c.end) for c in choices]
         return for_each_seed(samples, request)
 
     async def _choices(
@@ -62,10 +64,7 @@ class ServedModel:
             choices = sorted(answer["choices"], key=lambda choice: choice["index"])
             if [choice["finish_reason"] in ("stop", "length") for choice in choices] != [True] * len(seeds):
                 raise ServerFault(f"{self.server} abandoned a request: it is stopping, or another run is using it")
-            return [
-                _Choice(list(c["token_ids"]), c["logprobs"]["token_logprobs"], isinstance(c.get("stop_reason"), str))
-                for c in choices
-            ]
+            return [_Choice.read(choice, sampling.stop) for choice in choices]
         except (KeyError, TypeError) as error:
             raise ServerFault(f"{self.server} gave an answer without token ids and log-probs") from error
 
@@ -76,11 +75,17 @@ class _Choice:
 
     ids: list[int]
     logps: list[float]
-    at_stop_string: bool
+    at_stop_string: bool  # as the server sees it
+    end: int | None  # where a stop string ends it, as we see it
+
+    @classmethod
+    def read(cls, choice: dict[str, Any], stop: StopStrings | None) -> "_Choice":
+        ids, logps = list(choice["token_ids"]), choice["logprobs"]["token_logprobs"]
+        return cls(ids, logps, isinstance(choice.get("stop_reason"), str), stop.end(ids) if stop else None)
 
 
 def _stop_hint(sampling: Sampling) -> dict[str, Any]:
-    """Arguments that let a server stop at our strings, to save time. `read_sample` decides where a sample ends.
+    """Arguments that let a server stop at our strings, to save time. `StopStrings` decides where a sample ends.
 
     A server may miss a string, as one without a tokenizer does, and then it merely samples on.
     """
@@ -91,8 +96,3 @@ def _stop_hint(sampling: Sampling) -> dict[str, Any]:
         "skip_special_tokens": False,
         "spaces_between_special_tokens": False,
     }
-
-
-def _stopped_too_soon(choice: _Choice, sampling: Sampling) -> bool:
-    """Whether the server saw a stop string where we see none, as when it keeps a space before the first token."""
-    return choice.at_stop_string and sampling.stop is not None and sampling.stop.end(choice.ids) is None

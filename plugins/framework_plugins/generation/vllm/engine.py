@@ -5,7 +5,7 @@ import math
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from framework.model.runner import ModelRunner
 from framework.model.zero3 import full_shape
 from framework.online.generation import Request, Sample, Sampling
 from framework.online.logp_check import allowed_gap
+from framework.online.stop_strings import StopStrings
 from framework.system import signals
 from framework.system.extras import require
 from framework.system.terminal import say
@@ -43,7 +44,25 @@ from framework_plugins.generation.vllm.startup import (
 from framework_plugins.generation.vllm.tempering import Tempering
 
 _STEPS_BETWEEN_SIGNAL_CHECKS = 32
-_Drawn = dict[str, tuple[list[int], list[float]]]  # each sample's token ids and log-probs so far
+
+
+@dataclass
+class _Drawn:
+    """One sample so far."""
+
+    ids: list[int] = field(default_factory=list)
+    logps: list[float] = field(default_factory=list)
+    end: int | None = None  # where a stop string ends it
+
+    def extend(self, output: Any, stop: StopStrings | None) -> None:
+        """Adds the tokens of one of vLLM's outputs."""
+        checked = len(self.ids)
+        self.ids += output.token_ids
+        self.logps += (found[token].logprob for token, found in zip(output.token_ids, output.logprobs, strict=True))
+        self.end = stop.end(self.ids, checked) if stop else None
+
+    def sample(self, request: Request, sampling: Sampling) -> Sample:
+        return read_sample(self.ids, self.logps, request, sampling, self.end)
 
 
 class VllmEngine:
@@ -160,7 +179,7 @@ class VllmEngine:
         self._tempering.temperature = sampling.temperature or 1.0
         with own_randomness(self._policy.mesh.device):
             groups = [self._add(f"{self._calls}-{n}", request, sampling) for n, request in enumerate(requests)]
-            drawn: _Drawn = {name: ([], []) for names in groups for name in names}
+            drawn = {name: _Drawn() for names in groups for name in names}
             for step in itertools.count():
                 if not engine.has_unfinished_requests():
                     break
@@ -168,10 +187,12 @@ class VllmEngine:
                     engine.abort_request(list(drawn))
                     self.release()  # a checkpoint comes next
                     return []
-                if stopped := _take(engine.step(), drawn, sampling):
-                    engine.abort_request(stopped)
+                for result in engine.step():
+                    drawn[result.request_id].extend(result.outputs[0], sampling.stop)
+                    if drawn[result.request_id].end is not None and not result.finished:
+                        engine.abort_request([result.request_id])
         return [
-            for_each_seed([read_sample(*drawn[name], request, sampling) for name in names], request)
+            for_each_seed([drawn[name].sample(request, sampling) for name in names], request)
             for names, request in zip(groups, requests, strict=True)
         ]
 
@@ -216,16 +237,3 @@ class VllmEngine:
         """Gives torch's reserve back to the driver, from which vLLM allocates."""
         if self._policy.mesh.device.type == "cuda":
             torch.cuda.empty_cache()
-
-
-def _take(results: Sequence[Any], drawn: _Drawn, sampling: Sampling) -> list[str]:
-    """Adds one step's tokens to `drawn`, and names the samples that go on although they have spelled a stop string."""
-    stopped = []
-    for result in results:
-        (output,), (ids, logps) = result.outputs, drawn[result.request_id]
-        checked = len(ids)
-        ids.extend(output.token_ids)
-        logps.extend(found[token].logprob for token, found in zip(output.token_ids, output.logprobs, strict=True))
-        if not result.finished and sampling.stop and sampling.stop.end(ids, checked) is not None:
-            stopped.append(result.request_id)
-    return stopped

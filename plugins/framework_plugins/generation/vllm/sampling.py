@@ -50,9 +50,11 @@ def sampling_arguments(request: Request, sampling: Sampling) -> dict[str, Any]:
     }
 
 
-def read_sample(ids: Sequence[int], logps: Sequence[float] | None, request: Request, sampling: Sampling) -> Sample:
-    """A sample from the token ids and log-probs that vLLM gave, cut after its first stop string."""
-    end, limit = sampling.stop.end(ids) if sampling.stop else None, _token_limit(request, sampling)
+def read_sample(
+    ids: Sequence[int], logps: Sequence[float] | None, request: Request, sampling: Sampling, end: int | None
+) -> Sample:
+    """A sample from the token ids and log-probs that vLLM gave. `end` is where a stop string ends it, if one does."""
+    limit = _token_limit(request, sampling)
     finished = end is not None or (bool(ids) and ids[-1] in sampling.stop_ids)
     if not finished and len(ids) != limit:
         raise UserError(
