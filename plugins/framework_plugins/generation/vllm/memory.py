@@ -37,7 +37,7 @@ class GpuMemory:
 def later_bytes_per_parameter(config: Config, ranks: int, sleeps: bool) -> float:
     """What a rank's GPU will hold beside the engine for each trained parameter, and does not hold at the start."""
     optim, zero = config.optim, config.zero
-    if config.task.name == "eval":
+    if not config.task.trains:
         return 0.0
     moments = 2 if optim.name == "adamw" else int(optim.momentum > 0)
     state = 0.0 if zero.offload_optimizer else 4 * moments / (ranks if zero.stage else 1)

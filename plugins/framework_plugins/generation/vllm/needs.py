@@ -21,7 +21,7 @@ class RunNeeds:
         """Raises UserError if no server could give the log-probs that training needs."""
         algo = config.algo
         # With one step for each batch, a batch in flight is finished before the optimizer changes the weights.
-        lagged = getattr(algo, "rollout_lag", 0) > 0 and algo.steps_per_generation * algo.num_iterations > 1
+        lagged = algo.rollout_lag > 0 and algo.steps_per_generation * algo.num_iterations > 1
         return cls(_logprobs_modes(config), algo.num_generations, config.env.episodes, lagged)
 
 
@@ -29,7 +29,7 @@ def _logprobs_modes(config: Config) -> tuple[str, ...]:
     generation = config.generation
     unset = {"top_p": (1,), "top_k": (0, None), "min_p": (0, None)}
     truncating = [f"generation.{key}={value}" for key in unset if (value := getattr(generation, key)) not in unset[key]]
-    corrects = config.algo.vllm_importance_sampling_correction and config.task.name not in ("eval", "generate")
+    corrects = config.algo.vllm_importance_sampling_correction and config.task.trains
     if generation.temperature == 1:
         return (RAW,) if truncating and corrects else (RAW, PROCESSED)
     if truncating and corrects:

@@ -77,7 +77,7 @@ class VllmServer:
             require("vllm", "vllm", "generation.sync=nccl")
         if options["sync"] == "adapter" and config.peft.name == "none":
             raise UserError("generation.sync=adapter, but the run trains no adapter; set peft=lora, or remove it")
-        if config.peft.name == "none" and config.task.name != "eval":  # otherwise the server's own are still right
+        if config.peft.name == "none" and config.task.trains:  # otherwise the server's own are still right
             check_reloadable(config, "use generation=local, or peft=lora, which leaves them as they are")
         run = config.run_dir.resolve()
         # A folder of this run's own, which can be emptied without a look at what else is there.
