@@ -108,7 +108,7 @@ class Server(VllmServer):
 
 
 class Struck(Server):
-    """$FAULT strikes when rank 0 submits its $FAULT_AT-th request after the third update, with others in flight."""
+    """$FAULT strikes when rank 0 submits its $FAULT_AT-th request after the second update, with others in flight."""
 
     updates = submitted = 0
 
@@ -117,7 +117,7 @@ class Struck(Server):
         self.updates += 1
 
     def submit(self, request, sampling):
-        self.submitted += self.updates >= 3
+        self.submitted += self.updates >= 2
         if self.submitted == int(os.environ.get("FAULT_AT", 2)):
             faults.strike()
         return super().submit(request, sampling)

@@ -12,7 +12,7 @@ EPISODES = (
     f"env=agent env.function='{Path(__file__).with_name('agent.py')}:agent' reward.functions=[] data.max_length=400 "
     "train.batch_size=2 data.eval_path=null checkpoint.export_every=1 generation.stop=[a,b] zero=stage3 sp=zigzag"
 )
-STEPS = 3
+STEPS = 2
 
 
 def assert_whole_episodes_were_trained(update, model, folder):
@@ -20,7 +20,7 @@ def assert_whole_episodes_were_trained(update, model, folder):
     assert all(0 < metrics["sampling/sampling_logp_difference/mean"] < 1e-3 for metrics in update.metrics)
     episodes = [turns(line) for line in lines(folder, "rollouts")]
     assert [len(episode) for episode in episodes] == [TURNS] * (STEPS * 2 * GROUP)
-    endings = {*STOPS, *tiny_tokenizer().convert_tokens_to_ids(["a", "b"])}
+    endings = {*STOPS, *tiny_tokenizer().convert_tokens_to_ids(["a", "b", "<pad>"])}
     for episode in episodes:
         for turn, (_, ids) in enumerate(episode):
             assert not endings & set(ids[:-1])

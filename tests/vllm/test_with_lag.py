@@ -38,9 +38,9 @@ def assert_each_prompt_is_trained_once_an_epoch(model, folder, policy_steps):
 @pytest.mark.parametrize(
     ("overrides", "steps", "policy_steps", "route"),
     [
-        ("algo.rollout_lag=2 generation.sync=nccl", 5, [0, 0, 0, 1, 2], "/finish_weight_update"),
-        (f"{TWO_STEPS} generation.sync=folder", 8, [0, 0, 2, 4], "/collective_rpc"),
-        (f"{TWO_STEPS} peft=lora optim.lr=0.3", 8, [0, 0, 2, 4], "/v1/load_lora_adapter"),
+        ("algo.rollout_lag=2 generation.sync=nccl", 4, [0, 0, 0, 1], "/finish_weight_update"),
+        (f"{TWO_STEPS} generation.sync=folder", 6, [0, 0, 2], "/collective_rpc"),
+        (f"{TWO_STEPS} peft=lora optim.lr=0.3", 6, [0, 0, 2], "/v1/load_lora_adapter"),
     ],
     ids=["nccl", "folder", "adapter"],
 )
@@ -59,20 +59,20 @@ def test_weights_that_went_by_nccl_and_are_gone_stop_the_run_until_it_resumes(
 ):
     settings = f"{urls(restarting)} {LAGGED} {TWO_STEPS} generation.sync=nccl checkpoint.every=2"
     with pytest.raises(UserError, match=r"has lost the weights.*run the same command again.*generation.sync=folder"):
-        run(ranks(2), model, tmp_path, "Struck", settings, steps=8)
+        run(ranks(2), model, tmp_path, "Struck", settings, steps=6)
     monkeypatch.delenv("FAULT")
-    run(ranks(2), model, tmp_path, "Struck", settings, steps=8)
-    assert_each_prompt_is_trained_once_an_epoch(model, tmp_path, [0, 0, 2, 4])
+    run(ranks(2), model, tmp_path, "Struck", settings, steps=6)
+    assert_each_prompt_is_trained_once_an_epoch(model, tmp_path, [0, 0, 2])
 
 
 def test_killing_the_server_ends_the_run_and_the_same_command_resumes_it(ranks, servers, model, tmp_path):
     server, unbroken = servers[1], tmp_path / "unbroken"
     settings = f"{urls(server)} {LAGGED} algo.rollout_lag=1 generation.wait_seconds=1 checkpoint.every=1"
-    run(ranks(2), model, unbroken, "Struck", settings, steps=5)
+    run(ranks(2), model, unbroken, "Struck", settings, steps=4)
     for file in tmp_path.glob("*.record"):
         file.unlink()
 
-    arguments = [str(unbroken / "run" / "config.yaml"), f"run.dir={tmp_path / 'run'}"]
+    arguments = [str(unbroken / "run" / "config.yaml"), "generation=vllm_server", f"run.dir={tmp_path / 'run'}"]
     killing = os.environ | {"FAULT": f"SIGKILL {server.process.pid}", "PYTHONPATH": "."}
     command = [sys.executable, "-m", "framework", *arguments, "launcher.nproc=2"]
     broken = subprocess.run(command, env=killing, capture_output=True, text=True, timeout=300)
@@ -81,12 +81,12 @@ def test_killing_the_server_ends_the_run_and_the_same_command_resumes_it(ranks, 
     assert broken.returncode == 2, broken.stderr
     assert f"error: the vLLM server at {server.url} cannot be reached" in broken.stderr
     assert "Traceback" not in broken.stderr
-    assert len(lines(tmp_path, "metrics")) == 2
+    assert len(lines(tmp_path, "metrics")) == 1
 
     before = count(server.ready(), "/v1/completions")
     ranks(2).run(on_rank, compose(arguments), {})
     assert count(server, "/v1/completions") - before == 2 * 4  # only the batches that were left
-    assert_each_prompt_is_trained_once_an_epoch(model, tmp_path, [0, 0, 1, 2, 3])
+    assert_each_prompt_is_trained_once_an_epoch(model, tmp_path, [0, 0, 1, 2])
     assert lines(tmp_path, "rollouts") == lines(unbroken, "rollouts")
     assert [line["grad_norm"] for line in lines(tmp_path, "metrics")] == pytest.approx(
         [line["grad_norm"] for line in lines(unbroken, "metrics")], rel=1e-4

@@ -19,6 +19,7 @@ from framework.online.logp_check import allowed_gap
 from framework.system.extras import require
 from framework.system.terminal import say
 from framework_plugins.generation.vllm.client import POLL_SECONDS, Server, ServerFault, fault_if_signalled
+from framework_plugins.generation.vllm.completions import ServedModel
 from framework_plugins.generation.vllm.dispatch import Dispatcher, Placement
 from framework_plugins.generation.vllm.families import check_reloadable
 from framework_plugins.generation.vllm.needs import RunNeeds
@@ -61,6 +62,7 @@ class VllmServer:
             return ServerInfo.inspect(server, policy, longest, needs)
 
         self._weights = ServerWeights(policy, servers, inspect, sync, self._folder, host, needs.lagged)
+        self._submitted_fault: tuple[list[ServedModel], ServerFault] | None = None
         self._clear_folder()
         self._with_retries(self._weights.connect)
         for server, info in zip(servers, self._weights.infos, strict=True):
@@ -95,7 +97,15 @@ class VllmServer:
         self._with_retries(self._weights.supply)
 
     def submit(self, request: Request, sampling: Sampling) -> Future[list[Sample]]:
-        return self._dispatcher.submit(self._weights.served, request, sampling)
+        served = self._weights.served
+
+        def note_fault(future: Future[list[Sample]]) -> None:
+            if served is not None and not future.cancelled() and isinstance(fault := future.exception(), ServerFault):
+                self._submitted_fault = served, fault
+
+        future = self._dispatcher.submit(served, request, sampling)
+        future.add_done_callback(note_fault)
+        return future
 
     def end_episodes(self, episodes: Sequence[int]) -> None:
         self._dispatcher.end_episodes(episodes)
@@ -107,6 +117,7 @@ class VllmServer:
         groups: dict[int, list[Sample]] = {}
 
         def attempt() -> None:
+            on_all(self._world, self._raise_submitted_fault)
             self._weights.supply()
             on_all(self._world, partial(self._complete, turns, sampling, groups))
 
@@ -132,6 +143,11 @@ class VllmServer:
             f"{faults[-1]}, on the last of {len(faults)} attempts (generation.retries={self._retries}); see the "
             "server's log, raise generation.timeout_seconds if it is only slow, and run the command again to resume"
         ) from faults[-1]
+
+    def _raise_submitted_fault(self) -> None:
+        """Lets a submitted request that failed count as the first attempt, unless weights were sent after it began."""
+        if (noted := self._submitted_fault) is not None and noted[0] is self._weights.served:
+            raise noted[1]
 
     def _complete(self, requests: dict[int, Request], sampling: Sampling, groups: dict[int, list[Sample]]) -> None:
         """Adds to `groups` those that it lacks. The first fault, or a signal, drops the requests that are left."""
