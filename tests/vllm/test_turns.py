@@ -32,8 +32,9 @@ def test_a_tensor_parallel_engine_that_sleeps_plays_episodes_on_its_prefix_cache
     update = run(ranks(2), model, tmp_path, "Counting", settings, steps=STEPS)
     assert_whole_episodes_were_trained(update, model, tmp_path)
     prompts = [json.loads(line) for line in (tmp_path / "0.cached").read_text().splitlines()]
-    assert [cached for length, cached in prompts if length > 275] != []
-    assert {cached for length, cached in prompts if length > 275} == {256}
+    later = [cached for length, cached in prompts if length > 258]  # all but the first turns
+    # Those that miss are the group of the row of 270 tokens, which the comparison of log-probs draws.
+    assert len(later) - GROUP == STEPS * 2 * GROUP * (TURNS - 1) <= later.count(256)
 
 
 def test_each_episode_stays_on_one_server_and_they_share_the_work(ranks, servers, model, tmp_path):
