@@ -13,6 +13,8 @@ import yaml
 
 from framework.cli.compose import compose
 from tests.commands import Command
+from tests.online.harnesses import call, scripted, tool_model
+from tests.runs import Run, on_rank
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -102,6 +104,22 @@ def test_getting_started_runs_as_it_is_written(tmp_path, llama):
     for arguments in own:
         Command(tmp_path, *arguments, "launcher.nproc=1").succeeds()
     assert (tmp_path / "runs/mine/final/model.safetensors").exists()
+
+
+@pytest.mark.parametrize("example", ["quiz.py", "revise.py", "harness.py"])
+def test_an_agent_of_the_manual_runs_as_it_is_written_and_rewards_the_right_answer(example, ranks, tmp_path):
+    page, model = ROOT / "docs/agents.md", tool_model(tmp_path)
+    (tmp_path / "rows.jsonl").write_text(blocks(page, "json")[0])
+    (tmp_path / example).write_text(next(block for block in blocks(page, "python") if example in block))
+    (arguments,) = (arguments for arguments in commands(page) if example in str(arguments))
+    arguments = [re.sub(r"\w+\.(py|jsonl)", rf"{tmp_path}/\g<0>", text) for text in arguments]
+    with_tools = [[call("count", word="strawberry", letter="r")], [call("submit", number=3)]]
+    generation = scripted(tmp_path, model, with_tools if "env=tools" in arguments else [["3<|im_end|>"]])
+    own = f"model.path={model}", f"run.dir={tmp_path / 'run'}", "algo.num_generations=2", "train.batch_size=2"
+    ranks(1).run(on_rank, compose([*arguments, *own, *generation]), {})
+    lines = Run(model, tmp_path / "run").lines("rollouts.jsonl")
+    assert {(line["row"], line["ending"], line["reward"]) for line in lines} == {(0, "done", 1), (1, "done", 0)}
+    assert all("3" in (message["content"] for message in line["messages"]) for line in lines)
 
 
 def test_the_public_interface_is_the_modules_that_declare_one():

@@ -53,3 +53,14 @@ def test_a_harness_trains_exactly_the_tokens_that_were_sampled_on_their_own_prom
     assert [line["reward"] for line in lines] == [float("06:00" in line["messages"][-1]["content"]) for line in lines]
     assert set(Page(run.folder).marked) <= {CALL, *ANSWERS}
     assert CALL in Page(run.folder).marked
+
+
+def test_a_bad_request_does_not_stop_the_run_and_no_file_has_a_key_or_a_port(ranks, model, tmp_path):
+    run = trained_run(ranks(1), model, tmp_path, "careless")
+    errors = [line["error"] for line in run.lines("rollouts.jsonl") if line["ending"] == "error"]
+    assert len(errors) == 3
+    assert all("no luck at" in error for error in errors)
+    assert run.lines()[0]["episodes/refused"] > 0
+    for file in filter(lambda path: path.is_file(), run.folder.rglob("*")):
+        assert b"sk-longrein" not in file.read_bytes(), file
+        assert b"http://127.0.0.1" not in file.read_bytes(), file

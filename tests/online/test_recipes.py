@@ -15,10 +15,13 @@ RECIPES = {
     "dapo_math": ("dapo", {"prompt": "what is 2 and 2", "solution": "4"}),
     "dpo_long_context": ("dpo", {"prompt": "a b", "chosen": " c", "rejected": " d"}),
 }
+WITH_TOOLS = {"calculator", "calculator_warm_start", "hotpotqa_search"}  # in test_agent_recipes.py
 
 
 def test_every_recipe_is_tested():
-    assert {file.stem for file in Path(framework.conf.__file__).with_name("experiment").iterdir()} == set(RECIPES)
+    assert {file.stem for file in Path(framework.conf.__file__).with_name("experiment").iterdir()} == set(
+        RECIPES
+    ) | WITH_TOOLS
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

@@ -27,7 +27,7 @@ def calculator(expression: str) -> str:
 
 def correct(completions: list[list[dict[str, Any]]], answer: list[str], **_: Any) -> list[float]:
     """1 where the model has the last word, and the last number in it is the answer."""
-    said = [(turns[-1].get("content") or "") if turns[-1]["role"] == "assistant" else "" for turns in completions]
+    said = ["".join(last["content"] for last in turns[-1:] if last["role"] == "assistant") for turns in completions]
     numbers = [re.findall(r"\d+", text.replace(",", "")) for text in said]
     return [float(found[-1:] == [right]) for found, right in zip(numbers, answer, strict=True)]
 
