@@ -6,6 +6,7 @@
 - `attention`: the function through which a stock model's attention reaches the pack's mixer.
 - `head`, `scorer`: log-probs at the targets, and the one module that joins body and head.
 - `runner`: the loaded model, as the rest of the framework uses it.
+- `packed_weights`: faster products for decoding on a CPU.
 - `selfcheck`, `twin`: the start-up comparison with the stock forward pass, and a small model to make it in float32.
 - `export`: saving a model as `from_pretrained` loads it.
 """

@@ -64,15 +64,25 @@ class Head(nn.Module):
             low = nn.functional.linear(nn.functional.dropout(hidden, self.dropout, self.training), self.down)
             factors += [low * self.scaling, self.up]
         if labels is None:
-            return _logits(factors, self.bias, slice(None), self.logits, read_out.temperature)
+            return _finished(self.product(hidden), factors, self.bias, slice(None), self.logits, read_out.temperature)
         return _Chunked.apply(labels, self.logits, read_out, self.bias, *factors)
+
+    def product(self, hidden: Tensor) -> Tensor:
+        """`hidden @ weight.T` in float32, for whole logits. `packed_weights` puts a faster one in its place."""
+        return float32_product(hidden, self.weight)
 
 
 def _logits(
     factors: Sequence[Tensor], bias: Tensor | None, rows: slice, how: HeadSettings, temperature: float
 ) -> Tensor:
     """The logits of some rows, from the sum of input @ weight.T over the pairs in `factors`: the head's and LoRA's."""
-    logits = float32_product(factors[0][rows], factors[1])
+    return _finished(float32_product(factors[0][rows], factors[1]), factors, bias, rows, how, temperature)
+
+
+def _finished(
+    logits: Tensor, factors: Sequence[Tensor], bias: Tensor | None, rows: slice, how: HeadSettings, temperature: float
+) -> Tensor:
+    """Turns the product of the first pair of `factors` into the logits, in place."""
     if len(factors) > 2:
         logits.addmm_(factors[2][rows].float(), factors[3].T.float())
     if bias is not None:

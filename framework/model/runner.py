@@ -14,6 +14,7 @@ from framework.distributed.mesh import Mesh
 from framework.model.adapter import Adapter
 from framework.model.head import ReadOut
 from framework.model.merging import merged_value, stock_parameters
+from framework.model.packed_weights import packed_weights
 from framework.model.scorer import Scorer
 from framework.model.source import ModelSource
 from framework.model.zero3 import gathered, is_sharded
@@ -75,7 +76,7 @@ class ModelRunner:
         """
         with self.frozen():
             if gather or not self.sharded:
-                with gathered(self.scorer.parameters()):
+                with gathered(self.scorer.parameters()), packed_weights(self._unhooked.model, self._unhooked.head):
                     yield self._unhooked.eval()
                 return
 

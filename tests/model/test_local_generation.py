@@ -11,7 +11,7 @@ from framework.config.model import ModelConfig
 from framework.online.generation import Request, Sampling
 from framework.online.stop_strings import StopStrings
 from framework.system import signals
-from framework.testing.tiny import tiny_tokenizer
+from framework.testing.tiny import tiny_model, tiny_tokenizer
 from framework_plugins.generation.local import LocalGenerator
 from framework_plugins.generation.local.picker import Noise, pick
 from tests import reference
@@ -144,6 +144,26 @@ def test_a_requests_limit_and_a_stop_string_cut_a_sample_and_save_the_work(llama
         assert (sample.ids.tolist(), sample.finished) == (ids[: min(ends, default=40)], bool(ends))
         assert len(sample.logps) == len(sample.ids)
     assert sum(watched.steps) <= 15 * 40 - 2 * 24
+
+
+def test_packed_weights_have_the_stock_models_log_probs_and_do_not_outlive_a_call(tmp_path):
+    model = tiny_model(
+        tmp_path, hidden_size=256, intermediate_size=300, vocab_size=260, mlp_bias=True, initializer_range=0.03
+    )
+    watched, stock = Watched(model), reference.load(model)
+    for _ in range(2):
+        with torch.profiler.profile() as profile:
+            (group,) = watched.generate(requests()[:1], Sampling(3, 1.0, 1.0, ()))
+        if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+            assert sum(event.name == "mkldnn::_linear_pointwise" for event in profile.events()) == 4 * 2 * 3 + 3
+        assert_stock(stock, requests()[0].prompt, group[0])
+        with torch.no_grad():
+            for parameter in (*watched.policy.scorer.parameters(), *stock.parameters()):
+                parameter *= 1.2
+    scorer = watched.policy.scorer
+    assert scorer.head.product(torch.ones(1, 256)).requires_grad
+    scorer.model.model.layers[0].mlp.up_proj(torch.ones(1, 256)).sum().backward()
+    assert scorer.model.model.layers[0].mlp.up_proj.weight.grad.eq(1).all()
 
 
 def test_a_signal_ends_generation_at_the_next_token(llama):

@@ -68,7 +68,6 @@ def launches_of_a_token(model):
 def test_local_decoding_launches_at_most_55_operators_a_layer(pretended, tmp_path):
     models = [tiny_model(tmp_path / str(layers), num_hidden_layers=layers) for layers in (2, 3)]
     two, three = (pretended(1).observe(launches_of_a_token, model)[0].result for model in models)
-    print(f"operators a layer: {three - two}; of two layers and all else: {two}")
     assert 30 < three - two <= 55
 
 
