@@ -65,13 +65,17 @@ class Trie:
                 last.ends.append(count)
                 count += 1
 
-    def order(self) -> Iterator[int]:
-        """The sequences' numbers, depth first, so that those with a common prefix are neighbours."""
-        waiting = list(reversed(self._roots.values()))
+    def order(self) -> Iterator[tuple[int, int]]:
+        """Each sequence's number, depth first, and how many tokens it has in common with the one before."""
+        waiting, common = [(node, 0) for node in reversed(self._roots.values())], 0
         while waiting:
-            node = waiting.pop()
-            yield from node.ends
-            waiting += reversed(node.children.values())
+            node, start = waiting.pop()
+            common, end = min(common, start), start + len(node.ids)
+            for number in node.ends:
+                yield number, common
+                common = end
+            if node.children:
+                waiting += [(child, end) for child in reversed(node.children.values())]
 
     def stretches(self) -> list[Stretch]:
         """The segments that are worth having, each after its parent.

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from framework.data.example import Example
 from framework.packing.collator import Collator
 from framework.packing.units import Bundle, Limits, Unit, Units, places_by_example
+from framework.system.garbage_collection import paused_collections
 
 # Smaller bundles repeat prefixes, so they must shorten the step by at least this share.
 _WORTH_SPLITTING = 0.03
@@ -73,6 +74,7 @@ class Dealer:
         """
         return [[hand.contents(examples) for hand in hands] for hands in self.hands(examples, keep_whole, prompts)]
 
+    @paused_collections()
     def hands(
         self, examples: Sequence[Example], keep_whole: bool | Sequence[bool] = False, prompts: bool = False
     ) -> list[list[Hand]]:

@@ -71,28 +71,19 @@ class Units:
         self, examples: Sequence[Example], whole: Sequence[bool], prompts: bool, collator: Collator, limits: Limits
     ) -> None:
         self._examples, self._collator, self.limits = examples, collator, limits
-        units, trunks = [], []
+        units, trunks = list[Unit](), list[Example]()
         for index, example in enumerate(examples):
-            lengths = [len(example.prompt) + len(c.ids) for c in example.continuations]
-            counts = [int(np.count_nonzero(c.trained)) for c in example.continuations]
-            kept = [place for place, count in enumerate(counts) if count]
-            if not kept:
-                continue
-            groups = [tuple(kept)] if whole[index] else [(place,) for place in kept]
-            longest = [max(places, key=lengths.__getitem__) for places in groups]
-            trunks.append(example.part(longest))
-            counts[kept[0]] += prompts and example.prompt_targets
-            for places, trunk in zip(groups, longest, strict=True):
-                size = collator.size(with_prompts([example.part(places)]))
-                units.append(Unit(index, places, lengths[trunk], size, sum(counts[place] for place in places)))
-        self.all = [units[number] for number in Trie(trunks).order()]
+            if own := list(self._units_of(index, whole[index], prompts)):
+                units += [unit for unit, _ in own]
+                trunks.append(example.part([trunk for _, trunk in own]))
+        order = list(Trie(trunks).order())
+        self.all = [units[number] for number, _ in order]
         self._shared: dict[tuple[int, int], tuple[int, float]] = {}
-        self._joints = sorted(range(1, len(units)), key=lambda after: -self.shared(after - 1, after)[0])
+        self._joints = sorted(self._joints_between([common for _, common in order]), key=lambda joint: -joint[1])
 
     def size(self, units: Iterable[Unit]) -> int:
         """The tokens that these units take in one pack."""
-        parts = [self._examples[index].part(places) for index, places in places_by_example(units)]
-        return self._collator.size(with_prompts(parts))
+        return self._size_of(*[self._examples[index].part(places) for index, places in places_by_example(units)])
 
     def shared(self, first: int, second: int) -> tuple[int, float]:
         """The tokens, and the cost, that two units save by being in one pack."""
@@ -113,8 +104,8 @@ class Units:
         limits = self.limits
         # Each run is kept at the places of both its first and its last unit.
         runs = [self._alone(place) for place in range(len(self.all))]
-        for after in self._joints:
-            left, right, (tokens, saved) = runs[after - 1], runs[after], self._shared[after - 1, after]
+        for after, tokens, saved in self._joints:
+            left, right = runs[after - 1], runs[after]
             size, cost = left.size + right.size - tokens, left.cost + right.cost - saved
             targets = left.targets + right.targets
             fits = size <= limits.tokens and targets <= limits.targets and cost - saved <= most_cost
@@ -126,20 +117,50 @@ class Units:
             place = runs[place].end
         return found
 
+    def _units_of(self, index: int, whole: bool, prompts: bool) -> Iterator[tuple[Unit, int]]:
+        """An example's units, each with the place of its longest continuation, by which it is sorted."""
+        example = self._examples[index]
+        lengths = [len(example.prompt) + len(c.ids) for c in example.continuations]
+        targets = [int(np.count_nonzero(c.trained)) for c in example.continuations]
+        if not (kept := tuple(place for place, count in enumerate(targets) if count)):
+            return
+        targets[kept[0]] += example.prompt_targets if prompts else 0
+        if whole:
+            trunk = max(kept, key=lengths.__getitem__)
+            yield Unit(index, kept, lengths[trunk], self._size_of(example.part(kept)), sum(targets)), trunk
+            return
+        for place in kept:
+            yield Unit(index, (place,), lengths[place], self._size_of(example.part((place,))), targets[place]), place
+
+    def _size_of(self, *examples: Example) -> int:
+        return self._collator.size(with_prompts(examples))
+
+    def _joints_between(self, commons: Sequence[int]) -> Iterator[tuple[int, int, float]]:
+        """Each unit that shares tokens with the one before it: its place, those tokens, and their cost.
+
+        The collator is asked once about all samples of a group that part ways at the same depth.
+        """
+        asked: dict[tuple[int, int, int], tuple[int, float]] = {}
+        for after in range(1, len(self.all)):
+            if (key := (self.all[after - 1].index, self.all[after].index, commons[after])) not in asked:
+                asked[key] = self.shared(after - 1, after)
+            if asked[key][0] > 0:
+                yield after, *asked[key]
+
     def _alone(self, place: int) -> Bundle:
         unit = self.all[place]
         return Bundle(place, place + 1, unit.size, self.limits.cost(unit.size, unit.longest), unit.targets)
 
     def _measured(self, run: Bundle) -> Iterator[Bundle]:
         """A run with its true size, which its pairs of neighbours only estimate. It is cut if it does not fit."""
+        if run.end - run.first == 1:
+            yield run
+            return
         first = run.first
         while first < run.end:
-            end, size = run.end, run.size
-            if first > run.first or end - first > 2:
-                size = self.size(self.all[first:end])
-            while size > self.limits.tokens and end - first > 1:
+            end = run.end
+            while (size := self.size(self.all[first:end])) > self.limits.tokens and end - first > 1:
                 end = first + max((end - first) * self.limits.tokens // size, 1)
-                size = self.size(self.all[first:end])
-            targets = sum(unit.targets for unit in self.all[first:end])
+            targets = sum([unit.targets for unit in self.all[first:end]])
             yield Bundle(first, end, size, run.cost * size / run.size, targets)
             first = end
