@@ -1,8 +1,11 @@
 """Two SGD steps of TRL's own trainers make the same update as ours; for DPO and GRPO, under sequence parallelism."""
 
+import re
 from collections import defaultdict
 
+import numpy as np
 import pytest
+import torch
 import trl
 from datasets import Dataset
 from tokenizers.processors import TemplateProcessing
@@ -13,6 +16,8 @@ from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 from framework.testing import Update, assert_close, tiny_model, train
 from framework.testing.tiny import tiny_reward
 from tests import reference
+from tests.online import toys
+from tests.online.toys import called
 
 PAIRS = [
     {"prompt": "what is 2 and 2?", "chosen": " 4", "rejected": " it may well be 5."},
@@ -151,3 +156,68 @@ def test_online_objectives_on_the_same_rollouts(ranks, model, tmp_path, algo, bo
     trainer = replaying(trainer, reference.read_rollouts(tmp_path / "run", 4)[1])
     settings = both | theirs | {"max_completion_length": 13, "temperature": 0.8}
     assert_same(actual, *trl_update(trainer, config, model, PROMPTS, tmp_path, settings, 12, reward_funcs=tiny_reward))
+
+
+def following(scripts, lines, trained):
+    """TRL's trainer, whose model follows the scripts that ours did. `trained` gets each sequence and its mask."""
+    turns = {tuple(script[:count]) for own in scripts.values() for script in own for count in range(1, len(script) + 1)}
+
+    class Following(trl.GRPOTrainer):
+        def _generate_single_turn(self, prompt_ids, *_, **__):
+            said = [re.findall(r"assistant\n(.*?)<\|im_end", text, re.S) for text in self._tokenizer.decode(prompt_ids)]
+            texts = [
+                next(turn[-1] for turn in turns if list(turn[:-1]) == before) if before else self.opening(lines[place])
+                for place, before in enumerate(said)
+            ]
+            return [self._tokenizer.encode(f"{text}<|im_end|>") for text in texts], None, None
+
+        def opening(self, line):
+            return self._tokenizer.decode(line["completion_ids"]).partition("<|im_end|>")[0]
+
+        def _generate_and_score_completions(self, inputs):
+            batch = super()._generate_and_score_completions(inputs)
+            ids = torch.cat([batch["prompt_ids"], batch["completion_ids"]], 1)
+            real = torch.cat([batch["prompt_mask"], batch["completion_mask"]], 1).bool()
+            sampled = torch.cat([0 * batch["prompt_mask"], batch["tool_mask"]], 1)
+            trained.extend((i[r].tolist(), s[r].tolist()) for i, s, r in zip(ids, sampled, real, strict=True))
+            return batch
+
+    return Following
+
+
+@pytest.mark.parametrize("kind", ["tools", "environment"])
+def test_episodes_with_tools_have_the_same_tokens_masks_and_update(ranks, tmp_path, kind):
+    divide, add = (lambda b: called("divide", a=6, b=b)), (lambda step: called("add", step=step))
+    first = [divide(3) + called("shout", text="hi"), divide(0), "Two"] if kind == "tools" else [add(1), add(2), "Three"]
+    second = [divide(1), divide(2), divide(6)] if kind == "tools" else [add(2) + add(3), divide(2), add(1)]
+    scripts = {"a": [first, ["No"]], "b": [second, [called("nothing"), "Sorry"]]}
+    rows = [{"prompt": [{"role": "user", "content": f"[{name}]"}], "target": 3 + n} for n, name in enumerate(scripts)]
+    ours, theirs = [f"env.tools=['{toys.HERE}:divide','{toys.HERE}:shout']"], {"tools": [toys.divide, toys.shout]}
+    rewards = [toys.said]
+    if kind == "environment":
+        ours, rewards = (
+            [f"env.tools='{toys.HERE}:divide'", f"env.factory='{toys.HERE}:Counter'"],
+            [toys.said, toys.total],
+        )
+        theirs = {"tools": [toys.divide], "environment_factory": toys.Counter}
+    ours += [f"reward.functions={[f'{toys.HERE}:{reward.__name__}' for reward in rewards]}", "env.max_turns=3"]
+    ours += ["algo.num_generations=2", "algo.num_iterations=2", "algo.beta=0", "train.batch_size=2"]
+    model = toys.tool_model(tmp_path / "model")
+    actual = our_update(ranks, model, rows, tmp_path, "grpo", *toys.scripted(tmp_path, scripts), *ours)
+    lines, trained = reference.read_rollouts(tmp_path / "run", 2)[1], []
+
+    settings = {"num_generations": 2, "num_iterations": 2, "loss_type": "grpo", "shuffle_dataset": False}
+    settings |= {"max_completion_length": 1000, "max_tool_calling_iterations": 2}
+    trainer = following(scripts, lines, trained)
+    logs, change = trl_update(
+        trainer, trl.GRPOConfig, model, rows, tmp_path, settings, 4, reward_funcs=rewards, **theirs
+    )
+    assert [line["calls"] for line in lines if line["calls"] > 2] == [3, 3]
+    for line, (ids, mask) in zip(lines, trained, strict=True):
+        [sequence] = line["sequences"]
+        assert sequence["ids"] == ids
+        assert [place for span in sequence["trained"] for place in range(*span)] == np.flatnonzero(mask).tolist()
+    # An episode that runs out of turns is a truncated one here, and a terminated one in TRL.
+    assert actual.metrics[0]["completions/clipped_ratio"] == 0.25
+    logs = [{name: log[name] for name in log if not re.search("clipped_ratio|terminated", name)} for log in logs]
+    assert_same(actual, logs, change)

@@ -61,5 +61,9 @@ async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
     try:
         result = in_thread() if inspect.iscoroutinefunction(function) else await asyncio.to_thread(in_thread)
         return await result if inspect.isawaitable(result) else result
+    except asyncio.CancelledError as error:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise RuntimeError("cancelled") from error  # something that it waited for was, but not the episode
     except SystemExit as error:  # as from argparse; it would end the event loop
         raise RuntimeError(f"exited with {error.code}") from error

@@ -2,14 +2,15 @@
 
 import asyncio
 import copy
-import json
-import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
+from functools import partial
 from typing import Any
 
+from framework.data.read.raw_row import RawRow
+from framework.data.rows.columns import system_column, tools_column
+from framework.data.rows.fields import Fields
 from framework.data.rows.messages import Message
-from framework.data.rows.tools import read_tools
 from framework.errors import UserError
 from framework.online.episodes import LLM, EpisodeOver
 from framework.online.episodes.chat import ChatFormat, Reply
@@ -82,7 +83,8 @@ class ToolAgent:
         """Plays one episode, and gives the environment's own reward if it has one."""
         for name in COUNTERS:
             llm.count(name, 0)
-        prompt = _messages(row["prompt"])
+        row = {name: value for name, value in row.items() if name != "prompt_ids"}  # TRL's reset gets no such argument
+        prompt = _messages(row)
         if self._environments is None:
             await self._episode(row, llm, self._shared, None).play(prompt)
             return None
@@ -93,7 +95,7 @@ class ToolAgent:
         await episode.play(_observed(prompt, observation))
         reward = await call(environment.get_reward) if hasattr(environment, "get_reward") else None
         if not episode.interrupted:  # or one of its methods may still be running
-            weakref.finalize(llm, pool.give_back, environment)  # rewards look at it first
+            llm.on_scored(partial(pool.give_back, environment))
         return reward
 
     def _episode(self, row: Mapping[str, Any], llm: LLM, tools: list[Tool], environment: Any) -> "_Episode":
@@ -169,8 +171,16 @@ def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
 
 
-def _messages(prompt: str | list[Message]) -> list[Message]:
-    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else copy.deepcopy(prompt)
+def _fields(row: Mapping[str, Any]) -> Fields:
+    return Fields(RawRow("", "json", dict(row), 0, 0), {})
+
+
+def _messages(row: Mapping[str, Any]) -> list[Message]:
+    """A row's prompt as a conversation."""
+    if not isinstance(prompt := row["prompt"], str):
+        return copy.deepcopy(list(prompt))
+    system = system_column(_fields(row))
+    return [*[{"role": "system", "content": system}] * bool(system), {"role": "user", "content": prompt}]
 
 
 def _observed(prompt: list[Message], observation: Any) -> list[Message]:
@@ -186,9 +196,8 @@ def _observed(prompt: list[Message], observation: Any) -> list[Message]:
 
 def _offered(tools: dict[str, Tool], row: Mapping[str, Any]) -> dict[str, Tool]:
     """All of `tools`, unless the row has schemas of its own, which then choose among them and describe them."""
-    given = row.get("tools") or row.get("functions")
     offered = {}
-    for schema in read_tools((json.loads(given) if isinstance(given, str) else given) or []):
+    for schema in tools_column(_fields(row)) or ():
         if (name := schema.get("function", {}).get("name")) not in tools:
             raise UserError(
                 f"a row's tools column offers {name}, which env.tools, env.factory and env.mcp lack; "
@@ -199,8 +208,11 @@ def _offered(tools: dict[str, Tool], row: Mapping[str, Any]) -> dict[str, Tool]:
 
 
 def _content(result: Any) -> str | list[Any]:
-    """A result as TRL gives it to the model: text, unless it is a list. Half of a character cannot be tokenized."""
-    return copy.deepcopy(result) if isinstance(result, list) else str(result).encode(errors="replace").decode()
+    """A result as text, unless it is a list of content blocks."""
+    kinds = {str(part.get("type")) if isinstance(part, dict) else "" for part in _listed(result)}
+    if isinstance(result, list) and kinds and kinds <= {"text", "image"}:
+        return copy.deepcopy(result)
+    return str(result).encode(errors="replace").decode()  # half of a character cannot be tokenized
 
 
 def _error(text: str) -> str:

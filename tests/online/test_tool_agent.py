@@ -1,0 +1,194 @@
+"""`env=tools` in real runs, whose model says what the test has written for it."""
+
+import asyncio
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import AsyncExitStack
+
+import pytest
+
+from framework.config.data import DataConfig
+from framework.errors import UserError
+from framework.online.episodes.chat import ChatFormat
+from framework.testing import train
+from framework_plugins.agents.servers import ServerLost, connect
+from framework_plugins.agents.tools import ToolAgent
+from tests.data.stand_ins import stand_in
+from tests.data.vocabularies import user
+from tests.online.toys import HERE, called, scripted, tool_model
+
+SERVER = f"{sys.executable} {HERE.with_name('mcp_server.py')}"
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tool_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def play(ranks, model, tmp_path):
+    """Trains on a row for each script, and gives the update, and each script's lines of rollouts.jsonl."""
+
+    def play(scripts, *overrides, columns=None):
+        rows = [{"prompt": [user(f"[{name}]")], **(columns or {}).get(name, {})} for name in scripts]
+        usual = "algo=grpo", "algo.num_generations=2", "train.steps=1", f"train.batch_size={len(rows)}"
+        usual += ("checkpoint.at_end=false", *scripted(tmp_path, scripts))
+        update = train(ranks(1), model, rows, tmp_path, *usual, *overrides)
+        lines = [json.loads(line) for line in (tmp_path / "run/rollouts.jsonl").read_text().splitlines()]
+        return update, {name: [line for line in lines if line["row"] == row] for row, name in enumerate(scripts)}
+
+    return play
+
+
+def answers(line):
+    return [message["content"] for message in line["messages"][1:] if message["role"] != "assistant"]
+
+
+def test_faults_go_back_to_the_model_and_are_counted(play):
+    scripts = {
+        "order": [[called("shout", text="a") + called("divide", a=6, b=3), "Done"]],
+        "raises": [[called("divide", a=1, b=0), called("divide", c=1), "Done"]],
+        "leaves": [[called("leave", how="exit") + called("leave", how="stop"), called("shout", text=""), "Done"]],
+        "lists": [[called("leave", how="list") + called("leave", how="blocks"), "Done"]],
+        "unknown": [[called("multiply"), "Done"]],
+        "malformed": [["<tool_call>\n{oops}\n</tool_call>", "Done"]],
+    }
+    update, lines = play(scripts, f"env.tools=['{HERE}:divide','{HERE}:shout','{HERE}:leave']")
+    told = {name: answers(own[0]) for name, own in lines.items()}
+    assert told["order"] == ["A", "2.0"]
+    assert told["raises"][0] == "{'error': 'division by zero'}"
+    assert "unexpected keyword argument 'c'" in told["raises"][1]
+    assert told["leaves"] == ["{'error': 'exited with 2'}", "{'error': 'StopIteration'}", "{'error': 'cancelled'}"]
+    assert told["lists"] == ["['a', 1]", [{"type": "text", "text": "Bye"}]]
+    assert told["unknown"] == ["{'error': 'Tool multiply not found.'}"]
+    assert "Malformed tool call" in told["malformed"][0]
+    assert {(line["ending"], len(line["sequences"])) for own in lines.values() for line in own} == {("done", 1)}
+    counts = {"tool_calls": 10, "tool_errors": 5, "unknown_tools": 1, "malformed_calls": 1}
+    assert {name: update.metrics[0][f"episodes/{name}"] * 6 for name in counts} == pytest.approx(counts)
+
+
+def test_an_environment_answers_ends_episodes_and_scores_those_that_meet_a_limit(play):
+    scripts = {
+        "wins": [["1", "7"]],
+        "resigns": [["1", called("resign") + called("hang")]],
+        "turns": [["1", "2", "3"]],
+        "tokens": [["1" * 180, "2" * 180]],
+        "length": [["1" * 250]],
+        "time": [["1", called("hang")]],
+        "context": [["1", called("flood")]],
+        "counts": [[called("add", step=1)] * 3],
+    }
+    columns = {name: {"environment": "game"} for name in scripts}
+    columns["counts"] = {"environment": "counter", "target": 4}
+    limits = "env.max_turns=3", "env.max_tokens=300", "env.timeout_seconds=3"
+    _, lines = play(scripts, f"env.factory='{HERE}:BOTH'", "reward.functions=[]", *limits, columns=columns)
+    assert {name: (own[0]["ending"], own[0]["reward"], answers(own[0])) for name, own in lines.items()} == {
+        "wins": ("done", 12, ["Not 1"]),
+        "resigns": ("done", 11, ["Not 1", "You lose"]),
+        "turns": ("turns", 13, ["Not 1", "Not 2"]),
+        "tokens": ("tokens", 11, ["Not " + "1" * 180]),
+        "length": ("length", 10, []),
+        "time": ("time", 11, ["Not 1"]),
+        "context": ("context", 11, ["Not 1"]),
+        "counts": ("turns", -0.5, ["1", "2"]),
+    }
+
+
+def test_an_environment_is_reused_but_only_after_its_episode_is_scored(play):
+    options = f"env.factory='{HERE}:Counter'", f"reward.functions=['{HERE}:number']", "env.concurrency=1"
+    _, lines = play({"a": [["Done"]]}, *options, "train.steps=2", columns={"a": {"target": 0}})
+    first, second = ({line["reward"] for line in lines["a"] if line["step"] == step} for step in (1, 2))
+    assert len(first) == 2
+    assert first == second
+
+
+def test_sixty_four_episodes_are_in_their_sync_tools_at_once(play):
+    _, lines = play({"a": [[called("meet"), "Done"]]}, f"env.tools='{HERE}:meet'", "algo.num_generations=64")
+    assert [answers(line) for line in lines["a"]] == [["met"]] * 64
+
+
+def test_a_rows_own_schemas_and_system_prompt_give_the_data_pipelines_prompt(play):
+    schema = {"type": "function", "function": {"name": "shout", "description": "The row's own"}}
+    row = {"prompt": None, "question": "[a]", "system": "Be loud.", "tools": [schema]}
+    script = [called("shout", text="a") + called("divide", a=1, b=1), "Done"]
+    _, lines = play({"a": [script]}, f"env.tools=['{HERE}:divide','{HERE}:shout']", columns={"a": row})
+    line = lines["a"][0]
+    [sequence] = line["sequences"]
+    assert sequence["ids"][: sequence["trained"][0][0]] == line["prompt_ids"]
+    assert answers(line) == ["[a]", "A", "{'error': 'Tool divide not found.'}"]
+
+
+def test_an_mcp_server_drives_a_run_and_ends_with_it(play):
+    scripts = {"a": [[called("root", name=49) + called("pid"), "7"], [called("root", name=-1) + called("pid"), "No"]]}
+    update, lines = play(scripts, f"env.mcp=['{SERVER}']", "train.steps=2")
+    results, pids = map(set, zip(*map(answers, lines["a"]), strict=True))
+    assert {"negative" if "'error'" in text and "negative" in text else text for text in results} == {"7", "negative"}
+    assert update.metrics[0]["episodes/tool_errors"] == 0.5
+    assert update.metrics[0]["grad_norm"] > 0
+    [pid] = pids
+    with pytest.raises(ProcessLookupError):
+        os.kill(int(pid), 0)
+
+
+@pytest.mark.slow
+def test_a_server_is_reached_at_its_url_and_its_loss_is_not_the_models_error():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+
+    async def use():
+        async with AsyncExitStack() as stack:
+            tools = {tool.name: tool.function for tool in await connect(f"http://127.0.0.1:{port}/mcp", stack)}
+            assert await tools["root"](name=81) == "9"
+            with pytest.raises(ServerLost):
+                await tools["crash"]()
+
+    with subprocess.Popen([*SERVER.split(), str(port)]) as server:
+        try:
+            while server.poll() is None and not is_listening(port):
+                time.sleep(0.1)
+            asyncio.run(use())
+        finally:
+            server.kill()
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@pytest.mark.parametrize(
+    ("template", "options", "message"),
+    [
+        ("qwen3", {}, "set env.tools, env.factory or env.mcp"),
+        ("qwen3", {"tools": "divide"}, "file.py:name"),
+        ("qwen3", {"tools": f"{HERE}:untyped"}, "untyped cannot be described"),
+        ("qwen3", {"tools": f"{HERE}:Counter"}, "as env.factory"),
+        ("qwen3", {"tools": [f"{HERE}:divide"] * 2}, "two tools are called divide"),
+        ("qwen3", {"factory": f"{HERE}:Scripted"}, "has no reset"),
+        ("qwen3", {"factory": {"a": f"{HERE}:divide"}}, "called with no arguments"),
+        ("qwen3", {"factory": f"{HERE}:Counter", "max_turns": 0}, "env.max_turns=0"),
+        ("qwen3", {"mcp": "no-such-command --stdio"}, "does not answer as an MCP server"),
+        ("qwen3", {"mcp": f"{sys.executable} -c pass"}, "does not answer as an MCP server"),
+        pytest.param("qwen3", {"mcp": [SERVER, SERVER]}, "two tools are called root", marks=pytest.mark.slow),
+        ("smollm2", {"factory": f"{HERE}:Counter"}, "data.chat_template="),
+    ],
+)
+def test_wrong_settings_are_refused_at_the_start(template, options, message, tmp_path):
+    chat = ChatFormat(stand_in(template, tmp_path), DataConfig())
+
+    def start():
+        ToolAgent.check(chat, options)
+        asyncio.run(ToolAgent(**options).start(chat))
+
+    with pytest.raises(UserError, match=message):
+        start()
+
+
+def test_mcp_without_its_extra_is_refused_with_the_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "mcp", None)
+    with pytest.raises(UserError, match=r"env\.mcp needs mcp; run `pip install .*mcp"):
+        ToolAgent(mcp=[SERVER])
