@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from annotated_types import Gt, Le
 
 from framework.bounds import Count, Ranks
+from framework.config.run import LauncherConfig
 from framework.errors import UserError
 
 
@@ -27,6 +28,11 @@ class SpConfig:
             raise UserError(f"sp.ulysses_degree applies to sp=hybrid, not sp={self.name}; remove it")
         if self.kernel != "auto" and self.backend != "native":
             raise UserError(f"sp.kernel applies to sp.backend=native; {self.backend} calls its own, so remove it")
+
+    def node_ranks(self, launcher: LauncherConfig, gpus: int) -> int:
+        """The number of ranks on each node: `launcher.nproc`, or one for each GPU, or what this section needs."""
+        wanted = self.degree or (1 if self.name == "none" else 2)
+        return launcher.nproc or gpus or -(-wanted // launcher.nodes)
 
     def degrees(self, ranks: int) -> tuple[int, int]:
         """The size of an SP group among `ranks` ranks, and how many of its ranks exchange heads."""

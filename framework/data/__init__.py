@@ -1,7 +1,7 @@
 """From a user's rows to tokenized examples. Each part imports only those above it.
 
 - `example`: `Example` and `Continuation`, which the rest of the framework trains on.
-- `prefixes`: what sequences have in common at their starts.
+- `prefixes`: sorts a data set's rows by how they start.
 - `trie`: some examples' sequences, with their common prefixes held once.
 - `read`: files and hub data sets to raw rows.
 - `rows`: a raw row of any shape to a prompt and its sides.

@@ -81,7 +81,7 @@ class Dataset:
 
     @cached_property
     def longest(self) -> int:
-        """The most tokens in the trie of one example, where all that its sequences start with alike counts once."""
+        """The most tokens in the trie of one example's sequences."""
         return int(self.measure("distinct").max())
 
     @cached_property

@@ -17,15 +17,15 @@ class RowOrder:
 
     def __init__(self, dataset: Dataset, sampler: Sampler, seed: int, batch_size: int) -> None:
         self._dataset = dataset.in_batches_of(batch_size)
-        self._sampler, self._seed, self._batch_size = sampler, seed, batch_size
+        self._sampler, self._seed, self.batch_size = sampler, seed, batch_size
         self._epoch, self._indices = 0, np.asarray(sampler(self._dataset, seed, 0))
         self.batches_per_epoch = -(-len(self._indices) // batch_size)
 
     def batch(self, number: int) -> list[Example]:
         """The examples of one batch. Batches count from 0, on through the epochs."""
         epoch, within = divmod(number, self.batches_per_epoch)
-        first = within * self._batch_size
-        return [self._dataset[int(index)] for index in self.indices(epoch)[first : first + self._batch_size]]
+        first = within * self.batch_size
+        return [self._dataset[int(index)] for index in self.indices(epoch)[first : first + self.batch_size]]
 
     def indices(self, epoch: int) -> NDArray[np.int64]:
         """An epoch's rows, as places in the data set."""

@@ -1,7 +1,7 @@
-"""What sequences of ids have in common at their starts: exactly for a few, and by hashes for a whole data set."""
+"""Sorts the rows of a whole data set by how they start, from hashes of their blocks of tokens."""
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -21,19 +21,6 @@ class PrefixOrder(NamedTuple):
 
     rows: Places
     shared: Places  # the tokens that each has in common with the one before, in whole blocks
-
-
-def common_length(first: Ids, second: Ids) -> int:
-    """How many ids the two start with alike."""
-    length = min(len(first), len(second))
-    differs = first[:length] != second[:length]
-    return int(differs.argmax()) if differs.any() else length
-
-
-def trie_size(sequences: Iterable[Ids]) -> int:
-    """The tokens in some sequences, with each common prefix counted once."""
-    ordered = sorted(sequences, key=np.ndarray.tobytes)
-    return sum(map(len, ordered)) - sum(itertools.starmap(common_length, itertools.pairwise(ordered)))
 
 
 def block_hashes(ids: Ids) -> NDArray[np.uint32]:

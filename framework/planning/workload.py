@@ -14,6 +14,7 @@ from framework.job import Job
 from framework.packing.budget import pack_budget
 from framework.packing.collator import Collator
 from framework.packing.dealer import Dealer
+from framework.parallel.forest import Forest, Segment
 from framework.step.objective import Objective
 
 _SAMPLED_STEPS = 4
@@ -64,13 +65,14 @@ class Workload:
     def of_data(cls, job: Job) -> "Workload":
         config, train, order = job.config, job.splits.train, job.order()
         steps = [order.batch(number) for number in range(min(_SAMPLED_STEPS, order.batches_per_epoch))]
-        longest = np.argsort(-train.measure("tokens"), kind="stable")[: config.train.batch_size]
+        longest = np.argsort(-train.measure("distinct"), kind="stable")[: config.train.batch_size]
         heaviest = [train[int(index)] for index in longest]
-        description = f"the data's rows, of which the longest has {train.longest:,} tokens"
+        description = f"the data's rows, of which the largest has {train.longest:,} distinct tokens"
         if job.objective.online:
             lengths = _sample_lengths(config)
             heaviest, *steps = (
-                [replace(e, continuations=_continuations(lengths)) for e in step] for step in (heaviest, *steps)
+                [replace(e, continuations=_continuations(lengths, n)) for n, e in enumerate(step)]
+                for step in (heaviest, *steps)
             )
             description += f", each with {len(lengths)} samples of {lengths[0]:,}"
         return cls(job.objective, steps, heaviest, train.longest, description, job.plugin("collator", "collators", 1))
@@ -91,7 +93,7 @@ class Workload:
         if min(prompt, *lengths) < 1:
             room = f"generation.max_new_tokens={lengths[0]}" if objective.online else "a completion"
             raise UserError(f"task.tokens={tokens} leaves no room for a prompt beside {room}; raise it")
-        rows = [Example(n, _filled(n, prompt), _continuations(lengths)) for n in range(config.train.batch_size)]
+        rows = [Example(n, _filled(n, prompt), _continuations(lengths, n)) for n in range(config.train.batch_size)]
         return cls(objective, [rows], rows, prompt + sum(lengths) * (not objective.online), description, collator)
 
     def dealt(self, config: Config, degree: int, groups: int, hidden: int) -> DealtStep:
@@ -116,26 +118,29 @@ class Workload:
         share = step[: math.ceil(len(step) * dealer.groups / groups)]
         sizes = itertools.accumulate(dealer.collator.size([example]) for example in share)
         count = 1 + sum(size < _SAMPLED_PACKS * dealer.groups * dealer.budget for size in sizes)
-        rounds = dealer.deal(share[:count], keep_whole=self.objective.keep_whole)
+        rounds = dealer.deal(share[:count], self.objective.keep_whole, self.objective.prompt)
         sized = [[self._size(pack.examples, dealer.collator) for pack in packs if pack.pieces] for packs in rounds]
         return sized, len(share) / len(share[:count])
 
     def _size(self, examples: Sequence[Example], collator: Collator) -> PackSize:
-        sequences = [(len(e.prompt), len(e.prompt) + len(c.ids)) for e in examples for c in e.continuations]
-        tokens, prompts = collator.size(examples), [(0, len(e.prompt)) for e in examples]
-        shares_prompts = tokens < sum(end for _, end in sequences)
-        spans = prompts + sequences if shares_prompts else [(0, end) for _, end in sequences]
+        forest = Forest(tuple(Segment(*segment) for segment in collator.arrange(examples).segments))
+        start, end, _, first = forest.table
         targets = sum(int(np.count_nonzero(c.trained)) for e in examples for c in e.continuations)
-        return PackSize(tokens, targets + self.objective.prompt * sum(end - 1 for _, end in prompts), tuple(spans))
+        targets += self.objective.prompt * sum(example.prompt_targets for example in examples)
+        return PackSize(forest.size, targets, tuple(zip(first.tolist(), (first + end - start).tolist(), strict=True)))
 
 
 def _sample_lengths(config: Config) -> list[int]:
     return [config.generation.max_new_tokens] * config.algo.num_generations
 
 
-def _continuations(lengths: Sequence[int]) -> tuple[Continuation, ...]:
+def _continuations(lengths: Sequence[int], row: int) -> tuple[Continuation, ...]:
+    """Made-up continuations, which share nothing with each other or with those of another row."""
     trained = np.ones(max(lengths), bool)
-    return tuple(Continuation(_filled(number, length), trained[:length]) for number, length in enumerate(lengths))
+    return tuple(
+        Continuation(_filled(number, length), trained[:length])
+        for number, length in enumerate(lengths, row * len(lengths))
+    )
 
 
 def _filled(token: int, length: int) -> np.ndarray:

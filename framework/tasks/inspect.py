@@ -9,22 +9,30 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+import torch
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from framework import registry
 from framework.config import Config
 from framework.data.dataset import Dataset
 from framework.data.example import Continuation, Example
+from framework.data.order import RowOrder
+from framework.distributed.mesh import Mesh, RankGroup
 from framework.job import Job, load_job
+from framework.planning.epoch import EpochTokens, epoch_tokens
 from framework.report.run_folder import RunFolder
+from framework.system.rank_env import RankEnv
 from framework.system.terminal import printable
+from framework.training.session import build_passes
 
 _FILE = "examples.jsonl"
 _SHOWN = 3  # examples
 _SPAN_CHARACTERS = 600
 _BAR_CELLS = 30
+_GROUPED = "grouped"  # the sampler whose saving is reported
+_WORTH_SAYING = 0.02  # of the tokens, which larger packs would save
 
 Span = tuple[list[int], bool]  # a run of ids, and whether it is trained
 
@@ -50,7 +58,7 @@ def run(config: Config) -> None:
         console.print(printable("\n".join(summary.lines())))
     stops = ", ".join(tokenizer.convert_ids_to_tokens(list(job.vocabulary.stop_ids)))
     console.print(printable(f"Stop tokens: {stops}"))
-    for line in _totals(dataset, _epoch(job), config.algo.num_generations, config.generation.max_new_tokens):
+    for line in _totals(job):
         console.print(line)
     console.print(printable(f"Every kept row is in {config.run_dir / _FILE}"))
     sys.stdout.flush()
@@ -125,28 +133,67 @@ def _histogram(dataset: Dataset) -> Table:
     return table
 
 
-def _epoch(job: Job) -> NDArray[np.int64]:
-    """The examples of the first epoch, as the run's sampler draws them. It may repeat some and leave out others."""
-    return np.asarray(job.plugin("sampler", "samplers", 3)(job.splits.train, job.config.train.seed, 0), np.int64)
-
-
-def _totals(dataset: Dataset, epoch: NDArray[np.int64], generations: int, new_tokens: int) -> Iterator[str]:
-    prompts, sides, tokens, trained = (
-        dataset.measure(name)[epoch].astype(np.int64) for name in ("prompt", "continuations", "tokens", "trained")
-    )
+def _totals(job: Job) -> Iterator[str]:
+    """The lines about the first epoch, as the run's sampler draws it: it may repeat some rows and omit others."""
+    dataset, order = job.splits.train, job.order()
+    epoch = order.indices(0)
     median = int(np.median(dataset.measure("longest")))
     yield f"Kept sequences: median {median:,} tokens, longest {dataset.longest_sequence:,}"
     if not np.array_equal(np.sort(epoch), np.arange(len(dataset))):
         yield f"The sampler's first epoch draws {len(epoch):,} rows, {len(np.unique(epoch)):,} of them distinct"
     if not len(epoch):
         return
-    if sides.any():
-        yield f"An epoch has {tokens.sum():,} tokens, of which {trained.sum():,} are trained"
-        saved = (prompts * (sides - 1)).sum()
-        yield f"Sharing prompts saves {saved / (saved + tokens.sum()):.1%} of the tokens"
-    else:
-        share = prompts.sum() * (generations - 1) / (generations * (prompts + new_tokens).sum())
-        yield (
-            f"Sharing prompts saves at least {share:.1%} of the tokens, "
-            f"with {generations} completions of up to {new_tokens:,} tokens each"
-        )
+    if not job.objective.online:
+        yield from _computed(job, order)
+        return
+    generations, new_tokens = job.config.algo.num_generations, job.config.generation.max_new_tokens
+    prompts = dataset.measure("prompt")[epoch].astype(np.int64)
+    share = prompts.sum() * (generations - 1) / (generations * (prompts + new_tokens).sum())
+    yield (
+        f"Sharing prompts saves at least {share:.1%} of the tokens, "
+        f"with {generations} completions of up to {new_tokens:,} tokens each"
+    )
+
+
+def _computed(job: Job, order: RowOrder) -> Iterator[str]:
+    """What an offline epoch computes in the run's own packs, and what another order or larger packs would save."""
+    dataset, train, mesh = job.splits.train, job.config.train, _mesh(job.config)
+    dealer = build_passes(job, mesh).dealer
+    own = epoch_tokens(dataset, order, dealer, job.objective)
+    trained = dataset.measure("trained")[order.indices(0)].sum(dtype=np.int64)
+    yield f"An epoch computes {_count(own)} tokens, and trains on {trained:,}"
+    yield (
+        f"  in steps of {train.batch_size:,} rows and packs of {dealer.budget:,} tokens, on {mesh.dp_size} "
+        f"data-parallel x {mesh.sp.size} sequence-parallel ranks on {mesh.device.type}"
+    )
+    if own.dealt < own.steps:
+        yield f"  estimated from {own.dealt:,} of its {own.steps:,} steps"
+    yield f"Without sharing it would compute {own.unshared:,}, so sharing saves {1 - own.share:.1%}"
+
+    best, larger = own, "A higher train.micro_tokens"
+    if job.config.sampler.name != _GROUPED:
+        order = RowOrder(dataset, registry.load("samplers", _GROUPED, "sampler"), train.seed, train.batch_size)
+        best, larger = epoch_tokens(dataset, order, dealer, job.objective), "With it, a higher train.micro_tokens"
+        yield f"sampler={_GROUPED} would compute {_count(best)}, {_change(own, best)}"
+    roomy = epoch_tokens(dataset, order, replace(dealer, budget=best.unshared), job.objective)
+    if roomy.share < (1 - _WORTH_SAYING) * best.share:
+        yield f"{larger} could bring that down to {_count(roomy)}, {_change(own, roomy)}"
+
+
+def _count(tokens: EpochTokens) -> str:
+    return f"{'about ' * (tokens.dealt < tokens.steps)}{tokens.computed:,}"
+
+
+def _change(own: EpochTokens, other: EpochTokens) -> str:
+    saved = 1 - other.share / own.share
+    return f"which saves {saved:.1%} more" if saved >= 0.0005 else "which saves nothing more"
+
+
+def _mesh(config: Config) -> Mesh:
+    """The ranks that training would have if it were started here, with no process group behind them."""
+    launcher, started = config.launcher, RankEnv.find()
+    gpus = launcher.gpus_per_node or torch.cuda.device_count()
+    ranks = started.ranks if started else launcher.nodes * config.sp.node_ranks(launcher, gpus)
+    degree, _ = config.sp.degrees(ranks)
+    device = torch.device("cuda" if gpus else "cpu")
+    return Mesh(device, world=RankGroup(tuple(range(ranks))), sp=RankGroup(tuple(range(degree))))

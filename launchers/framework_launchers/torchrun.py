@@ -29,9 +29,8 @@ def launch(config: Config) -> Any:
 
 
 def rank_count(config: Config, gpus: int) -> int:
-    """The number of ranks on each node: `launcher.nproc`, or one for each GPU, or what `sp` needs."""
-    wanted = config.sp.degree or (1 if config.sp.name == "none" else 2)
-    ranks = config.launcher.nproc or gpus or -(-wanted // config.launcher.nodes)
+    """The number of ranks on each node, which must be within the limit."""
+    ranks = config.sp.node_ranks(config.launcher, gpus)
     if ranks > MAX_NODE_RANKS:
         raise UserError(
             f"{ranks} ranks on a node are more than the limit of {MAX_NODE_RANKS}; lower sp.degree, or raise "

@@ -9,6 +9,7 @@ from framework.cli.compose import compose
 from framework.errors import UserError
 from framework.tasks import inspect
 from tests.data.vocabularies import assistant, save_tokenizer, user, write_rows
+from tests.runs import Run
 
 
 @pytest.fixture(scope="module")
@@ -50,12 +51,12 @@ def test_each_kept_row_is_written_with_its_text_and_trained_spans(run, capsys):
 
 
 def test_the_histogram_and_the_saving_count_the_tokens(run, capsys):
-    rows = [{"prompt_ids": [1] * prompt, "chosen_ids": [2], "rejected_ids": [3, 4]} for prompt in (2, 2, 12)]
+    rows = [{"prompt_ids": ids, "chosen_ids": [2], "rejected_ids": [3, 4]} for ids in ([5, 5], [6, 6], [7] * 12)]
     assert [len(example["sequences"]) for example in run(rows, "algo=dpo")] == [2, 2, 2]
     shown = " ".join(capsys.readouterr().out.replace("█", "").split())
     assert "3 to 4 2 5 to 8 0 9 to 16 1" in shown
-    assert "An epoch has 25 tokens, of which 9 are trained" in shown
-    assert f"saves {16 / 41:.1%}" in shown
+    assert "An epoch computes 25 tokens, and trains on 9" in shown
+    assert f"would compute 41, so sharing saves {16 / 41:.1%}" in shown
 
 
 def test_prompts_are_shown_with_nothing_trained(run, capsys):
@@ -103,4 +104,50 @@ def test_an_epoch_is_what_the_sampler_draws(run, tmp_path, capsys):
     run([{"input_ids": [1, 2]}] * 7, "algo=sft", sources, "sampler=weighted", "sampler.weights=[1,1]")
     shown = capsys.readouterr().out
     assert "draws 8 rows, 5 of them distinct" in shown
-    assert f"An epoch has {4 * 2 + 4 * 100} tokens, of which {4 * 1 + 4 * 10} are trained" in shown
+    assert f"and trains on {4 * 1 + 4 * 10}" in shown
+    assert f"Without sharing it would compute {4 * 2 + 4 * 100}," in shown
+
+
+def stories(count, questions):
+    """Pairs of a 60-token story, a 4-token question and two sides of 3 tokens, of which only the stories repeat."""
+    return [
+        {"prompt_ids": [3 + story] * 60 + [3 + question] * 4, "chosen_ids": [1] * 3, "rejected_ids": [2] * 3}
+        for question in range(questions)
+        for story in range(count)
+    ]
+
+
+def test_it_says_what_grouping_and_larger_packs_would_save(run, capsys):
+    run(stories(8, 4), "algo=dpo", "sampler=sequential", "train.batch_size=4", "train.micro_tokens=80")
+    shown = capsys.readouterr().out
+    assert f"An epoch computes {32 * 70:,} tokens" in shown
+    assert f"sampler=grouped would compute {16 * 80:,}, which saves {1 - 40 / 70:.1%} more" in shown
+    assert f"train.micro_tokens could bring that down to {8 * 100}," in shown
+    assert "estimated" not in shown
+
+
+def test_a_large_epoch_is_estimated_from_some_of_its_steps(run, capsys, monkeypatch):
+    monkeypatch.setattr("framework.planning.epoch.MOST_ROWS", 20)
+    run(stories(20, 4), "algo=dpo", "sampler=grouped", "train.batch_size=4")
+    shown = capsys.readouterr().out
+    assert f"An epoch computes about {20 * 100:,} tokens" in shown
+    assert "estimated from 5 of its 20 steps" in shown
+
+
+@pytest.mark.parametrize(
+    ("count", "settings"),
+    [
+        (1, "algo=dpo sampler=grouped train.micro_tokens=95"),
+        (2, "algo=kto sampler=shuffled train.micro_tokens=200"),
+        (2, "algo=sft sampler=grouped sp=zigzag collator=padded"),
+    ],
+)
+def test_the_tokens_of_an_epoch_are_those_that_training_logs(ranks, llama, tmp_path, capsys, count, settings):
+    path = write_rows(tmp_path / "stories.jsonl", stories(3, 5))
+    epoch = (f"data.path={path}", "train.steps=null", "train.epochs=1", f"launcher.nproc={count}")
+    training = Run(llama, tmp_path / "run", (*settings.split(), *epoch, "checkpoint.at_end=false"))
+    inspect.run(training.config("task=inspect", f"run.dir={tmp_path}/inspected"))
+    shown = capsys.readouterr().out
+    training.train(ranks(count))
+    assert len(training.lines()) == 4
+    assert f"An epoch computes {sum(line['tokens'] for line in training.lines()):,} tokens" in shown

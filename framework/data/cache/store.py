@@ -17,8 +17,9 @@ from numpy.typing import NDArray
 from framework.data.cache.summary import SourceSummary
 from framework.data.digest import DigestPart, SourceDigest
 from framework.data.example import Continuation, Example
-from framework.data.prefixes import BLOCK, Places, block_hashes, common_length, trie_size
+from framework.data.prefixes import BLOCK, Places, block_hashes
 from framework.data.tokenize.lengths import sequence_length
+from framework.data.trie import common_length, trie_size
 from framework.system.seal import is_intact, seal
 
 INDEX = np.dtype(
@@ -29,7 +30,7 @@ INDEX = np.dtype(
         ("prompt", "<i4"),
         ("continuations", "<i4"),
         ("tokens", "<i4"),  # the prompt once, and all continuations
-        ("distinct", "<i4"),  # in the trie of its sequences
+        ("distinct", "<i4"),  # in the trie of its sequences, as a pack holds it
         ("longest", "<i4"),
         ("trained", "<i4"),
     ]
@@ -47,7 +48,8 @@ def pack(examples: Iterable[tuple[Example, int]]) -> Block:
     for example, prompt_key in examples:
         data += _encoded(example)
         prompt, sides = len(example.prompt), [side.ids for side in example.continuations]
-        tokens, distinct = prompt + sum(map(len, sides)), prompt + trie_size(sides)
+        tokens = prompt + sum(map(len, sides))
+        distinct = trie_size([example]) if len(sides) > 1 else tokens
         trained = sum(np.count_nonzero(side.trained) for side in example.continuations)
         counts = prompt, len(sides), tokens, distinct, sequence_length(example), trained
         entries.append((len(data), example.row, prompt_key, *counts))

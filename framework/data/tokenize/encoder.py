@@ -10,7 +10,6 @@ from typing import Any, Literal
 import numpy as np
 
 from framework.data.example import Continuation, Example, Ids, RowKind
-from framework.data.prefixes import common_length
 from framework.data.read.raw_row import BLANK, TOO_LONG, BadRow, Dropped, RawRow, folded
 from framework.data.rows.fields import Fields
 from framework.data.rows.shapes import KNOWN_COLUMNS, Row, Shapes
@@ -21,6 +20,7 @@ from framework.data.tokenize.text import Openings, TextEncoder
 from framework.data.tokenize.turns import SequenceText, Turns
 from framework.data.tokenize.unread import Unread
 from framework.data.tokenize.vocabulary import Vocabulary, special_tokens
+from framework.data.trie import common_length
 
 IDENTICAL = "are pairs whose sides are identical, which teach nothing"
 EMPTY_SIDE = "have a side with no text, which is trained as its stop token alone"
