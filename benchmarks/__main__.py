@@ -3,6 +3,7 @@
 import argparse
 import os
 import platform
+import shutil
 from importlib.metadata import version
 from itertools import chain
 from pathlib import Path
@@ -14,17 +15,24 @@ from framework.system.quiet import quiet_libraries
 
 _WORKS = ("dpo", "grpo-long", "grpo-short", "sft")
 _PARTS = (*_WORKS, "sp", "memory", "planning")
+_AGAINST_BASELINE = ("episodes", "stories", "unshared")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=_PARTS, default=_PARTS)
+    parser.add_argument("--only", nargs="+", choices=(*_PARTS, *_AGAINST_BASELINE))
     parser.add_argument("--data", type=Path, help="a folder of the data sets, or one file; without it, generated rows")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
     parser.add_argument("--model", default=ModelConfig().path)
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after one to warm up")
+    parser.add_argument("--baseline-python", help="an interpreter that has an earlier release of Longrein installed")
     given = parser.parse_args()
+    given.only = given.only or (*_PARTS, *(_AGAINST_BASELINE if given.baseline_python else ()))
+    if set(given.only) & set(_AGAINST_BASELINE) and not shutil.which(given.baseline_python or ""):
+        parser.error(f"{', '.join(_AGAINST_BASELINE)} need --baseline-python to name an interpreter")
+    if set(given.only) & {"episodes", "stories"} and given.data is None:
+        parser.error("episodes and stories need --data")
     if given.steps < 1:
         parser.error("--steps must be 1 or more")
     if given.device == "cpu":
@@ -32,17 +40,18 @@ def main() -> None:
     quiet_libraries()
     import torch
 
-    from benchmarks import planning, scaling, throughput
+    from benchmarks import planning, scaling, throughput, tries
 
     if given.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda: torch finds no GPU")
-    setup = Setup(given.model, given.device, given.dtype, given.steps, given.data)
+    setup = Setup(given.model, given.device, given.dtype, given.steps, given.data, given.baseline_python)
     hardware = torch.cuda.get_device_name() if setup.device == "cuda" else platform.machine()
     versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "deepspeed", "trl"))
     print(f"{setup.model}, {setup.dtype}, {hardware}, {torch.get_num_threads()} threads; {versions}", flush=True)
 
     works = [name for name in _WORKS if name in given.only]
     others = {"sp": scaling.step_time, "memory": scaling.memory, "planning": planning.report}
+    others |= {"episodes": tries.episodes, "stories": tries.stories, "unshared": tries.unshared}
     summaries = [throughput.report(setup, works)] * bool(works) + [others[n](setup) for n in others if n in given.only]
     try:
         for table in chain(*summaries):

@@ -3,7 +3,7 @@
 import os
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -31,8 +31,8 @@ def batchings(work: Work) -> Iterator[Batching]:
             yield Batching(micro, packed=True)
 
 
-def train(setup: Setup, work: Work, batching: Batching) -> Trial | None:
-    """None if the device's memory is too small."""
+def train(setup: Setup, work: Work, batching: Batching, pause: Callable[[float], None] | None = None) -> Trial | None:
+    """None if the device's memory is too small. `pause` gets each step's seconds, and its own time is not counted."""
     quiet_libraries()
     if setup.device == "cuda":  # TRL refuses a process that sees several GPUs
         os.environ["CUDA_VISIBLE_DEVICES"] = (os.environ.get("CUDA_VISIBLE_DEVICES") or "0").split(",")[0]
@@ -42,13 +42,20 @@ def train(setup: Setup, work: Work, batching: Batching) -> Trial | None:
     from framework.training.loop import peak_memory
 
     quiet_weight_bars()
-    ends: list[tuple[float, int]] = []
+    seconds: list[float] = []
+    counts: list[int] = []
 
     class Clock(TrainerCallback):
+        began = time.perf_counter()
+
         def on_step_end(self, *_: Any, **__: Any) -> None:
             if setup.device == "cuda":
                 torch.cuda.synchronize()
-            ends.append((time.perf_counter(), trainer.sequence_tokens))
+            seconds.append(time.perf_counter() - self.began)
+            counts.append(trainer.sequence_tokens)
+            if pause:
+                pause(seconds[-1])
+            self.began = time.perf_counter()
 
     with tempfile.TemporaryDirectory() as folder, quiet_prints():
         trainer = build(setup, work, batching, folder)
@@ -57,10 +64,10 @@ def train(setup: Setup, work: Work, batching: Batching) -> Trial | None:
             trainer.train()
         except torch.OutOfMemoryError:
             return None
-    seconds, tokens = ([b - a for a, b in pairwise(column)] for column in zip(*ends, strict=True))
+    tokens = [after - before for before, after in pairwise(counts)]
     if work.algo == "dpo":
         tokens = [sequence_tokens(batch) for batch in work.batches[1:]]
-    return Trial(seconds, tokens, peak_memory(torch.device(setup.device)))
+    return Trial(seconds[1:], tokens, peak_memory(torch.device(setup.device)))
 
 
 def build(setup: Setup, work: Work, batching: Batching, folder: str, **changes: Any) -> Any:
@@ -130,5 +137,7 @@ def _step_size(work: Work) -> int:
 
 
 def _masked(row: Row) -> Row:
+    if "input_ids" in row:
+        return row
     prompt, completion = row["prompt_ids"], row["completion_ids"]
     return {"input_ids": prompt + completion, "completion_mask": [0] * len(prompt) + [1] * len(completion)}

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.metadata import distribution
 
 from benchmarks.trial import Row, Setup, shared_tokens
 from framework.config.data import DataConfig
@@ -46,6 +47,11 @@ LONG_PROMPTS = Corpus("qa-feedback/pairs.jsonl", "prompts", (512, 0.0))
 SHORT_PROMPTS = Corpus("gsm8k/test.jsonl", "prompts", (64, 0.0))
 
 
+def trl_template(name: str) -> str:
+    """The path of a chat template that TRL ships."""
+    return str(distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja"))
+
+
 def as_row(example: Example) -> Row:
     names = next(names for names in _SIDES.values() if len(names) == len(example.continuations))
     sides = {name: side.ids.tolist() for name, side in zip(names, example.continuations, strict=True)}
@@ -71,4 +77,8 @@ def batches(rows: Sequence[Row], steps: int, size: int) -> list[list[Row]]:
         dealt[-1 - place if turn % 2 else place].append(ranked[(2 * index + 1) * len(ranked) // (2 * count)])
     for batch in dealt:
         random.Random(0).shuffle(batch)
-    return [[{name: ids[:_WARM_UP_TOKENS] for name, ids in row.items()} for row in dealt[0]], *dealt]
+    return [warm_up(dealt[0]), *dealt]
+
+
+def warm_up(batch: Sequence[Row]) -> list[Row]:
+    return [{name: ids[:_WARM_UP_TOKENS] for name, ids in row.items()} for row in batch]

@@ -21,7 +21,7 @@ def step_time(setup: Setup) -> Iterator[str]:
     ranked = sorted(rows.SQUALITY.rows(setup), key=lambda row: shared_tokens([row]))
     middle = ranked[max(len(ranked) // 2 - setup.steps, 0) :][: 2 * setup.steps]
     work = Work("simpo", rows.batches(middle, setup.steps, 2))
-    with _smaller(setup) as small:
+    with narrow(setup) as small:
         seconds = {
             name: in_new_process(ours.train, small, work, f"sp={name}", "launcher.nproc=2").seconds
             for name in ("none", "zigzag", "ulysses")
@@ -36,7 +36,7 @@ def step_time(setup: Setup) -> Iterator[str]:
 def memory(setup: Setup) -> Iterator[str]:
     """On CPU ranks whatever the device, since it counts the bytes of tensors."""
     (pair,) = rows.batches(rows.SQUALITY.rows(setup), 1, 1)[1]
-    with _smaller(replace(setup, device="cpu")) as small:
+    with narrow(replace(setup, device="cpu")) as small:
         (alone,) = _peaks(small, "simpo", [pair], 1, ["none"])
         lines: list[tuple[str, ...]] = [("1", f"{alone / 2**20:.0f}", "")]
         for degree in (2, 4):
@@ -67,7 +67,7 @@ def _peaks(setup: Setup, algo: str, alone: Sequence[Row], degree: int, variants:
 
 
 @contextmanager
-def _smaller(setup: Setup) -> Iterator[Setup]:
+def narrow(setup: Setup) -> Iterator[Setup]:
     """Random weights, with the model's own heads, vocabulary and proportions."""
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 

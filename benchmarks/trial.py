@@ -22,6 +22,7 @@ class Setup:
     dtype: str
     steps: int
     data: Path | None
+    baseline: str | None = None  # an interpreter that has an earlier release installed
 
 
 @dataclass(frozen=True)

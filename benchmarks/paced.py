@@ -1,0 +1,33 @@
+"""Trains as `python -m framework` does, but reports each step over a connection and waits there for its next turn.
+
+python -P paced.py DESCRIPTOR OVERRIDE...
+
+An earlier release's interpreter runs it too, so it imports nothing else of `benchmarks`.
+"""
+
+import sys
+from multiprocessing.connection import Connection
+from typing import Any
+from unittest import mock
+
+import framework
+
+
+def main() -> None:
+    connection = Connection(int(sys.argv[1]))
+    from framework.training.loop import Loop
+
+    take_step = Loop._take_step
+
+    def paced(*arguments: Any) -> Any:
+        state = take_step(*arguments)
+        connection.send((state.metrics["step_seconds"], state.metrics["tokens"]))
+        connection.recv()
+        return state
+
+    with mock.patch.object(Loop, "_take_step", paced):
+        framework.run(*sys.argv[2:])
+
+
+if __name__ == "__main__":
+    main()
