@@ -15,7 +15,8 @@ from framework.packing.collator import collate
 from framework.parallel.forest import Forest, Segment
 from framework.parallel.kernels.varlen import varlen_calls
 from framework.parallel.layout import TokenLayout, zigzag
-from framework.parallel.plan import Plan, Shape, plan
+from framework.parallel.plan import Plan, plan
+from framework.parallel.rectangles import Shape
 from framework.parallel.shard import Shard
 from framework.parallel.variant import Variant
 from framework_plugins.collators import Tree

@@ -35,7 +35,8 @@ def schema():
     defaults = defaultdict(list)
     for group in compose().to_dict():
         for option in options(group) - {"custom"}:
-            for key, value in compose(["data.path=a", f"{group}={option}"]).to_dict()[group].items():
+            needed = ["data.path=a", *["env.function=a"] * (option == "agent")]
+            for key, value in compose([*needed, f"{group}={option}"]).to_dict()[group].items():
                 defaults[f"{group}.{key}"].append(None if value == "a" else value)
     return {key: values for key, values in defaults.items() if not key.endswith(".name") and key != "zero.stage"}
 

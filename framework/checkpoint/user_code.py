@@ -19,14 +19,25 @@ def code_digests(config: Config) -> dict[str, str]:
     """A digest of each file that the settings name as `file.py:name` or `package.module:name`, under its path."""
     rewards = [*config.reward.functions, *(options.get("function") for options in config.reward.params.values())]
     others = config.algo.loss, config.sampler.name, config.model.family, config.generation.name, config.collator.name
+    # An agent's options may name code too, as `env.tools` does.
+    agent = _texts([config.env.name, config.env.function, config.env.options])
     digests = {}
-    for where in filter(None, (str(name).rpartition(":")[0] for name in (*rewards, *others))):
+    for where in filter(None, (str(name).rpartition(":")[0] for name in (*rewards, *others, *agent))):
         with suppress(Exception):  # the file may be gone, and looking for a module runs its package's code
             is_module = not where.endswith(".py") and all(map(str.isidentifier, where.split(".")))
             spec = importlib.util.find_spec(where) if is_module else None
             file = spec.origin if spec and spec.origin else where
             digests[file] = hashlib.sha256(Path(file).expanduser().read_bytes()).hexdigest()
     return digests
+
+
+def _texts(value: Any) -> list[str]:
+    """The strings in nested lists and mappings."""
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return [text for item in value for text in _texts(item)]
+    return [value] if isinstance(value, str) else []
 
 
 def option_defaults(group: str, values: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ class Alarms:
     """Counts steps with no signal or with cut-off samples. A warning is repeated each time that its count doubles."""
 
     warn: Callable[[str], None]
+    episodes: bool = False  # whether an agent plays them, so that any of its limits may cut one off
     idle: int = 0  # steps in a row
     cut_off: int = 0  # steps in all
 
@@ -44,7 +45,12 @@ class Alarms:
         if clipped_ratio > 0.5:
             self.cut_off += 1
             if self.cut_off.bit_count() == 1:
+                found = (
+                    "episodes were ended by a limit, which the metrics episodes/ending/* name"
+                    if self.episodes
+                    else f"samples were cut off at generation.max_new_tokens={max_new_tokens}"
+                )
                 self.warn(
-                    f"warning: step {step}: {clipped_ratio:.0%} of the samples were cut off at "
-                    f"generation.max_new_tokens={max_new_tokens}; raise it, or check that the model ends its turns"
+                    f"warning: step {step}: {clipped_ratio:.0%} of the {found}; raise it, or check that the model ends "
+                    "its turns"
                 )

@@ -33,6 +33,8 @@ def check_online(config: Config, uses_reference: bool) -> None:
         )
     for spec in specs:
         spec.check()
+        if config.env.episodes:
+            spec.check_for_episodes()
     names = [spec.name for spec in specs] + [ENV_REWARD] * config.env.episodes
     if names.count(ENV_REWARD) > 1:
         raise UserError(f"a reward function is called `{ENV_REWARD}`, as what the agent returns is; rename it")

@@ -57,9 +57,9 @@ def open_online(
             steps_per_epoch=order.batches_per_epoch * config.algo.num_iterations,
         )
         # The generated task cuts rambling samples off on purpose, and has no setting for the user to mend.
-        seed, alarms = config.train.seed, Alarms(display.note if config.data.path else lambda warning: None)
+        alarms = Alarms(display.note if config.data.path else lambda warning: None, config.env.episodes)
         builder = ExampleBuilder(annotator, config.algo, config.rollout_tokens)
-        maker = CycleMaker(order, collector, builder, config.algo, sampling, seed, alarms)
+        maker = CycleMaker(order, collector, builder, config.algo, sampling, config.train.seed, alarms)
         with closing(OnlineFeed(maker, steps, whole_passes)) as feed:
             yield feed, evaluator
 

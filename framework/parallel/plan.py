@@ -9,10 +9,8 @@ from torch import Tensor
 
 from framework.parallel.forest import Forest
 from framework.parallel.halving import halve
-from framework.parallel.rectangles import Cover, Rectangle, Shape, cover
+from framework.parallel.rectangles import Cover, Rectangle, cover
 from framework.parallel.tables import tables_of
-
-__all__ = ["Plan", "Rectangle", "Shape", "plan"]
 
 
 @dataclass(frozen=True)

@@ -103,13 +103,16 @@ def test_an_edited_loss_is_named_on_a_resume_and_on_a_repeat(ranks, llama, tmp_p
 
 @pytest.mark.parametrize(
     "setting",
-    ["reward.functions=[{}:f]", "reward.params.a.function={}:f", "sampler.name={}:f", "algo.loss=edited_module:f"],
+    [
+        *("reward.functions=[{}:f]", "reward.params.a.function={}:f", "sampler.name={}:f", "algo.loss=edited_module:f"),
+        *("env=agent env.function={}:f", "env=tools env.tools=[{}:f]", "env=tools env.factory={}:F"),
+    ],
 )
 def test_each_file_of_a_users_code_is_watched(tmp_path, monkeypatch, setting):
     file = tmp_path / "edited_module.py"
     file.write_text("a = 1")
     monkeypatch.syspath_prepend(tmp_path)
-    config = compose([setting.format(file)])
+    config = compose(setting.format(file).split())
     before = Identity.of_config(config)
     file.write_text("a = 2")
     (warning,) = Identity.of_config(config).warnings_from(before)

@@ -75,6 +75,12 @@ def test_episodes_that_wait_for_one_anothers_semaphore_do_not_hold_up_a_round(ra
     assert [(line["ending"], line["calls"]) for line in lines(tmp_path)] == [("done", 2)] * 8
 
 
+@pytest.mark.slow
+def test_a_task_that_never_calls_the_model_holds_up_only_the_first_round(ranks, llama, tmp_path):
+    train(ranks(1), llama, ROWS, tmp_path, *SMALL, *agent("with_heartbeat"), "env.timeout_seconds=25")
+    assert [(line["ending"], line["calls"]) for line in lines(tmp_path)] == [("done", 3)] * 8
+
+
 def test_where_calls_are_served_singly_a_slow_tool_stalls_only_its_own_episode(ranks, llama, tmp_path):
     served = f"generation.name='{AGENTS}:Served'", "env.timeout_seconds=60"
     train(ranks(1), llama, ROWS, tmp_path, *SMALL, *agent("straggler"), *served)
@@ -115,6 +121,10 @@ def test_the_text_of_an_episode_is_the_models_last_turn_and_never_a_tools():
         (agent("_tool"), "must take `row` and `llm`"),
         ((*agent("wander"), "+env.paws=1"), "did you mean env.pause?"),
         ((*agent("wander"), "algo.soft_punish_cache=105"), "longer than env.max_tokens"),
+        (
+            (*agent("talk"), f"reward.functions=['{AGENTS}:seen']", "reward.sample_timeout_seconds=5"),
+            "takes `environments`, which cannot follow it",
+        ),
         (("generation.top_k=5",), "does not say that it applies that"),
     ],
 )

@@ -1,13 +1,17 @@
 """An agent's episodes against a reference that is built call by call from the agent's own record."""
 
 import json
+import random
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
+from framework.errors import RankError
 from framework.testing import assert_close, tiny_rows, train
 from tests import reference
+from tests.checkpoint.test_faults import kill_soon, linger
 from tests.runs import Run, assert_identical
 
 AGENTS = Path(__file__).with_name("wandering.py")
@@ -122,4 +126,18 @@ def test_a_stopped_run_of_episodes_resumes_bit_for_bit(ranks, llama, tmp_path):
     run.stop(ranks(2), 1)
     run.stop(ranks(2), 2)
     run.train(ranks(2))
+    assert_identical(run, unbroken)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lag", [0, 1])
+def test_a_run_of_episodes_that_is_killed_at_a_random_moment_resumes_bit_for_bit(ranks, llama, tmp_path, lag):
+    saving = "train.steps=4", "checkpoint.every=1", f"algo.rollout_lag={lag}"
+    settings = "algo=grpo", "algo.num_generations=3", *saving, *agent("wander"), "+env.pause=0.01"
+    unbroken, run = (Run(llama, tmp_path / name, settings) for name in ("unbroken", "run"))
+    unbroken.train(ranks(1))
+    kill = partial(kill_soon, 0, random.Random(lag).random() * unbroken.lines()[1]["step_seconds"])
+    with pytest.raises(RankError):
+        run.train(ranks(1), at={("generating", 1): kill, ("reporting", 4): linger})
+    run.train(ranks(1))
     assert_identical(run, unbroken)

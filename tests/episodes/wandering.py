@@ -127,6 +127,20 @@ async def by_row(row, llm):
     return llm.seed % 3
 
 
+async def with_heartbeat(row, llm):
+    """Has a task beside it that never ends, and never calls the model."""
+
+    async def beat():
+        while True:
+            await asyncio.sleep(0.01)
+
+    beating = asyncio.create_task(beat())
+    for _ in range(3):
+        await llm.generate(row["prompt_ids"])
+    beating.cancel()
+    return llm.seed % 3
+
+
 class Pooled:
     """Only two episodes of a rank may hold a sandbox at once."""
 

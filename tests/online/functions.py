@@ -85,3 +85,7 @@ class Meeting:
     async def __call__(self, completions, **_):
         await self.barrier.wait()
         return [1] * len(completions)
+
+
+def by_environment(environments, **_):
+    return [len(name) for name in environments]

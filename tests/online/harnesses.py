@@ -78,16 +78,21 @@ def _goes_on(messages, message):
     return bool(calls)
 
 
-async def sync_client(row, llm):
-    def harness(url):  # it has a key and a temperature of its own, and only its URL is changed
-        messages = list(row["prompt"])
-        with openai.OpenAI(base_url=url, api_key="sk-its-own") as client:
-            while True:
-                reply = client.chat.completions.create(model="gpt", messages=messages, tools=TOOLS, temperature=0.3)
-                if not _goes_on(messages, reply.choices[0].message):
-                    return reply.choices[0].message.content
+def _harness(messages, url):
+    """It has a key and a temperature of its own, and only its URL is changed."""
+    with openai.OpenAI(base_url=url, api_key="sk-its-own") as client:
+        while True:
+            reply = client.chat.completions.create(model="gpt", messages=messages, tools=TOOLS, temperature=0.3)
+            if not _goes_on(messages, reply.choices[0].message):
+                return reply.choices[0].message.content
 
-    return float("06:00" in await asyncio.to_thread(harness, llm.base_url))
+
+async def sync_client(row, llm):
+    return float("06:00" in await asyncio.to_thread(_harness, list(row["prompt"]), llm.base_url))
+
+
+async def blocking_client(row, llm):
+    return float("06:00" in _harness(list(row["prompt"]), llm.base_url))
 
 
 async def async_client(row, llm):

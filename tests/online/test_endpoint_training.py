@@ -30,6 +30,7 @@ def trained_run(ranks, model, folder, agent):
     ("agent", "count"),
     [
         ("sync_client", 1),
+        ("blocking_client", 1),
         ("async_client", 1),
         ("streaming_client", 1),
         ("agents_library", 1),

@@ -74,6 +74,11 @@ def test_a_function_runs_on_a_main_thread_and_may_log(overrides):
     assert [score.extras for score in found] == [{"sizes": 1}, {"sizes": 2}]
 
 
+def test_a_column_called_environments_reaches_a_worker():
+    found = scores("by_environment", "reward.sample_timeout_seconds=60", environments=TEXTS)
+    assert [score.reward for score in found] == [1, 2, 3, 4]
+
+
 def test_async_functions_run_together_on_one_loop():
     with closing(Rewards(config("Meeting size Meeting", "reward.timeout_seconds=20").reward)) as rewards:
         for _ in range(2):

@@ -145,3 +145,5 @@ def test_it_is_warned_of_when_most_samples_are_cut_off():
     Alarms((warnings := []).append).observe(3, has_signal=True, clipped_ratio=0.75, max_new_tokens=9)
     (warning,) = warnings
     assert "75% of the samples were cut off at generation.max_new_tokens=9" in warning
+    Alarms(warnings.append, episodes=True).observe(3, has_signal=True, clipped_ratio=0.75, max_new_tokens=9)
+    assert "75% of the episodes were ended by a limit" in warnings[1]

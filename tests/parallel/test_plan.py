@@ -12,7 +12,8 @@ from framework.packing.collator import collate
 from framework.parallel.forest import ROOT, Forest, Segment
 from framework.parallel.kernels.varlen import varlen_calls
 from framework.parallel.layout import TokenLayout, contiguous, striped, unbroken, zigzag
-from framework.parallel.plan import Shape, plan
+from framework.parallel.plan import plan
+from framework.parallel.rectangles import Shape
 from framework_plugins.collators import Tree
 from tests.parallel.dense import conversations, deep_forest, depth_first, forest_of, visible
 

@@ -25,8 +25,6 @@ from framework.online.episodes.chat_parsing import ReplyParser
 from framework.online.episodes.chat_prompts import Conversation, PromptWriter, SampledTurn
 from framework.online.generation import Sample
 
-__all__ = ["ChatFormat", "ChatSession", "Reply"]
-
 Tools = Sequence[Mapping[str, Any]] | None
 
 

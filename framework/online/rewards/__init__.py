@@ -104,7 +104,8 @@ class Rewards:
         for place, own in enumerate(of_episodes):
             for name, value in own.items():
                 lists.setdefault(name, [None] * len(examples))[place] = value
-        samples = RewardInputs([RowId(example.row, example.source_name) for example in examples], lists, state)
+        rows = [RowId(example.row, example.source_name) for example in examples]
+        samples = RewardInputs(rows, lists, state, bool(of_episodes))
         started = [function.start(samples) for function in self._functions]
         results = [finish() for finish in started]
         scores = [

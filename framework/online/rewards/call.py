@@ -7,7 +7,7 @@ import math
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from framework.errors import UserError, first_line
@@ -30,13 +30,21 @@ class RewardInputs:
     rows: list[RowId]
     lists: dict[str, list[Any]]  # the arguments that have a value for each sample
     trainer_state: Any
+    of_episodes: bool = False  # otherwise `environments` can only be a column of the rows
+
+    @property
+    def has_environments(self) -> bool:
+        return self.of_episodes and any(each is not None for each in self.lists["environments"])
 
     def take(self, places: Sequence[int]) -> "RewardInputs":
         lists = {name: [values[place] for place in places] for name, values in self.lists.items()}
-        return RewardInputs([self.rows[place] for place in places], lists, self.trainer_state)
+        return replace(self, rows=[self.rows[place] for place in places], lists=lists)
 
-    def without(self, name: str) -> "RewardInputs":
-        return RewardInputs(self.rows, {key: own for key, own in self.lists.items() if key != name}, self.trainer_state)
+    def for_another_process(self) -> "RewardInputs":
+        """These samples without their environments, which exist only in the rank's own process."""
+        if not self.has_environments:
+            return self
+        return replace(self, lists={name: own for name, own in self.lists.items() if name != "environments"})
 
     def each(self) -> list["RewardInputs"]:
         return [self.take([place]) for place in range(len(self.rows))]

@@ -77,8 +77,7 @@ class RewardFunction:
             self._worker.close()
 
     def _begin(self, samples: RewardInputs, seconds: float) -> Callable[[], RewardValues]:
-        has_environments = any(each is not None for each in samples.lists.get("environments", ()))
-        if self.needs_main_thread(has_environments):
+        if self.needs_main_thread(samples.has_environments):
             return lambda: self._run(samples, seconds)
         if (worker := self._worker) is not None:
             return lambda: self._run_apart(worker, samples, seconds)

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,11 +40,19 @@ class RewardSpec:
     @property
     def reads_environments(self) -> bool:
         """Whether the reward can take `environments`, which exist only in the rank's own process."""
-        plugin = self._plugin()
+        plugin, parameters = self._plugin(), self._parameters()
         if _is_factory(plugin) and not inspect.isclass(plugin):
             return True
-        parameters = inspect.signature(plugin.__call__ if inspect.isclass(plugin) else plugin).parameters
         return "environments" in parameters or any(p.kind == p.VAR_KEYWORD for p in parameters.values())
+
+    def check_for_episodes(self) -> None:
+        """Raises UserError if the reward names `environments`, but runs in a process of its own."""
+        if self.sample_timeout_seconds is not None and not self.is_async and "environments" in self._parameters():
+            raise UserError(
+                f"the reward `{self.name}` takes `environments`, which cannot follow it into the process that "
+                f"sample_timeout_seconds gives it; make it async, or set "
+                f"reward.params.{self.name}.sample_timeout_seconds=null"
+            )
 
     def build(self) -> Callable[..., Any]:
         """The function that scores samples, with its options bound."""
@@ -64,6 +72,10 @@ class RewardSpec:
         if not callable(plugin):
             raise UserError(f"reward.functions={self.source} is a {type(plugin).__name__}; name a function or a class")
         return plugin
+
+    def _parameters(self) -> Mapping[str, inspect.Parameter]:
+        plugin = self._plugin()
+        return inspect.signature(plugin.__call__ if inspect.isclass(plugin) else plugin).parameters
 
     def _options(self, plugin: Any) -> dict[str, Any]:
         """The options, checked against the plugin's parameters."""

@@ -39,7 +39,7 @@ class RewardWorker:
         if self._process is None:
             self._start()
         reward_values: RewardValues | None = self._ask(
-            (samples.without("environments"), seconds), seconds, f"on {samples}"
+            (samples.for_another_process(), seconds), seconds, f"on {samples}"
         )
         return reward_values
 

@@ -12,8 +12,7 @@ from framework.data.rows.columns import system_column, tools_column
 from framework.data.rows.fields import Fields
 from framework.data.rows.messages import Message
 from framework.errors import UserError
-from framework.online.episodes import LLM, EpisodeOver
-from framework.online.episodes.chat import ChatFormat, Reply
+from framework.online.episodes import LLM, ChatFormat, EpisodeOver, Reply
 from framework.system.extras import require
 from framework_plugins.agents.environments import Environments, load_named
 from framework_plugins.agents.servers import ServerLost, connect
