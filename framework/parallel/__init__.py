@@ -1,7 +1,7 @@
 """Sequence parallelism: one pack's tokens spread over the ranks of an SP group.
 
 - `forest`: which tokens of a pack see which.
-- `layout`: which rank owns each token; `twigs` deals the short branches of a deep tree.
+- `layout`: which rank owns each token.
 - `plan`: the rectangles of queries and keys that are visible between two ranks; `rectangles` finds them.
 - `halving`, `tables`: how rectangles become a few kernel calls, none of which has a query or key twice.
 - `kernels`: attention over a plan's rectangles.

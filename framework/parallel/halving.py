@@ -24,7 +24,7 @@ from torch.nn.functional import pad
 
 from framework.parallel.rectangles import K_END, K_START, Q_END, Q_START
 
-_APART = 1 << 31  # more than any key's index, and a multiple of any piece's size
+_APART = 1 << 36  # more than any key's index, and a multiple of any piece's size
 
 
 class _Scale(NamedTuple):

@@ -13,10 +13,14 @@ import torch
 from torch import Tensor
 
 from framework.parallel.forest import ROOT, Forest
-from framework.parallel.twigs import CRUMB, deal_together
+from framework.parallel.rectangles import spread
 
 # (lengths of chains, degree) -> the owner of each token
 OwnerRule = Callable[[Tensor, int], Tensor]
+
+_CRUMB = 128  # tokens: a piece that is shorter leaves a kernel's tile partly empty
+_TWIGS_IN_A_ROUND = 4  # with fewer, dealing them together saves too little
+_SLACK = 0.005  # how far twigs may lift a rank's attention above the mean, as a share of it
 
 
 @dataclass(frozen=True)
@@ -75,37 +79,57 @@ class TokenLayout:
 
 
 def _owners(forest: Forest, predictors: Tensor | None, owner_rule: OwnerRule, degree: int) -> Tensor:
-    everything = torch.arange(forest.size)
-    if predictors is None:
-        predictors = everything[forest.leaves[forest.segment_of(everything)]]
-    start, _, parent, _ = forest.table[:, _heads(forest, predictors)]
+    heads, trained = _cuts(forest, predictors)
+    start, _, parent, first = forest.table[:, heads]
     lengths = start.diff(append=torch.tensor([forest.size]))
     # Roots are never twigs: padded rows and ring-flash-attn need every sequence to be dealt alike.
-    short = (parent != ROOT) & (lengths < 2 * degree * CRUMB)
-    seen, targets = forest.positions(everything) + 1, predictors.bincount(minlength=forest.size)
-    together = deal_together(start[short], lengths[short], seen, targets, zigzag, degree)
-    if together is None:
-        return owner_rule(lengths, degree)
-    tokens, owners = together
-    owner = torch.empty_like(everything).index_copy_(0, tokens, owners)
-    owner[~short.repeat_interleave(lengths)] = (owner_rule(lengths[~short], degree) + len(tokens)) % degree
+    short = (parent != ROOT) & (lengths < 2 * degree * _CRUMB)
+    middle = first + lengths / 2  # the keys that a token sees, on average
+    slack = _SLACK * float((middle.double() * lengths).sum()) / degree
+    owner, alone, dealt = torch.empty(forest.size, dtype=torch.long), torch.ones_like(short), 0
+    for kind in (trained[heads], ~trained[heads]):  # apart, so that targets balance too
+        twigs = (short & kind).nonzero()[:, 0]
+        twigs = twigs[middle[twigs].argsort(stable=True)]
+        together = _in_rounds(first[twigs], lengths[twigs], degree, slack)
+        if together is not None:
+            owner[spread(start[twigs], lengths[twigs])] = (together + dealt) % degree
+            alone[twigs], dealt = False, dealt + len(together)
+    owner[alone.repeat_interleave(lengths)] = (owner_rule(lengths[alone], degree) + dealt) % degree
     return owner
 
 
-def _heads(forest: Forest, predictors: Tensor) -> Tensor:
-    """For each segment, whether it is dealt apart from the one before it.
+def _cuts(forest: Forest, predictors: Tensor | None) -> tuple[Tensor, Tensor]:
+    """For each segment, whether it is dealt apart from the one before it, and whether it lies among targets.
 
     A chain is cut before its first segment with targets and after its last. A segment's last token does not count,
     since it predicts for the segment's children.
     """
     start, end, _, _ = forest.table
-    segment = forest.segment_of(predictors)
-    holds = torch.zeros_like(start).index_fill_(0, segment[predictors + 1 < end[segment]], 1)
+    holds = forest.leaves.clone()
+    if predictors is not None:
+        segment = forest.segment_of(predictors)
+        holds[segment[predictors + 1 < end[segment]]] = True
     heads = torch.isin(start, forest.chains.start)
     chain, through = heads.cumsum(0) - 1, holds.cumsum(0)
-    before = through - holds
+    before = through - holds.long()
     trained = (through > before[heads][chain]) & (before < through[heads.roll(-1)][chain])
-    return heads | (trained != trained.roll(1))
+    return heads | (trained != trained.roll(1)), trained
+
+
+def _in_rounds(first: Tensor, lengths: Tensor, degree: int, slack: float) -> Tensor | None:
+    """Owners for twigs that are laid end to end, in the order of their positions; None if they are best dealt alone.
+
+    The row of twigs is cut into equal rounds, each dealt by `zigzag`. Every rank so gets as many tokens, cheap and
+    dear ones alike, and a round cuts at most 2 x degree twigs. It takes the fewest rounds that balance attention.
+    """
+    seen, rounds = spread(first, lengths).double(), 1
+    while rounds * _TWIGS_IN_A_ROUND <= len(lengths):
+        owner = zigzag((torch.arange(rounds + 1) * len(seen) // rounds).diff(), degree)
+        work = torch.bincount(owner, seen, minlength=degree)
+        if work.max() - work.mean() <= slack:
+            return owner
+        rounds += max(rounds // 2, 1)
+    return None
 
 
 def contiguous(lengths: Tensor, degree: int) -> Tensor:

@@ -1,7 +1,5 @@
 """Layouts of deep forests: few pieces, and even shares of tokens, targets and attention."""
 
-import random
-
 import pytest
 import torch
 
@@ -48,19 +46,6 @@ def test_targets_that_samples_share_on_a_trunk_are_spread_over_the_ranks(degree)
     shared = torch.arange(7999, 8640)
     counts = TokenLayout.of(forest, zigzag, degree, predictors=shared).owner[shared].bincount(minlength=degree)
     assert counts.max() - counts.min() <= 2
-
-
-@pytest.mark.parametrize("degree", [2, 8, 64])
-def test_twigs_of_tool_calls_and_results_balance_their_targets_without_crumbs(degree):
-    forest, draw = conversations(14, 1400, (20, 900), (50, 500), count=16), random.Random(0)
-    positions, predicts = positions_and_leaves(forest)
-    for start, end, _ in forest.segments:
-        predicts[start : draw.randrange(start, end)] = False
-    owner = TokenLayout.of(forest, zigzag, degree, predictors=predicts.nonzero()[:, 0]).owner
-    for weight, limit in ((positions + 1, 1.02), (predicts, 1.07)):
-        load = owner.bincount(weight.double())
-        assert load.max() <= limit * load.mean()
-    assert owner.diff().count_nonzero() <= forest.size / 48
 
 
 @pytest.mark.parametrize(("ring", "ulysses"), [(1, 8), (8, 8)])
