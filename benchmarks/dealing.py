@@ -26,7 +26,7 @@ def rollouts(prompts: int) -> list[Example]:
 
     examples = []
     for row in range(prompts):
-        prompt = np.concatenate([text[:100], excerpt(draw.integers(100, 900))])
+        prompt = np.concatenate([text[:100], excerpt(int(draw.integers(100, 900)))])
         lengths = draw.integers(_SHORTEST, _LONGEST + 1, _SAMPLES)
         examples.append(Example(row, prompt, tuple(Continuation(excerpt(n), trained[:n]) for n in lengths)))
     return examples
@@ -46,8 +46,9 @@ def dealing() -> None:
     """Prints a table of the times for 1,024 prompts of 16 samples, and how they grow with ten times the prompts."""
     small, large = rollouts(_PROMPTS), rollouts(10 * _PROMPTS)
     print("| Collator | Pack | Groups | Deal, s | Collate, s | Both, s | Ten times the prompts |\n" + "|---" * 7 + "|")
-    trees = [(Tree(1), budget, groups) for budget in (8192, 65_536) for groups in (1, 64)]
-    for collator, budget, groups in [*trees, (Packed(1), 65_536, 64), (Padded(1), 65_536, 64)]:
+    cases: list[tuple[Collator, int, int]] = [(Tree(1), size, groups) for size in (8192, 65_536) for groups in (1, 64)]
+    cases += [(Packed(1), 65_536, 64), (Padded(1), 65_536, 64)]
+    for collator, budget, groups in cases:
         deal, build = seconds(small, collator, budget, groups)
         growth = sum(seconds(large, collator, budget, groups)) / (deal + build)
         times = f"{deal:.2f} | {build:.2f} | {deal + build:.2f} | {growth:.1f}x"

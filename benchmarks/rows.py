@@ -48,7 +48,7 @@ SHORT_PROMPTS = Corpus("gsm8k/test.jsonl", "prompts", (64, 0.0))
 
 
 def trl_template(name: str) -> str:
-    """The path of a chat template that TRL ships."""
+    """The path of a chat template that TRL ships, which the first release cannot find by its name."""
     return str(distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja"))
 
 

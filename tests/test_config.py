@@ -20,7 +20,7 @@ OPTIONS = [
 @pytest.mark.slow
 @pytest.mark.parametrize("option", OPTIONS)
 def test_every_option_composes_and_survives_being_saved(option):
-    config = compose([option])
+    config = compose([option, *["env.function=mine.py:agent"] * (option == "env=agent")])
     assert Config.from_dict(config.to_dict()) == config
 
 

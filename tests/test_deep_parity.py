@@ -157,6 +157,7 @@ def chats(tmp_path_factory):
         sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 16384, "eos_token_id": tokenizer.eos_token_id}
         model = tiny_model(folder / "model", family, **(FAMILIES[family] if family != "llama" else {}) | sizes)
         tokenizer.save_pretrained(model)
+        tokenizer = AutoTokenizer.from_pretrained(model)  # a family's own class may split text in another way
         steps = [found[:CONVERSATIONS], found[CONVERSATIONS:]]
         turns = [[turn for messages in step for turn in turns_of(tokenizer, messages)] for step in steps]
         expected = reference.train(reference.load(model), sft_turn_by_turn, turns)

@@ -13,7 +13,7 @@ eval_share: 0.0  # share of the training rows to hold out; rows with the same pr
 
 chat: auto  # put plain rows into the chat template: true, false, or auto (Alpaca and question/answer rows only)
 system_prompt: null  # for rows that have none; it turns chat on
-chat_template: null  # a Jinja file, Jinja text, or a model to take it from; null is the model's own
+chat_template: null  # a Jinja file, Jinja text, trl:<name>, or a model to take it from; null is the model's own
 chat_template_kwargs: {}  # as in {enable_thinking: false}
 date: "2026-01-01"  # what a template that reads the clock is told, so that tokens do not change overnight
 special_tokens: []  # to add to the vocabulary

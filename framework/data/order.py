@@ -9,7 +9,7 @@ from framework.data.dataset import Dataset
 from framework.data.example import Example
 
 # (dataset, seed, epoch) -> that epoch's indices into the dataset, as many in every epoch
-Sampler = Callable[[Dataset, int, int], Sequence[int]]
+Sampler = Callable[[Dataset, int, int], Sequence[int] | NDArray[np.int64]]
 
 
 class RowOrder:

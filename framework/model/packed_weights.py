@@ -6,6 +6,7 @@ A plain matrix product rearranges its weight in each call, which for a few rows 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +24,7 @@ def packed_weights(model: nn.Module, head: Head) -> Iterator[None]:
 
     `head` stands for the model's output layer. The weights must not change meanwhile.
     """
-    layers = [layer for layer in model.modules() if type(layer) is nn.Linear and "forward" not in vars(layer)]
+    layers: list[Any] = [layer for layer in model.modules() if type(layer) is nn.Linear and "forward" not in vars(layer)]
     replaced, room = [], _MOST_BYTES
     try:
         for layer in (head, *(layer for layer in layers if layer.weight is not head.weight)):

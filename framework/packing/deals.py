@@ -23,7 +23,7 @@ class Deals:
 
     def of(self, examples: Sequence[Example], deal: Callable[[], Rounds]) -> Rounds:
         """The rounds of these examples, from `deal` if they are new."""
-        arrays = [e.prompt for e in examples]
+        arrays: list[Any] = [e.prompt for e in examples]
         arrays += [array for e in examples for c in e.continuations for array in (c.ids, c.trained)]
         key = tuple(map(id, arrays)), tuple((len(e.continuations), e.first_turn) for e in examples)
         if (found := self._known.get(key)) is None:

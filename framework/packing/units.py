@@ -111,7 +111,7 @@ class Units:
             fits = size <= limits.tokens and targets <= limits.targets and cost - saved <= most_cost
             if fits and tokens >= _WORTH_BUNDLING * min(left.size, right.size):
                 runs[left.first] = runs[right.end - 1] = Bundle(left.first, right.end, size, cost, targets)
-        found, place = [], 0
+        found, place = list[Bundle](), 0
         while place < len(runs):
             found += self._measured(runs[place])
             place = runs[place].end

@@ -36,7 +36,7 @@ class TextEncoder:
             number: token.content
             for number, token in whole.items()
             if not (token.normalized or token.single_word or token.lstrip or token.content[:1].isspace())
-            if not self._backend.encode_special_tokens
+            if not getattr(self._backend, "encode_special_tokens", False)
         }
         self.longest_added = max((len(token.content) for token in whole.values()), default=0)
 

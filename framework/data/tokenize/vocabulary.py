@@ -3,6 +3,7 @@
 import hashlib
 import json
 from dataclasses import dataclass
+from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from framework.data.tokenize.control import note_added
 from framework.data.tokenize.template import Template
 from framework.errors import UserError, first_line
 from framework.system.model_files import expanded, find_file
+
+_OF_TRL = "trl:"
 
 
 @dataclass(frozen=True)
@@ -150,11 +153,20 @@ def _unreadable(home: str, name: str, key: str, error: Exception) -> UserError:
     return UserError(f"{key}: {name} of {home} cannot be read ({first_line(error)}); mend it, or copy it again")
 
 
+def _trls_template(given: str) -> Path:
+    """The file of a template that TRL ships."""
+    folder = Path(str(distribution("trl").locate_file("trl/chat_templates")))
+    files = {f"{_OF_TRL}{file.stem}": file for file in folder.glob("*.jinja")}
+    if given not in files:
+        raise UserError(f"data.chat_template={given} is none of TRL's; use one of {', '.join(sorted(files))}")
+    return files[given]
+
+
 def _read_template(given: str) -> tuple[Any, list[str]]:
     """The template, and the special tokens that it needs if it comes from another model."""
     if "{{" in given or "{%" in given:
         return given, []
-    file = Path(expanded(given))
+    file = _trls_template(given) if given.startswith(_OF_TRL) else Path(expanded(given))
     if file.is_file():
         try:
             text = file.read_text(encoding="utf-8-sig")

@@ -154,7 +154,7 @@ def _checked_call(call: Any) -> dict[str, Any]:
     """A parsed call in OpenAI's form. The model's JSON may be of any shape."""
     match call:
         case {"function": {"name": str(name), **rest}} if name and not rest:
-            arguments = {}
+            arguments: dict[str, Any] = {}
         case {"function": {"name": str(name), "arguments": dict(arguments)}} if name:
             pass
         case _:

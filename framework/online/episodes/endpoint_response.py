@@ -20,7 +20,7 @@ def event_stream(request: ChatRequest, reply: Reply) -> str:
     head, message = _head("chat.completion.chunk", request, reply), _message(request, reply)
     calls = message.pop("tool_calls", ())
     deltas = [message, *({"tool_calls": [{"index": index, **call}]} for index, call in enumerate(calls))]
-    choices = [{"index": 0, "delta": delta, "finish_reason": None} for delta in deltas]
+    choices: list[dict[str, Any]] = [{"index": 0, "delta": delta, "finish_reason": None} for delta in deltas]
     choices.append({"index": 0, "delta": {}, "finish_reason": _finish(reply)})
     chunks = [head | {"choices": [choice]} for choice in choices]
     if request.stream_usage:

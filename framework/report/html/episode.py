@@ -30,7 +30,7 @@ class ShownEpisode:
     @classmethod
     def of(cls, line: Mapping[str, Any], decode: Decode) -> "ShownEpisode":
         stored = line.get("sequences", ())
-        earlier = [[], *(sequence["ids"] for sequence in stored)]
+        earlier: list[list[int]] = [[], *(sequence["ids"] for sequence in stored)]
         # An agent that calls only `llm.generate` has no messages.
         messages = line["messages"] or ([] if stored else [{"role": "assistant", "content": line["completion"]}])
         return cls(

@@ -129,7 +129,7 @@ class _Episode:
 
     async def _answers(self, reply: Reply, last: bool) -> list[Message]:
         """The messages that answer a turn. The calls of the `last` one are not run, as in TRL."""
-        calls, answers = reply.message.get("tool_calls", ()), []
+        calls, answers = reply.message.get("tool_calls", ()), list[Message]()
         self._llm.count("malformed_calls", int(reply.malformed is not None))
         if not reply.sample.finished:
             self._ended = True

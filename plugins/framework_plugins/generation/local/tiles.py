@@ -67,7 +67,8 @@ class Tiles:
         tiles_of = (rows.tiles.cumsum() - rows.tiles)[row] + np.minimum(nth, rows.tiles[row] - 1)
         absent = np.where(nth < rows.tiles[row], 0, -np.inf).astype(np.float32)[:, :, None, None]
         arrays = slots.ravel(), samples[:, None], tiles_of, seat, absent
-        return cls(*(there(array) for array in arrays), behind=behind, window=window)  # type: ignore[misc]
+        slots_of, sitting, tiles, seats_of, padding = map(there, arrays)
+        return cls(slots_of, sitting, tiles, seats_of, padding, behind, window)
 
     def mask(self, step: int, heads: int, dtype: torch.dtype) -> Tensor:
         """[tiles, 1, width * heads, keys] for that step, where each seat has `heads` queries for one KV head."""

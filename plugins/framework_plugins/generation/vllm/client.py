@@ -103,7 +103,7 @@ class Server:
         access: dict[str, Any] = {"headers": credentials, "proxy": select_proxy(self.url, found["proxies"])}
         if self.url.startswith("https"):
             trusted = found["verify"] if isinstance(found["verify"], str) else DEFAULT_CA_BUNDLE_PATH
-            place = {"capath" if Path(trusted).is_dir() else "cafile": trusted}
+            place: dict[str, Any] = {"capath" if Path(trusted).is_dir() else "cafile": trusted}
             access["ssl"] = ssl.create_default_context(**place)
         return access
 
