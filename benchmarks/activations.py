@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -16,7 +17,7 @@ from framework.distributed.mesh import Mesh
 from framework.job import load_job
 from framework.step.passes import Batch
 from framework.system.quiet import quiet_weight_bars
-from framework.training.models import load_policy
+from framework.training.models import load_policy, load_teachers
 from framework.training.session import build_passes
 
 
@@ -49,8 +50,11 @@ def peak_of_first_row(overrides: Sequence[str]) -> int:
     mesh = Mesh.build(torch.device("cpu"), *config.sp.degrees(ranks), timedelta(minutes=30))
     policy = load_policy(job, mesh)
     policy.scorer.train()
+    passes = build_passes(job, mesh)
+    if job.objective.teacher:
+        passes = replace(passes, teachers=load_teachers(job, policy))
     with LiveBytes({weight.shape for weight in policy.scorer.parameters()}) as counter:
-        build_passes(job, mesh).train(policy, Batch([job.splits.train[0]]), torch.Tensor.backward)
+        passes.train(policy, Batch([job.splits.train[0]]), torch.Tensor.backward)
     mesh.close()
     return counter.peak
 

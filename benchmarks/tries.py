@@ -17,7 +17,7 @@ from benchmarks.trial import Row, Setup, Work, sequence_tokens, spread, table
 from framework.config.data import DataConfig
 from framework.data.dataset import DataNeeds, Dataset, prepare_data
 from framework.data.example import Example, RowKind
-from framework.data.order import RowOrder
+from framework.data.order import EpochOrder
 from framework.data.tokenize.vocabulary import load_vocabulary
 from framework_plugins.samplers import grouped
 
@@ -57,7 +57,7 @@ def stories(setup: Setup) -> Iterator[str]:
 
     The others share nothing between pairs, so their time is a sum over pairs, and they are timed on some of each step.
     """
-    order = RowOrder(_prepared(setup, _file(setup, rows.SQUALITY.file), "pairs"), grouped, 0, _ROWS)
+    order = EpochOrder(_prepared(setup, _file(setup, rows.SQUALITY.file), "pairs"), grouped, 0, _ROWS)
     steps = [list(map(rows.as_row, order.batch(number))) for number in range(_STORY_STEPS)]
     sampled = rows.batches(list(itertools.chain(*steps)), _STORY_STEPS, _SAMPLED_PAIRS)
     work, sample = Work("dpo", [rows.warm_up(steps[0]), *steps]), Work("dpo", sampled)

@@ -10,6 +10,7 @@ defaults:
   - sampler: shuffled
   - collator: tree
   - reference: auto
+  - teacher: default
   - generation: local
   - env: none
   - reward: default
@@ -18,6 +19,7 @@ defaults:
   - optim: adamw
   - schedule: cosine
   - train: default
+  - callbacks: default
   - eval: default
   - checkpoint: default
   - logger: none

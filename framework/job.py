@@ -10,7 +10,7 @@ from framework import registry
 from framework.config import Config
 from framework.config.section import Choice, bind_options
 from framework.data.dataset import DataNeeds, Splits, prepare_data
-from framework.data.order import RowOrder
+from framework.data.order import AdaptiveOrder, EpochOrder, RowOrder
 from framework.data.tokenize.vocabulary import Vocabulary, load_vocabulary
 from framework.errors import UserError
 from framework.model.source import ModelSource
@@ -26,6 +26,7 @@ class Job:
     source: ModelSource
     vocabulary: Vocabulary
     splits: Splits
+    callbacks: tuple[Any, ...] = ()  # objects to call beside those that the config names
 
     def plugin(self, group: str, kind: str, given: int) -> Callable[..., Any]:
         """The plugin that a config group chooses, with its options bound. The caller gives `given` arguments."""
@@ -35,7 +36,14 @@ class Job:
 
     def order(self) -> RowOrder:
         train = self.config.train
-        return RowOrder(self.splits.train, self.plugin("sampler", "samplers", 3), train.seed, train.batch_size)
+        if not hasattr(registry.load("samplers", self.config.sampler.name, "sampler"), "next_batch"):
+            return EpochOrder(self.splits.train, self.plugin("sampler", "samplers", 3), train.seed, train.batch_size)
+        if not self.objective.online:
+            raise UserError(
+                f"sampler={self.config.sampler.name} goes by rewards, and algo={self.config.algo.name} has none; use "
+                "another sampler"
+            )
+        return AdaptiveOrder(self.splits.train, self.plugin("sampler", "samplers", 2), train.seed, train.batch_size)
 
     def steps(self, order: RowOrder) -> int:
         """The run's length in optimizer steps."""
@@ -45,6 +53,14 @@ class Job:
     def reference_source(self) -> ModelSource:
         path = self.config.reference.path
         return self.source if path is None else ModelSource.describe(self.config.model, path, "reference.path")
+
+    def teacher_sources(self) -> dict[str | None, ModelSource]:
+        return teacher_sources(self.config)
+
+    def frozen_sources(self) -> list[ModelSource]:
+        """The models that the config names beside the policy: a reference of its own, and teachers."""
+        reference = [self.reference_source()] if self.config.reference.path is not None else []
+        return [*reference, *self.teacher_sources().values()]
 
     @property
     def longest_sequence(self) -> int:
@@ -70,10 +86,13 @@ def load_job(config: Config, quiet: bool = False) -> Job:
     """Loads the loss, the tokenizer and the model's config, and prepares the data."""
     objective = Objective.load(config.algo)
     vocabulary = load_vocabulary(config.model.path, config.data)
-    source = ModelSource.describe(config.model)
+    source = policy_source(config, objective)
     if source.adapter_vocabulary is not None:
         vocabulary = replace(vocabulary, embeddings=source.adapter_vocabulary)
-    needs = DataNeeds(objective.kind, source.context, _reserve(config, objective), objective.columns)
+    teacher = config.teacher
+    choices = {teacher.column: tuple(teacher.path)} if objective.teacher and isinstance(teacher.path, dict) else {}
+    wanted = objective.columns, objective.scores, objective.column_defaults, choices
+    needs = DataNeeds(objective.kind, source.context, _reserve(config, objective), *wanted)
     data = config.data
     if data.path is None and data.eval_path:
         if config.task.name not in ("eval", "inspect", "prepare"):
@@ -81,6 +100,20 @@ def load_job(config: Config, quiet: bool = False) -> Job:
         first = data.eval_path if isinstance(data.eval_path, str) else next(iter(data.eval_path.values()))
         data = replace(data, path=[first], split=data.eval_split)  # in place of the generated task
     return Job(config, objective, source, vocabulary, prepare_data(data, vocabulary, needs, quiet))
+
+
+def policy_source(config: Config, objective: Objective) -> ModelSource:
+    source = ModelSource.describe(config.model)
+    return source.as_classifier() if objective.scores else source
+
+
+def teacher_sources(config: Config) -> dict[str | None, ModelSource]:
+    """Each teacher under its name, which a lone one does not have."""
+    settings = config.teacher.settings(config.model)
+    return {
+        name: ModelSource.describe(settings, path, "teacher.path" + ("" if name is None else f".{name}"), "teacher")
+        for name, path in config.teacher.paths.items()
+    }
 
 
 def _reserve(config: Config, objective: Objective) -> int:

@@ -3,7 +3,7 @@
 import json
 import os
 import signal
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from unittest import mock
 
@@ -92,25 +92,32 @@ def signal_last_rank(rank):
         os.kill(os.getpid(), signal.SIGUSR2)
 
 
+@dataclass(frozen=True)
+class At:
+    """A callback that maps (phase, the last whole step) to a function of the rank's number."""
+
+    functions: dict
+
+    def on_phase(self, phase, step):
+        if (phase, step) in self.functions:
+            self.functions[phase, step](torch.distributed.get_rank())
+
+
 def hooked(at):
-    from framework.report.rank_log import RankLog
+    """Gives that callback to the jobs of a whole command. One in the config would make it another experiment."""
+    from framework.job import load_job
 
-    enter = RankLog.enter
+    def loading(*arguments):
+        return replace(load_job(*arguments), callbacks=(At(at),))
 
-    def entering(self, phase, step):
-        enter(self, phase, step)
-        if (phase, step) in at:
-            at[phase, step](torch.distributed.get_rank())
-
-    return mock.patch.object(RankLog, "enter", entering)
+    return mock.patch("framework.tasks.rank.load_job", loading)
 
 
 def on_rank(config, at):
     from framework.tasks.rank import checked_job, run_connected
 
-    with hooked(at):
-        try:
-            job = checked_job(config, torch.distributed.get_world_size(), quiet=True)
-            return run_connected(job, torch.device("cpu"))
-        except Stopped as stop:
-            return stop
+    try:
+        job = checked_job(config, torch.distributed.get_world_size(), quiet=True)
+        return run_connected(replace(job, callbacks=(At(at),)), torch.device("cpu"))
+    except Stopped as stop:
+        return stop

@@ -1,7 +1,6 @@
 """Two SGD steps of TRL's own trainers make the same update as ours; for DPO and GRPO, under sequence parallelism."""
 
 import re
-from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -13,24 +12,12 @@ from transformers import AutoTokenizer
 from trl.experimental.cpo import CPOConfig, CPOTrainer
 from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
-from framework.testing import Update, assert_close, tiny_model, train
+from framework.testing import tiny, tiny_model, train
 from framework.testing.tiny import tiny_reward
 from tests import reference
-from tests.online import toys
+from tests.online import shapes, toys
 from tests.online.toys import called
-
-PAIRS = [
-    {"prompt": "what is 2 and 2?", "chosen": " 4", "rejected": " it may well be 5."},
-    {"prompt": "a", "chosen": " long answer to a short prompt", "rejected": " no"},
-    {"prompt": "name a colour.", "chosen": " green", "rejected": " seven"},
-    {"prompt": "say yes", "chosen": " yes", "rejected": " q"},
-    {"prompt": "count to three please", "chosen": " 1 2 3", "rejected": " 3 2 1 0 and so on"},
-    {"prompt": "why?", "chosen": " because.", "rejected": " why not?"},
-]
-COMPLETIONS = [{"prompt": row["prompt"], "completion": row["chosen"]} for row in PAIRS]
-LABELLED = [row | {"label": index % 3 != 1} for index, row in enumerate(COMPLETIONS)]
-PROMPTS = [{"prompt": row["prompt"]} for row in PAIRS[:3]]
-LR = 0.05
+from tests.trl_runs import COMPLETIONS, LABELLED, PAIRS, PROMPTS, assert_same, replaying, trl_update
 
 
 @pytest.fixture(scope="module")
@@ -52,43 +39,6 @@ def _empty_cache(tmp_path, monkeypatch):
 def our_update(ranks, model, rows, folder, algo, *overrides):
     count, layout = (2, "sp=zigzag") if algo in ("dpo", "grpo") else (1, "train.micro_tokens=40")
     return train(ranks(count), model, rows, folder, f"algo={algo}", layout, "checkpoint.at_end=false", *overrides)
-
-
-def trl_update(trainer_class, config_class, model, rows, folder, settings, batch=3, **arguments):
-    config = config_class(
-        output_dir=str(folder / "trl"),
-        per_device_train_batch_size=batch,
-        max_steps=2,
-        optim="sgd",
-        lr_scheduler_type="constant",
-        max_grad_norm=0,
-        train_sampling_strategy="sequential",
-        use_cpu=True,
-        bf16=False,
-        gradient_checkpointing=False,
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-        **{"learning_rate": LR} | settings,
-    )
-    tokenizer, data = AutoTokenizer.from_pretrained(model), Dataset.from_list(rows)
-    trainer = trainer_class(
-        reference.load(model), args=config, train_dataset=data, processing_class=tokenizer, **arguments
-    )
-    trainer.train()
-    before = dict(reference.load(model).named_parameters())
-    change = {name: (after - before[name]).detach() for name, after in trainer.model.named_parameters()}
-    return trainer.state.log_history[:2], change
-
-
-def assert_same(ours, logs, change):
-    """Every metric that both log under one name must agree too."""
-    shared = [
-        {name: logged[name] for name in mine if name in logged} for mine, logged in zip(ours.metrics, logs, strict=True)
-    ]
-    assert all({"loss", "grad_norm"} <= step.keys() for step in shared)
-    assert_close(ours, Update(shared, change))
 
 
 @pytest.mark.parametrize(
@@ -120,20 +70,6 @@ def test_offline_objectives(ranks, model, tmp_path, monkeypatch, algo, trainer, 
     assert_same(actual, *trl_update(trainer, config, model, rows, tmp_path, ours if theirs is None else theirs))
 
 
-def replaying(trainer_class, lines):
-    """That trainer, with our samples in place of its own."""
-    samples = defaultdict(list)
-    for line in lines:
-        samples[tuple(line["prompt_ids"])].append(line["completion_ids"])
-
-    class Replaying(trainer_class):
-        def _generate_single_turn(self, prompt_ids, *_, **__):
-            completions = [samples[tuple(ids)].pop() for ids in prompt_ids]
-            return completions if trainer_class is trl.RLOOTrainer else (completions, None, None)
-
-    return Replaying
-
-
 @pytest.mark.parametrize(
     ("algo", "both", "theirs"),
     [
@@ -143,8 +79,15 @@ def replaying(trainer_class, lines):
         ("dapo", {"mask_truncated_completions": True, "epsilon_high": 0.28}, {"loss_type": "dapo"}),
         ("dr_grpo", {"scale_rewards": "none"}, {"loss_type": "dr_grpo"}),
         ("rloo", {"beta": 0.05}, {}),
+        ("cispo", {"epsilon_high": 1.1, "beta": 0.1}, {"loss_type": "cispo", "use_bias_correction_kl": False}),
+        ("sapo", {"sapo_temperature_neg": 2.0}, {"loss_type": "sapo"}),
+        (
+            "dapo",
+            {"entropy_coef": 0.3, "mask_truncated_completions": False, "epsilon_high": 0.28},
+            {"loss_type": "dapo"},
+        ),
     ],
-    ids=["grpo", "grpo-corrected-kl", "gspo", "dapo", "dr_grpo", "rloo"],
+    ids=["grpo", "grpo-corrected-kl", "gspo", "dapo", "dr_grpo", "rloo", "cispo", "sapo", "entropy-bonus"],
 )
 def test_online_objectives_on_the_same_rollouts(ranks, model, tmp_path, algo, both, theirs):
     both = both | {"num_generations": 4, "num_iterations": 2}
@@ -156,6 +99,39 @@ def test_online_objectives_on_the_same_rollouts(ranks, model, tmp_path, algo, bo
     trainer = replaying(trainer, reference.read_rollouts(tmp_path / "run", 4)[1])
     settings = both | theirs | {"max_completion_length": 13, "temperature": 0.8}
     assert_same(actual, *trl_update(trainer, config, model, PROMPTS, tmp_path, settings, 12, reward_funcs=tiny_reward))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *(
+            {"loss_type": kind}
+            for kind in ("hinge", "ipo", "nca_pair", "bco_pair", "sppo_hard", "apo_zero", "apo_down")
+        ),
+        *({"loss_type": kind} for kind in ("discopop", "sft", "sigmoid_norm")),
+        *({"loss_type": kind, "label_smoothing": 0.1} for kind in ("exo_pair", "robust", "udpo")),
+        {"loss_type": ["sigmoid", "bco_pair", "sft"], "loss_weights": [0.8, 0.2, 1.0]},
+    ],
+    ids=lambda settings: str(settings["loss_type"]),
+)
+def test_each_loss_type_of_dpo(ranks, model, tmp_path, settings):
+    settings = settings | {"beta": 0.5}
+    options = (f"algo.{key}={value}".replace(" ", "") for key, value in settings.items())
+    actual = our_update(ranks, model, PAIRS, tmp_path, "dpo", "train.batch_size=3", "optim.lr=0.02", *options)
+    theirs = settings | {"learning_rate": 0.02}
+    assert_same(actual, *trl_update(trl.DPOTrainer, trl.DPOConfig, model, PAIRS, tmp_path, theirs))
+
+
+def test_gdpo_is_normalize_then_sum(ranks, model, tmp_path):
+    both = "algo.num_generations=4", "algo.num_iterations=2", "algo.advantages=gdpo", "reward.weights=[1,0.3]"
+    rewards = f"reward.functions=['{tiny.__file__}:tiny_reward','{shapes.__file__}:sometimes']"
+    actual = our_update(ranks, model, PROMPTS, tmp_path, "grpo", *both, rewards)
+    trainer = replaying(trl.GRPOTrainer, reference.read_rollouts(tmp_path / "run", 4)[1])
+    settings = {"num_generations": 4, "num_iterations": 2, "loss_type": "grpo", "max_completion_length": 13}
+    settings |= {"multi_objective_aggregation": "normalize_then_sum", "reward_weights": [1, 0.3]}
+    functions = [tiny_reward, shapes.sometimes]
+    logs, change = trl_update(trainer, trl.GRPOConfig, model, PROMPTS, tmp_path, settings, 12, reward_funcs=functions)
+    assert_same(actual, [{name: log[name] for name in ("loss", "grad_norm")} for log in logs], change)
 
 
 def following(scripts, lines, trained):

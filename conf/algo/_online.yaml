@@ -4,6 +4,9 @@ defaults:
   - _loss
   - _self_
 algo:
+  advantages: null  # a function from rewards to advantages in place of the loss's own, such as gdpo, or file.py:name
+  reward_shaping: [overlong]  # functions that each add a part to the rewards; overlong reads soft_punish_cache
+  group_filter: varied  # the function that says which groups dynamic_sampling_rounds keeps
   num_generations: 8  # samples for each prompt
   num_iterations: 1  # passes over each generation
   steps_per_generation: 1  # steps whose prompts are generated together

@@ -4,6 +4,7 @@ dtype: auto  # float32 or bfloat16; auto is bfloat16 on GPUs that have it
 gradient_checkpointing: ${demo:false,true}  # run each layer again in backward, and keep only its input
 offload_activations: false  # keep each checkpointed layer's input in host memory
 liger: false  # Liger's fused kernels for norms and gated MLPs, on GPUs
+freeze: []  # parameters that are not trained, by pattern, as in [embed_tokens, 'layers.[0-7]']
 disable_dropout: true  # with dropout on, the update depends on the layout
 startup_check: true  # compare a tiny pack with the stock forward pass
 head_chunk_tokens: 1024  # logits exist for this many targets at a time

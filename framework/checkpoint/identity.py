@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -44,10 +44,7 @@ class Identity:
     @classmethod
     def of(cls, job: Job, loaded: bool) -> "Identity":
         """A job's identity. A hub model's weights count only once they are `loaded`, as they may not be here before."""
-        sources = {"model.path": job.source}
-        if job.config.reference.path is not None:
-            sources["reference.path"] = job.reference_source()
-        digests = {key: weights_digest(source) for key, source in sources.items() if loaded or is_local(source)}
+        digests = digests_of([job.source, *job.frozen_sources()], loaded)
         contents = {key: digest for key, digest in digests.items() if digest}
         return replace(cls.of_config(job.config), contents=contents | {"data.": job.splits.train.fingerprint})
 
@@ -89,6 +86,16 @@ class Identity:
                 default = option_defaults(group, self.config.get(group, {})).get(key, _UNSET)
                 pairs[key] = theirs.get(key, default), ours.get(key, default)
         return pairs
+
+
+def digests_of(sources: Iterable[ModelSource], loaded: bool) -> dict[str, str | None]:
+    """A digest for each setting that names models, or None where it cannot be had. Several teachers share one."""
+    found: dict[str, list[str | None]] = {}
+    for source in sorted(sources, key=lambda source: source.key):
+        group, key, *name = source.key.split(".", 2)
+        digest = weights_digest(source) if loaded or is_local(source) else None
+        found.setdefault(f"{group}.{key}", []).append(digest and ":".join([*name, digest]))
+    return {key: " ".join(filter(None, own)) if all(own) else None for key, own in found.items()}
 
 
 def weights_digest(source: ModelSource) -> str | None:

@@ -13,7 +13,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from framework.engine.partition import Partition
+from framework.engine.partition import Fragment, Partition
 from framework.errors import RankError, UserError
 from framework.model.zero3 import full_shape
 
@@ -26,7 +26,7 @@ def describe(partition: Partition) -> dict[str, Any]:
     state = _first_state(partition)
     return {
         "shapes": shapes_of(partition.parameters),
-        "slots": _slots(state),
+        "slots": _slots(partition),
         "updates": int(state["step"]) if "step" in state else None,
     }
 
@@ -76,22 +76,18 @@ class StoredTensors:
             self.read_into(fragment.of(fragment.master), WEIGHT, fragment.name, fragment.start)
             for slot in slots:
                 self.read_into(fragment.of(state[fragment.master][slot]), slot, fragment.name, fragment.start)
+        if hasattr(partition.optimizer, "after_restore"):
+            partition.optimizer.after_restore()
         partition.publish()
 
 
 def _filefuls(partition: Partition) -> Iterator[dict[str, Tensor]]:
     """This rank's elements on the host, grouped into about a file's worth at a time."""
-    slots, waiting, size = _slots(_first_state(partition)), {}, 0
+    slots, waiting, size = _slots(partition), {}, 0
     for fragment in partition.to_write():
         state = partition.optimizer.state.get(fragment.master, {})
         for slot in (WEIGHT, *slots):
-            whole = fragment.master if slot == WEIGHT else state.get(slot)
-            # The optimizer has no state for a parameter that has never had a gradient.
-            values = (
-                torch.zeros(fragment.stop - fragment.start)
-                if whole is None
-                else fragment.of(whole).to("cpu", copy=True)
-            )
+            values = _on_host(fragment, fragment.master if slot == WEIGHT else state.get(slot))
             if not values.isfinite().all():
                 raise RankError(f"the {slot} of {fragment.name} is not finite, so it is not saved; lower optim.lr")
             waiting[f"{slot}/{fragment.name}/{fragment.start}"] = values
@@ -107,5 +103,15 @@ def _first_state(partition: Partition) -> Mapping[str, Any]:
     return next(filter(None, partition.optimizer.state.values()), {})
 
 
-def _slots(state: Mapping[str, Any]) -> list[str]:
-    return sorted(slot for slot, value in state.items() if slot != "step" and value is not None)
+def _slots(partition: Partition) -> list[str]:
+    states = partition.optimizer.state.values()
+    return sorted({slot for state in states for slot, value in state.items() if slot != "step" and value is not None})
+
+
+def _on_host(fragment: Fragment, whole: Any) -> Tensor:
+    """A fragment's part of the master weights, or of a slot, which may be kept in a smaller form than float32."""
+    if whole is None:  # as for a parameter that has never had a gradient
+        return torch.zeros(fragment.stop - fragment.start)
+    if hasattr(whole, "decoded"):
+        return whole.decoded(fragment.offset, fragment.offset + fragment.stop - fragment.start).to("cpu", copy=True)
+    return fragment.of(whole).to("cpu", copy=True)

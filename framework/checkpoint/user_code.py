@@ -18,7 +18,10 @@ from framework.loss.needs import Needs
 def code_digests(config: Config) -> dict[str, str]:
     """A digest of each file that the settings name as `file.py:name` or `package.module:name`, under its path."""
     rewards = [*config.reward.functions, *(options.get("function") for options in config.reward.params.values())]
-    others = config.algo.loss, config.sampler.name, config.model.family, config.generation.name, config.collator.name
+    algo = config.algo
+    others = [algo.loss, algo.advantages, algo.group_filter, *algo.reward_shaping, *config.callbacks.names]
+    others += [config.sampler.name, config.generation.name, config.collator.name, config.optim.name]
+    others += [config.model.family, config.teacher.family]
     # An agent's options may name code too, as `env.tools` does.
     agent = _texts([config.env.name, config.env.function, config.env.options])
     digests = {}
@@ -41,11 +44,14 @@ def _texts(value: Any) -> list[str]:
 
 
 def option_defaults(group: str, values: Mapping[str, Any]) -> dict[str, Any]:
-    """The defaults of the options of the sampler or the loss that a group's values choose, under dotted keys."""
+    """The defaults of the options of the sampler, optimizer or loss that a group's values choose, under dotted keys."""
     parameters = {}
     with suppress(UserError):
         if group == "sampler":
-            parameters = option_parameters(registry.load("samplers", values["name"], group), 3)
+            sampler = registry.load("samplers", values["name"], group)
+            parameters = option_parameters(sampler, 2 if hasattr(sampler, "next_batch") else 3)
+        elif group == "optim":
+            parameters = option_parameters(registry.load("optimizers", values["name"], group), 1)
         elif group == "algo":
             loss = registry.load("losses", values["loss"] or values["name"], group)
             parameters = option_parameters(getattr(loss, "needs", Needs()).advantages, 1) | option_parameters(loss, 1)

@@ -32,7 +32,7 @@ def _names_the_hub(config: Config) -> bool:
         *(data.path if isinstance(data.path, list) else [data.path]),
         *(data.eval_path.values() if isinstance(data.eval_path, dict) else [data.eval_path]),
     ]
-    names = [config.model.path, config.reference.path, data.chat_template]
+    names = [config.model.path, config.reference.path, *config.teacher.paths.values(), data.chat_template]
     names += [getattr(source, "path", source) for source in sources]
     # Asking a plugin for its `model_options` would import it, and torch with it. So the convention `path` stands in.
     names += [options.get("path") for options in (config.generation.options, *config.reward.params.values())]

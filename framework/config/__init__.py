@@ -16,7 +16,7 @@ from functools import cache
 from pathlib import Path
 from typing import Annotated, Any
 
-from framework.config.algo import AlgoConfig, ReferenceConfig
+from framework.config.algo import AlgoConfig, ReferenceConfig, TeacherConfig
 from framework.config.data import DataConfig, SourceConfig
 from framework.config.env import EnvConfig
 from framework.config.model import ModelConfig, PeftConfig
@@ -26,7 +26,7 @@ from framework.config.parallel import SpConfig, ZeroConfig
 from framework.config.roles import Role, declared_roles
 from framework.config.run import CheckpointConfig, LauncherConfig, RunConfig, TaskConfig
 from framework.config.section import Choice, parse_section, unknown_key
-from framework.config.training import EvalConfig, OptimConfig, ScheduleConfig, TrainConfig
+from framework.config.training import CallbacksConfig, EvalConfig, OptimConfig, ScheduleConfig, TrainConfig
 from framework.errors import UserError
 
 _CALLS_IN_AN_EPISODE = 8  # of full length, unless env.max_tokens is set
@@ -39,6 +39,7 @@ class Config:
     task: Annotated[TaskConfig, Role.OPERATION] = field(default_factory=TaskConfig)
     algo: AlgoConfig = field(default_factory=AlgoConfig)
     reference: ReferenceConfig = field(default_factory=ReferenceConfig)
+    teacher: TeacherConfig = field(default_factory=TeacherConfig)
     sp: Annotated[SpConfig, Role.LAYOUT] = field(default_factory=SpConfig)
     zero: Annotated[ZeroConfig, Role.LAYOUT] = field(default_factory=ZeroConfig)
     generation: GenerationConfig = field(default_factory=GenerationConfig)
@@ -52,6 +53,7 @@ class Config:
     optim: OptimConfig = field(default_factory=OptimConfig)
     schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
+    callbacks: CallbacksConfig = field(default_factory=CallbacksConfig)
     eval: Annotated[EvalConfig, Role.LAYOUT] = field(default_factory=EvalConfig)
     checkpoint: Annotated[CheckpointConfig, Role.OPERATION] = field(default_factory=CheckpointConfig)
     logger: Annotated[Choice, Role.OPERATION] = field(default_factory=lambda: Choice(name="none"))

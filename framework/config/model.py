@@ -20,6 +20,7 @@ class ModelConfig:
     gradient_checkpointing: Annotated[bool, Role.LAYOUT] = True
     offload_activations: Annotated[bool, Role.LAYOUT] = False
     liger: Annotated[bool, Role.LAYOUT] = False
+    freeze: list[str] = field(default_factory=list)
     disable_dropout: bool = True
     startup_check: Annotated[bool, Role.LAYOUT] = True
     head_chunk_tokens: Annotated[Tokens, Role.LAYOUT] = 1024

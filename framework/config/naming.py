@@ -41,7 +41,7 @@ _COUNTED_IN_FILE = {
     "sampler/weighted": "weights",
 }
 # `sampler.name=mine.py:mine` changes only the name in the group's default option, and keeps that file's other keys.
-_BENEATH_A_PLUGIN = {"sampler": "shuffled", "collator": "tree"}
+_BENEATH_A_PLUGIN = {"sampler": "shuffled", "collator": "tree", "optim": "adamw"}
 
 
 def folder_name(algo: str, settings: Settings, defaults: Settings) -> str:
@@ -64,6 +64,12 @@ def later_defaults(settings: Settings) -> dict[str, Any]:
         left_out = {*counted, *_COUNTED_IN_ANY_FILE}
         defaults |= {k: _resolved(v, on_demo) for k, v in _option_file(group, option).items() if k not in left_out}
     return defaults
+
+
+def is_later_key(group: str, option: str, name: str) -> bool:
+    """Whether a key has been added to one of the first release's options since."""
+    first = _COUNTED_IN_FILE.get(f"{group}/{option}")
+    return first is not None and name not in first.split() and f"{group}.{name}" in _option_file(group, option)
 
 
 @cache

@@ -1,12 +1,13 @@
-"""The `train`, `optim`, `schedule` and `eval` groups."""
+"""The `train`, `optim`, `schedule`, `callbacks` and `eval` groups."""
 
-from dataclasses import dataclass
-from typing import Annotated, Literal
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
 
 from annotated_types import Ge, Gt, Le
 
 from framework.bounds import BelowOne, Count, Factor, NewTokens, NonNegative, PositiveInt, Samples, Share, Tokens
 from framework.config.roles import Role
+from framework.config.section import Choice
 from framework.errors import UserError
 
 
@@ -22,10 +23,20 @@ class TrainConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class OptimConfig:
-    """The optimizer."""
+class ParameterGroup:
+    """The parameters whose names match a pattern, and what they have in place of the optimizer's own settings."""
 
-    name: Literal["adamw", "sgd"] = "adamw"
+    pattern: str
+    lr: Factor | None = None
+    weight_decay: Factor | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimConfig(Choice):
+    """The optimizer. Its plugin gets those of these fields that it has a parameter for, and all other keys."""
+
+    name: str = "adamw"
+    groups: list[ParameterGroup] = field(default_factory=list)
     lr: Factor = 1e-6
     weight_decay: Factor = 0.0
     max_grad_norm: NonNegative = 1.0
@@ -45,6 +56,14 @@ class ScheduleConfig:
     def __post_init__(self) -> None:
         if self.warmup > 1 and self.warmup != int(self.warmup):
             raise UserError(f"schedule.warmup={self.warmup} is neither a share below 1 nor a whole number of steps")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallbacksConfig:
+    """The callbacks of a run, and each one's options under its name."""
+
+    names: list[str] = field(default_factory=list)
+    params: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,7 +3,7 @@
 import copy
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -34,6 +34,10 @@ class DataNeeds:
     context: int | None  # the model's, which is the default of data.max_length
     reserve: int = 0  # tokens that generation will add to a prompt
     numeric_columns: tuple[str, ...] = ()  # columns that the loss reads: a finite number in every row
+    # As in `RowSettings`.
+    scored: bool = False
+    defaults: Mapping[str, float] = field(default_factory=dict)
+    choices: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
 
 class Dataset:
@@ -180,6 +184,9 @@ def _row_settings(data: DataConfig, needs: DataNeeds) -> RowSettings:
         system_prompt=data.system_prompt,
         template_kwargs=data.chat_template_kwargs,
         date=data.date,
+        scored=needs.scored,
+        defaults=needs.defaults,
+        choices=needs.choices,
     )
 
 

@@ -1,5 +1,6 @@
 """An example: one row, tokenized."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -29,6 +30,14 @@ class Continuation:
     ref_logp: Logps | None = None  # [trained tokens]
     old_logp: Logps | None = None  # [trained tokens]
     sampler_logp: Logps | None = None  # [trained tokens]
+    token_advantages: Logps | None = None  # [trained tokens], where they differ; `advantage` is then their mean
+    # For a loss on whole groups: the number of the sample that it is, or is a branch of, and that sample's reward.
+    sample: int | None = None
+    reward: float | None = None
+
+    @property
+    def has_advantage(self) -> bool:
+        return bool(self.advantage if self.token_advantages is None else self.token_advantages.any())
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +61,9 @@ class Example:
     @property
     def entries(self) -> list[tuple[Continuation, ...]]:
         """The continuations, grouped as a loss counts sequences: each alone, or a conversation's together."""
-        return [(c,) for c in self.continuations] if self.first_turn is None else [self.continuations]
+        if self.first_turn is None:
+            return [(c,) for c in self.continuations]
+        return [tuple(own) for _, own in itertools.groupby(self.continuations, key=lambda c: c.sample)] or [()]
 
     @property
     def opening(self) -> int:

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from framework.config.parallel import ZeroConfig
 from framework.config.training import OptimConfig
 from framework.engine.fetching import fetching_config, manage_fetching
-from framework.engine.optimizer import build_optimizer
+from framework.engine.optimizer import OWN_LR, WHOLE, build_optimizer
 from framework.engine.partition import Partition
+from framework.engine.whole_matrices import apply_whole_updates
 from framework.model.runner import ModelRunner
 from framework.model.zero3 import settle
 from framework.system.quiet import quiet_prints, show_needed_warnings
@@ -75,6 +76,13 @@ class Engine:
         if self._ranks == 1 and policy.dtype == torch.float32 and zero.stage < 3 and not zero.offload_optimizer:
             zero = replace(zero, stage=0)  # nothing can be sharded, and the others would copy weights and gradients
         self.optimizer = build_optimizer(policy.scorer, optim)
+        trained = policy.scorer.trained_parameters()
+        # DeepSpeed is about to put its flat buffers in the place of each group's parameters.
+        whole = {
+            parameter: group for group in self.optimizer.param_groups if group[WHOLE] for parameter in group["params"]
+        }
+        self._whole = {name: whole[parameter] for name, parameter in trained.items() if parameter in whole}
+        self._device, self._dtype = policy.mesh.device, policy.dtype
         self._norm: Tensor | None = None
         if zero.stage == 0:
             self.optimizer.register_step_pre_hook(self._clip)
@@ -86,7 +94,6 @@ class Engine:
         self._engine.allreduce_gradients = partial(self._engine.allreduce_gradients, bucket_size=zero.bucket_size)
         if zero.stage == 3:
             manage_fetching(policy, self._engine.optimizer.parameter_offload)
-        trained = policy.scorer.trained_parameters()
         self.partition = Partition(trained, self.optimizer, self._engine.optimizer, zero.stage, policy.mesh.world)
         policy.forward = self._engine
         policy.scorer.train()
@@ -98,14 +105,20 @@ class Engine:
         scale = torch.where(loss.detach().isfinite(), float(self._ranks), math.nan)
         self._engine.backward(loss * scale, scale_wrt_gas=False)
 
-    def step(self, lr: float) -> float:
-        """Gives the gradient's norm before clipping, and updates the weights if that is finite."""
+    def step(self, lr: float, schedule: float = 1.0) -> float:
+        """Gives the gradient's norm before clipping, and updates the weights if that is finite.
+
+        `schedule` is the factor on `lr`, or on a group's own learning rate.
+        """
         for group in self.optimizer.param_groups:
-            group["lr"] = lr
+            group["lr"] = schedule * (lr if group[OWN_LR] is None else group[OWN_LR])
         self._engine.step()
         if getattr(self._engine.optimizer, "overflow", False):
             return math.nan
-        return float(self._engine.get_global_grad_norm() if self._norm is None else self._norm)
+        norm = float(self._engine.get_global_grad_norm() if self._norm is None else self._norm)
+        if self._whole and math.isfinite(norm):
+            apply_whole_updates(self.partition, self._whole, self._device, self._dtype)
+        return norm
 
     def close(self) -> None:
         self._engine.destroy()

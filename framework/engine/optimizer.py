@@ -1,19 +1,74 @@
-"""The torch optimizer that DeepSpeed wraps."""
+"""The torch optimizer that DeepSpeed wraps: its plugin, its options and its groups of parameters."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
 
-from framework.config.training import OptimConfig
+from framework import registry
+from framework.config.section import bind_options, option_parameters
+from framework.config.training import OptimConfig, ParameterGroup
+from framework.model.merging import head_of
+from framework.model.patterns import matching, trained_names
+from framework.model.scorer import Scorer
 from framework.model.zero3 import full_shape
 
+# Keys of a group of parameters, beside torch's own.
+OWN_LR = "own_lr"  # its peak learning rate from `optim.groups`, or None
+WHOLE = "whole"  # True for the hidden matrices of an optimizer that has `whole_update`
 
-def build_optimizer(scorer: nn.Module, optim: OptimConfig) -> torch.optim.Optimizer:
+_FIELDS = ("lr", "weight_decay", "betas", "eps", "momentum")
+_ADAM_BYTES = 8
+
+
+def configured_optimizer(optim: OptimConfig) -> "partial[torch.optim.Optimizer]":
+    """The plugin with its options bound, which builds an optimizer from groups of parameters."""
+    plugin: Callable[..., torch.optim.Optimizer] = registry.load("optimizers", optim.name, "optim")
+    taken = option_parameters(plugin, 1)
+    given = {name: getattr(optim, name) for name in _FIELDS if name in taken} | optim.options
+    return partial(plugin, **bind_options(plugin, given, "optim", skip=1))
+
+
+def displaced_defaults(optim: OptimConfig) -> Iterator[str]:
+    """A warning for each default of an optimizer that gives way to that of a key which the user has left alone."""
+    plain, parameters = OptimConfig(), option_parameters(configured_optimizer(optim).func, 1)
+    for name in ("betas", "eps", "momentum"):
+        own, used = getattr(parameters.get(name), "default", inspect.Parameter.empty), getattr(optim, name)
+        if used == getattr(plain, name) and own not in (inspect.Parameter.empty, used):
+            yield f"warning: the optimizer gets optim.{name}={used}, and not its own default of {own}"
+
+
+def state_bytes(optim: OptimConfig) -> float:
+    """What the optimizer keeps for each trained parameter. A plugin that does not say is taken to be like Adam."""
+    build = configured_optimizer(optim)
+    said = getattr(build.func, "state_bytes", _ADAM_BYTES)
+    return float(said(build.keywords) if callable(said) else said)
+
+
+def build_optimizer(scorer: Scorer, optim: OptimConfig) -> torch.optim.Optimizer:
     """The optimizer for the trained parameters. Weight decay applies to matrices, and not to biases and norms."""
+    build, named = configured_optimizer(optim), trained_names(scorer.model)
+    chosen: dict[nn.Parameter, ParameterGroup] = {}
+    for group in reversed(optim.groups):  # the first that matches wins
+        chosen |= dict.fromkeys(matching(named, group.pattern, "optim.groups"), group)
+    ends = set(nn.ModuleList([scorer.model.get_input_embeddings(), head_of(scorer.model)]).parameters())
+
+    members: dict[tuple[float | None, float, bool, bool], list[nn.Parameter]] = {}
     trained = [parameter for parameter in scorer.parameters() if parameter.requires_grad]
-    matrices = [parameter for parameter in trained if len(full_shape(parameter)) > 1]
-    vectors = [parameter for parameter in trained if len(full_shape(parameter)) <= 1]
-    groups = [{"params": matrices, "weight_decay": optim.weight_decay}, {"params": vectors, "weight_decay": 0.0}]
-    groups = [group for group in groups if group["params"]]
-    if optim.name == "sgd":
-        return torch.optim.SGD(groups, lr=optim.lr, momentum=optim.momentum)
-    return torch.optim.AdamW(groups, lr=optim.lr, betas=optim.betas, eps=optim.eps, fused=True)
+    for parameter in sorted(trained, key=lambda parameter: not _is_matrix(parameter)):
+        own, is_matrix = chosen.get(parameter), _is_matrix(parameter)
+        decay = optim.weight_decay * is_matrix if own is None or own.weight_decay is None else own.weight_decay
+        whole = hasattr(build.func, "whole_update") and is_matrix and min(full_shape(parameter)[-2:]) > 1
+        members.setdefault((own and own.lr, decay, whole and parameter not in ends, is_matrix), []).append(parameter)
+    groups: list[dict[str, Any]] = [
+        {"params": parameters, "lr": optim.lr, "weight_decay": decay, OWN_LR: lr, WHOLE: whole}
+        for (lr, decay, whole, _), parameters in members.items()
+    ]
+    return build(groups)
+
+
+def _is_matrix(parameter: nn.Parameter) -> bool:
+    return len(full_shape(parameter)) > 1

@@ -7,9 +7,9 @@
 """
 
 from framework.bounds import BelowOne, NonNegative, Positive
-from framework.loss.advantages import Groups, group_relative
+from framework.loss.advantages import Groups, PerToken, PerTurn, group_relative
 from framework.loss.needs import Statistic, needs
-from framework.loss.records import Completions, Labelled, Pairs, Rollouts, Sequences
+from framework.loss.records import Completions, Labelled, Pairs, Rollouts, ScoredPairs, Sequences
 from framework.loss.terms import Mean, Term, Terms, Weight
 
 __all__ = [
@@ -20,8 +20,11 @@ __all__ = [
     "Mean",
     "NonNegative",
     "Pairs",
+    "PerToken",
+    "PerTurn",
     "Positive",
     "Rollouts",
+    "ScoredPairs",
     "Sequences",
     "Statistic",
     "Term",

@@ -1,10 +1,13 @@
 """From rewards to advantages."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
+
+from framework.data.example import Ids
 
 
 @dataclass(frozen=True)
@@ -13,6 +16,29 @@ class Groups:
 
     rewards: Tensor  # [prompts, samples]; NaN where no function scored the sample
     kl: Tensor | None = None  # [prompts, samples]: old minus reference log-probs, summed; see `needs(sample_kl=)`
+    # Each function's own reward, [prompts, samples] with NaN where it gave none, and its weight in `rewards`.
+    parts: Mapping[str, Tensor] = field(default_factory=dict)
+    weights: Mapping[str, float] = field(default_factory=dict)
+    lengths: Tensor = field(default_factory=Tensor)  # [prompts, samples]: sampled tokens
+    turns: Tensor = field(default_factory=Tensor)  # [prompts, samples]: calls of the model
+    max_tokens: int = 0  # that one sample or episode may have
+    # For each sample, one prompt's after another's: its sampled tokens, and what the rewards passed to `log_extra`.
+    completion_ids: Sequence[Ids] = ()
+    extras: Sequence[Mapping[str, Any]] = ()
+
+
+@dataclass(frozen=True)
+class PerToken:
+    """Advantages that differ within a sample: for each, one prompt's after another's, a value for each token."""
+
+    values: Sequence[Tensor | Sequence[float]]
+
+
+@dataclass(frozen=True)
+class PerTurn:
+    """Advantages that differ within an episode: for each, one prompt's after another's, a value for each call."""
+
+    values: Sequence[Tensor | Sequence[float]]
 
 
 def centred(rewards: Tensor) -> Tensor:

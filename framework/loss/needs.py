@@ -1,6 +1,6 @@
 """How a loss asks for more than the policy's log-probs. Its first parameter's annotation gives the kind of row."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -14,6 +14,8 @@ Loss = TypeVar("Loss", bound=Callable[..., Any])
 
 # A function here is called with those of the loss's options that it names: `lambda beta: beta != 0`.
 Flag = bool | Callable[..., bool]
+# The names of numeric columns. In a mapping, each has the value that a row without it gets.
+ColumnNames = Sequence[str] | Mapping[str, float]
 
 
 @dataclass(frozen=True)
@@ -34,12 +36,17 @@ class Needs:
     reference: Flag = False
     entropy: Flag = False
     prompt: Flag = False
-    columns: Sequence[str] | Callable[..., Sequence[str]] = ()
+    columns: ColumnNames | Callable[..., ColumnNames] = ()
     statistic: Statistic | None = None
-    advantages: Callable[..., Tensor] = group_relative
+    advantages: Callable[..., Any] = group_relative
     sample_kl: Flag = False
     zero_without_advantage: Flag = False
     sums_tokens: Flag = False
+    teacher: Flag = False
+    divergence: float | Callable[..., float | None] | None = None
+    rewards: Flag = True
+    groups: Flag = False
+    token_advantages: Flag = False
 
 
 def needs(
@@ -47,12 +54,17 @@ def needs(
     reference: Flag = False,
     entropy: Flag = False,
     prompt: Flag = False,
-    columns: Sequence[str] | Callable[..., Sequence[str]] = (),
+    columns: ColumnNames | Callable[..., ColumnNames] = (),
     statistic: Statistic | None = None,
-    advantages: Callable[..., Tensor] = group_relative,
+    advantages: Callable[..., Any] = group_relative,
     sample_kl: Flag = False,
     zero_without_advantage: Flag = False,
     sums_tokens: Flag = False,
+    teacher: Flag = False,
+    divergence: float | Callable[..., float | None] | None = None,
+    rewards: Flag = True,
+    groups: Flag = False,
+    token_advantages: Flag = False,
 ) -> Callable[[Loss], Loss]:
     """Declares what the loop must supply.
 
@@ -60,10 +72,12 @@ def needs(
     `sample_kl` gives that function `Groups.kl`, and implies a reference.
     `zero_without_advantage` promises that a sample of advantage 0 has no gradient, so tied groups skip backward.
     `sums_tokens` promises that each value is one token's own, so a conversation may be cut across packs.
+    `teacher` gives `teacher_logp`. `divergence` is the beta of a generalised JSD from the teacher's distribution.
+    `rewards=False` is for a loss on rollouts that learns without them.
+    `groups` keeps all samples of a prompt in one pack, so that the loss may compare them.
+    `token_advantages` promises that the loss reads those, so an advantage may differ from token to token.
     """
-    declared = Needs(
-        reference, entropy, prompt, columns, statistic, advantages, sample_kl, zero_without_advantage, sums_tokens
-    )
+    declared = Needs(**locals())
 
     def declare(loss: Loss) -> Loss:
         loss.needs = declared  # type: ignore[attr-defined]

@@ -53,6 +53,16 @@ class Sequences:
         return _declared(self.asked.get("entropy"), "entropy", "entropy=True")
 
     @property
+    def teacher_logp(self) -> Tensor:
+        """Each token's log-prob under the teacher: [tokens]."""
+        return _declared(self.asked.get("teacher_logp"), "teacher_logp", "teacher=True")
+
+    @property
+    def divergence(self) -> Tensor:
+        """How far the policy's whole distribution is from the teacher's at each token, with gradient: [tokens]."""
+        return _declared(self.asked.get("divergence"), "divergence", "divergence=1.0")
+
+    @property
     def sum_logp(self) -> Tensor:
         return self.sum(self.logp)
 
@@ -116,6 +126,18 @@ class Pairs(Record):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ScoredPairs(Record):
+    """The scores of chosen and rejected completions. With a loss on these, the model is a classifier of one output."""
+
+    kind: ClassVar[RowKind] = "pairs"
+    chosen: Tensor  # [pairs], read at the sequence's last token, with gradient
+    rejected: Tensor  # [pairs]
+
+    def __len__(self) -> int:
+        return len(self.chosen)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Completions(Sequences, Record):
     """Completions to imitate, as in SFT. A conversation is one sequence here, however many the model reads."""
 
@@ -140,3 +162,19 @@ class Rollouts(Sequences, Record):
     sampler_logp: Tensor  # [tokens], as the generator reported them
     correction: Tensor  # [tokens]: the importance weight from the generator to the old policy; 1 if turned off
     max_new_tokens: int
+
+    @property
+    def token_advantages(self) -> Tensor:
+        """Each token's advantage: [tokens]. It is its sequence's, unless `algo.advantages` tells tokens apart."""
+        own = self.asked.get("token_advantages")
+        return self.spread(self.advantages) if own is None else own
+
+    @property
+    def rewards(self) -> Tensor:
+        """Each sample's reward, or NaN if nothing scored it: [sequences]."""
+        return _declared(self.context.get("rewards"), "rewards", "groups=True")
+
+    def by_group(self, per_sequence: Tensor, fill: float = 0.0) -> Tensor:
+        """A row for each prompt: [sequences] to [groups, samples]. A sample with no trained token gets `fill`."""
+        places: Tensor = _declared(self.context.get("group_places"), "by_group", "groups=True")
+        return torch.cat([per_sequence, per_sequence.new_full((1,), fill)])[places]

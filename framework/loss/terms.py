@@ -6,7 +6,7 @@ from typing import Literal
 
 from torch import Tensor
 
-Count = Literal["pairs", "sequences", "tokens", "chosen_tokens", "rejected_tokens", "prompt_tokens"]
+Count = Literal["pairs", "groups", "sequences", "tokens", "chosen_tokens", "rejected_tokens", "prompt_tokens"]
 
 
 @dataclass(frozen=True)

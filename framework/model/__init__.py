@@ -5,6 +5,8 @@
 - `merging`: a model under an adapter, seen as a stock model.
 - `attention`: the function through which a stock model's attention reaches the pack's mixer.
 - `head`, `scorer`: log-probs at the targets, and the one module that joins body and head.
+- `divergence`: how far the head's distribution is from a teacher's.
+- `patterns`: choosing parameters by name.
 - `runner`: the loaded model, as the rest of the framework uses it.
 - `packed_weights`: faster products for decoding on a CPU.
 - `selfcheck`, `twin`: the start-up comparison with the stock forward pass, and a small model to make it in float32.

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from framework.config.model import PeftConfig
 from framework.errors import UserError, first_line
-from framework.model.merging import TRAINED, is_tied, lora_layers, set_tying
+from framework.model.merging import TRAINED, head_of, is_tied, lora_layers, set_tying
 from framework.model.source import ModelSource
 from framework.model.stored_adapter import StoredAdapter
 from framework.model.zero3 import gathered
@@ -42,10 +42,15 @@ class Adapter:
                 return cls(get_peft_model(model, config, autocast_adapter_dtype=False))
             except (ValueError, TypeError) as error:
                 raise UserError(f"peft.target_modules={settings.target_modules}: {first_line(error)}") from error
+        if source.classifier and settings.name != "none":
+            raise UserError(
+                f"{stored.key}={stored.path} is a language model's adapter, with no score to train; use peft=none, "
+                "or start from the merged model"
+            )
         if train_embeddings:
             raise UserError(f"tokens cannot be added while continuing {source.adapter}; use peft=none")
         carried = stored.base_parameters(model)
-        ends = nn.ModuleList([model.get_input_embeddings(), model.get_output_embeddings()])
+        ends = nn.ModuleList([model.get_input_embeddings(), head_of(model)])
         read = ends.parameters() if stored.settings.get("trainable_token_indices") else ()
         with gathered([*carried.values(), *read], write=True):
             wrapper = _load(model, stored)
@@ -112,7 +117,7 @@ class Adapter:
     def _check_same_model(self) -> None:
         """Raises UserError if no weights of the stock model could stand for the adapter."""
         model, config = self.wrapper.get_base_model(), self.wrapper.peft_config[TRAINED]
-        ends = model.get_input_embeddings(), model.get_output_embeddings()
+        ends = model.get_input_embeddings(), head_of(model)
         tokens = [getattr(getattr(end, "token_adapter", None), "trainable_tokens_delta", None) for end in ends]
         if is_tied(model) and (lora_layers(nn.ModuleList(ends)) or tokens[0] is not tokens[1]):
             raise UserError(
@@ -158,7 +163,7 @@ def _keep_start(wrapper: Any, stored: StoredAdapter) -> None:
     config.inference_mode, config.init_lora_weights = True, True  # PiSSA and its like would rewrite the base again
     wrapper.add_adapter(STARTING, config, autocast_adapter_dtype=False)
     wrapper.load_adapter(stored.path, STARTING, False, "cpu", autocast_adapter_dtype=False)
-    head = model.get_output_embeddings()
+    head = head_of(model)
     if TRAINED in (copies := getattr(head, "modules_to_save", ())) and STARTING not in copies:
         # PEFT ties the head to a trained copy of the embeddings only for the first adapter.
         head.update(STARTING, tied_module=model.get_input_embeddings().modules_to_save[STARTING])
@@ -169,7 +174,7 @@ def _lora_config(model: Any, source: ModelSource, settings: PeftConfig, train_em
     from peft import LoraConfig
 
     names = {module: name for name, module in model.named_modules()}
-    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embeddings, head = model.get_input_embeddings(), head_of(model)
     saved = [*settings.modules_to_save, *((names[embeddings], names[head]) if train_embeddings else ())]
     ends_saved = any(names[end].endswith(name) for end in (embeddings, head) for name in saved)
     used = {*source.family.body(model).modules(), head}
@@ -180,7 +185,7 @@ def _lora_config(model: Any, source: ModelSource, settings: PeftConfig, train_em
     if tie:  # the head is trained whole, which leaves nothing for LoRA to add
         excluded.append(names[head])
     return LoraConfig(
-        task_type="CAUSAL_LM",
+        task_type="SEQ_CLS" if source.classifier else "CAUSAL_LM",
         r=settings.r,
         lora_alpha=settings.alpha,
         lora_dropout=settings.dropout,

@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 from transformers.core_model_loading import revert_weight_conversion
 
+from framework.data.tokenize.padding import with_score_padding
 from framework.data.tokenize.vocabulary import Vocabulary
 from framework.errors import UserError
 from framework.model.merging import TRAINED, is_tied, set_tying, stock_modules
@@ -27,6 +28,8 @@ PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_p
 def export(policy: ModelRunner, vocabulary: Vocabulary, folder: Path, merge: bool = False) -> None:
     """Saves the policy and its tokenizer. Collective; the folder appears whole or not at all."""
     writes = policy.mesh.rank == 0
+    if policy.source.classifier:  # an adapter's folder could not tell the stock class its outputs or its padding
+        merge, vocabulary = True, with_score_padding(vocabulary)
     partial = folder.with_name(f".{folder.name}.partial")
     if writes:
         shutil.rmtree(partial, ignore_errors=True)
@@ -133,6 +136,9 @@ def _stock_config(policy: ModelRunner, vocabulary: Vocabulary) -> Any:
     config.dtype = text.dtype = policy.dtype
     text.vocab_size = policy.scorer.model.config.get_text_config().vocab_size
     set_tying(config, is_tied(policy.scorer.model))
+    if policy.source.classifier:
+        config.pad_token_id = text.pad_token_id = vocabulary.tokenizer.pad_token_id
+        config.score_at_eos = True  # for the reward `reward_model`
     declared = getattr(text, "eos_token_id", None)
     if not set(vocabulary.stop_ids) <= set(declared if isinstance(declared, list) else [declared]):
         text.eos_token_id = _stop_setting(vocabulary)

@@ -8,17 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from framework.errors import UserError
+from framework.model.divergence import divergence, divergence_slope
+from framework.model.zero3 import is_sharded
 from framework.parallel.kernels.products import float32_product
 
-LOGP, IS_GREEDY, ENTROPY = range(3)  # the columns of a head's result
-
-
-@dataclass(frozen=True)
-class ReadOut:
-    """What a pass wants from the head: log-probs at this temperature, and perhaps entropies."""
-
-    temperature: float = 1.0
-    entropy: bool = False
+# The columns of a head's result, under the names that a loss reads them by. The last two come only with a teacher.
+COLUMNS = ("logp", "is_greedy", "entropy", "teacher_logp", "divergence")
+LOGP, IS_GREEDY, ENTROPY, TEACHER_LOGP, DIVERGENCE = range(len(COLUMNS))
+SCORE = 0  # a classifier's only one
 
 
 @dataclass(frozen=True)
@@ -28,6 +25,32 @@ class HeadSettings:
     scale: float
     softcap: float | None
     chunk: int
+
+
+@dataclass(frozen=True)
+class DeferredLogits:
+    """A frozen model's logits at a rank's targets, held as the factors from which any chunk of them follows."""
+
+    hidden: Tensor  # [targets, hidden]
+    weight: Tensor  # [vocabulary, hidden]
+    bias: Tensor | None
+    how: HeadSettings
+
+    def logp(self, rows: slice, temperature: float, vocabulary: int) -> Tensor:
+        """Some targets' log-probs over the first `vocabulary` tokens. Any further rows of the head only pad it."""
+        bias = None if self.bias is None else self.bias[:vocabulary]
+        return _logits([self.hidden, self.weight[:vocabulary]], bias, rows, self.how, temperature).log_softmax(1)
+
+
+@dataclass(frozen=True)
+class ReadOut:
+    """What a pass wants from the head: log-probs at this temperature, and perhaps more."""
+
+    temperature: float = 1.0
+    entropy: bool = False
+    teacher: DeferredLogits | None = None
+    divergence: float | None = None  # the beta of the divergence from that teacher
+    deferred: bool = False  # nothing but the factors of the logits, which is what a teacher gives
 
 
 class Head(nn.Module):
@@ -57,8 +80,11 @@ class Head(nn.Module):
             raise UserError(f"the LM head is a {type(stock).__name__}, not a plain linear layer; use another model")
         self.weight, self.bias = stock.weight, stock.bias
 
-    def forward(self, hidden: Tensor, labels: Tensor | None, read_out: ReadOut) -> Tensor:
-        """Each target's log-prob, greedy flag and entropy: [targets, 3] in float32. With no labels, the logits."""
+    def forward(self, hidden: Tensor, labels: Tensor | None, read_out: ReadOut) -> Any:
+        """Each target's `COLUMNS`, in float32. With no labels, the logits."""
+        if read_out.deferred:  # ZeRO-3 takes the whole weights away once this call ends
+            own = [None if p is None else p.data.clone() if is_sharded(p) else p.data for p in (self.weight, self.bias)]
+            return hidden, *own
         factors = [hidden, self.weight]
         if self.down is not None and self.up is not None:
             low = nn.functional.linear(nn.functional.dropout(hidden, self.dropout, self.training), self.down)
@@ -70,6 +96,16 @@ class Head(nn.Module):
     def product(self, hidden: Tensor) -> Tensor:
         """`hidden @ weight.T` in float32, for whole logits. `packed_weights` puts a faster one in its place."""
         return float32_product(hidden, self.weight)
+
+
+class ScoreHead(Head):
+    """A classifier's head of one output."""
+
+    def forward(self, hidden: Tensor, labels: Tensor | None, read_out: ReadOut) -> Tensor:
+        """Each target's score: [targets, 1], in float32."""
+        return nn.functional.linear(
+            hidden.float(), self.weight.float(), None if self.bias is None else self.bias.float()
+        )
 
 
 def _logits(
@@ -104,7 +140,9 @@ class _Chunked(torch.autograd.Function):
     def forward(
         ctx: Any, labels: Tensor, how: HeadSettings, read_out: ReadOut, bias: Tensor | None, *factors: Tensor
     ) -> Tensor:
-        result = labels.new_zeros(len(labels), 3, dtype=torch.float32)
+        result = labels.new_zeros(
+            len(labels), ENTROPY + 1 if read_out.teacher is None else len(COLUMNS), dtype=torch.float32
+        )
         normalizer = result.new_empty(len(labels), 1)
         ctx.last = None
         for rows in _chunks(len(labels), how.chunk):
@@ -118,6 +156,12 @@ class _Chunked(torch.autograd.Function):
                 result[rows, ENTROPY] = total.log() - weights.mul_(logits).sum(1) / total
             normalizer[rows] = top + total.log()[:, None]
             ctx.last_log_total = total.log()[:, None]
+            if read_out.teacher is not None:
+                theirs = read_out.teacher.logp(rows, read_out.temperature, logits.shape[1])
+                result[rows, TEACHER_LOGP] = theirs.gather(1, labels[rows, None])[:, 0]
+                if read_out.divergence is not None:
+                    ours = torch.sub(logits, ctx.last_log_total, out=weights)
+                    result[rows, DIVERGENCE] = divergence(ours, theirs, read_out.divergence)
         ctx.save_for_backward(labels, normalizer, result[:, ENTROPY, None].clone(), bias, *factors)
         ctx.how, ctx.read_out = how, read_out
         return result
@@ -125,7 +169,11 @@ class _Chunked(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         labels, normalizer, entropy, bias, *factors = ctx.saved_tensors
-        how, read_out = ctx.how, ctx.read_out
+        how, read_out, ctx.read_out = (
+            ctx.how,
+            ctx.read_out,
+            None,
+        )  # which frees a teacher's head before the layers' turn
         d_bias, *d_factors = (
             torch.zeros_like(tensor, dtype=torch.float32) if needed else None
             for tensor, needed in zip((bias, *factors), ctx.needs_input_grad[3:], strict=True)
@@ -142,7 +190,13 @@ class _Chunked(torch.autograd.Function):
             scaled = grad[rows] * (how.scale / read_out.temperature)
             pull = scaled[:, LOGP, None]
             push = (logp + entropy[rows]).mul_(-scaled[:, ENTROPY, None]).sub_(pull) if read_out.entropy else -pull
+            taught = None
+            if read_out.divergence is not None:
+                theirs = read_out.teacher.logp(rows, read_out.temperature, logp.shape[1])
+                taught = divergence_slope(logp, theirs, read_out.divergence).mul_(scaled[:, DIVERGENCE, None])
             d_logits = logp.exp_().mul_(push).scatter_add_(1, labels[rows, None], pull)
+            if taught is not None:
+                d_logits += taught
             if slope is not None:
                 d_logits *= slope
             if d_bias is not None:

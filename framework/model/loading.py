@@ -36,7 +36,7 @@ def load_model(
     """
     dtype = resolve_dtype(settings, device)
     model = _pretrained(source, dtype, _quantization(dtype, device) if quantize else {})
-    if any(map(is_sharded, model.parameters())):
+    if any(map(is_sharded, model.parameters())) and not source.classifier:
         check_tie(source.key, source.path, model)
     # An export reverses the conversions of names and shapes that loading applied. Under ZeRO-3 transformers also
     # keeps those that matched no weight, and reversing them would rename weights.
@@ -53,6 +53,14 @@ def load_model(
     if settings.liger:
         liger.fuse(source.family.body(model))
     return model
+
+
+def draw_score_layer(model: Any, seed: int) -> None:
+    """Gives a classifier that was loaded from a language model its first score: the same on every rank."""
+    deviation = getattr(model.config.get_text_config(), "initializer_range", None) or 0.02
+    with gathered(model.score.parameters(), write=True):
+        drawn = torch.randn(model.score.weight.shape, generator=torch.Generator().manual_seed(seed))
+        model.score.weight.copy_(deviation * drawn)
 
 
 def frozen_names(model: Any, source: ModelSource) -> frozenset[str]:
@@ -73,7 +81,7 @@ def _prepare(model: Any, source: ModelSource) -> None:
 def _pretrained(source: ModelSource, dtype: torch.dtype, quantization: dict[str, Any]) -> Any:
     """The stock model, with the config that it was described by. Every weight must come from its files."""
     try:
-        model, report = source.family.model_class.from_pretrained(
+        model, report = source.model_class.from_pretrained(
             source.path,
             config=copy.deepcopy(source.config),
             dtype=dtype,
@@ -92,7 +100,8 @@ def _pretrained(source: ModelSource, dtype: torch.dtype, quantization: dict[str,
         raise
     if mismatched := sorted(report["mismatched_keys"]):
         raise misfit(source.key, source.path, other_shape(*mismatched[0]))
-    if missing := sorted(report["missing_keys"]):
+    is_new = source.classifier and not source.stores_classifier
+    if missing := sorted(name for name in report["missing_keys"] if not (is_new and name.startswith("score."))):
         raise UserError(
             f"{source.key}={source.path} has no weights for {missing[0]} ({len(missing)} in all), which would start at "
             "random; check that it is a causal language model, and check model.config_overrides"
@@ -129,7 +138,7 @@ def _resize(model: Any, rows: int, added: tuple[int, ...] = ()) -> None:
         model.resize_token_embeddings(rows, mean_resizing=False)
     if not fresh:
         return
-    for module in (model.get_input_embeddings(), model.get_output_embeddings()):
+    for module in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
         with gathered(module.parameters(), write=True):
             for parameter in module.parameters():
                 parameter[fresh] = parameter[: fresh[0]].mean(0, dtype=torch.float32).to(parameter.dtype)

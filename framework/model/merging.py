@@ -43,9 +43,18 @@ def merged_value(parameter: nn.Parameter, layers: list[Any], dtype: torch.dtype)
     return value if layers else value.clone()
 
 
+def is_classifier(model: Any) -> bool:
+    return model.get_output_embeddings() is None and hasattr(model, "score")
+
+
+def head_of(model: Any) -> Any:
+    """A language model's LM head, or the layer that gives a classifier's scores."""
+    return model.score if is_classifier(model) else model.get_output_embeddings()
+
+
 def is_tied(model: Any) -> bool:
     """Whether the embeddings and the LM head are one weight. An adapter may part what the config ties."""
-    embeddings, head = (_unwrapped(end)[0] for end in (model.get_input_embeddings(), model.get_output_embeddings()))
+    embeddings, head = (_unwrapped(end)[0] for end in (model.get_input_embeddings(), head_of(model)))
     return embeddings.weight is head.weight
 
 

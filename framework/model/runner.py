@@ -12,7 +12,7 @@ from torch import Tensor
 
 from framework.distributed.mesh import Mesh
 from framework.model.adapter import Adapter
-from framework.model.head import ReadOut
+from framework.model.head import DeferredLogits, ReadOut
 from framework.model.merging import merged_value, stock_parameters
 from framework.model.packed_weights import packed_weights
 from framework.model.scorer import Scorer
@@ -46,11 +46,18 @@ class ModelRunner:
         self.kernel = DEFAULT_KERNEL  # the attention kernel, by its name in sp.kernel; a session sets it
 
     def read(self, shard: Shard, read_out: ReadOut) -> Tensor:
-        """Runs a shard, and gives the whole pack's read-outs: [targets, 3], in the head's columns."""
+        """Runs a shard, and gives the whole pack's read-outs: a row for each target, in the head's columns."""
         own = self.forward(
             shard.ids, shard.positions, shard.mixer, shard.predictors, shard.labels, read_out, self.starting
         )
         return shard.gather(own)
+
+    def deferred_logits(self, shard: Shard) -> DeferredLogits:
+        """Runs a shard without gradient, and gives what this rank's logits follow from. Nothing crosses ranks."""
+        with self.frozen():
+            arguments = shard.ids, shard.positions, shard.mixer, shard.predictors
+            hidden, weight, bias = self.forward(*arguments, None, ReadOut(deferred=True))
+        return DeferredLogits(hidden, weight, bias, self.scorer.head.logits)
 
     @contextmanager
     def frozen(self, starting: bool = False) -> Iterator[None]:

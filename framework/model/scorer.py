@@ -6,8 +6,8 @@ from torch import Tensor, nn
 
 from framework.model.adapter import Adapter
 from framework.model.family import Family
-from framework.model.head import Head, HeadSettings, ReadOut
-from framework.model.merging import TRAINED, lora_layers
+from framework.model.head import Head, HeadSettings, ReadOut, ScoreHead
+from framework.model.merging import TRAINED, head_of, is_classifier, lora_layers
 from framework.parallel.mixer import Mixer
 
 _STORED_PREFIX = "model"  # part of the checkpoint format
@@ -20,9 +20,10 @@ class Scorer(nn.Module):
         super().__init__()
         self.model = model
         self._family, self._dropout = family, dropout
-        stock, logits = model.get_output_embeddings(), HeadSettings(family.logit_scale, family.logit_softcap, chunk)
-        self.head = Head(stock, TRAINED if adapter else None, logits)
-        self.starting_head = Head(stock, adapter.starting_name, logits) if adapter else None
+        stock, logits = head_of(model), HeadSettings(family.logit_scale, family.logit_softcap, chunk)
+        kind = ScoreHead if is_classifier(model) else Head
+        self.head = kind(stock, TRAINED if adapter else None, logits)
+        self.starting_head = kind(stock, adapter.starting_name, logits) if adapter else None
 
     def train(self, mode: bool = True) -> Self:
         """Sets the mode. Without `dropout` the stock layers stay in evaluation mode, which is what turns noise off.
@@ -56,6 +57,9 @@ class Scorer(nn.Module):
 
         With no mixer, the stock model's own logits for one row, to compare with.
         """
+        if mixer is None and is_classifier(self.model):  # whose own forward pass gives only the last token's
+            hidden = self.model.base_model(input_ids=ids, use_cache=False)[0]
+            return self.model.score(hidden[0, predictors]).float()
         if mixer is None:
             logits = self.model(input_ids=ids, use_cache=False, logits_to_keep=predictors).logits[0]
             return (logits if len(logits) == len(predictors) else logits[predictors]).float()

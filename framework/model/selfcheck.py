@@ -107,6 +107,8 @@ def _difference(ours: Tensor, stock: Tensor, dtype: torch.dtype, routed: bool) -
     In float32 it is the worst token's. In bfloat16 it is the mean, or the median where rounding can send a token to
     another expert.
     """
+    if ours.shape[1] == 1:  # a classifier's scores, which only differ from token to token
+        ours, stock = ours.T, stock.T
     squares = (ours.log_softmax(1) - stock.log_softmax(1)).square().mean(1)
     square = squares.max() if dtype == torch.float32 else squares.median() if routed else squares.mean()
     return float(square.sqrt() / stock.std(1).mean().clamp(min=1e-6))

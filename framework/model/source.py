@@ -4,7 +4,7 @@ import copy
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from framework import registry
 from framework.config.model import ModelConfig
@@ -37,10 +37,16 @@ class ModelSource:
     stored_adapter: StoredAdapter | None  # on top of them
     config: Any  # transformers', with the user's overrides
     family: Family
+    classifier: bool = False  # whether it is loaded with one score in place of an LM head
 
     @classmethod
-    def describe(cls, model: ModelConfig, path: str | None = None, key: str = "model.path") -> "ModelSource":
-        """Reads the model at `path`, by default `model.path`. An adapter leads to its base model."""
+    def describe(
+        cls, model: ModelConfig, path: str | None = None, key: str = "model.path", group: str = "model"
+    ) -> "ModelSource":
+        """Reads the model at `path`, by default `model.path`. An adapter leads to its base model.
+
+        `group` is where the user gives the settings in `model`.
+        """
         path = path or model.path
         try:
             adapter = StoredAdapter.find(path := expanded(path), key)
@@ -51,10 +57,34 @@ class ModelSource:
             raise UserError(
                 f"{key}={path} cannot be read ({first_line(error)}); give a model's folder or its hub id"
             ) from error
-        config = _overridden(config, model.config_overrides)
+        config = _overridden(config, model.config_overrides, f"{group}.config_overrides")
         name = model.family or (config.model_type if config.model_type in registry.installed("models") else "default")
-        family = registry.load("models", name, "model.family")(config)
+        family = registry.load("models", name, f"{group}.family")(config)
         return cls(key, path, adapter, config, family)
+
+    def as_classifier(self) -> "ModelSource":
+        """The same model with one score. A language model gets a new layer for that."""
+        if self.stores_classifier and self.config.num_labels != 1:
+            raise UserError(
+                f"{self.key}={self.path} is a classifier of {self.config.num_labels} outputs, and a reward is one; "
+                "start from a language model, or from a classifier of one"
+            )
+        if type(self.config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+            raise UserError(
+                f"{self.key}: transformers has no classifier for `{self.config.model_type}`, so the reward model could "
+                "not be loaded; use another family"
+            )
+        config = copy.deepcopy(self.config)
+        config.num_labels = 1
+        return replace(self, config=config, classifier=True)
+
+    @property
+    def stores_classifier(self) -> bool:
+        return any(name.endswith("ForSequenceClassification") for name in self.config.architectures or ())
+
+    @property
+    def model_class(self) -> Any:
+        return AutoModelForSequenceClassification if self.classifier else self.family.model_class
 
     @property
     def adapter(self) -> str | None:
@@ -95,7 +125,7 @@ class ModelSource:
             config.get_text_config().vocab_size = vocabulary
         try:
             with torch.device("meta"):
-                return self.family.model_class.from_config(config, attn_implementation=attention.register())
+                return self.model_class.from_config(config, attn_implementation=attention.register())
         except (KeyError, ValueError) as error:
             raise UserError(
                 f"{self.key}: `{self.config.model_type}` is not a causal language model that lets its attention be "
@@ -110,6 +140,10 @@ class ModelSource:
     def skeleton(self) -> Any:
         """The model without weights, once its family has accepted it. It has the vocabulary of any adapter."""
         skeleton = self.base_skeleton(self.adapter_vocabulary)
+        if self.classifier and not isinstance(getattr(skeleton, "score", None), nn.Linear):
+            raise UserError(
+                f"{self.key}: the classifier of `{self.config.model_type}` has no layer `score`; use another family"
+            )
         try:
             self.family.check(skeleton)
         except UserError as refusal:  # a family does not know whether it describes the policy or the reference
@@ -137,8 +171,8 @@ def _version(path: str, config_file: str) -> list[str]:
     return digests
 
 
-def _overridden(config: Any, overrides: Mapping[str, Any]) -> Any:
-    """The config with `model.config_overrides`. In a multimodal config, keys find the text part.
+def _overridden(config: Any, overrides: Mapping[str, Any], setting: str) -> Any:
+    """The config with the overrides of `setting`. In a multimodal config, keys find the text part.
 
     It is rebuilt, not assigned to, so that the config's own checks run.
     """
@@ -150,16 +184,16 @@ def _overridden(config: Any, overrides: Mapping[str, Any]) -> Any:
         if key == "rope_scaling" and isinstance(value, Mapping):  # as model cards still write it
             key, value = "rope_parameters", {"rope_type" if k == "type" else k: v for k, v in value.items()}
         if key not in text and key not in values:
-            raise unknown_key(f"model.config_overrides.{key}", [*text, *values])
+            raise unknown_key(f"{setting}.{key}", [*text, *values])
         if key.endswith(("_layers", "_layer")) and isinstance(value, int) and value > _MOST_LAYERS:
-            raise UserError(f"model.config_overrides.{key}={value} is past the limit of {_MOST_LAYERS}; remove it")
+            raise UserError(f"{setting}.{key}={value} is past the limit of {_MOST_LAYERS}; remove it")
         target = text if key in text else values
         target[key] = _merged(target[key], value)
     try:
         return type(config).from_dict(values)
     except Exception as error:  # configs validate with several libraries' exceptions
         reason = " ".join(str(error).split())
-        raise UserError(f"model.config_overrides gives a config that transformers rejects: {reason}") from error
+        raise UserError(f"{setting} gives a config that transformers rejects: {reason}") from error
 
 
 def _merged(old: Any, new: Any) -> Any:

@@ -51,7 +51,7 @@ def build_twin(source: ModelSource) -> ModelRunner:
             else:
                 parameter.add_(0.1 * torch.randn_like(parameter))
         family.prepare(model)
-    twin = replace(source, config=config, family=family, stored_adapter=None)
+    twin = replace(source, config=config, family=family, stored_adapter=None, classifier=False)
     return ModelRunner(Scorer(model, family, None, _VOCABULARY), twin, None, Mesh(torch.device("cpu")), torch.float32)
 
 

@@ -10,7 +10,7 @@ from torch import nn
 _RELEASE_ALL = "longrein_release_all"
 
 
-def is_sharded(parameter: nn.Parameter) -> bool:
+def is_sharded(parameter: torch.Tensor) -> bool:
     return hasattr(parameter, "ds_id")
 
 

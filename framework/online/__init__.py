@@ -5,6 +5,7 @@
 - `episodes`: agents, whose calls to the model become sequences. One turn is the default agent.
 - `rewards`, `scoring`: calling the user's reward functions, and what they get of an episode.
 - `rollouts`, `groups`: sharing out episodes and rewards among the ranks, and what comes back.
+- `shaping`: adds to the rewards, and filters groups.
 - `examples`, `lines`: rollouts as examples with advantages, and as lines of JSON.
 - `cycles`, `feed`: the rollouts of several steps, and the queue that gives them to the loop.
 - `selection`: the best of each row's samples, as rows to train on.

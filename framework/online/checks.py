@@ -21,12 +21,12 @@ _OPTIONAL_METHODS = ("configure", "release", "device_bytes", "submit", "end_epis
 _OPTIONAL_MEMBERS = (*_OPTIONAL_METHODS, "whole_groups", "max_logp_gap", "sampling_options", *HOOKS)
 
 
-def check_online(config: Config, uses_reference: bool) -> None:
+def check_online(config: Config, uses_reference: bool, uses_rewards: bool = True) -> None:
     """Raises UserError for a mistake in the settings of the back end, the rewards or the sampling."""
     configured_generator(config)
     specs = reward_specs(config.reward)
-    trains = config.task.name != "generate"
-    if trains and not specs and not config.env.episodes:
+    compares = uses_rewards and config.task.name != "generate"
+    if compares and not specs and not config.env.episodes:
         raise UserError(
             "reward.functions is empty, and this algorithm learns from rewards; set reward.functions=[name] to "
             f"one of {', '.join(registry.installed('rewards'))}, or to file.py:name"
@@ -43,11 +43,8 @@ def check_online(config: Config, uses_reference: bool) -> None:
             f"eval.pass_function={config.eval.pass_function} is none of reward.functions; use one of {', '.join(names)}"
         )
     check_hooks(config)
-    if trains and config.algo.num_generations < 2:
+    if compares and config.algo.num_generations < 2:
         raise UserError("algo.num_generations=1 leaves a sample nothing to be compared with; use 2 or more")
-    if config.algo.soft_punish_cache > config.rollout_tokens:
-        limit = "env.max_tokens" if config.env.episodes else "generation.max_new_tokens"
-        raise UserError(f"algo.soft_punish_cache is longer than {limit}; shorten it")
     if config.reference.name == "cached" and uses_reference:
         raise UserError("reference=cached cannot score rollouts, which do not exist ahead; use reference=live")
 

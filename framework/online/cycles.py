@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 
 from framework.config.algo import AlgoConfig
 from framework.data.order import RowOrder
@@ -11,7 +12,7 @@ from framework.online.examples import ExampleBuilder
 from framework.online.generation import Sampling
 from framework.online.groups import RolloutGroup
 from framework.online.lines import group_lines
-from framework.online.metrics import is_tied, logged_means, rollout_metrics
+from framework.online.metrics import logged_means, rollout_metrics
 from framework.online.rewards import TrainerState
 from framework.online.rollouts import Pending, RolloutCollector
 from framework.step.feed import StepInput
@@ -19,6 +20,7 @@ from framework.step.passes import Batch, with_logps
 from framework.system.seeds import first_seed
 
 Batches = list[list[RolloutGroup]]
+RowRewards = list[list[float | None]]  # of each sample of each row of a batch
 
 
 @dataclass(frozen=True)
@@ -69,12 +71,13 @@ class CycleMaker:
         batches, logged = self._collect(draw)
         # Metrics describe what was first drawn: after refilling, rewards would no longer be the policy's own.
         metrics = [logged | rollout_metrics(batch) for batch in batches]
-        rounds = self._refill(batches, draw)
+        rewards = dict(zip(draw.numbers, map(_rewards, batches), strict=True))
+        rounds = self._refill(batches, draw, rewards)
         if self.algo.dynamic_sampling_rounds:
             metrics = [values | {"dynamic_sampling/rounds": rounds} for values in metrics]
 
         groups = [group for batch in batches for group in batch]
-        if first_step == 1:
+        if first_step == 1 and self.builder.annotator.objective.rewards:
             self.alarms.observe_first([rollout.score for group in groups for rollout in group.rollouts])
         self.collector.release()
         builder, rescore = self.builder, len(batches) * self.algo.num_iterations > 1
@@ -90,6 +93,9 @@ class CycleMaker:
             when = {"step": first_step + index, "policy_step": policy_step}
             lines = [when | line for group, own in built for line in group_lines(group, own)]
             steps.append(StepInput(Batch([example for _, own in built for example in own]), metrics[index], lines))
+        # Last, so that a cycle which a signal cuts short leaves no mark on the sampler.
+        for number, own in rewards.items():
+            self.order.observe(number, own)
         return Cycle(first_step, steps, policy_step, draw.numbers.stop + rounds * len(batches))
 
     def scored(self, cycle: Cycle) -> Cycle:
@@ -105,24 +111,32 @@ class CycleMaker:
 
     def _collect(self, draw: Draw) -> tuple[Batches, dict[str, float]]:
         groups, logged = self.collector.finish(draw.pending)
-        shaped = map(self.builder.punish_length, groups)
+        shaped = iter(self.builder.shaper.shaped(groups))
         return [[next(shaped) for _ in range(size)] for size in draw.sizes], logged_means(logged)
 
-    def _refill(self, batches: Batches, draw: Draw) -> int:
-        """DAPO's dynamic sampling, in place and from the same weights. Gives the number of rounds.
+    def _refill(self, batches: Batches, draw: Draw, rewards: dict[int, RowRewards]) -> int:
+        """Replaces the groups that the filter does not keep, in place and from the same weights, as DAPO does.
 
-        Tied groups that no round could replace stay, with advantages of 0.
+        Those that no round could replace stay. Each new batch's rewards go into `rewards`. Gives the number of rounds.
         """
-        tied = [(batch, place) for batch in batches for place, group in enumerate(batch) if is_tied(group)]
-        rounds = 0
-        while tied and rounds < self.algo.dynamic_sampling_rounds:
+        if not self.algo.dynamic_sampling_rounds:
+            return 0
+        kept, rounds = self.builder.shaper.kept, 0
+        wanting = [(batch, place) for batch in batches for place, keep in enumerate(kept(batch)) if not keep]
+        while wanting and rounds < self.algo.dynamic_sampling_rounds:
             rounds += 1
             draw = self.start(range(draw.numbers.stop, draw.numbers.stop + len(batches)), draw.pending.state)
-            fresh = [group for batch in self._collect(draw)[0] for group in batch if not is_tied(group)]
-            for (batch, place), group in zip(tied, fresh, strict=False):
+            drawn, _ = self._collect(draw)
+            rewards |= zip(draw.numbers, map(_rewards, drawn), strict=True)
+            fresh = [group for batch in drawn for group in compress(batch, kept(batch))]
+            for (batch, place), group in zip(wanting, fresh, strict=False):
                 batch[place] = group
-            tied = tied[len(fresh) :]
+            wanting = wanting[len(fresh) :]
         return rounds
+
+
+def _rewards(batch: Sequence[RolloutGroup]) -> RowRewards:
+    return [[rollout.score.reward for rollout in group.rollouts] for group in batch]
 
 
 def _require_logps(groups: Sequence[RolloutGroup]) -> None:

@@ -8,12 +8,14 @@ import numpy as np
 
 from framework.data.example import Continuation, Example
 from framework.online.episodes.record import Episode
+from framework.online.examples import ExampleBuilder
 from framework.online.generation import Sampling
 from framework.online.groups import Rollout, RolloutGroup
 from framework.online.lines import group_lines
 from framework.online.metrics import logged_means, pass_at_k, rollout_metrics
 from framework.online.rewards import TrainerState
 from framework.online.rollouts import RolloutCollector, pooled
+from framework.step.tally import Sums
 from framework.system.seeds import first_seed
 
 
@@ -29,6 +31,7 @@ class RewardEvaluator:
     seed: int
     steps: int
     steps_per_epoch: int
+    builder: ExampleBuilder | None = None  # for a loss that needs no rewards, which is then measured too
 
     def metrics(
         self, batches: Iterator[Sequence[Example]], step: int, log: Callable[[Sequence[dict[str, Any]]], None]
@@ -36,15 +39,24 @@ class RewardEvaluator:
         """Rewards, what they logged, lengths and pass@k. A row keeps its seeds, so a change is the model's."""
         state = TrainerState(step, self.steps, step / self.steps_per_epoch)
         groups: list[RolloutGroup] = []
-        logs = []
+        logs, sums = [], Sums()
         for examples in batches:
             seeds = [first_seed(self.seed, 1, len(groups) + place) for place in range(len(examples))]
             sampled, logged = self.collector.sample(examples, seeds, self.samples, self.sampling, state)
             log([line for group in sampled for line in group_lines(group)])
             groups += map(_for_metrics, sampled)
             logs.append(logged)
-        passes = pass_at_k(groups, self.pass_reward, self.pass_function)
-        return logged_means(pooled(logs)) | rollout_metrics(groups) | passes
+            if self.builder is not None:
+                sums.add(self._measured(self.builder, sampled))
+        metrics = logged_means(pooled(logs)) | rollout_metrics(groups)
+        if self.builder is None or "reward" in metrics:
+            metrics |= pass_at_k(groups, self.pass_reward, self.pass_function)
+        return metrics if self.builder is None else sums.means() | metrics
+
+    def _measured(self, builder: ExampleBuilder, groups: Sequence[RolloutGroup]) -> Sums:
+        self.collector.release()
+        annotator, examples = builder.annotator, [e for own in builder.build(groups, rescore=False) for e in own]
+        return annotator.passes.measure(annotator.policy, annotator.batch(examples)).reduce(annotator.passes.mesh)
 
 
 def _for_metrics(group: RolloutGroup) -> RolloutGroup:

@@ -9,10 +9,11 @@ import torch
 from framework.config.algo import AlgoConfig
 from framework.data.example import Continuation, Example
 from framework.errors import UserError
-from framework.loss import Groups
 from framework.online.episodes.record import Episode
-from framework.online.groups import Rollout, RolloutGroup
+from framework.online.groups import RolloutGroup
 from framework.online.rewards.call import RowId
+from framework.online.shaping import RewardShaper
+from framework.step.advantages import advantages_of, with_advantage
 from framework.step.feed import BatchAnnotator
 from framework.step.passes import with_logps
 
@@ -23,21 +24,7 @@ class ExampleBuilder:
 
     annotator: BatchAnnotator
     algo: AlgoConfig
-    max_tokens: int  # that one rollout may sample
-
-    def punish_length(self, group: RolloutGroup) -> RolloutGroup:
-        """DAPO's soft over-length penalty, from 0 where the cache begins to -1 at `max_tokens`."""
-        limit, cache = self.max_tokens, self.algo.soft_punish_cache
-        if not cache:
-            return group
-        cache = cache * limit if cache < 1 else cache
-
-        def punished(rollout: Rollout) -> Rollout:
-            score, penalty = rollout.score, min(0.0, (limit - cache - rollout.episode.length) / cache)
-            reward = None if score.reward is None else score.reward + penalty
-            return replace(rollout, score=replace(score, reward=reward, parts=score.parts | {"overlong": penalty}))
-
-        return replace(group, rollouts=tuple(map(punished, group.rollouts)))
+    shaper: RewardShaper
 
     def build(self, groups: Sequence[RolloutGroup], rescore: bool) -> list[list[Example]]:
         """The examples of each group. Collective.
@@ -50,22 +37,23 @@ class ExampleBuilder:
         if rescore or objective.sample_kl:
             examples = with_logps(examples, "old_logp", annotator.passes.score(annotator.policy, examples))
 
-        rewards = np.array([[rollout.score.reward for rollout in group.rollouts] for group in groups], dtype=float)
         kl = None
         if objective.sample_kl:
             sums = [sum(map(_sample_kl, entry)) for example in examples for entry in example.entries]
-            kl = torch.tensor(sums, dtype=torch.float64).view(rewards.shape)
-        advantages = iter(objective.advantages_of(Groups(torch.from_numpy(rewards), kl)).flatten().tolist())
+            kl = torch.tensor(sums, dtype=torch.float64).view(len(groups), -1)
+        turns = [rollout.episode.turn_of_token for group in groups for rollout in group.rollouts]
+        advantages = iter(advantages_of(objective, self.shaper.view(groups, kl), turns))
 
         def advantaged(example: Example) -> Example:
-            pairs = zip(example.entries, advantages, strict=False)
-            return replace(example, continuations=tuple(replace(c, advantage=a) for entry, a in pairs for c in entry))
+            entries = (with_advantage(entry, next(advantages)) for entry in example.entries)
+            return replace(example, continuations=tuple(c for entry in entries for c in entry))
 
         done = map(advantaged, examples)
         return [[next(done) for _ in own] for own in of_group]
 
     def _unscored(self, group: RolloutGroup) -> list[Example]:
-        examples = group.examples(self._trained)
+        whole = self.annotator.objective.groups
+        examples = [group.as_one_example(self._trained)] if whole else group.examples(self._trained)
         for example in examples:
             for place, branch in enumerate(example.continuations):
                 if branch.sampler_logp is not None and not np.isfinite(branch.sampler_logp).all():

@@ -49,7 +49,8 @@ class OnlineFeed:
         iteration, index = divmod(step - cycle.first_step, len(cycle.steps))
         made = cycle.steps[index]
         if not iteration:
-            signal = any(c.advantage and c.trained.any() for e in made.batch.examples for c in e.continuations)
+            signal = any(c.has_advantage and c.trained.any() for e in made.batch.examples for c in e.continuations)
+            signal |= not self.maker.builder.annotator.objective.rewards
             limit = self.maker.sampling.max_new_tokens
             self.maker.alarms.observe(step, signal, made.metrics["completions/clipped_ratio"], limit)
         batch = self.maker.builder.annotator.batch(made.batch.examples)
@@ -82,11 +83,14 @@ class OnlineFeed:
     def state_dict(self) -> dict[str, Any]:
         assert self._flight is None
         state = {"cursor": self._cursor, "whole_passes": self._whole_passes, "cycle": self._cycle}
-        return state | ({"waiting": list(self._waiting)} if self._waiting else {})
+        more = {"waiting": list(self._waiting), "sampler": self.maker.order.state_dict()}
+        return state | {key: value for key, value in more.items() if value}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._cursor, self._whole_passes = state["cursor"], state.get("whole_passes", False)
         self._cycle, self._waiting = state.get("cycle"), list(state.get("waiting", ()))
+        if "sampler" in state:
+            self.maker.order.load_state_dict(state["sampler"])
 
     def close(self) -> None:
         if self._flight is not None:

@@ -40,3 +40,21 @@ class RolloutGroup:
             replace(example, prompt=example.prompt[: e.shared], continuations=branches(e) or nothing, first_turn=0)
             for e in episodes
         ]
+
+    def as_one_example(self, branches: Callable[[Episode], tuple[Continuation, ...]]) -> Example:
+        """The group as one example, for a loss that compares its samples. Each knows its number and its reward."""
+        parts, prompt = self.examples(branches), self.example.prompt
+        shared = min(len(part.prompt) for part in parts)
+        entries = [(prompt[shared : len(part.prompt)], entry) for part in parts for entry in part.entries]
+        continuations = tuple(
+            replace(
+                c,
+                ids=np.concatenate([rest, c.ids]),
+                trained=np.concatenate([np.zeros(len(rest), bool), c.trained]),
+                sample=number,
+                reward=self.rollouts[number].score.reward,
+            )
+            for number, (rest, entry) in enumerate(entries)
+            for c in entry
+        )
+        return replace(parts[0], prompt=prompt[:shared], continuations=continuations)

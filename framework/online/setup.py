@@ -23,8 +23,10 @@ from framework.online.feed import OnlineFeed
 from framework.online.generation import Sampling
 from framework.online.logp_check import LogpCheck
 from framework.online.rewards import Rewards
+from framework.online.rewards.spec import reward_specs
 from framework.online.rollouts import RolloutCollector
 from framework.online.scoring import EpisodeScorer
+from framework.online.shaping import RewardShaper
 from framework.online.stop_strings import StopStrings
 from framework.step.feed import BatchAnnotator
 from framework.system.display import Display
@@ -45,6 +47,8 @@ def open_online(
             "warning: eval/pass@k goes by the sum of all rewards, so a wrong answer may pass; set eval.pass_function "
             f"to the one that decides: {printable(' or '.join(names))}"
         )
+    weights = {spec.name: spec.weight for spec in reward_specs(config.reward)}
+    builder = ExampleBuilder(annotator, config.algo, RewardShaper(job.objective, weights, config.rollout_tokens))
     with open_collector(job, annotator, display) as collector:
         evaluator = RewardEvaluator(
             collector=collector,
@@ -55,10 +59,10 @@ def open_online(
             seed=config.train.seed,
             steps=steps,
             steps_per_epoch=order.batches_per_epoch * config.algo.num_iterations,
+            builder=None if job.objective.rewards else builder,
         )
         # The generated task cuts rambling samples off on purpose, and has no setting for the user to mend.
         alarms = Alarms(display.note if config.data.path else lambda warning: None, config.env.episodes)
-        builder = ExampleBuilder(annotator, config.algo, config.rollout_tokens)
         maker = CycleMaker(order, collector, builder, config.algo, sampling, config.train.seed, alarms)
         with closing(OnlineFeed(maker, steps, whole_passes)) as feed:
             yield feed, evaluator

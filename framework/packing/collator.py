@@ -56,10 +56,13 @@ def with_prompts(examples: Sequence[Example]) -> Sequence[Example]:
     return found
 
 
-def collate(examples: Sequence[Example], collator: Collator, prompts: bool = False, alignment: int = 1) -> Pack:
+def collate(
+    examples: Sequence[Example], collator: Collator, prompts: bool = False, alignment: int = 1, scored: bool = False
+) -> Pack:
     """Builds the pack of these examples.
 
     Its targets are each continuation's trained tokens in order, and then, with `prompts`, each example's prompt.
+    With `scored`, each has one instead, which is read at its last token.
     """
     if not examples:
         return filler(alignment)
@@ -70,6 +73,8 @@ def collate(examples: Sequence[Example], collator: Collator, prompts: bool = Fal
     lasts = [start + len(c.ids) - 1 for (_, start), c in zip(arranged.starts, continuations, strict=True)]
     paths = _Paths(forest)
     targets = [_trained_targets(c, last, paths) for c, last in zip(continuations, lasts, strict=True)]
+    if scored:
+        targets = [(np.array([last]), c.ids[-1:]) for c, last in zip(continuations, lasts, strict=True)]
     number = 0
     for example in examples if prompts else ():
         targets.append(_prompt_targets(example, lasts[number + example.opening], paths))

@@ -79,7 +79,7 @@ def _training_moments(setup: Setup, zero: ZeroMemory) -> Iterator[Parts]:
     rotary = tokens * (2 * shape.head_size * itemsize + 16)  # and the ids and positions
     final_norm = tokens * hidden * (4 + itemsize * shape.norms_trained)
 
-    head = _added({"activations": kept + rotary + final_norm}, {"head": _head(setup)})
+    head = _added({"activations": kept + rotary + final_norm}, {"head": _head(setup) + _teacher_factors(setup)})
     yield _added(head, zero.during_head())
 
     # A tied head's gradient waits for the embedding's.
@@ -148,7 +148,15 @@ def _head(setup: Setup) -> float:
     held = 8 if setup.workload.objective.entropy else 4
     backward = chunk * (held + (4 + narrow) * several) if several else 0
     backward = max(backward, chunk * (held + narrow) + weight * narrow)
-    return max(forward, inputs * (itemsize + 4) + weight * 4 + backward)
+    # A divergence works on four more chunks.
+    taught = 16 * chunk * bool(setup.teachers)
+    return max(forward, inputs * (itemsize + 4) + weight * 4 + backward) + taught
+
+
+def _teacher_factors(setup: Setup) -> float:
+    """What a teacher leaves for the head: its hidden states at the targets, and under ZeRO-3 its own whole head."""
+    targets, gathers = _own(setup.dealt.largest.targets, setup), setup.config.zero.stage == 3
+    return max((targets * t.hidden + t.head * gathers for t in setup.teachers), default=0) * setup.teacher_itemsize
 
 
 def _generation(setup: Setup) -> tuple[float, float]:

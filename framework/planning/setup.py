@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModel
 from framework.config import Config
 from framework.config.model import PeftConfig
 from framework.hooks import plugin_models
+from framework.job import teacher_sources
 from framework.model.source import ModelSource
 from framework.planning.shape import ModelShape
 from framework.planning.workload import DealtStep, Workload
@@ -44,6 +45,7 @@ class Setup:
     reference: ModelShape | None  # a second model that is loaded to score with, if there is one
     plugin_parameters: int  # of the models that rewards and the back end load
     itemsize: int  # bytes of one number in the model's dtype
+    teachers: tuple[ModelShape, ...] = ()
 
     @classmethod
     def of(
@@ -62,7 +64,13 @@ class Setup:
         elif objective.reference and config.peft.name == "none" and _is_live(config, objective.online):
             reference = shape
         others = sum(map(_parameters, plugin_models(config).values())) if objective.online else 0
-        return cls(config, hardware, workload, shape, reference, others, dtype.itemsize)
+        teachers = tuple(ModelShape.of(teacher, PeftConfig()) for teacher in teacher_sources(config).values())
+        return cls(config, hardware, workload, shape, reference, others, dtype.itemsize, teachers)
+
+    @property
+    def teacher_itemsize(self) -> int:
+        dtype = self.config.teacher.dtype
+        return self.itemsize if dtype == "auto" else int(getattr(torch, dtype).itemsize)
 
     @property
     def degree(self) -> int:
@@ -78,11 +86,12 @@ class Setup:
         return self.workload.objective.reference and _is_live(self.config, self.workload.objective.online)
 
     @property
-    def scoring_passes(self) -> int:
-        """Forward passes without gradient over each step's rows: the reference's, and the old policy's."""
+    def scoring_passes(self) -> float:
+        """Forward passes without gradient over each step's rows: the reference's, the old policy's and a teacher's."""
         algo, objective = self.config.algo, self.workload.objective
         rescored = objective.online and (algo.steps_per_generation > 1 or objective.sample_kl)
-        return self.live_reference + rescored
+        taught = max((teacher.parameters / self.shape.parameters for teacher in self.teachers), default=0)
+        return self.live_reference + rescored + taught
 
     @cached_property
     def dealt(self) -> DealtStep:

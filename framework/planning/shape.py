@@ -8,6 +8,7 @@ from torch import nn
 
 from framework.config.model import PeftConfig
 from framework.model.adapter import Adapter
+from framework.model.merging import head_of
 from framework.model.source import ModelSource
 
 _MIXER_WORDS = ("attn", "attention", "mixer")
@@ -48,7 +49,7 @@ class ModelShape:
     @classmethod
     def of(cls, source: ModelSource, peft: PeftConfig, added_tokens: bool = False) -> "ModelShape":
         model, text = source.skeleton(), source.text_config
-        body, head = source.family.body(model), model.get_output_embeddings()
+        body, head = source.family.body(model), head_of(model)
         tied = head.weight is model.get_input_embeddings().weight
         vocabulary, hidden = head.weight.shape
         layers = max((m for m in body.modules() if isinstance(m, nn.ModuleList)), key=_count)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from framework.engine.fetching import working_elements
+from framework.engine.optimizer import state_bytes
 from framework.planning.setup import Setup
 
 Parts = dict[str, float]  # bytes, by what they hold
@@ -20,6 +21,7 @@ class ZeroMemory:
         reference = setup.reference if setup.live_reference else None
         frozen = float(setup.plugin_parameters * setup.itemsize)
         frozen += reference.weight_bytes(setup.itemsize) * self._weight_share if reference else 0
+        frozen += sum(teacher.weight_bytes(setup.teacher_itemsize) for teacher in setup.teachers) * self._weight_share
         gradients = 4 * self._trained / (self._ranks if self._stage >= 2 else 1)
         return {
             "weights": setup.shape.weight_bytes(setup.itemsize) * self._weight_share,
@@ -79,9 +81,8 @@ class ZeroMemory:
     @property
     def _optimizer_bytes(self) -> float:
         """Float32 master weights, which stage 0 has no need of, and the optimizer's moments."""
-        optim = self.setup.config.optim
-        moments = int(optim.momentum > 0) if optim.name == "sgd" else 2
-        return 4 * moments * self._trained if self._stage == 0 else 4 * (1 + moments) * self._trained / self._ranks
+        moments = state_bytes(self.setup.config.optim)
+        return moments * self._trained if self._stage == 0 else (4 + moments) * self._trained / self._ranks
 
     @property
     def _bucket_bytes(self) -> float:

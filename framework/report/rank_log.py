@@ -6,7 +6,7 @@ import os
 import signal
 import socket
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -26,9 +26,10 @@ _FAILED = "logs/.failed"  # made by the first rank to fail; the others' failures
 class RankLog:
     """One rank's phases and notes, in logs/rank-N.log. Rank 0, or the first to fail, also keeps status.json."""
 
-    def __init__(self, config: Config, rank: int, log: IO[bytes]) -> None:
+    def __init__(self, config: Config, rank: int, log: IO[bytes], on_phase: Callable[[str, int], None]) -> None:
         self._config, self._rank, self._log = config, rank, log
         self._phase, self._step = "starting", 0
+        self._on_phase = on_phase
 
     def note(self, text: str) -> None:
         with suppress(OSError):
@@ -42,6 +43,7 @@ class RankLog:
         faulthandler.dump_traceback_later(0.9 * self._config.run.timeout_seconds, file=self._log)
         if self._rank == 0 and not (self._config.run_dir / _FAILED).exists():
             self._write("running")
+        self._on_phase(phase, step)
 
     def end(self, error: BaseException | None) -> None:
         """Records how the rank ended: finished, stopped, or failed with `error`."""
@@ -63,7 +65,9 @@ class RankLog:
 
 
 @contextmanager
-def open_rank_log(config: Config, rank: int) -> Iterator[RankLog]:
+def open_rank_log(
+    config: Config, rank: int, on_phase: Callable[[str, int], None] = lambda phase, step: None
+) -> Iterator[RankLog]:
     """Opens a rank's log, for the run that holds the folder's lock. A crash, or SIGUSR1, writes its stacks there."""
     path = config.run_dir / "logs" / f"rank-{rank}.log"
     with writing(path):
@@ -71,7 +75,7 @@ def open_rank_log(config: Config, rank: int) -> Iterator[RankLog]:
         if rank == 0:
             (config.run_dir / _FAILED).unlink(missing_ok=True)
         log = path.open("ab", buffering=0)
-    rank_log, was_enabled = RankLog(config, rank, log), faulthandler.is_enabled()
+    rank_log, was_enabled = RankLog(config, rank, log, on_phase), faulthandler.is_enabled()
     rank_log.note(f"rank {rank} is process {os.getpid()} on {socket.gethostname()}")
     faulthandler.enable(log)
     faulthandler.register(signal.SIGUSR1, log)

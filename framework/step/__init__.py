@@ -1,6 +1,7 @@
 """The arithmetic of one step: from a batch of examples to a gradient and its metrics.
 
 - `objective`: the loss, with its options bound and its needs settled.
+- `advantages`: calls its function from rewards to advantages.
 - `feed`: supplies each step's batch.
 - `reference`, `logp_cache`: the reference's log-probs, live or from disk.
 - `passes`: deals a batch into packs, and runs them through the model.

@@ -3,19 +3,18 @@
 import difflib
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from framework import registry
 from framework.config.algo import AlgoConfig
+from framework.config.naming import is_later_key
 from framework.config.section import bind_options, option_parameters, unknown_key
 from framework.data.example import Example, RowKind
 from framework.errors import UserError, first_line
-from framework.loss import Groups, Statistic, Terms, group_relative
+from framework.hooks import reward_names
+from framework.loss import Groups, ScoredPairs, Statistic, Terms, group_relative
 from framework.loss.needs import Needs
 from framework.loss.records import Record
 
@@ -26,7 +25,7 @@ class Objective:
 
     record: type[Record]
     loss: Callable[[Any], Terms]
-    advantages: Callable[[Groups], Tensor]
+    advantages: Callable[[Groups], Any]
     reference: bool
     entropy: bool
     prompt: bool
@@ -36,6 +35,15 @@ class Objective:
     zero_without_advantage: bool
     sums_tokens: bool = False
     warnings: tuple[str, ...] = ()  # for the user, once in a run
+    column_defaults: Mapping[str, float] = field(default_factory=dict)
+    teacher: bool = False
+    divergence: float | None = None
+    rewards: bool = True
+    groups: bool = False
+    token_advantages: bool = False
+    # Online: the functions that add a part to the rewards, by its name, and the one that says which groups to keep.
+    reward_shaping: Mapping[str, Callable[[Groups], Any]] = field(default_factory=dict)
+    group_filter: Callable[[Groups], Any] | None = None
 
     @property
     def kind(self) -> RowKind:
@@ -50,24 +58,24 @@ class Objective:
         return self.kind == "pairs"
 
     @property
+    def scores(self) -> bool:
+        """Whether the loss is on a classifier's scores, and not on log-probs."""
+        return issubclass(self.record, ScoredPairs)
+
+    @property
+    def read_outs(self) -> tuple[str, ...]:
+        """The head's columns that the loss gets only because it has asked."""
+        asked = {"entropy": self.entropy, "teacher_logp": self.teacher, "divergence": self.divergence is not None}
+        return tuple(name for name, wanted in asked.items() if wanted)
+
+    @property
     def keep_whole(self) -> bool:
-        """Whether an example must stay in one pack, being one entry of the record: a pair, or a conversation."""
-        return self.paired or (self.kind == "completions" and not self.sums_tokens)
+        """Whether an example must stay in one pack: a pair, a conversation, or a group whose samples are compared."""
+        return self.paired or self.groups or (self.kind == "completions" and not self.sums_tokens)
 
     def keeps_whole(self, example: Example) -> bool:
         """Whether this example must stay in one pack: as `keep_whole` says, or because it is an episode."""
         return self.keep_whole or (self.online and example.first_turn is not None)
-
-    def advantages_of(self, groups: Groups) -> Tensor:
-        """Each sample's advantage, [prompts, samples], with 0 where the loss's function gives NaN."""
-        found = self.advantages(groups)
-        if not isinstance(found, Tensor) or found.shape != groups.rewards.shape:
-            given = f"shape {list(found.shape)}" if isinstance(found, Tensor) else f"a {type(found).__name__}"
-            raise UserError(
-                f"the loss's advantage function gave {given} for rewards of shape {list(groups.rewards.shape)}; return "
-                "a tensor with a value for each sample"
-            )
-        return torch.where(found.isnan(), 0, found.detach())
 
     @classmethod
     def load(cls, algo: AlgoConfig) -> "Objective":
@@ -76,28 +84,82 @@ class Objective:
         loss = registry.load("losses", algo.loss or algo.name, key)
         setting = f"{key}={algo.loss or algo.name}"
         record, needs = _record_type(loss, setting), getattr(loss, "needs", Needs())
-        online = record.kind == "prompts"
-        functions = [loss, needs.advantages] if online else [loss]
-        _refuse_unused(algo, {name for function in functions for name in option_parameters(function, 1)}, online)
+        online, algo = record.kind == "prompts", _without_unset(algo)
+        advantages = needs.advantages
+        if online and algo.advantages is not None:
+            advantages = registry.load("advantages", algo.advantages, "algo.advantages")
+        shaping = {
+            name: registry.load("reward_shaping", entry, "algo.reward_shaping")
+            for name, entry in reward_names(algo.reward_shaping if online else ()).items()
+        }
+        keeps = [registry.load("group_filters", algo.group_filter, "algo.group_filter")] if online else []
+        functions = [loss, advantages] if online else [loss]
+        taken = (
+            name for function in (*functions, *shaping.values(), *keeps) for name in option_parameters(function, 1)
+        )
+        _refuse_unused(algo, set(taken), online)
         options, advantage_options = _options(loss, algo), _options(needs.advantages, algo) if online else {}
 
         def settled(name: str) -> Any:
             return _settled(getattr(needs, name), advantage_options | options, f"{setting}: @needs({name}=...)")
 
-        return cls(
+        def bound(function: Callable[..., Any]) -> Callable[..., Any]:
+            return partial(function, **_options(function, algo, fields=True))
+
+        columns, divergence = settled("columns"), settled("divergence")
+        objective = cls(
             record=record,
             loss=partial(loss, **options),
-            advantages=partial(needs.advantages, **advantage_options),
+            advantages=partial(advantages, **_options(advantages, algo) if online else {}),
             reference=bool(settled("reference") or settled("sample_kl")),
             entropy=bool(settled("entropy")),
             prompt=bool(settled("prompt")),
-            columns=(columns,) if isinstance(columns := settled("columns"), str) else tuple(columns),
+            columns=(columns,) if isinstance(columns, str) else tuple(columns),
             statistic=needs.statistic,
             sample_kl=bool(settled("sample_kl")),
             zero_without_advantage=online and bool(settled("zero_without_advantage")),
             sums_tokens=bool(settled("sums_tokens")),
             warnings=tuple(_displaced_defaults(algo, [f for f in functions if f is not group_relative])),
+            column_defaults=dict(columns) if isinstance(columns, Mapping) else {},
+            teacher=bool(settled("teacher")) or divergence is not None,
+            divergence=divergence,
+            rewards=bool(settled("rewards")),
+            groups=bool(settled("groups")),
+            token_advantages=bool(settled("token_advantages")),
+            reward_shaping={name: bound(function) for name, function in shaping.items()},
+            group_filter=next(map(bound, keeps), None),
         )
+        objective._refuse_clashes(algo, setting)
+        return objective
+
+    def _refuse_clashes(self, algo: AlgoConfig, setting: str) -> None:
+        """Raises UserError for needs and settings that cannot be met together."""
+        if self.scores and (self.reference or self.read_outs or self.prompt or self.statistic):
+            raise UserError(f"{setting} takes ScoredPairs, and a classifier has no log-probs; ask only for columns")
+        if self.groups and (not self.online or self.prompt):
+            raise UserError(f"{setting}: @needs(groups=True) is for a loss on Rollouts that does not ask for `prompt`")
+        if self.divergence is not None and not 0 <= self.divergence <= 1:
+            raise UserError(f"{setting} asks for a divergence with a beta of {self.divergence}; give one from 0 to 1")
+        if algo.advantages is not None and self.sample_kl:
+            raise UserError(
+                f"algo.advantages would replace the function in which {setting} takes the KL from the rewards; set "
+                "algo.beta=0, or use a loss with the KL as a term of its own, such as algo=grpo"
+            )
+        for name in ("advantages", "soft_punish_cache", "dynamic_sampling_rounds") if not self.rewards else ():
+            if getattr(algo, name):
+                raise UserError(f"algo.{name} is set, but {setting} does not learn from rewards; remove it")
+        shaped = any("soft_punish_cache" in option_parameters(f, 1) for f in self.reward_shaping.values())
+        if algo.soft_punish_cache and not shaped:
+            raise UserError("algo.soft_punish_cache is set, but nothing in algo.reward_shaping reads it; set it to 0")
+
+
+def _without_unset(algo: AlgoConfig) -> AlgoConfig:
+    """The settings less the null keys that an algorithm has gained since its release.
+
+    A user's loss may have had a parameter of such a name before, and keeps its own default.
+    """
+    unset = {name for name, value in algo.options.items() if value is None and is_later_key("algo", algo.name, name)}
+    return replace(algo, options={name: value for name, value in algo.options.items() if name not in unset})
 
 
 def _settled(need: Any, options: Mapping[str, Any], where: str) -> Any:
@@ -119,7 +181,7 @@ def _settled(need: Any, options: Mapping[str, Any], where: str) -> Any:
 
 def _displaced_defaults(algo: AlgoConfig, functions: Sequence[Callable[..., Any]]) -> Iterator[str]:
     """A warning for each default of a user's loss that gives way to the default of the algorithm that it replaces."""
-    theirs = _defaults(algo)
+    theirs = _defaults(algo) if algo.loss else {}
     own = {name: p.default for function in functions[::-1] for name, p in option_parameters(function, 1).items()}
     for name, default in own.items():
         inherited = name in theirs and name in algo.options and algo.options[name] == theirs[name]
@@ -138,16 +200,19 @@ def _record_type(loss: Any, setting: str) -> type[Record]:
     if not (isinstance(annotation, type) and issubclass(annotation, Record) and hasattr(annotation, "kind")):
         raise UserError(
             f"{setting}: a loss's first parameter says what it trains on; annotate it as Pairs, Completions, Labelled "
-            "or Rollouts, from framework.loss"
+            "or Rollouts, or as ScoredPairs, from framework.loss"
         )
     return annotation
 
 
-def _options(function: Callable[..., Any], algo: AlgoConfig) -> dict[str, Any]:
-    """A function's options. `algo.params.x` wins over `algo.x`, and an error names the one that was given."""
-    names = option_parameters(function, 1)
-    given = {name: value for name, value in (algo.options | algo.params).items() if name in names}
-    plain = algo.options.keys() - algo.params.keys()
+def _options(function: Callable[..., Any], algo: AlgoConfig, fields: bool = False) -> dict[str, Any]:
+    """A function's options. `algo.params.x` wins over `algo.x`, and an error names the one that was given.
+
+    With `fields`, it may also take the keys that steer the loop.
+    """
+    names, keys = option_parameters(function, 1), (vars(algo) if fields else {}) | algo.options
+    given = {name: value for name, value in (keys | algo.params).items() if name in names}
+    plain = keys.keys() - algo.params.keys()
     return bind_options(function, given, "algo.params", skip=1, keys={name: f"algo.{name}" for name in plain})
 
 
@@ -160,7 +225,8 @@ def _refuse_unused(algo: AlgoConfig, taken: set[str], online: bool) -> None:
         if name not in defaults:
             raise unknown_key(f"algo.{name}", taken)
         if algo.options[name] != defaults[name]:
-            raise UserError(f"algo.{name} is set, but algo.loss={algo.loss} has no such parameter; remove it")
+            replaced = f"algo.loss={algo.loss}" if algo.loss else f"algo.advantages={algo.advantages}"
+            raise UserError(f"algo.{name} is set, but {replaced} has no such parameter; remove it")
     if not online:
         plain = AlgoConfig()
         for name in vars(plain).keys() - {"name", "loss", "params", "options"}:
@@ -169,8 +235,8 @@ def _refuse_unused(algo: AlgoConfig, taken: set[str], online: bool) -> None:
 
 
 def _defaults(algo: AlgoConfig) -> Mapping[str, Any]:
-    """The defaults of the loss that `algo.loss` replaces, if it does."""
-    if algo.loss is None or algo.name not in registry.installed("losses"):
+    """The defaults of the loss that `algo.loss` or `algo.advantages` replaces in part, if one does."""
+    if not (algo.loss or algo.advantages) or algo.name not in registry.installed("losses"):
         return {}
     loss = registry.load("losses", algo.name, "algo")
     functions = getattr(loss, "needs", Needs()).advantages, loss

@@ -1,6 +1,6 @@
 """Runs a list of examples through a model: deal, collate, shard, forward, and then a loss or just the log-probs."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -31,6 +31,17 @@ class Batch:
 
 
 @dataclass(frozen=True)
+class Teachers:
+    """The frozen models that a loss imitates, by name. With several, a column of each row names its own."""
+
+    models: Mapping[str | None, ModelRunner]
+    column: str
+
+    def of(self, example: Example) -> ModelRunner:
+        return self.models[None if None in self.models else example.columns[self.column]]
+
+
+@dataclass(frozen=True)
 class Passes:
     """Runs batches through a model, to train, to evaluate or to score.
 
@@ -42,6 +53,7 @@ class Passes:
     dealer: Dealer
     records: RecordBuilder
     temperature: float
+    teachers: Teachers | None = None
     _deals: Deals = field(default_factory=Deals, init=False, repr=False, compare=False)
 
     def score(self, policy: ModelRunner, examples: Sequence[Example], starting: bool = False) -> list[list[Logps]]:
@@ -64,7 +76,7 @@ class Passes:
         """Runs forward and backward. The gradient of the step's loss is left spread over the ranks, to be summed."""
         tally = self._tally(batch)
         idle = self.records.objective.zero_without_advantage
-        moving = [not idle or any(c.advantage for c in example.continuations) for example in batch.examples]
+        moving = [not idle or any(c.has_advantage for c in example.continuations) for example in batch.examples]
         with policy.frozen():  # these have metrics, but no gradient
             for _ in self._losses(policy, _those(batch, moving, False), tally):
                 pass
@@ -82,16 +94,21 @@ class Passes:
         return tally
 
     def _tally(self, batch: Batch) -> Tally:
-        paired = self.records.objective.paired
-        return Tally(Totals(batch.examples, paired), paired)
+        objective = self.records.objective
+        return Tally(Totals(batch.examples, objective.paired, objective.groups), objective.paired)
 
     def _losses(
         self, policy: ModelRunner, batch: Batch, tally: Tally, at_least_one: bool = False
     ) -> Iterator[tuple[Pack, Tensor]]:
         """Each of this rank's packs, with its share of the step's loss."""
         objective = self.records.objective
-        for contents, pack, shard in self._shards(batch.examples, objective.prompt, at_least_one):
-            values = policy.read(shard, ReadOut(self.temperature, objective.entropy))
+        shards = (
+            (teacher, *dealt)
+            for teacher, examples in self._by_teacher(batch.examples)
+            for dealt in self._shards(examples, objective.prompt, at_least_one)
+        )
+        for teacher, contents, pack, shard in shards:
+            values = self._read(policy, teacher, shard)
             loss = values[:0].sum()  # zero, but it takes backward through the whole model, as on the other ranks
             if contents.pieces:
                 record = self.records.build(contents.examples, values, batch.statistic)
@@ -101,6 +118,17 @@ class Passes:
                     tally.observe("sampling/sampling_logp_difference/mean", gap)
             yield pack, loss
 
+    def _by_teacher(self, examples: Sequence[Example]) -> list[tuple[ModelRunner | None, Sequence[Example]]]:
+        """Each teacher's examples. They are dealt apart, so all ranks run the same teacher at once."""
+        if (teachers := self.teachers) is None:
+            return [(None, examples)]
+        parts = [(model, [e for e in examples if teachers.of(e) is model]) for model in teachers.models.values()]
+        return [(model, own) for model, own in parts if own] or [parts[0]]
+
+    def _read(self, policy: ModelRunner, teacher: ModelRunner | None, shard: Shard) -> Tensor:
+        objective, theirs = self.records.objective, None if teacher is None else teacher.deferred_logits(shard)
+        return policy.read(shard, ReadOut(self.temperature, objective.entropy, theirs, objective.divergence))
+
     def _shards(
         self, examples: Sequence[Example], prompts: bool, at_least_one: bool = False
     ) -> Iterator[tuple[PackContents, Pack, Shard]]:
@@ -109,7 +137,8 @@ class Passes:
         rounds = self._deals.of(examples, lambda: self.dealer.hands(examples, whole, objective.prompt))
         for hand in [hands[self.mesh.dp_index] for hands in rounds] or [Hand()] * at_least_one:
             contents = hand.contents(examples)
-            pack = collate(contents.examples, self.dealer.collator, prompts, self.variant.alignment(self.mesh))
+            alignment = self.variant.alignment(self.mesh)
+            pack = collate(contents.examples, self.dealer.collator, prompts, alignment, objective.scores)
             yield contents, pack, Shard.of(pack, self.variant, self.mesh)
 
 

@@ -1,5 +1,6 @@
 """Builds a loss's record from a pack's examples and the head's values."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,9 +12,9 @@ from torch import Tensor
 from framework.config.algo import AlgoConfig
 from framework.data.example import Continuation, Example
 from framework.distributed.mesh import to_device
-from framework.loss import Pairs, Sequences
+from framework.loss import Pairs, ScoredPairs, Sequences
 from framework.loss.records import Columns, Record
-from framework.model.head import ENTROPY, IS_GREEDY, LOGP
+from framework.model.head import COLUMNS, IS_GREEDY, LOGP, SCORE
 from framework.step.objective import Objective
 
 
@@ -26,12 +27,12 @@ class RecordBuilder:
     max_new_tokens: int
 
     def build(self, examples: Sequence[Example], values: Tensor, statistic: Tensor | None) -> Record:
-        """The record of one pack. `values` is [targets, 3], in the order that `collate` gives the targets."""
+        """The record of one pack. `values` has the head's columns, in the order that `collate` gives the targets."""
         objective, device = self.objective, values.device
         continuations = [c for example in examples for c in example.continuations]
         entries = [entry for example in examples for entry in example.entries]
         counts = [sum(int(c.trained.sum()) for c in entry) for entry in entries]
-        targets = _Targets(values, [*counts, *(example.prompt_targets for example in examples)], objective.entropy)
+        targets = _Targets(values, [*counts, *(example.prompt_targets for example in examples)], objective.read_outs)
         # A row's own values come once for each pair, or else for each sequence.
         owners = [i for i, e in enumerate(examples) for _ in range(1 if objective.paired else len(e.entries))]
 
@@ -40,6 +41,8 @@ class RecordBuilder:
             context["prompt"] = Sequences(**targets.fields([len(entries) + owner for owner in owners]))
         columns = {name: _tensor([examples[i].columns[name] for i in owners], device) for name in objective.columns}
         fields: dict[str, Any] = {"columns": Columns(columns), "context": context}
+        if objective.scores:
+            return ScoredPairs(chosen=values[::2, SCORE], rejected=values[1::2, SCORE], **fields)
 
         def side(first: int, stride: int) -> dict[str, Any]:
             taken = targets.fields(range(first, len(entries), stride))
@@ -54,6 +57,10 @@ class RecordBuilder:
             fields["labels"] = _tensor([c.label for c in continuations], device).bool()
         elif objective.online:
             fields |= self._rollout_fields(entries, Sequences(**whole))
+            if continuations[0].token_advantages is not None:
+                whole["asked"]["token_advantages"] = _joined([c.token_advantages for c in continuations], device)
+            if objective.groups:
+                context |= _group_context(entries, owners, device)
         return objective.record(**fields, **whole)
 
     def _rollout_fields(self, entries: Sequence[Sequence[Continuation]], sequences: Sequences) -> dict[str, Any]:
@@ -83,6 +90,17 @@ class RecordBuilder:
         return bounded if action == "truncate" else torch.where(bounded == ratio, ratio, 0.0)
 
 
+def _group_context(
+    entries: Sequence[Sequence[Continuation]], owners: Sequence[int], device: torch.device
+) -> dict[str, Tensor]:
+    """Each sample's reward, and its place in a table of groups. An empty cell points past the last sample."""
+    numbers = [entry[0].sample or 0 for entry in entries]
+    places = torch.full((max(owners) + 1, max(numbers) + 1), len(entries))
+    places[owners, numbers] = torch.arange(len(entries))
+    rewards = [math.nan if entry[0].reward is None else entry[0].reward for entry in entries]
+    return {"group_places": to_device(places, device), "rewards": _tensor(rewards, device)}
+
+
 def scored_sequences(examples: Sequence[Example], logps: Sequence[Sequence[Any]]) -> Sequences:
     """`Sequences` on the host, from log-probs that were scored without gradient."""
     host = torch.device("cpu")
@@ -104,8 +122,8 @@ class _Targets:
     That is worked out on the host, so the device is never waited for.
     """
 
-    def __init__(self, values: Tensor, lengths: Sequence[int], entropy: bool) -> None:
-        self._values, self._lengths, self._entropy = values, np.array(lengths), entropy
+    def __init__(self, values: Tensor, lengths: Sequence[int], asked: Sequence[str]) -> None:
+        self._values, self._lengths, self._asked = values, np.array(lengths), asked
         self._starts = self._lengths.cumsum() - self._lengths
 
     def fields(self, runs: Sequence[int]) -> dict[str, Any]:
@@ -116,7 +134,7 @@ class _Targets:
             "logp": values[:, LOGP],
             "is_greedy": values[:, IS_GREEDY].detach(),
             "lengths": to_device(torch.from_numpy(lengths), device),
-            "asked": {"entropy": values[:, ENTROPY]} if self._entropy else {},
+            "asked": {name: values[:, COLUMNS.index(name)] for name in self._asked},
         }
 
 

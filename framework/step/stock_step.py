@@ -13,6 +13,7 @@ from torch import Tensor
 
 from framework.data.example import Continuation, Example
 from framework.model.attention import as_stock
+from framework.model.divergence import divergence
 from framework.model.head import LOGP
 from framework.model.runner import ModelRunner
 from framework.step.passes import Batch, Passes
@@ -31,8 +32,8 @@ class StockStep:
     def train(self, batch: Batch, backward: Callable[[Tensor], None]) -> float:
         """Gives the loss, and leaves the gradient spread over the ranks. Collective."""
         objective, world = self.passes.records.objective, self.policy.mesh.world
-        tally = Tally(Totals(batch.examples, objective.paired), objective.paired)
-        units, total = list(_units(batch.examples, objective.paired)), 0.0
+        tally = Tally(Totals(batch.examples, objective.paired, objective.groups), objective.paired)
+        units, total = list(_units(batch.examples, objective.paired, objective.groups)), 0.0
         with as_stock(self.policy.scorer.model):
             for first in range(0, len(units), world.size):
                 # A rank with nothing left repeats the last unit with a weight of zero.
@@ -51,16 +52,25 @@ class StockStep:
         return sum(world.gather_objects(total))
 
     def _values(self, unit: Example, continuation: Continuation) -> Tensor:
-        """The read-outs of a continuation's trained tokens, and then the prompt's if the loss asks: [targets, 3]."""
+        """The read-outs of a continuation's trained tokens, and then the prompt's if the loss asks."""
         device = self.policy.mesh.device
         ids = torch.from_numpy(np.concatenate([unit.prompt, continuation.ids], dtype=np.int64)).to(device)
+        if self.passes.records.objective.scores:
+            return self.policy.forward(ids[None], None, None, ids.new_full((1,), len(ids) - 1))
         targets = len(unit.prompt) + np.flatnonzero(continuation.trained)
         if self.passes.records.objective.prompt and continuation is unit.continuations[0]:
             targets = np.concatenate([targets, np.arange(1, unit.prompt_targets + 1)])
         places = torch.from_numpy(targets).to(device)
         logp = (self.policy.forward(ids[None], None, None, places - 1) / self.passes.temperature).log_softmax(1)
         picked = logp.gather(1, ids[places, None])[:, 0]
-        return torch.stack([picked, (picked == logp.amax(1)).float(), -(logp.exp() * logp).sum(1)], dim=1)
+        columns = [picked, (picked == logp.amax(1)).float(), -(logp.exp() * logp).sum(1)]
+        if (teachers := self.passes.teachers) is not None:
+            # Every rank runs every teacher, since another's row may need it.
+            logits = {teacher: _stock_logits(teacher, ids, places) for teacher in teachers.models.values()}
+            theirs = (logits[teachers.of(unit)][:, : logp.shape[1]] / self.passes.temperature).log_softmax(1)
+            beta = self.passes.records.objective.divergence or 0.0
+            columns += [theirs.gather(1, ids[places, None])[:, 0], divergence(logp, theirs, beta)]
+        return torch.stack(columns, dim=1)
 
     def _loss(self, unit: Example, values: Sequence[Tensor], statistic: Tensor | None, tally: Tally) -> Tensor:
         counts = [int(c.trained.sum()) for c in unit.continuations]
@@ -76,12 +86,17 @@ class StockStep:
         return tally.add(self.passes.records.objective.loss(record), len(record))
 
 
-def _units(examples: Sequence[Example], paired: bool) -> Iterator[Example]:
+def _stock_logits(model: ModelRunner, ids: Tensor, places: Tensor) -> Tensor:
+    with model.frozen(), as_stock(model.scorer.model):
+        return model.forward(ids[None], None, None, places - 1)
+
+
+def _units(examples: Sequence[Example], paired: bool, grouped: bool) -> Iterator[Example]:
     for example in examples:
         trained = [place for place, c in enumerate(example.continuations) if c.trained.any()]
         if paired:
             yield example
-        elif example.first_turn is None:
+        elif example.first_turn is None and not grouped:
             yield from (example.part([place]) for place in trained)
         elif trained:
             yield example.part(trained)

@@ -12,8 +12,9 @@ from framework.loss.terms import Count, Denominator
 class Totals:
     """The counts of a whole step that a term can be divided by, such as its tokens or pairs."""
 
-    def __init__(self, examples: Sequence[Example], paired: bool) -> None:
-        self._examples, self._paired = examples, paired
+    def __init__(self, examples: Sequence[Example], paired: bool, grouped: bool = False) -> None:
+        """With `grouped`, each example holds all samples of a prompt."""
+        self._examples, self._paired, self._grouped = examples, paired, grouped
         self._trained = [[sum(int(c.trained.sum()) for c in entry) for entry in e.entries] for e in examples]
         self._known: dict[Denominator, float] = {}
 
@@ -42,9 +43,11 @@ class Totals:
                 return sum(e.prompt_targets * count for e, count in zip(self._examples, units, strict=True))
             case "pairs" if self._paired:
                 return len(self._examples)
+            case "groups" if self._grouped:
+                return len(self._examples)
             case "chosen_tokens" | "rejected_tokens" if self._paired:
                 return sum(counts[per == "rejected_tokens"] for counts in self._trained)
         raise UserError(
             f"a term of the loss is per={per!r}, which is no total of this step; use a number, a Weight, or one of "
-            f"{', '.join(get_args(Count))} (those of pairs only in a loss on pairs)"
+            f"{', '.join(get_args(Count))} (those of pairs only in a loss on pairs, and groups with groups=True)"
         )

@@ -5,5 +5,6 @@
 - `terminal`, `display`, `quiet`, `redaction`: what is printed, and what is not.
 - `signals`, `threads`, `rank_env`, `garbage_collection`: the process, and who started it.
 - `seeds`: random numbers that do not depend on the layout.
+- `plugin_state`: what a plugin may keep in a checkpoint.
 - `extras`: optional dependencies.
 """

@@ -50,9 +50,11 @@ def run(config: Config) -> None:
     job = _job_of(checkpoint, config)
     quiet_weight_bars()
     policy = load_policy(job, Mesh(torch.device("cpu")), checkpoint.shapes)
-    if policy.adapter is not None and weights_digest(job.source) != checkpoint.manifest["contents"].get("model.path"):
+    what = "run" if policy.adapter is None else "adapter"
+    needs_base = policy.adapter is not None or job.config.model.freeze
+    if needs_base and weights_digest(job.source) != checkpoint.manifest["contents"].get("model.path"):
         raise UserError(
-            f"{job.config.model.path} is not the model that this adapter was trained on; give that one as model.path"
+            f"{job.config.model.path} is not the model that this {what} was trained on; give that one as model.path"
         )
     trained = policy.scorer.trained_parameters()
     resume.check_shapes(checkpoint, shapes_of(trained))
@@ -76,6 +78,7 @@ def _job_of(checkpoint: Checkpoint, asked: Config) -> Job:
         peft=replace(saved.peft, merge=saved.peft.merge or asked.peft.merge),
     )
     vocabulary, source = _vocabulary(checkpoint, config, asked), ModelSource.describe(config.model)
+    source = source.as_classifier() if checkpoint.manifest.get("classifier") else source
     return Job(config, Objective.load(config.algo), source, vocabulary, Splits(Dataset([]), {}))
 
 

@@ -32,7 +32,7 @@ from framework.system.display import Display
 from framework.system.seeds import first_seed, seed_globals
 from framework.training.session import open_session
 
-_TRAINING_GROUPS = ("reference", "sampler", "optim", "schedule", "eval")
+_TRAINING_GROUPS = ("reference", "teacher", "sampler", "optim", "schedule", "callbacks", "eval")
 
 
 def unused_loss(rollouts: Rollouts) -> Terms:

@@ -18,7 +18,7 @@ from framework import registry
 from framework.config import Config
 from framework.data.dataset import Dataset
 from framework.data.example import Continuation, Example
-from framework.data.order import RowOrder
+from framework.data.order import EpochOrder, RowOrder
 from framework.distributed.mesh import Mesh, RankGroup
 from framework.job import Job, load_job
 from framework.planning.epoch import EpochTokens, epoch_tokens
@@ -172,7 +172,7 @@ def _computed(job: Job, order: RowOrder) -> Iterator[str]:
 
     best, larger = own, "A higher train.micro_tokens"
     if job.config.sampler.name != _GROUPED:
-        order = RowOrder(dataset, registry.load("samplers", _GROUPED, "sampler"), train.seed, train.batch_size)
+        order = EpochOrder(dataset, registry.load("samplers", _GROUPED, "sampler"), train.seed, train.batch_size)
         best, larger = epoch_tokens(dataset, order, dealer, job.objective), "With it, a higher train.micro_tokens"
         yield f"sampler={_GROUPED} would compute {_count(best)}, {_change(own, best)}"
     roomy = epoch_tokens(dataset, order, replace(dealer, budget=best.unshared), job.objective)

@@ -12,8 +12,7 @@ from framework import registry
 from framework.config import Config
 from framework.config.section import bind_options
 from framework.errors import UserError
-from framework.job import load_job
-from framework.model.source import ModelSource
+from framework.job import load_job, policy_source
 from framework.planning.layouts import Layout, best, layouts, on_more_gpus
 from framework.planning.memory import gib
 from framework.planning.setup import USABLE_SHARE, Hardware, Setup
@@ -48,9 +47,10 @@ def planned_setup(config: Config) -> Setup:
     if tokens is not None:
         plugin = registry.load("collators", config.collator.name, "collator")
         collator = partial(plugin, **bind_options(plugin, config.collator.options, "collator", skip=1))
-        workload = Workload.of_length(tokens, config, Objective.load(config.algo), collator)
+        objective = Objective.load(config.algo)
+        workload = Workload.of_length(tokens, config, objective, collator)
         added_tokens = bool(config.data.special_tokens)
-        source = ModelSource.describe(config.model)
+        source = policy_source(config, objective)
         if tokens > (config.data.max_length or source.context or tokens):
             say(
                 f"warning: rows of {tokens:,} tokens would be dropped; set data.max_length, and see to the model's RoPE"

@@ -19,10 +19,10 @@ _WEIGHTS = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors
 
 
 def run(config: Config) -> None:
-    """Checks the job, which tokenizes its data, and downloads the policy, the reference and the plugins' models."""
+    """Checks the job, which tokenizes its data, and downloads all of its models."""
     job = load_job(config)
     check_job(job)
-    for source in (job.source, job.reference_source()):
+    for source in (job.source, *job.frozen_sources()):
         for path in filter(None, (source.path, source.adapter)):
             _download(path, source.key)
     for key, path in plugin_models(config).items() if job.objective.online else ():

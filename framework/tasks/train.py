@@ -16,7 +16,9 @@ from framework.report.run_folder import RunFolder
 from framework.system import signals
 from framework.system.display import Display
 from framework.system.rank_env import RankEnv
+from framework.system.terminal import printable
 from framework.training import resume
+from framework.training.callbacks import Callbacks, configured_callbacks
 from framework.training.checkpointer import Checkpointer
 from framework.training.inputs import check_finished
 from framework.training.loop import Loop
@@ -41,6 +43,7 @@ def check(job: Job) -> None:
     config = job.config
     if config.logger.name != "none":
         job.plugin("logger", "loggers", 1)
+    configured_callbacks(job)
     for key, name in config.chosen_metrics.items():
         if name.startswith("eval/") and not job.splits.eval:
             raise UserError(f"{key}={name} needs an evaluation set; set data.eval_path or data.eval_share")
@@ -60,11 +63,12 @@ def run_on_rank(job: Job, mesh: Mesh) -> dict[str, float]:
         if (result := on_first(world, lambda: earlier_result(config))) is not None:
             return result
         _check_shared(folder, world)
-        _train(job, mesh, folder, stack.enter_context(open_rank_log(config, mesh.rank)))
+        callbacks = Callbacks(job, world)
+        _train(job, mesh, folder, stack.enter_context(open_rank_log(config, mesh.rank, callbacks.on_phase)), callbacks)
         return on_first(world, folder.last_metrics)
 
 
-def _train(job: Job, mesh: Mesh, folder: RunFolder, rank_log: RankLog) -> None:
+def _train(job: Job, mesh: Mesh, folder: RunFolder, rank_log: RankLog, callbacks: Callbacks) -> None:
     config, display = job.config, Display(mesh.rank == 0, rank_log.note)
     start = resume.choose_start(job, mesh.world, display.note)
     rank_log.enter("loading", 0 if start is None else start.step)
@@ -74,19 +78,21 @@ def _train(job: Job, mesh: Mesh, folder: RunFolder, rank_log: RankLog) -> None:
             state = LoopState()
             folder.begin(config)
         else:
-            state = resume.restore(session, start, identity)
+            state = resume.restore(session, start, identity, callbacks)
             origin = None if resume.is_own(start, config) else start.run_folder or start.path
             folder.begin(config, state.logged_steps(), origin)
             display.note(f"resuming after step {state.step}, from {start.path}")
             for warning in identity.warnings_from(Identity.from_stored(start.manifest)) if origin is None else ():
                 display.note(warning)
 
-        checkpointer = Checkpointer(session, folder, rank_log, identity, state.step)
+        checkpointer = Checkpointer(session, folder, rank_log, identity, callbacks, state.step)
         first_step = state.step + state.recorded
         with signals.listening(), open_metrics_log(job, folder, display, session.steps, first_step) as metrics_log:
-            Loop(session, checkpointer, metrics_log, rank_log).run(state)
-            checkpointer.export(folder.final, session.steps)
-            rank_log.enter("reporting", session.steps)
+            state = Loop(session, checkpointer, metrics_log, rank_log, callbacks).run(state)
+            if state.step < session.steps:
+                display.note(printable(f"ending after step {state.step} of {session.steps}: {state.stopped_for}"))
+            checkpointer.export(folder.final, state.step)
+            rank_log.enter("reporting", state.step)
             on_first(mesh.world, lambda: write_run_report(folder, job.vocabulary.tokenizer.decode))
     display.note(f"saved {folder.final}, and {folder.path / 'report.html'}")
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from framework.checkpoint import store
 from framework.checkpoint.identity import Identity
@@ -18,6 +19,7 @@ from framework.report import model_folder
 from framework.report.rank_log import RankLog
 from framework.report.run_folder import SELECTION, RunFolder
 from framework.system.disk import flush, replace_text, writing
+from framework.training.callbacks import Callbacks
 from framework.training.feed_state import StoredFeed
 from framework.training.loop_state import LoopState
 from framework.training.session import Session
@@ -26,10 +28,19 @@ from framework.training.session import Session
 class Checkpointer:
     """Saves a run's checkpoints, its exports and its best model. Every method is collective."""
 
-    def __init__(self, session: Session, folder: RunFolder, rank_log: RankLog, identity: Identity, step: int) -> None:
+    def __init__(
+        self,
+        session: Session,
+        folder: RunFolder,
+        rank_log: RankLog,
+        identity: Identity,
+        callbacks: Callbacks,
+        step: int,
+    ) -> None:
         """`step` is the one that the run starts after, which needs no saving."""
         self._session, self._folder, self._rank_log, self._identity = session, folder, rank_log, identity
         self._settings, self._world = session.job.config.checkpoint, session.policy.mesh.world
+        self._callbacks = callbacks
         self._saved_step, self._saved_time = step, time.monotonic()
         self._best = on_first(self._world, self._start)
 
@@ -37,7 +48,7 @@ class Checkpointer:
         """Saves if enough steps or minutes have passed, or the run has ended."""
         settings, step = self._settings, state.step
         late = time.monotonic() - self._saved_time >= 60 * (settings.every_minutes or math.inf)
-        last = step == self._session.steps and settings.at_end
+        last = state.is_last(self._session.steps) and settings.at_end
         if any(self._world.gather_objects(late)) or last or _falls_on(step, settings.every):
             self.save(state)
 
@@ -49,7 +60,7 @@ class Checkpointer:
         assert self._session.engine is not None
         partition, folder, identity = self._session.engine.partition, self._folder, self._identity
         self._session.feed.settle()
-        position = StoredFeed(self._session.feed.state_dict() if folder.writes else {})
+        position = StoredFeed(self._position() if folder.writes else {})
 
         def write(partial: Path) -> Iterator[Path]:
             yield from write_share(partition, partial)
@@ -65,6 +76,7 @@ class Checkpointer:
             "vocabulary": stored_vocabulary(self._session.job.vocabulary),
             "dtype": str(self._session.policy.dtype).removeprefix("torch."),
             "tensors": describe(partition),
+            **({"classifier": True} if self._session.job.source.classifier else {}),
         }
         store.save(folder.checkpoints, state.step, manifest, write, self._world)
         on_first(self._world, lambda: store.prune(folder.checkpoints, self._settings.keep))
@@ -104,6 +116,10 @@ class Checkpointer:
             if self._folder.writes:  # on a full disk, half of a model would take the room that a restart needs
                 shutil.rmtree(new.with_name(f".{new.name}.partial"), ignore_errors=True)
         on_first(self._world, promote)
+
+    def _position(self) -> dict[str, Any]:
+        callbacks = self._callbacks.state_dict()
+        return self._session.feed.state_dict() | ({"callbacks": callbacks} if callbacks else {})
 
     def _start(self) -> float | None:
         """Records the run's identity, clears up after a kill, and gives the best value so far."""

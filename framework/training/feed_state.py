@@ -1,4 +1,4 @@
-"""A feed's state as a checkpoint holds it, in position.json and position.safetensors."""
+"""The state of a run's feed and callbacks, as a checkpoint holds it, in position.json and position.safetensors."""
 
 import dataclasses
 import hashlib
@@ -16,6 +16,8 @@ from framework.step.feed import StepInput
 from framework.step.passes import Batch
 
 _TEXT, _ARRAYS = "position.json", "position.safetensors"
+# Of format 2. They are left out where they are None.
+_LATER_FIELDS = ("token_advantages", "sample", "reward")
 # All that a file can ask to have built: its stored tag, its class, and the stored names of the class's fields in
 # their order. Classes and fields may be renamed, but these names may not. A new field goes last, with a default.
 _RECORDS: dict[str, tuple[Any, tuple[str, ...]]] = {
@@ -23,7 +25,10 @@ _RECORDS: dict[str, tuple[Any, tuple[str, ...]]] = {
     "Step": (StepInput, ("batch", "metrics", "rollouts")),
     "Batch": (Batch, ("examples", "statistic")),
     "Example": (Example, ("row", "prompt", "continuations", "columns", "source", "source_name", "first_turn")),
-    "Continuation": (Continuation, ("ids", "trained", "label", "advantage", "ref_logp", "old_logp", "sampler_logp")),
+    "Continuation": (
+        Continuation,
+        ("ids", "trained", "label", "advantage", "ref_logp", "old_logp", "sampler_logp", *_LATER_FIELDS),
+    ),
 }
 _TAGS = {record: tag for tag, (record, _) in _RECORDS.items()}
 # What format 1 has, and the least that is stored as an array although it is none.
@@ -63,8 +68,10 @@ class StoredFeed:
             return str(value)
         inside = (*inside, id(value))
         if tag := _TAGS.get(type(value)):
-            fields = zip(_RECORDS[tag][1], dataclasses.fields(value), strict=True)
-            return {tag: {stored: self._plain(getattr(value, field.name), inside) for stored, field in fields}}
+            named = zip(_RECORDS[tag][1], (getattr(value, f.name) for f in dataclasses.fields(value)), strict=True)
+            fields = {stored: own for stored, own in named if own is not None or stored not in _LATER_FIELDS}
+            self.format = 2 if fields.keys() & _LATER_FIELDS else self.format
+            return {tag: {stored: self._plain(own, inside) for stored, own in fields.items()}}
         if isinstance(value, Mapping):
             keys = (key if isinstance(key, str | int | float | None) else str(key) for key in value)
             return {"mapping": {key: self._plain(v, inside) for key, v in zip(keys, value.values(), strict=True)}}
@@ -111,7 +118,8 @@ def read_feed_state(folder: Path) -> dict[str, Any]:
         if kind == "mapping":
             return fields
         record, names = _RECORDS[kind]
-        return record(*(fields[name] for name in names if name in fields))
+        stored = zip(names, dataclasses.fields(record), strict=True)
+        return record(**{field.name: fields[name] for name, field in stored if name in fields})
 
     return {key: built(value) for key, value in json.loads((folder / _TEXT).read_text()).items()}
 

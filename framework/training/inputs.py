@@ -5,16 +5,16 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from framework.checkpoint.identity import Identity, is_local, weights_digest
+from framework.checkpoint.identity import Identity, digests_of, is_local, weights_digest
 from framework.config import Config
 from framework.data.tokenize.vocabulary import load_vocabulary
 from framework.errors import UserError
-from framework.job import load_job
+from framework.job import load_job, teacher_sources
 from framework.model.source import ModelSource
 from framework.step.objective import Objective
 from framework.training import resume
 
-_BY_CONTENT = ("data.", "model.path", "reference.path")
+_BY_CONTENT = ("data.", "model.path", "reference.path", "teacher.path")
 
 
 def check_finished(config: Config, note: Callable[[str], None]) -> None:
@@ -26,6 +26,7 @@ def check_finished(config: Config, note: Callable[[str], None]) -> None:
         digests = {
             "model.path": _weights_digest(config, config.model.path),
             "reference.path": _weights_digest(config, config.reference.path),
+            "teacher.path": _teachers_digest(config),
             "data.": data_digest(config, note),
         }
         identity = replace(identity, contents={key: digest for key, digest in digests.items() if digest})
@@ -62,4 +63,11 @@ def _weights_digest(config: Config, path: str | None) -> str | None:
         if path is not None and Path(path).expanduser().is_dir():
             source = ModelSource.describe(config.model, path, "model.path")
             return weights_digest(source) if is_local(source) else None
+    return None
+
+
+def _teachers_digest(config: Config) -> str | None:
+    with suppress(UserError, OSError):
+        if all(Path(path).expanduser().is_dir() for path in config.teacher.paths.values()):
+            return digests_of(teacher_sources(config).values(), loaded=False).get("teacher.path")
     return None

@@ -29,13 +29,13 @@ def choose_kernel(job: Job, mesh: Mesh, note: Note) -> str:
     A family with kernels of its own may have `check_kernels(device, training)`, which refuses or gives a warning.
     """
     config = job.config
-    sources = [job.source] if config.reference.path is None else [job.source, job.reference_source()]
     if check := getattr(job.source.family, "check_kernels", None):
         warnings = on_all(mesh.world, lambda: check(mesh.device, config.task.trains))
         for warning in dict.fromkeys(filter(None, warnings)):
             note(f"warning: {warning}")
-    dtype = resolve_dtype(config.model, mesh.device)
-    shapes = dict.fromkeys(AttentionShape.of(source.text_config, dtype) for source in sources)
+    models = [(source, config.model) for source in (job.source, job.reference_source())]
+    models += [(source, config.teacher.settings(config.model)) for source in job.teacher_sources().values()]
+    shapes = dict.fromkeys(AttentionShape.of(s.text_config, resolve_dtype(how, mesh.device)) for s, how in models)
     kernel = best_kernel(config.sp.kernel, shapes, mesh, note)
     library = config.sp.backend != "native" and mesh.sp.size > 1
     note(f"attention kernel: {kernel}" + f"; packs go through {config.sp.backend}'s own" * library)

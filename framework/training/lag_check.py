@@ -39,7 +39,8 @@ def _obstacle(records: RecordBuilder) -> str | None:
             "this loss takes a KL from each sample's reward, which only the policy's own samples estimate; set "
             "algo.beta=0, or use a loss with the KL as a term of its own, such as algo=grpo"
         )
-    if ignores_sampler(records):
+    # A divergence is over the whole vocabulary, whichever token was drawn.
+    if records.objective.divergence is None and ignores_sampler(records):
         return (
             f"the loss `{algo.loss or algo.name}` would train on those samples as if they were the policy's own; "
             "multiply its per-token terms by `rollouts.correction`"

@@ -16,6 +16,7 @@ from framework.report.rank_log import RankLog
 from framework.step.tally import LOOP_KEYS
 from framework.step.totals import Totals
 from framework.system.seeds import seed_globals
+from framework.training.callbacks import Callbacks
 from framework.training.checkpointer import Checkpointer
 from framework.training.loop_state import LoopState
 from framework.training.session import Session
@@ -29,6 +30,7 @@ class Loop:
     checkpointer: Checkpointer
     metrics_log: MetricsLog
     rank_log: RankLog
+    callbacks: Callbacks
 
     def run(self, state: LoopState) -> LoopState:
         """Goes on from `state` to the last step. Collective.
@@ -40,10 +42,10 @@ class Loop:
                 if not state.recorded:
                     state = self._record(state)
                 self.checkpointer.save_if_due(state)
-                if state.step >= self.session.steps:
+                if state.is_last(self.session.steps):
                     return state
                 stop_if_signalled(self.session.policy.mesh.world)
-                state = self._count_skipped(self._take_step(state))
+                state = self._after_step(self._count_skipped(self._take_step(state)))
         except Stopped as stop:
             self.checkpointer.save(state)
             raise Stopped(stop.signal, f" after step {state.step}; the same command resumes from there") from None
@@ -52,7 +54,7 @@ class Loop:
         session, step = self.session, before.step + 1
         config, objective, mesh, engine = session.job.config, session.job.objective, session.policy.mesh, session.engine
         assert engine is not None
-        lr = config.optim.lr * lr_factor(config.schedule, step, session.steps)
+        schedule = lr_factor(config.schedule, step, session.steps)
         seed_globals(config.train.seed, 2, step, mesh.rank)
 
         started = time.perf_counter()
@@ -64,7 +66,7 @@ class Loop:
         passed_at = time.perf_counter()
         fed_metrics = fed.metrics | session.feed.before_update(step)
         waited = time.perf_counter() - passed_at
-        grad_norm = engine.step(lr)
+        grad_norm = engine.step(config.optim.lr, schedule)
         sums = tally.reduce(mesh, peak_memory(mesh.device))
         ended = time.perf_counter()
 
@@ -74,7 +76,7 @@ class Loop:
             "step": step,
             "loss": means.pop("loss"),
             "grad_norm": grad_norm,
-            "lr": lr,
+            "lr": config.optim.lr * schedule,
             "step_seconds": ended - started,
             "tokens": sums.tokens,
             "trained_tokens": int(totals.of(("tokens", "prompt_tokens") if objective.prompt else "tokens")),
@@ -98,16 +100,22 @@ class Loop:
             )
         return replace(state, metrics=metrics, skipped=skipped, skipped_in_a_row=in_a_row)
 
+    def _after_step(self, state: LoopState) -> LoopState:
+        added, reason = self.callbacks.call("after_step", state.step, self.session.steps, state.metrics)
+        return replace(state, metrics=state.metrics | added, stopped_for=reason)
+
     def _record(self, state: LoopState) -> LoopState:
         """Evaluates if that is due, logs the step, and exports if that is due."""
         session, step, results = self.session, state.step, {}
         config = session.job.config
-        due = step == session.steps or step % (config.eval.every or session.steps) == 0
+        due = state.is_last(session.steps) or step % (config.eval.every or session.steps) == 0
         if session.evaluation.sets and (due if step else config.eval.at_start):
             self.rank_log.enter("evaluating", step)
             session.feed.settle()  # an online evaluation replaces the generator's weights
             seed_globals(config.train.seed, 3, step, session.policy.mesh.rank)
             results = session.evaluation.run(step, self.metrics_log.eval_rollouts)
+            added, reason = self.callbacks.call("after_evaluation", step, session.steps, state.metrics | results)
+            results, state = results | added, replace(state, stopped_for=state.stopped_for or reason)
         self.metrics_log.step(step, state.metrics, results)
         metrics = state.metrics | results
         self.checkpointer.export_if_due(step, metrics)

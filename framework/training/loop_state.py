@@ -14,6 +14,7 @@ class LoopState:
     metrics: dict[str, float] = field(default_factory=dict)
     skipped: int = 0
     skipped_in_a_row: int = 0
+    stopped_for: str | None = None  # the reason of a callback that has made this step the last
 
     @classmethod
     def from_manifest(cls, stored: Mapping[str, Any]) -> "LoopState":
@@ -23,6 +24,7 @@ class LoopState:
             stored["metrics"],
             stored["skipped"],
             stored["skipped_in_a_row"],
+            stored.get("stopped_for"),
         )
 
     def for_manifest(self) -> dict[str, Any]:
@@ -33,7 +35,12 @@ class LoopState:
             "metrics": self.metrics,
             "skipped": self.skipped,
             "skipped_in_a_row": self.skipped_in_a_row,
+            **({"stopped_for": self.stopped_for} if self.stopped_for else {}),
         }
+
+    def is_last(self, steps: int) -> bool:
+        """Whether a run of this many steps ends here."""
+        return self.step >= steps or self.stopped_for is not None
 
     def logged_steps(self) -> dict[str, int]:
         """The last step that belongs in each log."""

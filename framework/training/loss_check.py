@@ -8,9 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from framework.data.example import Continuation, Example
+from framework.data.example import Continuation, Example, Logps
 from framework.errors import UserError, first_line
 from framework.loss import Groups
+from framework.model.head import COLUMNS
+from framework.step.advantages import advantages_of, with_advantage
 from framework.step.records import RecordBuilder
 from framework.step.tally import Tally
 from framework.step.totals import Totals
@@ -71,7 +73,7 @@ def ignores_sampler(records: RecordBuilder) -> bool:
 
 @dataclass(frozen=True)
 class _Trial:
-    """A made-up step, with the head's values for its targets: [targets, 3] for each continuation and each prompt."""
+    """A made-up step, with the head's values for its targets: a table for each continuation and each prompt."""
 
     records: RecordBuilder
     totals: Totals
@@ -81,11 +83,13 @@ class _Trial:
     @classmethod
     def of(cls, records: RecordBuilder, examples: Sequence[Example], draw: np.random.Generator) -> "_Trial":
         def drawn(targets: int) -> Tensor:
-            return torch.tensor(draw.random((targets, 3)) * [-1, 0, 1], dtype=torch.float32, requires_grad=True)
+            return torch.tensor(
+                draw.random((targets, len(COLUMNS))) * [-1, 0, 1, -1, 1], dtype=torch.float32, requires_grad=True
+            )
 
-        values = {c: drawn(len(c.ids)) for example in examples for c in example.continuations}
+        values = {c: drawn(int(c.trained.sum())) for example in examples for c in example.continuations}
         prompts = {example.row: drawn(example.prompt_targets) for example in examples}
-        return cls(records, Totals(examples, records.objective.paired), values, prompts)
+        return cls(records, Totals(examples, records.objective.paired, records.objective.groups), values, prompts)
 
     def gradient(self, packs: Sequence[Sequence[Example]], must_learn: bool = False) -> Tensor:
         """The gradient of the step's loss in all the values, when the step is cut into these packs."""
@@ -101,7 +105,7 @@ class _Trial:
     def _share(self, examples: Sequence[Example], tally: Tally) -> Tensor:
         objective = self.records.objective
         values = [self.values[c] for example in examples for c in example.continuations]
-        values += [self.prompts[example.row][: example.prompt_targets] for example in examples]
+        values += [self.prompts[example.row][: example.prompt_targets] for example in examples if objective.prompt]
         statistic = None if objective.statistic is None else torch.zeros(())
         record = self.records.build(examples, torch.cat(values), statistic)
         try:
@@ -116,36 +120,50 @@ class _Trial:
 def _made_up(records: RecordBuilder, draw: np.random.Generator) -> Iterator[list[Example]]:
     """The examples of some steps, of the kind that the loss trains on."""
     objective = records.objective
+    samples = min(records.algo.num_generations, _MOST_SAMPLES) if objective.online else 2
+    lengths = np.array(
+        [[1 if place % 2 or objective.scores else 2 + row for place in range(samples)] for row in range(_ROWS)]
+    )
+    graded = draw.random(lengths.shape)
+    for rewards in (graded, (graded > graded.mean(1, keepdims=True)) * 1.0)[: 1 + objective.online]:
+        advantages = _advantages(records, rewards, lengths, draw) if objective.online else [0.0] * rewards.size
+        examples = []
+        for row in range(_ROWS):
+            continuations = []
+            for place, length in enumerate(lengths[row].tolist()):
+                logps = -draw.random((3, length), dtype=np.float32)
+                made = Continuation(np.zeros(length, np.int32), np.ones(length, bool), length > 2, None, *logps)
+                made = replace(made, sample=place, reward=float(rewards[row, place])) if objective.groups else made
+                continuations += with_advantage([made], advantages[row * samples + place])
+            columns, turn = dict.fromkeys(objective.columns, 1.0 + row), 0 if objective.kind == "completions" else None
+            examples.append(Example(row, np.zeros(2, np.int32), tuple(continuations), columns, first_turn=turn))
+        yield examples
 
-    def continuation(length: int, advantage: float) -> Continuation:
-        logps = -draw.random((3, length), dtype=np.float32)
-        return Continuation(np.zeros(length, np.int32), np.ones(length, bool), length > 2, advantage, *logps)
 
-    for advantages in _advantages(records, draw) if objective.online else [np.zeros((_ROWS, 2))]:
-        yield [
-            Example(
-                row,
-                np.zeros(2, np.int32),
-                tuple(continuation(1 if place % 2 else 2 + row, value) for place, value in enumerate(own)),
-                dict.fromkeys(objective.columns, 1.0 + row),
-                first_turn=0 if objective.kind == "completions" else None,
-            )
-            for row, own in enumerate(advantages.tolist())
-        ]
-
-
-def _advantages(records: RecordBuilder, draw: np.random.Generator) -> Iterator[np.ndarray]:
-    """What the run's own function makes of graded rewards, and of rewards that are 0 or 1."""
-    objective, shape = records.objective, (_ROWS, min(records.algo.num_generations, _MOST_SAMPLES))
-    graded = torch.from_numpy(draw.random(shape))
-    kl = torch.from_numpy(draw.normal(size=shape) / 10) if objective.sample_kl else None
-    for rewards in (graded, (graded > graded.mean(1, keepdim=True)).double()):
-        try:
-            yield objective.advantages_of(Groups(rewards.clone(), kl)).numpy()
-        except UserError:
-            raise
-        except Exception:  # as for the loss, the made-up rewards may be to blame
-            yield draw.normal(size=shape)
+def _advantages(
+    records: RecordBuilder, rewards: np.ndarray, lengths: np.ndarray, draw: np.random.Generator
+) -> Sequence[float | Logps]:
+    """What the run's own function makes of these rewards. Those that shape rewards get to refuse their options too."""
+    objective, firsts = records.objective, [np.zeros(length, int) for length in lengths.flatten()]
+    groups = Groups(
+        rewards=torch.tensor(rewards),
+        kl=torch.from_numpy(draw.normal(size=rewards.shape) / 10) if objective.sample_kl else None,
+        parts={"made_up": torch.tensor(rewards)},
+        weights={"made_up": 1.0},
+        lengths=torch.tensor(lengths),
+        turns=torch.ones(lengths.shape, dtype=torch.long),
+        max_tokens=records.max_new_tokens,
+        completion_ids=firsts,
+        extras=[{}] * len(firsts),
+    )
+    try:
+        for function in objective.reward_shaping.values():
+            function(groups)
+        return advantages_of(objective, groups, firsts)
+    except UserError:
+        raise
+    except Exception:  # as for the loss, the made-up rewards may be to blame
+        return list(draw.normal(size=rewards.size).tolist())
 
 
 def _parts(examples: Sequence[Example], keep_whole: bool) -> Iterator[Example]:

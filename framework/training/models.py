@@ -1,4 +1,4 @@
-"""Loads the policy and the reference for a job."""
+"""Loads the policy, the reference and the teachers for a job."""
 
 import functools
 import hashlib
@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from framework.config.model import PeftConfig
+from framework.config.model import ModelConfig, PeftConfig
 from framework.data.example import Example
 from framework.distributed.agreement import on_first
 from framework.distributed.mesh import Mesh
@@ -16,8 +16,9 @@ from framework.engine.deepspeed import deepspeed_config, release_frozen, serve_f
 from framework.errors import UserError
 from framework.job import Job
 from framework.model.adapter import Adapter
-from framework.model.loading import frozen_names, grow_vocabulary, load_model, resolve_dtype
-from framework.model.merging import stock_parameters
+from framework.model.loading import draw_score_layer, frozen_names, grow_vocabulary, load_model, resolve_dtype
+from framework.model.merging import head_of, stock_parameters
+from framework.model.patterns import matching, trained_names
 from framework.model.recompute import recompute_layers
 from framework.model.runner import ModelRunner
 from framework.model.scorer import Scorer
@@ -25,7 +26,7 @@ from framework.model.selfcheck import check_against_stock
 from framework.model.source import ModelSource
 from framework.model.zero3 import loading_sharded
 from framework.step.logp_cache import LogpCache
-from framework.step.passes import Passes
+from framework.step.passes import Passes, Teachers
 from framework.step.reference import CachedReference, LiveReference, Reference
 from framework.system.cache import cache_dir
 
@@ -37,7 +38,13 @@ def load_policy(job: Job, mesh: Mesh, already_trained: Collection[str] = ()) -> 
     first release passed over; frozen now, they would be missing from the next checkpoint.
     """
     config = job.config
-    policy = _load(job, job.source, config.peft, mesh, already_trained)
+    policy = _load(job, job.source, config.model, config.peft, mesh, already_trained)
+    named = trained_names(policy.scorer.model)
+    for pattern in config.model.freeze:
+        for parameter in matching(named, pattern, "model.freeze"):
+            parameter.requires_grad_(False)
+    if config.model.freeze and not policy.scorer.trained_parameters():
+        raise UserError("model.freeze leaves nothing to train; take some patterns out")
     if not policy.scorer.trained_parameters():
         raise UserError("the model's family freezes all that this run would train; leave some layers out in `prepare`")
     if config.model.gradient_checkpointing:
@@ -57,21 +64,34 @@ def load_reference(job: Job, policy: ModelRunner, passes: Passes, batches: Itera
     settings = job.config.reference
     inside = settings.path is None and policy.adapter is not None
     if settings.name == "live" or (settings.name == "auto" and (inside or job.objective.online)):
-        return LiveReference(policy if inside else _frozen(job, policy), passes)
+        return LiveReference(
+            policy if inside else _frozen(job, policy, job.reference_source(), job.config.model), passes
+        )
 
     reference = CachedReference(_cache(job, policy))
     if settings.path is None:
         reference.fill(batches, lambda: policy, passes)
         return reference
-    other = functools.cache(lambda: _frozen(job, policy))  # loaded only if the cache lacks something
+    other = functools.cache(
+        lambda: _frozen(job, policy, job.reference_source(), job.config.model)
+    )  # loaded only if the cache lacks something
     reference.fill(batches, other, passes)
     if other.cache_info().currsize:
         release_frozen(other())
     return reference
 
 
-def _frozen(job: Job, policy: ModelRunner) -> ModelRunner:
-    frozen = _load(job, job.reference_source(), PeftConfig(), policy.mesh)
+def load_teachers(job: Job, policy: ModelRunner) -> Teachers:
+    """The teachers, which ZeRO-3 shards as it does the policy."""
+    teacher, sources = job.config.teacher, job.teacher_sources()
+    models = {
+        name: _frozen(job, policy, source, teacher.settings(job.config.model)) for name, source in sources.items()
+    }
+    return Teachers(models, teacher.column)
+
+
+def _frozen(job: Job, policy: ModelRunner, source: ModelSource, settings: ModelConfig) -> ModelRunner:
+    frozen = _load(job, source, settings, PeftConfig(), policy.mesh)
     frozen.kernel = policy.kernel
     serve_frozen(frozen, job.config.zero)
     if job.config.model.startup_check:
@@ -90,19 +110,28 @@ def _cache(job: Job, policy: ModelRunner) -> LogpCache:
 
 
 def _load(
-    job: Job, source: ModelSource, peft: PeftConfig, mesh: Mesh, already_trained: Collection[str] = ()
+    job: Job,
+    source: ModelSource,
+    settings: ModelConfig,
+    peft: PeftConfig,
+    mesh: Mesh,
+    already_trained: Collection[str] = (),
 ) -> ModelRunner:
     config = job.config
-    dtype = resolve_dtype(config.model, mesh.device)
+    dtype = resolve_dtype(settings, mesh.device)
     keep_start = job.objective.reference and config.reference.path is None
     if source.stored_adapter is not None:
         source.stored_adapter.check(
             continued=peft.name != "none", keep_start=keep_start, sharded=config.zero.stage == 3
         )
     _ = source.adapter_vocabulary  # found on a skeleton, which cannot be built while parameters are being sharded
-    sharding = functools.partial(loading_sharded, deepspeed_config(config.zero, dtype))
+    sharding = functools.partial(
+        loading_sharded, deepspeed_config(config.zero, dtype) if config.zero.stage == 3 else None
+    )
     with sharding():
-        model = load_model(source, config.model, job.vocabulary, mesh.device, quantize=peft.name == "qlora")
+        model = load_model(source, settings, job.vocabulary, mesh.device, quantize=peft.name == "qlora")
+    if source.classifier and not source.stores_classifier:
+        draw_score_layer(model, config.train.seed)
     frozen, adapter = frozen_names(model, source), None
     if peft.name != "none":
         torch.manual_seed(config.train.seed)  # a new adapter is the same on every rank, in every layout
@@ -114,7 +143,7 @@ def _load(
                 grow_vocabulary(model, job.vocabulary)
         model.requires_grad_(False)  # a vision tower is kept, but never run
         source.family.body(model).requires_grad_(True)
-        model.get_output_embeddings().requires_grad_(True)
+        head_of(model).requires_grad_(True)
     for buffer in model.buffers():  # DeepSpeed leaves a model that was loaded in shards where it is
         buffer.data = buffer.data.to(mesh.device)
     scorer = Scorer(model, source.family, adapter, config.model.head_chunk_tokens, not config.model.disable_dropout)

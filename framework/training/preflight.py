@@ -7,12 +7,15 @@ import numpy as np
 import torch
 
 from framework.config import Config
+from framework.config.algo import TeacherConfig
 from framework.config.model import ModelConfig
 from framework.data.example import Continuation, Example
 from framework.data.tokenize.vocabulary import Vocabulary, load_vocabulary
+from framework.engine.optimizer import configured_optimizer
 from framework.errors import UserError
 from framework.job import Job
 from framework.model import liger
+from framework.model.patterns import matching, trained_names
 from framework.model.recompute import checkpointable
 from framework.model.source import ModelSource
 from framework.model.stored_weights import check_fit
@@ -41,7 +44,7 @@ def check_job(job: Job) -> None:
             f"of a step with one another; use {objective.statistic.min_rows} or more"
         )
     if objective.online:
-        check_online(config, objective.reference)
+        check_online(config, objective.reference, objective.rewards)
         check_agent(config, job.vocabulary)
     elif config.env.episodes:
         raise UserError(f"env={config.env.name} is set, but algo={config.algo.name} generates nothing; use algo=grpo")
@@ -50,6 +53,10 @@ def check_job(job: Job) -> None:
             raise UserError(f"reference.path is set, but algo={config.algo.name} uses no reference here; remove it")
         check_model(job.reference_source(), config.model, job.longest_sequence)
         check_reference_vocabulary(config, config.reference.path, job.vocabulary)
+    _check_teachers(job)
+    configured_optimizer(config.optim)
+    for pattern in config.model.freeze if config.peft.name == "none" else ():
+        matching(trained_names(skeleton), pattern, "model.freeze")
     records = RecordBuilder(objective, config.algo, config.rollout_tokens)
     check_loss(records, across_packs=config.task.name != "verify")  # which is there to measure that
 
@@ -85,6 +92,28 @@ def check_reference_vocabulary(config: Config, path: str, vocabulary: Vocabulary
     theirs = load_vocabulary(path, config.data, "reference.path").tokenizer.get_vocab()
     if not theirs.items() <= vocabulary.tokenizer.get_vocab().items():
         raise UserError(f"reference.path={path} has another vocabulary than model.path; use a model of its family")
+
+
+def _check_teachers(job: Job) -> None:
+    config, sources = job.config, job.teacher_sources()
+    if job.objective.teacher and not sources:
+        raise UserError(f"algo={config.algo.loss or config.algo.name} learns from a teacher; set teacher.path")
+    if not job.objective.teacher and config.teacher != TeacherConfig():
+        raise UserError(f"teacher is set, but algo={config.algo.name} uses none; remove its keys, or use algo=distill")
+    ours, rows = job.vocabulary.tokenizer.get_vocab(), job.source.text_config.vocab_size
+    for source in sources.values():
+        check_model(source, config.teacher.settings(config.model), job.longest_sequence)
+        path = source.adapter or source.path
+        if load_vocabulary(path, config.data, source.key).tokenizer.get_vocab() != ours:
+            raise UserError(
+                f"{source.key}={path} has another vocabulary than model.path, so their distributions cannot be "
+                "compared; use a teacher with the same tokenizer, or fine-tune on its samples from task=generate"
+            )
+        if (theirs := source.text_config.vocab_size) < rows:
+            raise UserError(
+                f"{source.key}={path} has {theirs} logits, and the policy has {rows}, of which the teacher would give "
+                "the rest no chance; use a teacher with as many or more"
+            )
 
 
 def check_backend(config: Config, collator: Callable[[int], Collator]) -> None:

@@ -17,12 +17,14 @@ from framework.errors import UserError
 from framework.job import Job
 from framework.report.run_folder import RunFolder
 from framework.system.redaction import may_equal
+from framework.training.callbacks import Callbacks
 from framework.training.feed_state import read_feed_state
 from framework.training.loop_state import LoopState
 from framework.training.session import Session
 
 # Rollouts that were made before a branch are still its own if only these differ.
-_AFTER_ROLLOUTS = ("optim.", "schedule.", "train.steps", "train.epochs")
+_AFTER_ROLLOUTS = ("optim.", "schedule.", "callbacks.", "train.steps", "train.epochs")
+_OF_THE_ORDER = ("sampler.", "data.", "train.batch_size", "train.seed", "model.path", "generation.max_new_tokens")
 
 
 def candidates(config: Config) -> list[Path]:
@@ -104,7 +106,7 @@ def is_own(checkpoint: Checkpoint, config: Config) -> bool:
     return checkpoint.path.parent == RunFolder(config.run_dir).checkpoints
 
 
-def restore(session: Session, checkpoint: Checkpoint, identity: Identity) -> LoopState:
+def restore(session: Session, checkpoint: Checkpoint, identity: Identity, callbacks: Callbacks) -> LoopState:
     """Loads a checkpoint into the session. Collective; call it once the reference has the starting weights."""
     assert session.engine is not None
     _check(checkpoint, session.job, identity)
@@ -115,12 +117,18 @@ def restore(session: Session, checkpoint: Checkpoint, identity: Identity) -> Loo
     StoredTensors(checkpoint.tensor_files).restore(partition, slots, manifest["tensors"]["updates"])
 
     feed_state = read_feed_state(checkpoint.path)
+    if not any(key.startswith("callbacks.") for key in changes):
+        callbacks.load_state_dict(feed_state.get("callbacks", {}))
     if not all(key.startswith(_AFTER_ROLLOUTS) for key in changes):
-        feed_state = {"cursor": feed_state["cursor"]}  # the prompts of batches that were waiting are sampled again
+        # The prompts of batches that were waiting are sampled again. What a sampler knows of its rows still holds.
+        kept = ["cursor", *["sampler"] * (not any(key.startswith(_OF_THE_ORDER) for key in changes))]
+        feed_state = {key: feed_state[key] for key in kept if key in feed_state}
     elif any(key.startswith("train.") for key in changes):
         feed_state["whole_passes"] = False  # the steps that are left may not make whole passes
     session.feed.load_state_dict(feed_state)
     state = LoopState.from_manifest(manifest["progress"])
+    if not is_own(checkpoint, session.job.config):
+        state = replace(state, stopped_for=None)
     return replace(state, skipped_in_a_row=0) if changes else state
 
 

@@ -9,6 +9,8 @@ from framework.data.dataset import Dataset
 from framework.data.order import RowOrder
 from framework.distributed.mesh import Mesh
 from framework.engine.deepspeed import Engine, serve_frozen, start_deepspeed
+from framework.engine.optimizer import displaced_defaults
+from framework.engine.optimizer_check import check_optimizer
 from framework.job import Job
 from framework.model.runner import ModelRunner
 from framework.model.selfcheck import check_against_stock
@@ -26,7 +28,7 @@ from framework.system.garbage_collection import resume_full_collections
 from framework.system.terminal import printable
 from framework.training.evaluation import Evaluation, Evaluator, LossEvaluator, batches_of
 from framework.training.kernel_choice import choose_kernel
-from framework.training.models import load_policy, load_reference
+from framework.training.models import load_policy, load_reference, load_teachers
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,8 @@ def open_session(
         if steps and mesh.device.type == "cuda":
             closing.enter_context(watching_memory(job, mesh, display.note))
         kernel = choose_kernel(job, mesh, display.note)
+        if steps:
+            check_optimizer(config.optim, mesh.device)
         policy, engine = load_policy(job, mesh, already_trained), None
         policy.kernel = kernel
         if steps:
@@ -74,12 +78,14 @@ def open_session(
         if config.model.startup_check:
             check_against_stock(policy)
         passes = build_passes(job, mesh, kernel)
+        if job.objective.teacher:
+            passes = replace(passes, teachers=load_teachers(job, policy))
         display.note(_summary(job, policy, passes, engine.partition.stage if engine else config.zero.stage))
-        for warning in job.objective.warnings:
+        for warning in (*job.objective.warnings, *displaced_defaults(config.optim)):
             display.note(printable(warning))
 
         annotator = BatchAnnotator(job.objective, policy, passes, None, job.max_length)
-        if job.objective.reference and (steps or not job.objective.online):
+        if job.objective.reference and (steps or not (job.objective.online and job.objective.rewards)):
             annotator = _with_reference(job, annotator, display, order, steps, sets, eval_batch)
 
         feed: Feed = OfflineFeed(order, annotator)

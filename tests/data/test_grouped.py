@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from framework.data.order import RowOrder
+from framework.data.order import EpochOrder
 from framework_plugins.samplers import grouped
 from tests.data.vocabularies import write_rows
 
@@ -21,7 +21,7 @@ def rows_of(prompts):
 
 
 def steps_of(dataset, size, epoch=0, seed=0):
-    order = RowOrder(dataset, grouped, seed, size)
+    order = EpochOrder(dataset, grouped, seed, size)
     numbers = range(epoch * order.batches_per_epoch, (epoch + 1) * order.batches_per_epoch)
     steps = [[example.row for example in order.batch(number)] for number in numbers]
     assert sorted(itertools.chain(*steps)) == sorted(example.row for example in dataset)

@@ -120,7 +120,7 @@ def test_the_text_of_an_episode_is_the_models_last_turn_and_never_a_tools():
         (agent("seen"), "is not an async function"),
         (agent("_tool"), "must take `row` and `llm`"),
         ((*agent("wander"), "+env.paws=1"), "did you mean env.pause?"),
-        ((*agent("wander"), "algo.soft_punish_cache=105"), "longer than env.max_tokens"),
+        ((*agent("wander"), "algo.soft_punish_cache=105"), "or than env.max_tokens for episodes, which is 104"),
         (
             (*agent("talk"), f"reward.functions=['{AGENTS}:seen']", "reward.sample_timeout_seconds=5"),
             "takes `environments`, which cannot follow it",

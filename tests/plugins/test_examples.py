@@ -19,6 +19,7 @@ from framework.step.objective import Objective
 from framework.testing import Ranks, assert_close, assert_same_update, tiny_rows, train
 from tests import reference
 from tests.parity import check, rows_for
+from tests.runs import Run, assert_identical
 
 ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs/plugins.md").read_text()
@@ -79,6 +80,20 @@ def test_the_generation_back_end(ranks, llama, tmp_path, command):
     assert actual.metrics[0]["completions/clipped_ratio"] == 1
 
 
+@pytest.mark.parametrize("name", ["late.py", "signum.py", "budget.py", "hardest.py"])
+def test_a_plugin_changes_the_run_and_it_resumes_exactly(ranks, llama, tmp_path, command, name):
+    algo, *own = [re.sub(r"\w+\.py:\w+", rf"'{tmp_path}/\g<0>'", text) for text in command(name)]
+    plain = algo, "train.steps=5", *["algo.num_generations=3"] * (algo == "algo=grpo")
+    without, unbroken = Run(llama, tmp_path / "without", plain), Run(llama, tmp_path / "unbroken", (*plain, *own))
+    run = Run(llama, tmp_path / "run", unbroken.overrides)
+    for each in (without, unbroken):
+        each.train(ranks(2))
+    assert not torch.equal(without.weights()["model.norm.weight"], unbroken.weights()["model.norm.weight"])
+    run.stop(ranks(2), 2)
+    run.train(ranks(2))
+    assert_identical(run, unbroken)
+
+
 def test_the_example_package_adds_an_algorithm_once_it_is_installed(llama, tmp_path, monkeypatch):
     with pytest.raises(UserError, match=r"algo=slic is not an option; use one of .*dpo"):
         compose(["algo=slic"])
@@ -116,7 +131,7 @@ def test_a_broken_plugin_breaks_only_the_runs_that_choose_it(tmp_path, monkeypat
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("dpoo", "algo.loss=dpoo is not installed; use one of cpo, dapo, dpo"),
+        ("dpoo", "algo.loss=dpoo is not installed; use one of cispo, cpo, dapo"),
         ("absent.py:loss", "absent.py is not a Python file"),
         ("confident.py:other", "defines no `other`"),
         ("syntax.py:loss", "cannot be imported (SyntaxError"),

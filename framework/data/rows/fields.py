@@ -6,7 +6,7 @@ import json
 import math
 import re
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from framework.data.read.arrow import without_padding
@@ -158,6 +158,12 @@ class Fields:
         raise BadRow(
             f"the loss reads column {name!r}, which should be a finite number such as 0.5, not {quoted(value)}"
         )
+
+    def choice(self, name: str, allowed: Sequence[str]) -> str:
+        value = self.text(folded(name)).strip()
+        if value not in allowed:
+            raise BadRow(f"column {name!r} is {quoted(value)}; it should be one of {', '.join(allowed)}")
+        return value
 
     def _rename(self, ours: str, theirs: str) -> tuple[str, str]:
         """The role and the column that one entry of `data.columns` joins."""

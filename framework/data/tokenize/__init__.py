@@ -10,6 +10,7 @@
 - `unread`: what the summary says of a row beyond its tokens: unused keys, and control tokens in text.
 - `abridged`: cuts the middle out of a huge row before it is tokenized.
 - `foreign_ids`: sets aside a row's token ids if they are for another tokenizer.
+- `padding`: the token that a reward model is padded with.
 - `lengths`: measures and truncates examples.
 - `encoder`: `RowEncoder`, which takes one raw row through all of these.
 """

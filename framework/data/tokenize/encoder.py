@@ -15,6 +15,7 @@ from framework.data.rows.fields import Fields
 from framework.data.rows.shapes import KNOWN_COLUMNS, Row, Shapes
 from framework.data.tokenize.abridged import HUGE, Abridger, characters
 from framework.data.tokenize.lengths import sequence_length, trimmed, truncated
+from framework.data.tokenize.padding import score_padding
 from framework.data.tokenize.template import Template, any_of
 from framework.data.tokenize.text import Openings, TextEncoder
 from framework.data.tokenize.turns import SequenceText, Turns
@@ -43,6 +44,9 @@ class RowSettings:
     system_prompt: str | None
     template_kwargs: Mapping[str, Any]
     date: str
+    scored: bool = False  # each side is a whole text, whose last token is marked as trained
+    defaults: Mapping[str, float] = field(default_factory=dict)  # of the numeric columns that a row may lack
+    choices: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # columns that must hold one of these names
 
 
 @dataclass
@@ -75,6 +79,7 @@ class RowEncoder:
         sanitizes = getattr(tokenizer, "sanitize_control_tokens", False)
         self._forbidden = any_of(tokenizer.all_special_tokens) if sanitizes else None
         self._unread = Unread(vocabulary, template, self._text.stops)
+        self._padding = score_padding(vocabulary) if settings.scored else None
         self._limit = None if settings.max_length is None else settings.max_length - settings.reserve
 
     def shape(self, raw: RawRow) -> str | None:
@@ -124,16 +129,24 @@ class RowEncoder:
     def _columns(self, row: Row, fields: Fields) -> dict[str, Any]:
         """The columns that an example keeps: the loss's numbers and, with a prompt alone, all that rewards get."""
         if self.settings.kind != "prompts":
-            return {name: fields.number(name) for name in self.settings.numeric_columns}
+            return self._needed_columns(fields)
         asked = {fields.name(role) for role in ("prompt", "prompt_ids", "question", "problem", "query")} & fields.read
         others = {name.strip(): value for name, value in fields.values.items() if name not in asked}
         # A reward's argument may be spelt as the file has it, or as Python would.
         columns = {folded(name): value for name, value in others.items()} | others
         columns |= {role: fields.values[name] for role, name in fields.renamed.items()}
-        columns |= {name: fields.number(name) for name in self.settings.numeric_columns}
+        columns |= self._needed_columns(fields)
         if row.form != "ids":
             return columns | {"prompt": row.written or row.prompt}
         return columns | {"prompt": fields.peek("prompt") or self._tokenizer.decode(self._checked(row.prompt))}
+
+    def _needed_columns(self, fields: Fields) -> dict[str, Any]:
+        defaults = self.settings.defaults
+        numbers = {
+            name: defaults[name] if name in defaults and not fields.filled(folded(name)) else fields.number(name)
+            for name in self.settings.numeric_columns
+        }
+        return numbers | {name: fields.choice(name, allowed) for name, allowed in self.settings.choices.items()}
 
     def _tokens(self, row: Row, notes: set[str]) -> tuple[Any, tuple[Continuation, ...]]:
         """The prompt's ids and the continuations."""
@@ -142,7 +155,9 @@ class RowEncoder:
                 raise Dropped("an empty completion")
             notes.add(EMPTY_SIDE)
         prompt: list[int] | Ids
-        if row.form == "ids":
+        if self.settings.scored:
+            prompt, sides = self._scored(row, notes)
+        elif row.form == "ids":
             prompt = self._checked(row.prompt)
             sides = [
                 Continuation(np.array(self._checked(s.ids), np.int32), np.array(s.trained, bool)) for s in row.sides
@@ -162,6 +177,24 @@ class RowEncoder:
         if not all(len(continuation.ids) for continuation in continuations):
             raise Dropped("no token to train")
         return np.array(prompt, np.int32), continuations
+
+    def _scored(self, row: Row, notes: set[str]) -> tuple[Ids, list[Continuation]]:
+        """A pair as a reward model will be given it: each side tokenized whole, with its prompt."""
+        if row.form == "ids":
+            wholes = [self._checked([*row.prompt, *side.ids]) for side in row.sides]
+        elif row.form == "chat":
+            wholes = [self._text.single_bos(self._text.ids(self._turns.whole(row, side, notes))) for side in row.sides]
+        else:
+            wholes = [self._text.completion("", row.prompt + side) for side in row.sides]
+        if any(ids[-1] == self._padding for ids in wholes):
+            raise BadRow(
+                f"a side ends in token {self._padding}, which the saved model would take for padding; remove it"
+            )
+        first, second = (np.array(ids, np.int32) for ids in wholes)
+        end = common_length(first[:-1], second[:-1])
+        return first[:end], [
+            Continuation(ids[end:], np.arange(end, len(ids)) == len(ids) - 1) for ids in (first, second)
+        ]
 
     def _checked(self, ids: list[int]) -> list[int]:
         if ids and not 0 <= min(ids) <= max(ids) < self._size:
@@ -228,7 +261,7 @@ class RowEncoder:
 
 def header_names(settings: RowSettings) -> frozenset[str]:
     """The column names that would mean something under `settings`."""
-    return KNOWN_COLUMNS.union(map(folded, (*settings.columns.values(), *settings.numeric_columns)))
+    return KNOWN_COLUMNS.union(map(folded, (*settings.columns.values(), *settings.numeric_columns, *settings.choices)))
 
 
 def _alternating(runs: Sequence[list[int] | Ids]) -> Continuation:

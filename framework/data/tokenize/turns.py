@@ -52,6 +52,14 @@ class Turns:
         _check_tools(row, text, notes)
         return text
 
+    def whole(self, row: Row, side: list[Message], notes: set[str]) -> str:
+        """The prompt and a side, just as the template renders them."""
+        render, messages = self._renderer(row), [*row.prompt, *side]
+        text = render(messages, False)
+        self._check_context(render, messages, 0, text)
+        _check_tools(row, text, notes)
+        return text
+
     def sequences(self, row: Row, side: list[Message], single: bool, notes: set[str]) -> list[SequenceText]:
         """The trained turns of `side`. With `single`, they must make one sequence."""
         render, given = self._renderer(row), [*row.prompt, *side]

@@ -153,8 +153,8 @@ class LiveEpisode:
     def record(self) -> Episode:
         """The finished episode. Its calls are merged again, in an order that does not depend on timing."""
         answered, branches = sorted(self._answered, key=lambda call: call.order), list[Branch]()
-        for call in answered:
-            merge(branches, call.branch.ids[: call.prompt_tokens], call.sample)
+        merged = [merge(branches, call.branch.ids[: call.prompt_tokens], call.sample) for call in answered]
+        places = {branch: place for place, branch in enumerate(branches)}
         shared = shared_with(self.example.prompt, branches)
         last, prompt = Sample(np.zeros(0, np.int32), None, True), self.example.prompt
         if answered:
@@ -173,6 +173,7 @@ class LiveEpisode:
             prompt_messages=prompt_messages,
             tools=None if self.last_chat is None else self.last_chat[2],
             counts=dict(sorted(self.counts.items())),
+            turns=tuple((places[branch], len(call.sample.ids)) for branch, call in zip(merged, answered, strict=True)),
         )
 
     def _messages(self) -> tuple[Messages | None, int]:

@@ -37,6 +37,14 @@ class Episode:
     prompt_messages: int = 0  # how many of those came before the model's first
     tools: Sequence[Any] | None = None  # those of the last chat call
     counts: Mapping[str, float] = field(default_factory=dict)
+    turns: tuple[tuple[int, int], ...] = ()  # for each call in order: its branch, and how many tokens it sampled
+
+    @property
+    def turn_of_token(self) -> np.ndarray:
+        """For each of `ids`, the number of the call that sampled it."""
+        branch, sizes = np.array(self.turns, int).reshape(-1, 2).T
+        order = branch.argsort(kind="stable")
+        return order.repeat(sizes[order])
 
     @property
     def ids(self) -> Ids:

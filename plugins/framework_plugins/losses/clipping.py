@@ -1,7 +1,9 @@
-"""PPO's clipped objective (Schulman et al., 2017), for tokens or for sequences."""
+"""PPO's clipped objective (Schulman et al., 2017), for tokens or for sequences, and its entropy bonus."""
 
 import torch
 from torch import Tensor
+
+from framework.loss import Rollouts, Term
 
 
 def clipped(
@@ -16,3 +18,10 @@ def clipped(
     ratio = torch.where(inactive, ratio.clamp(floor, ceiling), log_ratio.masked_fill(inactive, 0).exp())
     metrics = {"clip_ratio/low_mean": low, "clip_ratio/high_mean": high, "clip_ratio/region_mean": low | high}
     return -ratio * advantages, metrics
+
+
+def with_entropy_bonus(policy: Term, rollouts: Rollouts, weight: float) -> Term | dict[str, Term]:
+    """Takes away the mean entropy of the step's tokens, if that has any weight."""
+    if not weight:
+        return policy
+    return {"policy_loss": policy, "entropy_bonus": Term(rollouts.entropy, per="tokens", weight=-weight)}

@@ -11,11 +11,12 @@ def logistic(margin: Tensor, label_smoothing: float) -> Term:
     return Term(-(1 - label_smoothing) * logsigmoid(margin) - label_smoothing * logsigmoid(-margin), per="pairs")
 
 
-def with_likelihood(preference: Term, pairs: Pairs, weight: float) -> Term | dict[str, Term]:
+def with_likelihood(preference: Term | dict[str, Term], pairs: Pairs, weight: float) -> Term | dict[str, Term]:
     """Adds the mean negative log-likelihood of the chosen tokens, if it has any weight."""
     if not weight:
         return preference
-    return {"preference_loss": preference, "nll_loss": Term(-pairs.chosen.logp, per="chosen_tokens", weight=weight)}
+    named = preference if isinstance(preference, dict) else {"preference_loss": preference}
+    return named | {"nll_loss": Term(-pairs.chosen.logp, per="chosen_tokens", weight=weight)}
 
 
 def pair_metrics(rewards: tuple[Tensor, Tensor], logps: tuple[Tensor, Tensor]) -> dict[str, Tensor]:

@@ -1,19 +1,26 @@
-"""GRPO and its relatives. They differ in the ratio that is clipped and in how tokens are averaged.
+"""GRPO and its relatives. They differ in what bounds the ratio, and in how tokens are averaged.
 
-Below, r = policy / old for one token, A is the sample's advantage, clip(r, A) is PPO's clipped loss, and
-KL = reference / policy - log(reference / policy) - 1.
+Below, r = policy / old for one token, A is its advantage, clip(r, A) is PPO's clipped loss, and
+KL = reference / policy - log(reference / policy) - 1. Each may add a bonus of `entropy_coef` times the mean entropy.
 """
 
+import math
 from functools import partial
 
+import torch
 from torch import Tensor
 
-from framework.loss import NonNegative, Rollouts, Term, Terms, group_relative, needs
-from framework_plugins.losses.clipping import clipped
+from framework.loss import NonNegative, Positive, Rollouts, Term, Terms, group_relative, needs
+from framework_plugins.losses.clipping import clipped, with_entropy_bonus
 
 _policy_gradient = partial(
-    needs, entropy=True, reference=lambda beta: beta != 0, zero_without_advantage=lambda beta: beta == 0
+    needs,
+    entropy=True,
+    reference=lambda beta: beta != 0,
+    zero_without_advantage=lambda beta, entropy_coef: beta == 0 and entropy_coef == 0,
+    token_advantages=True,
 )
+_MOST_LOG_RATIO = 20.0  # SAPO's gate has long been flat there, and a larger ratio could overflow
 
 
 @_policy_gradient()
@@ -23,10 +30,11 @@ def grpo(
     epsilon: NonNegative = 0.2,
     epsilon_high: NonNegative | None = None,
     use_bias_correction_kl: bool = False,
+    entropy_coef: NonNegative = 0.0,
 ) -> Terms:
     """GRPO (Shao et al., 2024): clip(r, A) + beta KL, averaged over each sequence and then over the sequences."""
     loss, metrics = _per_token(rollouts, beta, epsilon, epsilon_high, use_bias_correction_kl)
-    return Terms(rollouts.mean(loss), metrics)
+    return Terms(with_entropy_bonus(Term(rollouts.mean(loss), per="sequences"), rollouts, entropy_coef), metrics)
 
 
 @_policy_gradient()
@@ -36,10 +44,11 @@ def dapo(
     epsilon: NonNegative = 0.2,
     epsilon_high: NonNegative | None = 0.28,
     use_bias_correction_kl: bool = False,
+    entropy_coef: NonNegative = 0.0,
 ) -> Terms:
     """DAPO (Yu et al., 2025): clip(r, A) with a higher upper bound, averaged over the step's tokens."""
     loss, metrics = _per_token(rollouts, beta, epsilon, epsilon_high, use_bias_correction_kl)
-    return Terms(Term(loss, per="tokens"), metrics)
+    return Terms(with_entropy_bonus(Term(loss, per="tokens"), rollouts, entropy_coef), metrics)
 
 
 @_policy_gradient(advantages=partial(group_relative, scale_rewards="none"))
@@ -49,31 +58,68 @@ def dr_grpo(
     epsilon: NonNegative = 0.2,
     epsilon_high: NonNegative | None = None,
     use_bias_correction_kl: bool = False,
+    entropy_coef: NonNegative = 0.0,
 ) -> Terms:
     """Dr. GRPO (Liu et al., 2025): the sum of clip(r, A) over a sequence, divided by the longest that it could be."""
     loss, metrics = _per_token(rollouts, beta, epsilon, epsilon_high, use_bias_correction_kl)
-    return Terms(rollouts.sum(loss) / rollouts.max_new_tokens, metrics)
+    term = Term(rollouts.sum(loss) / rollouts.max_new_tokens, per="sequences")
+    return Terms(with_entropy_bonus(term, rollouts, entropy_coef), metrics)
 
 
-@_policy_gradient()
+@_policy_gradient(token_advantages=False)
 def gspo(
     rollouts: Rollouts,
     beta: NonNegative = 0.0,
     epsilon: NonNegative = 3e-4,
     epsilon_high: NonNegative | None = 4e-4,
     use_bias_correction_kl: bool = False,
+    entropy_coef: NonNegative = 0.0,
 ) -> Terms:
     """GSPO (Zheng et al., 2025): clip(s, A) + beta mean KL, where s is the geometric mean of a sequence's r."""
     loss, clips = clipped(rollouts.mean(rollouts.logp - rollouts.old_logp), rollouts.advantages, epsilon, epsilon_high)
     loss, metrics = _regularized(rollouts, rollouts.spread(loss), beta, use_bias_correction_kl)
-    return Terms(rollouts.mean(loss), metrics | clips)
+    term = Term(rollouts.mean(loss), per="sequences")
+    return Terms(with_entropy_bonus(term, rollouts, entropy_coef), metrics | clips)
+
+
+@_policy_gradient()
+def cispo(
+    rollouts: Rollouts,
+    beta: NonNegative = 0.0,
+    epsilon_high: Positive = 5.0,
+    use_bias_correction_kl: bool = False,
+    entropy_coef: NonNegative = 0.0,
+) -> Terms:
+    """CISPO (MiniMax, 2025): -min(r, epsilon_high) A log policy with no gradient in r, over the step's tokens."""
+    log_ratio, advantages = rollouts.logp.detach() - rollouts.old_logp, rollouts.token_advantages
+    weight = log_ratio.exp().clamp(max=epsilon_high)
+    loss, metrics = _regularized(rollouts, -weight * advantages * rollouts.logp, beta, use_bias_correction_kl)
+    metrics["cispo_clip_ratio"] = (log_ratio > math.log(epsilon_high)) & (advantages > 0)
+    return Terms(with_entropy_bonus(Term(loss, per="tokens"), rollouts, entropy_coef), metrics)
+
+
+@_policy_gradient()
+def sapo(
+    rollouts: Rollouts,
+    beta: NonNegative = 0.0,
+    sapo_temperature_pos: Positive = 1.0,
+    sapo_temperature_neg: Positive = 1.05,
+    use_bias_correction_kl: bool = False,
+    entropy_coef: NonNegative = 0.0,
+) -> Terms:
+    """SAPO (Gao et al., 2025): -A (4 / t) sigmoid(t (r - 1)), where t depends on A's sign. Averaged as GRPO is."""
+    advantages = rollouts.token_advantages
+    ratio = (rollouts.logp - rollouts.old_logp).clamp(max=_MOST_LOG_RATIO).exp()
+    sharpness = torch.where(advantages > 0, sapo_temperature_pos, sapo_temperature_neg)
+    gate = torch.sigmoid(sharpness * (ratio - 1)) * 4 / sharpness
+    loss, metrics = _regularized(rollouts, -gate * advantages, beta, use_bias_correction_kl)
+    return Terms(with_entropy_bonus(Term(rollouts.mean(loss), per="sequences"), rollouts, entropy_coef), metrics)
 
 
 def _per_token(
     rollouts: Rollouts, beta: float, epsilon: float, epsilon_high: float | None, use_bias_correction_kl: bool
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    advantages = rollouts.spread(rollouts.advantages)
-    loss, clips = clipped(rollouts.logp - rollouts.old_logp, advantages, epsilon, epsilon_high)
+    loss, clips = clipped(rollouts.logp - rollouts.old_logp, rollouts.token_advantages, epsilon, epsilon_high)
     loss, metrics = _regularized(rollouts, loss, beta, use_bias_correction_kl)
     return loss, metrics | clips
 

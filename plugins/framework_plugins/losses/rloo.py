@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from framework.loss import Groups, NonNegative, Rollouts, Terms, needs
+from framework.loss import Groups, NonNegative, Rollouts, Term, Terms, needs
 from framework.loss.advantages import centred, deviation, scored
-from framework_plugins.losses.clipping import clipped
+from framework_plugins.losses.clipping import clipped, with_entropy_bonus
 
 
 def _leave_one_out(groups: Groups, beta: float = 0.05, normalize_advantages: bool = False) -> Tensor:
@@ -14,9 +14,18 @@ def _leave_one_out(groups: Groups, beta: float = 0.05, normalize_advantages: boo
     return advantages / (deviation(advantages.flatten()) + 1e-4) if normalize_advantages else advantages
 
 
-@needs(entropy=True, advantages=_leave_one_out, sample_kl=lambda beta: beta != 0, zero_without_advantage=True)
+@needs(
+    entropy=True,
+    advantages=_leave_one_out,
+    sample_kl=lambda beta: beta != 0,
+    zero_without_advantage=lambda entropy_coef: entropy_coef == 0,
+)
 def rloo(
-    rollouts: Rollouts, beta: NonNegative = 0.05, epsilon: NonNegative = 0.2, epsilon_high: NonNegative | None = None
+    rollouts: Rollouts,
+    beta: NonNegative = 0.05,
+    epsilon: NonNegative = 0.2,
+    epsilon_high: NonNegative | None = None,
+    entropy_coef: NonNegative = 0.0,
 ) -> Terms:
     """RLOO (Ahmadian et al., 2024): -A policy(y) / old(y) for whole sequences, clipped as in PPO.
 
@@ -26,4 +35,5 @@ def rloo(
     metrics["entropy"] = rollouts.entropy
     if beta:
         metrics["kl"] = rollouts.old_logp - rollouts.ref_logp
-    return Terms(loss * rollouts.mean(rollouts.correction), metrics)
+    term = Term(loss * rollouts.mean(rollouts.correction), per="sequences")
+    return Terms(with_entropy_bonus(term, rollouts, entropy_coef), metrics)

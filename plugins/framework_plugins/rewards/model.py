@@ -9,6 +9,9 @@ from pydantic import AfterValidator
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 from framework.bounds import NonNegativeInt, PositiveInt
+from framework.config.data import DataConfig
+from framework.data.tokenize.text import TextEncoder
+from framework.data.tokenize.vocabulary import load_vocabulary
 from framework.errors import UserError, first_line
 from framework.online.rewards import completion_text
 from framework.system.model_files import expanded
@@ -67,6 +70,10 @@ class RewardModel:
         context = getattr(config, "max_position_embeddings", None) or self._tokenizer.model_max_length
         # An encoder's table of positions can have rows that no token reaches; its tokenizer knows the true limit.
         self._limit = context if self._tokenizer.chat_template else min(context, self._tokenizer.model_max_length)
+        # A model from `algo=reward` reads plain text at its EOS, and has seen it tokenized in just this way.
+        self._text = (
+            TextEncoder(load_vocabulary(path, DataConfig())) if getattr(model.config, "score_at_eos", 0) else None
+        )
         self._label, self._budget, self._overlong, self._offload = label or 0, max_batch_tokens, overlong, offload
 
     @torch.no_grad()
@@ -97,7 +104,10 @@ class RewardModel:
         else:
             text = prompt + completion
         cut = {"truncation": True, "max_length": self._limit} if self._overlong == "truncate" else {}
-        ids: list[int] = tokenizer(text, add_special_tokens=not templated, **cut)["input_ids"]
+        if self._text is None or templated:
+            ids: list[int] = tokenizer(text, add_special_tokens=not templated, **cut)["input_ids"]
+        else:
+            ids = self._text.completion("", text)[-self._limit if cut else 0 :]
         if len(ids) > self._limit and self._overlong == "error":
             raise UserError(
                 f"a prompt and its completion have {len(ids)} tokens, and the reward model takes {self._limit}; set "

@@ -8,6 +8,7 @@ import math
 from dataclasses import dataclass
 
 from framework.config import Config
+from framework.engine.optimizer import state_bytes
 from framework.errors import UserError
 
 GIB = 2**30
@@ -39,8 +40,7 @@ def later_bytes_per_parameter(config: Config, ranks: int, sleeps: bool) -> float
     optim, zero = config.optim, config.zero
     if not config.task.trains:
         return 0.0
-    moments = 2 if optim.name == "adamw" else int(optim.momentum > 0)
-    state = 0.0 if zero.offload_optimizer else 4 * moments / (ranks if zero.stage else 1)
+    state = 0.0 if zero.offload_optimizer else state_bytes(optim) / (ranks if zero.stage else 1)
     # Stage 3, and stage 1 in bfloat16, allocate gradients at the start. The others do in backward, and free them again.
     if sleeps or zero.stage == 3 or (zero.stage == 1 and config.model.dtype != "float32"):
         return state

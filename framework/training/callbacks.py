@@ -1,0 +1,125 @@
+"""Callbacks: a user's objects that see each step's metrics on every rank, may add some, and may end the run."""
+
+import difflib
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from numbers import Real
+from types import MappingProxyType
+from typing import Any
+
+from framework import registry
+from framework.config.section import bind_options
+from framework.distributed.agreement import on_all
+from framework.distributed.mesh import RankGroup
+from framework.errors import UserError, first_line
+from framework.hooks import reward_names
+from framework.job import Job
+from framework.system.plugin_state import plugin_state
+
+__all__ = ["Progress"]
+
+_HOOKS = ("after_step", "after_evaluation", "on_phase")
+_MEMBERS = (*_HOOKS, "check", "state_dict", "load_state_dict")
+
+
+@dataclass
+class Progress:
+    """What a callback is told of a step, and how it answers."""
+
+    step: int  # the last one taken; 0 for an evaluation at the start
+    steps: int  # that the run is to take
+    rank: int
+    metrics: Mapping[str, float]  # the step's, as rank 0 has them; after an evaluation, with its `eval/` ones
+    _added: dict[str, float] = field(default_factory=dict)
+    _reason: str | None = None
+
+    def log(self, name: str, value: float) -> None:
+        """Adds a metric to this step's. Where ranks give different values, the first rank's counts."""
+        number = value.item() if hasattr(value, "item") else value
+        if name in self.metrics or not isinstance(number, Real):
+            raise UserError(f"a callback logs `{name}` as {value!r}; give a number, under a name that is not taken")
+        self._added[str(name)] = float(number)
+
+    def stop(self, reason: str) -> None:
+        """Makes this step the last on all ranks. The run then ends as after its last step: with final/ and a report."""
+        self._reason = str(reason) or "a callback asked"
+
+
+def configured_callbacks(job: Job) -> dict[str, Callable[[], Any]]:
+    """A function that builds each callback of the config, under its name. Raises UserError for a wrong setting."""
+    settings, builders = job.config.callbacks, dict[str, Callable[[], Any]]()
+    for name, entry in reward_names(settings.names).items():
+        plugin = registry.load("callbacks", entry, "callbacks.names")
+        if not inspect.isclass(plugin) or not any(hasattr(plugin, hook) for hook in _HOOKS):
+            raise UserError(
+                f"callbacks.names={entry} would never be called; give a class with one of {', '.join(_HOOKS)}"
+            )
+        for member in (member for member in dir(plugin) if member not in _MEMBERS and not member.startswith("_")):
+            if close := [m for m in difflib.get_close_matches(member, _MEMBERS, cutoff=0.75) if not hasattr(plugin, m)]:
+                raise UserError(
+                    f"the callback `{name}` has `{member}`, which nothing calls; did you mean `{close[0]}`?"
+                )
+        options = bind_options(plugin, settings.params.get(name, {}), f"callbacks.params.{name}")
+        if hasattr(plugin, "check"):
+            plugin.check(job.config, options)
+        builders[name] = partial(plugin, **options)
+    if stray := sorted(settings.params.keys() - builders.keys()):
+        raise UserError(f"callbacks.params.{stray[0]} belongs to none of callbacks.names; add it there, or remove it")
+    return builders
+
+
+class Callbacks:
+    """A run's callbacks on one rank. A checkpoint holds rank 0's state, which every rank gets back."""
+
+    def __init__(self, job: Job, world: RankGroup) -> None:
+        self._world = world
+        self._named = {name: _guarded(name, build) for name, build in configured_callbacks(job).items()}
+        self._all = self._named | {type(callback).__name__: callback for callback in job.callbacks}
+        self.state_dict()  # a state that cannot be saved is refused now
+
+    def on_phase(self, phase: str, step: int) -> None:
+        """Says that this rank begins a phase. It is not collective."""
+        for _, hook in self._having("on_phase"):
+            hook(phase, step)
+
+    def call(
+        self, hook: str, step: int, steps: int, metrics: Mapping[str, float]
+    ) -> tuple[dict[str, float], str | None]:
+        """Calls `after_step` or `after_evaluation`. Gives the added metrics, and any reason to stop. Collective."""
+        if not (hooks := self._having(hook)):
+            return {}, None
+        # Times differ from rank to rank, and states that went by them would drift apart.
+        seen = dict(self._world.gather_objects(dict(metrics))[0])
+
+        def call_all() -> tuple[dict[str, float], str | None]:
+            progress = Progress(step, steps, self._world.index, MappingProxyType(seen))
+            for name, function in hooks:
+                _guarded(name, partial(function, progress))
+                seen.update(progress._added)
+            return progress._added, progress._reason
+
+        answers = on_all(self._world, call_all)
+        added = {name: value for own, _ in reversed(answers) for name, value in own.items()}
+        return added, next((reason for _, reason in answers if reason), None)
+
+    def state_dict(self) -> dict[str, Any]:
+        states = {name: plugin_state(callback, f"the callback `{name}`") for name, callback in self._named.items()}
+        return {name: state for name, state in states.items() if state}
+
+    def load_state_dict(self, states: Mapping[str, Any]) -> None:
+        for name in (name for name in self._named if name in states):
+            _guarded(name, partial(self._named[name].load_state_dict, states[name]))
+
+    def _having(self, hook: str) -> list[tuple[str, Callable[..., Any]]]:
+        return [(name, getattr(callback, hook)) for name, callback in self._all.items() if hasattr(callback, hook)]
+
+
+def _guarded(name: str, call: Callable[[], Any]) -> Any:
+    try:
+        return call()
+    except UserError:
+        raise
+    except Exception as error:  # it is the user's code
+        raise UserError(f"the callback `{name}` failed: {first_line(error)}") from error

@@ -1,0 +1,88 @@
+"""AdamW with moments of one byte each, in blocks that have a scale of their own (Dettmers et al., 2021).
+
+The code is ours, and not bitsandbytes', because a checkpoint holds float32 moments that any layout can load. Encoding
+those must give the very same bytes again, or a resumed run would differ from an unbroken one.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from framework_plugins.optimizers.plain import Groups, adamw_step
+
+_BLOCK = 256
+_CHUNK = 2**16 * _BLOCK  # elements that are float32 at a time
+_SIGNED = {"exp_avg": True, "exp_avg_sq": False}
+
+
+class Bytes:
+    """A flat moment. A byte is a root of the value's share of its block's largest, so small values keep digits."""
+
+    def __init__(self, like: Tensor, signed: bool) -> None:
+        blocks = -(-like.numel() // _BLOCK)
+        self._codes = like.new_zeros(blocks, _BLOCK, dtype=torch.int8 if signed else torch.uint8)
+        self._scales = like.new_zeros(blocks, 1)
+        self._signed, self._most = signed, 127 if signed else 255
+
+    def decoded(self, start: int, stop: int) -> Tensor:
+        """The elements from `start` to `stop`, in float32."""
+        blocks = slice(start // _BLOCK, -(-stop // _BLOCK))
+        roots = self._codes[blocks] / self._most
+        shares = roots * roots.abs() if self._signed else roots.square_().square_()
+        return shares.mul_(self._scales[blocks]).view(-1)[start % _BLOCK :][: stop - start]
+
+    def encode(self, start: int, values: Tensor) -> None:
+        """Stores elements from `start` on, which is where a block begins."""
+        values = pad(values, (0, -len(values) % _BLOCK)).view(-1, _BLOCK)
+        blocks = slice(start // _BLOCK, start // _BLOCK + len(values))
+        self._scales[blocks] = scales = values.abs().amax(1, keepdim=True)
+        roots = (values.abs() / scales).nan_to_num_().sqrt_()
+        if self._signed:
+            self._codes[blocks] = roots.mul_(self._most).round_().copysign_(values)
+        else:  # a square that became 0 would make its element's next step huge
+            self._codes[blocks] = roots.sqrt_().mul_(self._most).round_().clamp_(min=values.sign())
+
+
+class AdamW8bit(torch.optim.Optimizer):
+    """AdamW in 2 bytes of state for each parameter, in place of 8."""
+
+    state_bytes = 2 + 8 / _BLOCK
+    layout_tolerance = 0.02  # blocks begin where a rank's shard does, so they round differently in another layout
+
+    def __init__(self, groups: Groups, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8) -> None:
+        super().__init__(groups, {"betas": betas, "eps": eps})
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for weight in (weight for weight in group["params"] if weight.grad is not None):
+                state = self._encoded(weight)
+                state["step"] = int(state.get("step", 0)) + 1
+                for start, stop in _chunks(weight):
+                    mean, square = (state[slot].decoded(start, stop) for slot in _SIGNED)
+                    own = weight.view(-1)[start:stop], weight.grad.reshape(-1)[start:stop]
+                    adamw_step(*own, mean, square, state["step"], group)
+                    state["exp_avg"].encode(start, mean)
+                    state["exp_avg_sq"].encode(start, square)
+
+    def after_restore(self) -> None:
+        for weight in list(self.state):
+            self._encoded(weight)
+
+    def _encoded(self, weight: Tensor) -> dict[str, Any]:
+        """A weight's state, with its moments as bytes. A checkpoint gives them in float32."""
+        state: dict[str, Any] = self.state[weight]
+        for slot, signed in _SIGNED.items():
+            if not isinstance(given := state.get(slot), Bytes):
+                state[slot] = Bytes(weight, signed)
+                if given is not None:
+                    for start, stop in _chunks(weight):
+                        state[slot].encode(start, given.view(-1)[start:stop])
+        return state
+
+
+def _chunks(weight: Tensor) -> Iterator[tuple[int, int]]:
+    return ((start, min(start + _CHUNK, weight.numel())) for start in range(0, weight.numel(), _CHUNK))

@@ -1,0 +1,192 @@
+"""Distillation against TRL's trainer, and against whole distributions of stock models in every layout."""
+
+import json
+
+import pytest
+import torch
+import trl
+from transformers import AutoTokenizer
+
+from benchmarks.distillation import peak
+from framework.errors import UserError
+from framework.tasks.rank import checked_job
+from framework.testing import assert_close, tiny_model, tiny_rows, train
+from tests import reference
+from tests.episodes.test_updates import agent, lines
+from tests.model.families import FAMILIES
+from tests.runs import Run, assert_identical
+from tests.trl_runs import PROMPTS, assert_same, replaying, trl_update
+
+slow = pytest.mark.slow
+ROWS = tiny_rows("prompts", n=list(range(6)), teacher_id=["wide", "wide", "hybrid"])
+WIDER = {"hidden_size": 48, "num_attention_heads": 6, "num_hidden_layers": 2}
+
+
+@pytest.fixture(scope="module")
+def teachers(tmp_path_factory):
+    """Other families and sizes than the student. `wide` has windows, soft caps, and rows that only pad its head."""
+    folder = tmp_path_factory.mktemp("teachers")
+    return {
+        "plain": tiny_model(folder / "plain", "qwen2", seed=1, **WIDER),
+        "wide": tiny_model(folder / "wide", "gemma2", seed=2, **FAMILIES["gemma2"] | WIDER | {"vocab_size": 64}),
+        "hybrid": tiny_model(folder / "hybrid", "qwen3_5_text", seed=3, **FAMILIES["qwen3_5_text"]),
+    }
+
+
+def distributions(model, row, temperature):
+    """The log-probs of the 44 real tokens at each trained token of a row, and those tokens."""
+    whole = {"ids": row.get("prompt_ids", []) + row["completion_ids"]}
+    branches = row.get("sequences") or [whole | {"trained": [[len(row["prompt_ids"]), len(whole["ids"])]]}]
+    logps, labels = [], []
+    for branch in branches:
+        ids = torch.tensor(branch["ids"])
+        places = torch.tensor([place for span in branch["trained"] for place in range(*span)])
+        logps.append(
+            (model(input_ids=ids[None], use_cache=False).logits[0, places - 1, :44] / temperature).log_softmax(1)
+        )
+        labels.append(ids[places])
+    return torch.cat(logps), torch.cat(labels)
+
+
+def jsd(teacher_of, beta, temperature=1.0, sampled_token=False):
+    def kl(p, q):
+        return (p.exp() * (p - q)).sum(1)
+
+    def loss(policy, _, rows):
+        values = []
+        for row in rows:
+            ours, labels = distributions(policy, row, temperature)
+            theirs = distributions(teacher_of(row), row, temperature)[0].detach()
+            mix = (beta * theirs.exp() + (1 - beta) * ours.exp()).log()
+            mixed = beta * kl(theirs, mix) + (1 - beta) * kl(ours, mix)
+            values.append({0: kl(theirs, ours), 1: kl(ours, theirs)}.get(beta, mixed))
+            if sampled_token:
+                own, taught = (logp.gather(1, labels[:, None])[:, 0] for logp in (ours, theirs))
+                values[-1] = (own - own.detach()).exp() * (own.detach() - taught)
+        return reference.token_mean(values), {}
+
+    return loss
+
+
+def by_step(folder):
+    return list(reference.read_rollouts(folder / "run", 1).values())
+
+
+@pytest.mark.parametrize("beta", [0.0, 0.3, 1.0])
+def test_the_update_is_trls(ranks, llama, teachers, tmp_path, beta):
+    own = f"teacher.path='{teachers['plain']}'", f"algo.beta={beta}", "generation.temperature=0.8", "sp=zigzag"
+    actual = train(ranks(2), llama, PROMPTS, tmp_path, "algo=distill", "reward.functions=[]", *own)
+    trainer = replaying(trl.DistillationTrainer, lines(tmp_path)[::-1])
+    settings, teacher = (
+        {"beta": beta, "temperature": 0.8, "max_completion_length": 13},
+        reference.load(teachers["plain"]),
+    )
+    assert_same(
+        actual, *trl_update(trainer, trl.DistillationConfig, llama, PROMPTS, tmp_path, settings, teacher_model=teacher)
+    )
+
+
+@pytest.mark.parametrize(
+    ("count", "layout", "beta"),
+    [
+        (1, "model.head_chunk_tokens=3 collator=packed", 0.5),
+        (2, "sp=zigzag zero=stage3 model.gradient_checkpointing=true model.head_chunk_tokens=4", 1),
+        (3, "zero=stage3 train.micro_tokens=20", 0),
+        pytest.param(4, "sp=ulysses sp.degree=2 zero=stage2 train.micro_tokens=16", 0.5, marks=slow),
+        pytest.param(4, "sp=hybrid zero=stage3 zero.offload_params=true zero.offload_optimizer=true", 1, marks=slow),
+        pytest.param(3, "sp=llama3 zero=stage0", 0.9, marks=slow),
+        pytest.param(2, "sp=ring collator=padded", 1, marks=slow),
+        pytest.param(2, "sp=stripe zero=stage3 peft=lora", 0, marks=slow),
+    ],
+)
+def test_each_row_learns_from_its_own_teacher_in_any_layout(ranks, llama, teachers, tmp_path, count, layout, beta):
+    paths = [f"teacher.path.{name}='{teachers[name]}'" for name in ("wide", "hybrid")]
+    own = "algo=distill", "algo.num_generations=2", f"algo.beta={beta}", "generation.temperature=0.8"
+    actual = train(ranks(count), llama, ROWS, tmp_path, *own, *paths, *layout.split())
+    stock, model = {name: reference.load(path) for name, path in teachers.items()}, reference.load(llama)
+    loss = jsd(lambda line: stock[ROWS[line["row"]]["teacher_id"]], beta, 0.8)
+    assert_close(
+        actual, reference.train(reference.with_lora(model) if "lora" in layout else model, loss, by_step(tmp_path))
+    )
+
+
+@pytest.mark.parametrize(
+    ("more", "sampled"), [(agent("wander"), False), (("algo.sampled_token=true",), True)], ids=["episodes", "sampled"]
+)
+def test_episodes_and_the_sampled_token_form(ranks, llama, teachers, tmp_path, more, sampled):
+    actual = train(
+        ranks(2), llama, ROWS, tmp_path, "algo=distill", f"teacher.path='{teachers['wide']}'", "sp=zigzag", *more
+    )
+    teacher = reference.load(teachers["wide"])
+    assert_close(
+        actual, reference.train(reference.load(llama), jsd(lambda _: teacher, 1, 1.0, sampled), by_step(tmp_path))
+    )
+
+
+def test_the_datas_own_completions(ranks, llama, teachers, tmp_path):
+    rows = tiny_rows("completions", expert=["hybrid", "wide"])
+    own = f"teacher.path={{wide:'{teachers['wide']}',hybrid:'{teachers['hybrid']}'}}", "teacher.column=expert"
+    actual = train(ranks(2), llama, rows, tmp_path, "algo=distill_offline", "algo.beta=0", *own, "zero=stage3")
+    stock = {name: reference.load(path) for name, path in teachers.items()}
+    assert_close(
+        actual, reference.train(reference.load(llama), jsd(lambda row: stock[row["expert"]], 0), [rows[:4], rows[4:]])
+    )
+
+
+def distilling(llama, teacher, folder, *more):
+    (data := folder.parent / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
+    own = "algo=distill", f"teacher.path='{teacher}'", f"data.path='{data}'", "reward.functions=[]", "train.steps=3"
+    return Run(llama, folder, (*own, *more))
+
+
+def test_evaluation_measures_the_divergence_and_a_run_with_a_lag_resumes_exactly(ranks, llama, teachers, tmp_path):
+    more = "data.eval_share=0.3", "algo.rollout_lag=1"
+    unbroken, run = (distilling(llama, teachers["wide"], tmp_path / name, *more) for name in ("unbroken", "run"))
+    unbroken.train(ranks(1))
+    teacher, sampled = (
+        reference.load(teachers["wide"]),
+        [x for x in unbroken.lines("eval_rollouts.jsonl") if not x["step"]],
+    )
+    expected, _ = jsd(lambda _: teacher, 1)(reference.load(llama), None, sampled)
+    assert unbroken.lines("eval.jsonl")[0]["eval/loss"] == pytest.approx(expected.item(), rel=1e-4)
+    run.stop(ranks(1), 1)
+    with pytest.raises(UserError, match=r"teacher\.path: was"):
+        run.train(ranks(1), f"teacher.path='{teachers['plain']}'")
+    run.train(ranks(1))
+    assert_identical(run, unbroken)
+
+
+def test_verify_passes_with_a_teacher_of_its_own_dtype(ranks, llama, teachers, tmp_path):
+    run = distilling(llama, teachers["wide"], tmp_path / "run", "task=verify", "sp=zigzag", "zero=stage3")
+    assert run.train(ranks(2))[0]["gradient_difference"] < 1e-4
+    half = distilling(llama, teachers["plain"], tmp_path / "half", "teacher.dtype=bfloat16", "zero=stage0")
+    whole = distilling(llama, teachers["plain"], tmp_path / "whole", "zero=stage0")
+    for each in (half, whole):
+        each.train(ranks(1))
+    assert 0 < abs(half.lines()[0]["loss"] / whole.lines()[0]["loss"] - 1) < 0.02
+
+
+def test_a_teacher_that_cannot_be_compared_is_refused(llama, teachers, tmp_path):
+    def refused(message, *more, student=llama):
+        with pytest.raises(UserError, match=message):
+            checked_job(distilling(student, teachers["plain"], tmp_path / "run").config(*more), 1, quiet=True)
+
+    other = tiny_model(tmp_path / "other", vocab_size=64)
+    tokenizer = AutoTokenizer.from_pretrained(other)
+    tokenizer.add_tokens(["<new>"])
+    tokenizer.save_pretrained(other)
+    refused("has another vocabulary", f"teacher.path='{other}'")
+    refused("has 44 logits, and the policy has 64", student=teachers["wide"])
+    refused("set teacher.path", "teacher.path=null")
+    refused("uses none", "algo=grpo", "reward.functions=[length]")
+    refused("is 'hybrid'; it should be one of wide", f"teacher.path={{wide:'{teachers['wide']}'}}")
+    refused("only the reverse KL", "algo.sampled_token=true", "algo.beta=0")
+    refused("does not learn from rewards", "algo.dynamic_sampling_rounds=1")
+    refused("teacher.config_overrides.layers is not a known key", "teacher.config_overrides.layers=1")
+
+
+def test_a_larger_vocabulary_costs_a_few_chunks_however_long_the_sequence(ranks):
+    chunk, small, large = 16, 2048, 8192
+    for tokens in (100, 400):
+        more = peak(ranks(1), tokens, large, chunk) - peak(ranks(1), tokens, small, chunk)
+        assert 0 < more <= 10 * chunk * (large - small) * 4

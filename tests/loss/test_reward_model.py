@@ -1,0 +1,145 @@
+"""`algo=reward` against TRL's trainer and the stock classifier."""
+
+import json
+from functools import partial
+
+import pytest
+import torch
+import trl
+from torch.nn.functional import logsigmoid
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+from framework.errors import UserError
+from framework.tasks import export
+from framework.tasks.rank import checked_job
+from framework.testing import assert_close, tiny_model, tiny_rows, train
+from framework_plugins.rewards.model import RewardModel
+from tests import reference
+from tests.data.vocabularies import assistant, save_tokenizer, user, write_rows
+from tests.model.families import FAMILIES
+from tests.runs import Run, assert_identical
+from tests.trl_runs import PAIRS, assert_same, trl_update
+
+slow = pytest.mark.slow
+load = partial(reference.load, model_class=AutoModelForSequenceClassification)
+
+
+def classifier(folder, family="llama", labels=1):
+    language_model = tiny_model(folder / "lm", family, **FAMILIES[family])
+    torch.manual_seed(0)
+    load(language_model, num_labels=labels).save_pretrained(folder / "classifier")
+    AutoTokenizer.from_pretrained(language_model).save_pretrained(folder / "classifier")
+    return folder / "classifier"
+
+
+def bradley_terry(policy, _, rows):
+    chosen, rejected = (
+        torch.cat([policy(input_ids=torch.tensor([row["prompt_ids"] + row[side]])).logits[0] for row in rows])
+        for side in ("chosen_ids", "rejected_ids")
+    )
+    margins = torch.tensor([row.get("margin") or 0.0 for row in rows])
+    loss = -logsigmoid(chosen - rejected - margins).mean() + 0.1 * (chosen + rejected).square().mean()
+    return loss, {"accuracy": (chosen > rejected).float().mean(), "margin": (chosen - rejected).mean()}
+
+
+@pytest.mark.parametrize("form", ["plain", "chat"])
+def test_the_update_is_trls(ranks, tmp_path, form):
+    model, rows = classifier(tmp_path), [row | {"margin": place / 4} for place, row in enumerate(PAIRS)]
+    if form == "chat":
+        rows = [
+            {"prompt": [user(r["prompt"])], **{s: [assistant(r[s])] for s in ("chosen", "rejected")}} for r in PAIRS
+        ]
+    own = "algo=reward", "algo.center_rewards_coefficient=0.1", "train.batch_size=3", "sp=zigzag"
+    actual = train(ranks(2), model, rows, tmp_path, *own)
+    settings = {"center_rewards_coefficient": 0.1}
+    assert_same(actual, *trl_update(trl.RewardTrainer, trl.RewardConfig, model, rows, tmp_path, settings, load=load))
+
+
+@pytest.mark.parametrize(
+    ("family", "count", "layout"),
+    [
+        ("gemma2", 1, "collator=padded"),
+        ("llama", 3, "sp=zigzag zero=stage3 model.gradient_checkpointing=true"),
+        ("qwen2", 3, "zero=stage2 train.micro_tokens=1"),
+        pytest.param("qwen3_next", 4, "sp=ulysses sp.degree=2 zero=stage3", marks=slow),
+        pytest.param("mixtral", 4, "sp=hybrid collator=packed", marks=slow),
+        pytest.param("llama", 2, "sp=llama3 zero=stage0", marks=slow),
+        pytest.param("llama", 2, "sp=ring", marks=slow),
+        pytest.param("mistral", 2, "sp=stripe", marks=slow),
+    ],
+)
+def test_the_update_is_the_stock_classifiers_in_any_layout(ranks, tmp_path, family, count, layout):
+    model, rows = classifier(tmp_path, family), tiny_rows("pairs", margin=[0.5, None, 2])
+    rows[1]["rejected_ids"] = [*rows[1]["chosen_ids"], 9]  # one side begins with all of the other
+    evaluating = f"data.eval_path='{write_rows(tmp_path / 'eval.jsonl', rows[1:])}'"
+    own = "algo=reward", "algo.center_rewards_coefficient=0.1", "optim.lr=0.01", evaluating
+    actual = train(ranks(count), model, rows, tmp_path, *own, *layout.split())
+    assert_close(actual, reference.train(load(model), bradley_terry, [rows[:4], rows[4:]], 0.01, eval_rows=rows[1:]))
+    if "collator" not in layout:
+        whole = sum(2 * len(row["prompt_ids"]) + len(row["chosen_ids"]) + len(row["rejected_ids"]) for row in rows[:4])
+        assert actual.metrics[0]["tokens"] <= whole - sum(len(row["prompt_ids"]) for row in rows[:4])
+
+
+@pytest.fixture(scope="module")
+def padded_with_eos(tmp_path_factory):
+    """A language model whose tokenizer merges across a prompt's end, and whose template ends in a newline."""
+    folder = tmp_path_factory.mktemp("eos")
+    tokenizer = AutoTokenizer.from_pretrained(save_tokenizer(folder / "tokenizer", bos="<s>", adds="bos"))
+    ids = {"vocab_size": len(tokenizer), "pad_token_id": tokenizer.eos_token_id, "eos_token_id": tokenizer.eos_token_id}
+    tokenizer.save_pretrained(model := tiny_model(folder / "model", tie_word_embeddings=True, **ids))
+    return model
+
+
+@pytest.mark.parametrize(
+    ("form", "count", "layout"),
+    [("plain", 1, ""), ("chat", 2, "peft=lora zero=stage3 sp=zigzag"), ("plain", 2, "zero=stage3")],
+)
+def test_the_saved_model_scores_as_training_did_in_the_stock_class_and_as_a_reward(
+    ranks, padded_with_eos, tmp_path, form, count, layout
+):
+    texts = [("The capital is ", "Paris.", "yes, what is it?"), ("The answer is", " yes.\n", " user")]
+    rows = [dict(zip(("prompt", "chosen", "rejected"), row, strict=True)) for row in texts]
+    if form == "chat":
+        rows = [{"prompt": [user(p)], "chosen": [assistant(c)], "rejected": [assistant(r)]} for p, c, r in texts]
+    evaluating = f"data.eval_path='{write_rows(tmp_path / 'eval.jsonl', rows)}'"
+    last = train(ranks(count), padded_with_eos, rows, tmp_path, "algo=reward", evaluating, *layout.split()).metrics[-1]
+
+    final = tmp_path / "run/final"
+    tokenizer, stock = AutoTokenizer.from_pretrained(final), load(final)
+    prompts, completions = zip(
+        *((row["prompt"], row[side]) for side in ("chosen", "rejected") for row in rows), strict=True
+    )
+    wholes = [prompt + completion for prompt, completion in zip(prompts, completions, strict=True)]
+    if form == "chat":
+        batch = tokenizer.apply_chat_template(wholes, padding=True, return_tensors="pt")
+    else:
+        batch = tokenizer([text + tokenizer.eos_token for text in wholes], padding=True, return_tensors="pt")
+    for scores in (stock(**batch).logits[:, 0], torch.tensor(RewardModel(str(final))(prompts, completions))):
+        assert scores.mean().item() == pytest.approx(last["eval/mean_reward"], abs=1e-5)
+        assert (scores[:2] - scores[2:]).mean().item() == pytest.approx(last["eval/margin"], abs=1e-5)
+
+
+@pytest.mark.parametrize("peft", ["none", "lora"])
+def test_a_new_score_is_the_same_in_any_layout_and_the_run_resumes_and_exports(ranks, llama, tmp_path, peft):
+    own = "algo=reward", f"peft={peft}", "train.steps=3", "optim.eps=1e-3"
+    alone, unbroken, run = (Run(llama, tmp_path / name, own) for name in ("alone", "unbroken", "run"))
+    alone.train(ranks(1))
+    unbroken.train(ranks(2), "zero=stage3")
+    torch.testing.assert_close(unbroken.weights(), alone.weights(), rtol=1e-4, atol=1e-5)
+    run.stop(ranks(2), 1, "zero=stage3")
+    run.train(ranks(2), "zero=stage3")
+    assert_identical(run, unbroken)
+    export.run(run.config("task=export"))
+    torch.testing.assert_close(run.weights("exports/step-000003"), run.weights())
+    assert json.loads((run.folder / "final/config.json").read_text())["architectures"] == [
+        "LlamaForSequenceClassification"
+    ]
+    assert run.train(ranks(2), "task=verify", "sp=zigzag")[0]["gradient_difference"] < 1e-4
+
+
+def test_a_classifier_of_several_outputs_and_a_side_that_ends_in_padding_are_refused(llama, tmp_path):
+    with pytest.raises(UserError, match="a classifier of 3 outputs"):
+        checked_job(Run(classifier(tmp_path, labels=3), tmp_path / "run", ("algo=reward",)).config(), 1, quiet=True)
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt_ids": [5], "chosen_ids": [6, 0], "rejected_ids": [7]}])
+    with pytest.raises(UserError, match="would take for padding"):
+        checked_job(Run(llama, tmp_path / "run", ("algo=reward", f"data.path='{rows}'")).config(), 1, quiet=True)

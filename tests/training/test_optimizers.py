@@ -1,0 +1,199 @@
+"""Optimizer plugins, frozen layers and groups of parameters."""
+
+import pytest
+import torch
+
+from framework.config.training import OptimConfig
+from framework.engine.optimizer_check import check_optimizer
+from framework.errors import UserError
+from framework.tasks import export
+from framework.testing import assert_close, tiny_rows, train
+from framework_plugins.optimizers.eight_bit import AdamW8bit, Bytes
+from framework_plugins.optimizers.muon import Muon
+from tests import reference
+from tests.runs import Run, assert_identical
+
+slow = pytest.mark.slow
+ROWS = tiny_rows("completions")
+STEPS = [ROWS[:4], ROWS[4:]] * 2
+ADAM = {"lr": 0.01, "eps": 1e-3, "weight_decay": 0.1}
+SETTINGS = "algo=sft", "train.steps=4", *(f"optim.{key}={value}" for key, value in ADAM.items())
+
+
+class PlainMuon(torch.optim.AdamW):
+    """Muon on whole matrices, with its polynomial applied to their singular values."""
+
+    def __init__(self, model):
+        named = dict(model.named_parameters())
+        self.momenta = {p: torch.zeros_like(p) for name, p in named.items() if p.ndim == 2 and "embed" not in name}
+        super().__init__(adam_groups(p for p in named.values() if p not in self.momenta), **ADAM)
+
+    @torch.no_grad()
+    def step(self):
+        super().step()
+        for weight, momentum in self.momenta.items():
+            direction = (weight.grad + 0.95 * momentum.mul_(0.95).add_(weight.grad)).double()
+            left, values, right = torch.linalg.svd(direction / direction.norm(), full_matrices=False)
+            for _ in range(5):
+                values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+            weight -= ADAM["lr"] * (
+                ADAM["weight_decay"] * weight + 0.2 * max(weight.shape) ** 0.5 * (left * values) @ right
+            )
+            weight.grad = None
+
+
+def adam_groups(parameters):
+    parameters = list(parameters)
+    return [
+        {"params": [p for p in parameters if p.ndim > 1]},
+        {"params": [p for p in parameters if p.ndim == 1], "weight_decay": 0},
+    ]
+
+
+LAYOUTS = [
+    (1, ""),
+    (2, "zero=stage3 sp=zigzag"),
+    (3, "zero=stage1"),
+    pytest.param(2, "zero=stage0", marks=slow),
+    pytest.param(3, "zero=stage2 zero.offload_optimizer=true train.micro_tokens=20", marks=slow),
+    pytest.param(2, "zero=stage3 zero.offload_optimizer=true zero.offload_params=true", marks=slow),
+]
+
+
+@pytest.mark.parametrize(("count", "layout"), LAYOUTS)
+def test_muon_updates_whole_matrices_under_any_stage(ranks, llama, tmp_path, count, layout):
+    actual, model = (
+        train(ranks(count), llama, ROWS, tmp_path, "optim=muon", *SETTINGS, *layout.split()),
+        reference.load(llama),
+    )
+    assert_close(actual, reference.train(model, reference.sft, STEPS, optimizer=PlainMuon(model)), tolerance=1e-3)
+
+
+@pytest.mark.parametrize(("count", "layout"), LAYOUTS)
+def test_8_bit_adamw_stays_within_its_bound_of_adamw(ranks, llama, tmp_path, count, layout):
+    actual = train(ranks(count), llama, ROWS, tmp_path, "optim=adamw_8bit", *SETTINGS, *layout.split())
+    model = reference.load(llama)
+    expected = reference.train(
+        model, reference.sft, STEPS, optimizer=torch.optim.AdamW(adam_groups(model.parameters()), **ADAM)
+    )
+    ours, theirs = (
+        torch.cat([update.change[name].flatten() for name in expected.change]) for update in (actual, expected)
+    )
+    assert 0 < (ours - theirs).norm() / theirs.norm() < AdamW8bit.layout_tolerance
+
+
+@pytest.mark.parametrize("signed", [True, False])
+def test_a_moment_that_is_encoded_again_has_the_same_values(signed):
+    values = torch.randn(1000, generator=torch.Generator().manual_seed(0)) * torch.logspace(-30, 3, 1000)
+    values[256:512] = 0
+    once, twice = Bytes(values, signed), Bytes(values, signed)
+    once.encode(0, values if signed else values.abs())
+    twice.encode(0, once.decoded(0, 1000))
+    assert torch.equal(twice.decoded(0, 1000), once.decoded(0, 1000))
+    assert torch.equal(once.decoded(300, 777), once.decoded(0, 1000)[300:777])
+    assert signed or torch.equal(once.decoded(0, 1000) > 0, values != 0)
+
+
+def test_muon_treats_each_expert_as_a_matrix_of_its_own():
+    experts = torch.randn(3, 6, 4) * torch.tensor([1e-3, 0, 1e3]).view(3, 1, 1)
+    torch.testing.assert_close(Muon.whole_update(experts), torch.stack([Muon.whole_update(one) for one in experts]))
+
+
+@pytest.mark.parametrize("name", ["muon", "adamw_8bit"])
+@pytest.mark.parametrize("layout", ["zero=stage3", pytest.param("zero=stage1 model.dtype=bfloat16", marks=slow)])
+def test_a_run_resumes_exactly_and_in_another_layout_closely(ranks, llama, tmp_path, name, layout):
+    own = f"optim={name}", "algo=sft", "train.steps=3", "optim.eps=1e-3", *layout.split()
+    unbroken, run, moved = (Run(llama, tmp_path / folder, own) for folder in ("unbroken", "run", "moved"))
+    unbroken.train(ranks(2))
+    for each in (run, moved):
+        each.stop(ranks(2), 2)
+    run.train(ranks(2))
+    assert_identical(run, unbroken)
+    if "bfloat16" not in layout:
+        moved.train(ranks(1), "zero=stage1")
+        share = AdamW8bit.layout_tolerance if name == "adamw_8bit" else 1e-3  # of one step
+        torch.testing.assert_close(moved.weights(), unbroken.weights(), rtol=0, atol=share * run.config().optim.lr)
+
+
+@pytest.mark.parametrize(
+    ("count", "layout"), [(1, ""), (2, "zero=stage3 model.gradient_checkpointing=true"), (2, "zero=stage2 sp=zigzag")]
+)
+def test_frozen_layers_stay_and_groups_follow_the_schedule_at_their_own_rates(ranks, llama, tmp_path, count, layout):
+    groups = "optim.groups=[{pattern:'*_proj.weight',lr:0.2,weight_decay:0.5},{pattern:'layers.1',lr:0.01}]"
+    own = "algo=sft", "model.freeze=[lm_head,'layers.0']", groups, "schedule.warmup=2", "optim.lr=0.05"
+    actual, model = train(ranks(count), llama, ROWS, tmp_path, *own, *layout.split()), reference.load(llama)
+    body = model.model
+    for frozen in (body.embed_tokens, body.layers[0]):  # the embeddings are the head
+        frozen.requires_grad_(False)
+    matrices, norms = adam_groups(body.layers[1].parameters())
+    rates = [
+        matrices | {"lr": 0.2, "weight_decay": 0.5},
+        norms | {"lr": 0.01},
+        {"params": [body.norm.weight], "lr": 0.05},
+    ]
+    optimizer, factors = torch.optim.SGD(rates), iter(step["lr"] / 0.05 for step in actual.metrics)
+
+    def follow_the_schedule(*_):
+        factor = next(factors)
+        for group, peak in zip(optimizer.param_groups, (0.2, 0.01, 0.05), strict=True):
+            group["lr"] = peak * factor
+
+    optimizer.register_step_pre_hook(follow_the_schedule)
+    assert actual.metrics[0]["lr"] < actual.metrics[1]["lr"]
+    assert_close(actual, reference.train(model, reference.sft, STEPS[:2], optimizer=optimizer))
+    assert not actual.change["model.embed_tokens.weight"].any()
+
+
+def test_a_run_with_frozen_layers_exports_whole_and_a_wrong_pattern_is_refused(ranks, llama, tmp_path):
+    run = Run(llama, tmp_path / "run", ("algo=sft", "train.steps=1", "model.freeze=['layers.[0]']"))
+    for setting, message in (
+        ("model.freeze=[layer.0]", "'layer.0', which matches no parameter"),
+        ("optim.groups=[{pattern:mpl,lr:1}]", "optim.groups has the pattern 'mpl'"),
+        ("model.freeze=['*']", "leaves nothing to train"),
+    ):
+        with pytest.raises(UserError, match=message):
+            run.train(ranks(1), setting)
+    run.train(ranks(1))
+    export.run(run.config("task=export"))
+    torch.testing.assert_close(run.weights("exports/step-000001"), run.weights())
+
+
+class Normalised(torch.optim.SGD):
+    def __init__(self, groups):
+        super().__init__(groups)
+
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            weight.grad /= weight.grad.norm()
+        super().step()
+
+
+class Forgetful(Normalised):
+    steps = 0
+
+    def step(self):
+        self.steps += 1
+        self.param_groups[0]["lr"] = 0.01 / self.steps
+        torch.optim.SGD.step(self)
+
+
+def adafactor(groups):
+    return torch.optim.Adafactor(groups)
+
+
+def nadam(groups):
+    return torch.optim.NAdam(groups)
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("Normalised", "cut into shards"),
+        ("Forgetful", "resumed"),
+        ("adafactor", "cut into shards"),
+        ("nadam", "`mu_product`"),
+    ],
+)
+def test_an_optimizer_that_shards_or_a_checkpoint_would_change_is_refused(name, reason):
+    with pytest.raises(UserError, match=reason):
+        check_optimizer(OptimConfig(name=f"{__file__}:{name}"), torch.device("cpu"))
