@@ -14,7 +14,7 @@ from framework.errors import UserError
 from framework.system.quiet import quiet_libraries
 
 _WORKS = ("dpo", "grpo-long", "grpo-short", "sft")
-_PARTS = (*_WORKS, "sp", "memory", "planning", "overlap")
+_PARTS = (*_WORKS, "sp", "memory", "planning", "overlap", "savings")
 _AGAINST_BASELINE = ("episodes", "stories", "unshared")
 
 
@@ -40,7 +40,7 @@ def main() -> None:
     quiet_libraries()
     import torch
 
-    from benchmarks import overlap, planning, scaling, throughput, tries
+    from benchmarks import overlap, planning, savings, scaling, throughput, tries
 
     if given.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda: torch finds no GPU")
@@ -51,6 +51,7 @@ def main() -> None:
 
     works = [name for name in _WORKS if name in given.only]
     others = {"sp": scaling.step_time, "memory": scaling.memory, "planning": planning.report, "overlap": overlap.report}
+    others |= {"savings": savings.report}
     others |= {"episodes": tries.episodes, "stories": tries.stories, "unshared": tries.unshared}
     summaries = [throughput.report(setup, works)] * bool(works) + [others[n](setup) for n in others if n in given.only]
     try:

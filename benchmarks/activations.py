@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 from framework.cli.compose import compose
 from framework.distributed.mesh import Mesh
 from framework.job import load_job
+from framework.planning.advice import keeping_layers
 from framework.step.passes import Batch
 from framework.system.quiet import quiet_weight_bars
 from framework.training.models import load_policy, load_teachers
@@ -48,7 +49,7 @@ def peak_of_first_row(overrides: Sequence[str]) -> int:
     quiet_weight_bars()
     job = load_job(config, quiet=True)
     mesh = Mesh.build(torch.device("cpu"), *config.sp.degrees(ranks), timedelta(minutes=30))
-    policy = load_policy(job, mesh)
+    policy = load_policy(job, mesh, keeping=keeping_layers(job, mesh))
     policy.scorer.train()
     passes = build_passes(job, mesh)
     if job.objective.teacher:

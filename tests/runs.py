@@ -62,7 +62,7 @@ class Run:
         return [json.loads(line) for line in file.read_text().splitlines()] if file.exists() else []
 
     def figures(self):
-        measured = ("time/", "step_seconds", "peak_memory")
+        measured = ("time/", "step_seconds", "peak_memory", "mfu")
         return [
             {name: value for name, value in line.items() if not name.startswith(measured) and "second" not in name}
             for line in self.lines()

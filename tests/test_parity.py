@@ -44,6 +44,8 @@ LAYOUTS = [
     (4, "sp=ring sp.degree=1 zero=stage1"),
     (1, "zero=stage2 train.micro_tokens=20"),
     (2, "sp=zigzag zero=stage3 model.gradient_checkpointing=true model.offload_activations=true"),
+    (3, "sp=adaptive zero=stage3 train.micro_tokens=30 model.gradient_checkpointing=true model.mlp_chunk_tokens=7"),
+    (2, "sp=adaptive collator=padded model.gradient_checkpointing=true model.keep_attention=false"),
 ]
 
 

@@ -5,3 +5,4 @@ sweep: null  # the name that groups runs in a tracker; a sweep sets it
 timeout_seconds: 1800  # how long a rank waits for the others in one collective
 max_skipped_steps: 5  # stop after this many steps in a row with a loss or gradient that is not finite
 rollouts: full  # compact leaves prompts and token ids out of rollouts.jsonl and eval_rollouts.jsonl
+profile: []  # steps of which each rank writes a torch profiler trace to profile/, as in [3]

@@ -65,6 +65,18 @@ class Config:
             raise UserError("peft=qlora cannot run under zero=stage3, which does not shard 4-bit weights; use stage2")
         if self.model.dtype == "bfloat16":
             self.zero.check_bfloat16()
+        if self.model.mlp_chunk_tokens and self.has_dropout:
+            raise UserError(
+                "model.mlp_chunk_tokens runs each chunk twice, with other dropout; set it to 0, or drop none"
+            )
+        if self.model.keep_attention is True and self.sp.backend != "native":
+            raise UserError(
+                f"model.keep_attention=true needs sp.backend=native, since {self.sp.backend} has its own backward"
+            )
+
+    @property
+    def has_dropout(self) -> bool:
+        return bool(self.peft.dropout) or not self.model.disable_dropout
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "Config":

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from annotated_types import Gt, Le
 
-from framework.bounds import BelowOne, Factor, PositiveInt, Tokens
+from framework.bounds import BelowOne, Factor, NonNegativeInt, PositiveInt, Tokens
 from framework.config.roles import Role
 from framework.errors import UserError
 
@@ -18,12 +18,14 @@ class ModelConfig:
     family: str | None = None
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     gradient_checkpointing: Annotated[bool, Role.LAYOUT] = True
+    keep_attention: Annotated[Literal["auto"] | bool, Role.LAYOUT] = "auto"
     offload_activations: Annotated[bool, Role.LAYOUT] = False
     liger: Annotated[bool, Role.LAYOUT] = False
     freeze: list[str] = field(default_factory=list)
     disable_dropout: bool = True
     startup_check: Annotated[bool, Role.LAYOUT] = True
     head_chunk_tokens: Annotated[Tokens, Role.LAYOUT] = 1024
+    mlp_chunk_tokens: Annotated[NonNegativeInt | None, Role.LAYOUT] = None
     config_overrides: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

@@ -14,7 +14,7 @@ from framework.errors import UserError
 class SpConfig:
     """Sequence parallelism: how many ranks share a pack, and how they exchange keys."""
 
-    name: Literal["none", "ring", "zigzag", "stripe", "llama3", "ulysses", "hybrid"] = "none"
+    name: Literal["none", "ring", "zigzag", "stripe", "llama3", "ulysses", "hybrid", "adaptive"] = "none"
     degree: Ranks | None = None
     backend: Literal["native", "ring_flash_attn"] = "native"
     heads_k_stride: Count = 1

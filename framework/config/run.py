@@ -57,6 +57,7 @@ class RunConfig:
     timeout_seconds: Annotated[PositiveInt, Le(MAX_SECONDS)] = 1800
     max_skipped_steps: PositiveInt = 5
     rollouts: Literal["full", "compact"] = "full"
+    profile: list[PositiveInt] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         _check_path("run.dir", self.dir)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -14,6 +14,13 @@ from torch import Tensor
 T = TypeVar("T")
 
 
+@dataclass
+class Traffic:
+    """The bytes of tensors that a rank has sent to the others of a group."""
+
+    sent: int = 0
+
+
 @dataclass(frozen=True)
 class RankGroup:
     """A process group, as one of its ranks sees it. A group of one never communicates."""
@@ -21,6 +28,7 @@ class RankGroup:
     ranks: tuple[int, ...] = (0,)
     index: int = 0
     handle: Any = None
+    traffic: Traffic = field(default_factory=Traffic, compare=False)
 
     @property
     def size(self) -> int:
@@ -41,12 +49,14 @@ class RankGroup:
     def start_gather(self, mine: Tensor) -> tuple[Tensor, Any]:
         """Begins to join all ranks' equally shaped tensors along dimension 0; wait on the second result."""
         joined = mine.new_empty(self.size * len(mine), *mine.shape[1:])
+        self.traffic.sent += (self.size - 1) * mine.nbytes
         gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed in torch 2.13
         return joined, gather(joined, mine.contiguous(), group=self.handle, async_op=True)
 
     def sum_scatter(self, joined: Tensor) -> Tensor:
         """This rank's slice of the sum over all ranks: the adjoint of `start_gather`."""
         mine = joined.new_empty(len(joined) // self.size, *joined.shape[1:])
+        self.traffic.sent += (self.size - 1) * mine.nbytes
         scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
         scatter(mine, joined, group=self.handle)
         return mine
@@ -93,6 +103,11 @@ class Mesh:
     @property
     def rank(self) -> int:
         return self.world.index
+
+    @property
+    def sp_bytes_sent(self) -> int:
+        """By this rank for sequence parallelism, since the mesh was built."""
+        return sum(group.traffic.sent for group in {self.sp, self.ulysses, self.ring})
 
     @property
     def dp_size(self) -> int:

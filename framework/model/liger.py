@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from framework.errors import UserError
+from framework.model.mlp_chunks import in_chunks
 
 _LIKE_LLAMA = ("Granite", "Llama", "Mistral", "Mixtral", "Phi3", "Qwen2", "Qwen3", "Qwen3Moe")
 _LIKE_GEMMA = ("Gemma2", "Gemma3", "Qwen3Next", "Qwen3_5")  # their norms scale by 1 + weight, in float32
@@ -61,7 +62,7 @@ def fuse(body: nn.Module) -> None:
 @contextmanager
 def unfused(model: nn.Module) -> Iterator[None]:
     """Inside, the model's modules have their stock forward functions again."""
-    ours = (_llama_norm, _gemma_norm, _swiglu)
+    ours = (_llama_norm, _gemma_norm, _swiglu, in_chunks)
     fused = [module for module in model.modules() if getattr(module.forward, "__func__", None) in ours]
     forwards = [vars(module).pop("forward") for module in fused]
     try:

@@ -24,7 +24,9 @@ def packed_weights(model: nn.Module, head: Head) -> Iterator[None]:
 
     `head` stands for the model's output layer. The weights must not change meanwhile.
     """
-    layers: list[Any] = [layer for layer in model.modules() if type(layer) is nn.Linear and "forward" not in vars(layer)]
+    layers: list[Any] = [
+        layer for layer in model.modules() if type(layer) is nn.Linear and "forward" not in vars(layer)
+    ]
     replaced, room = [], _MOST_BYTES
     try:
         for layer in (head, *(layer for layer in layers if layer.weight is not head.weight)):

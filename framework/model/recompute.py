@@ -1,6 +1,6 @@
 """Gradient checkpointing that does not need training mode, which would also turn on a model's dropout."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -12,6 +12,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from framework.errors import UserError
+from framework.parallel.exchanges.base import Kept
+from framework.parallel.mixer import KeepingMixer, PackMixer
 
 
 def checkpointable(body: nn.Module) -> list[nn.Module]:
@@ -24,14 +26,23 @@ def checkpointable(body: nn.Module) -> list[nn.Module]:
     return layers
 
 
-def recompute_layers(body: nn.Module, offload: bool) -> None:
-    """Makes each layer keep only its inputs for the backward pass; with `offload`, in the host's memory."""
-    for layer in checkpointable(body):
-        layer.forward = partial(_recomputed, layer.forward, offload)
+def recompute_layers(body: nn.Module, offload: bool, keeping: Container[int] = ()) -> None:
+    """Makes each layer keep only its inputs for the backward pass; with `offload`, in the host's memory.
+
+    The layers whose numbers are in `keeping` also keep their attention's result, on the device.
+    """
+    for number, layer in enumerate(checkpointable(body)):
+        layer.forward = partial(_recomputed, layer.forward, offload, number in keeping)
 
 
-def _recomputed(forward: Callable[..., Any], offload: bool, /, *inputs: Any, **keywords: Any) -> Any:
+def _recomputed(forward: Callable[..., Any], offload: bool, keeps: bool, /, *inputs: Any, **keywords: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*inputs, **keywords)
+    mixer, kept = keywords.get("mixer"), list[Kept]()
+
+    def run(*inputs: Any) -> Any:
+        own = {"mixer": KeepingMixer(mixer, kept)} if keeps and isinstance(mixer, PackMixer) else {}
+        return forward(*inputs, **keywords | own)
+
     with save_on_cpu(pin_memory=True) if offload else nullcontext():
-        return checkpoint(partial(forward, **keywords), *inputs, use_reentrant=False)
+        return checkpoint(run, *inputs, use_reentrant=False)

@@ -2,6 +2,7 @@
 
 - `forest`: which tokens of a pack see which.
 - `layout`: which rank owns each token.
+- `placement`: the layout that keeps a tree on as few ranks as it can.
 - `plan`: the rectangles of queries and keys that are visible between two ranks; `rectangles` finds them.
 - `halving`, `tables`: how rectangles become a few kernel calls, none of which has a query or key twice.
 - `kernels`: attention over a plan's rectangles.

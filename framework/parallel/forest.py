@@ -1,5 +1,6 @@
 """The shape of a pack: which tokens see which."""
 
+import itertools
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -92,6 +93,18 @@ class Forest:
 
     def segment_of(self, tokens: Tensor) -> Tensor:
         return torch.searchsorted(self.table[1], tokens, right=True)
+
+    @cached_property
+    def trees(self) -> Tensor:
+        """The number of each segment's tree: [segments]."""
+        numbers: list[int] = []
+        roots = itertools.count()
+        for segment in self.segments:
+            numbers.append(next(roots) if segment.parent == ROOT else numbers[segment.parent])
+        return torch.tensor(numbers)
+
+    def tree_of(self, tokens: Tensor) -> Tensor:
+        return self.trees[self.segment_of(tokens)]
 
     def positions(self, tokens: Tensor) -> Tensor:
         """How many tokens come before each of these on its own path."""

@@ -18,7 +18,7 @@ from framework.parallel.rectangles import spread
 # (lengths of chains, degree) -> the owner of each token
 OwnerRule = Callable[[Tensor, int], Tensor]
 
-_CRUMB = 128  # tokens: a piece that is shorter leaves a kernel's tile partly empty
+CRUMB = 128  # tokens: a piece that is shorter leaves a kernel's tile partly empty
 _TWIGS_IN_A_ROUND = 4  # with fewer, dealing them together saves too little
 _SLACK = 0.005  # how far twigs may lift a rank's attention above the mean, as a share of it
 
@@ -83,7 +83,7 @@ def _owners(forest: Forest, predictors: Tensor | None, owner_rule: OwnerRule, de
     start, _, parent, first = forest.table[:, heads]
     lengths = start.diff(append=torch.tensor([forest.size]))
     # Roots are never twigs: padded rows and ring-flash-attn need every sequence to be dealt alike.
-    short = (parent != ROOT) & (lengths < 2 * degree * _CRUMB)
+    short = (parent != ROOT) & (lengths < 2 * degree * CRUMB)
     middle = first + lengths / 2  # the keys that a token sees, on average
     slack = _SLACK * float((middle.double() * lengths).sum()) / degree
     owner, alone, dealt = torch.empty(forest.size, dtype=torch.long), torch.ones_like(short), 0

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from framework.distributed.mesh import Mesh
 from framework.parallel.exchanges.all_to_all import AllToAll, HeadShares
-from framework.parallel.exchanges.base import Exchange
+from framework.parallel.exchanges.base import Exchange, Kept
 from framework.parallel.forest import ROOT, Forest
 from framework.parallel.kernels.base import Qkv, Scoring
 from framework.parallel.layout import TokenLayout
@@ -43,8 +43,10 @@ class PackMixer:
     def __init__(self, forest: Forest, layout: TokenLayout, exchange: Exchange, mesh: Mesh) -> None:
         self._forest, self._layout, self._exchange, self._mesh = forest, layout, exchange, mesh
 
-    def attend(self, layer: Hashable, qkv: Qkv, scoring: Scoring, sinks: Tensor | None) -> Tensor:
-        return self._exchange.attend(qkv, scoring, sinks)
+    def attend(
+        self, layer: Hashable, qkv: Qkv, scoring: Scoring, sinks: Tensor | None, kept: Kept | None = None
+    ) -> Tensor:
+        return self._exchange.attend(qkv, scoring, sinks, kept)
 
     def scan(
         self, layer: Hashable, recurrence: Recurrence, inputs: Sequence[Tensor], weights: Sequence[Tensor]
@@ -65,6 +67,25 @@ class PackMixer:
     @cached_property
     def _all_to_all(self) -> AllToAll:
         return AllToAll(self._layout.tokens, self._mesh.sp, self._mesh.device)
+
+
+class KeepingMixer:
+    """A pack's mixer for one run of a checkpointed layer. The layer's second run gets its first's attention."""
+
+    def __init__(self, mixer: PackMixer, kept: list[Kept]) -> None:
+        """`kept` is the same list in both runs, with an entry for each of the layer's calls."""
+        self._mixer, self._kept, self._calls = mixer, kept, 0
+
+    def attend(self, layer: Hashable, qkv: Qkv, scoring: Scoring, sinks: Tensor | None) -> Tensor:
+        if self._calls == len(self._kept):
+            self._kept.append(Kept())
+        self._calls += 1
+        return self._mixer.attend(layer, qkv, scoring, sinks, self._kept[self._calls - 1])
+
+    def scan(
+        self, layer: Hashable, recurrence: Recurrence, inputs: Sequence[Tensor], weights: Sequence[Tensor]
+    ) -> Tensor:
+        return self._mixer.scan(layer, recurrence, inputs, weights)
 
 
 def scan_forest(

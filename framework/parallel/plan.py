@@ -9,7 +9,7 @@ from torch import Tensor
 
 from framework.parallel.forest import Forest
 from framework.parallel.halving import halve
-from framework.parallel.rectangles import Cover, Rectangle, cover
+from framework.parallel.rectangles import K_END, K_START, Cover, Rectangle, cover
 from framework.parallel.tables import tables_of
 
 
@@ -34,6 +34,14 @@ class Plan:
     def tables(self) -> tuple[Tensor, ...]:
         """For kernels that take many rectangles in one call: a table for each call."""
         return tables_of(self.covers)
+
+    def keys(self) -> Tensor:
+        """The keys that any query sees, rising."""
+        if not self.covers:
+            return torch.zeros(0, dtype=torch.long)
+        start, end = torch.cat([part for found in self.covers for part in found])[:, K_START : K_END + 1].T
+        opened = start.bincount(minlength=int(end.max()) + 1) - end.bincount()
+        return opened.cumsum(0).nonzero()[:, 0]
 
 
 def plan(forest: Forest, queries: Tensor, keys: Tensor, window: int | None = None) -> Plan:

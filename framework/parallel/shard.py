@@ -46,7 +46,7 @@ class Shard:
 
         Every rank of the group works it out from the same pack, without communicating.
         """
-        layout = variant.layout(pack.forest, mesh, pack.predictors)
+        layout = variant.layout(pack.forest, mesh, pack.predictors, pack.rows)
         targets = TokenLayout(layout.owner[pack.predictors], layout.degree)
         own_tokens, own_targets = layout.tokens[mesh.sp.index], targets.tokens[mesh.sp.index]
         if not len(own_tokens):

@@ -1,11 +1,14 @@
-"""The estimate for a real run on GPUs: a warning before its weights load, and advice if it runs out of memory."""
+"""The estimate for a real run on GPUs: a warning, the attention that there is room to keep, and advice on failure."""
 
 import os
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 import torch
 
+from framework.distributed.agreement import on_first
 from framework.distributed.mesh import Mesh
 from framework.errors import first_line
 from framework.job import Job
@@ -34,6 +37,26 @@ def watching_memory(job: Job, mesh: Mesh, note: Callable[[str], None]) -> Iterat
         raise
 
 
+def keeping_layers(job: Job, mesh: Mesh) -> Container[int]:
+    """The layers that keep their attention's result across checkpointing. Collective, since all ranks must agree.
+
+    A CPU's memory is not estimated, so there `auto` keeps them all.
+    """
+    model = job.config.model
+    if not (model.gradient_checkpointing and model.keep_attention):
+        return ()
+    if model.keep_attention is True or mesh.device.type != "cuda":
+        return range(sys.maxsize)
+
+    def with_room() -> tuple[int, ...]:
+        try:
+            return peak_memory(_running_setup(job, mesh)).keeping
+        except Exception:  # `watching_memory` has said so
+            return ()
+
+    return on_first(mesh.world, with_room)
+
+
 def _running_setup(job: Job, mesh: Mesh) -> Setup:
     """The job as it is laid out on these ranks' GPUs."""
     ranks, config = mesh.world.size, job.config
@@ -49,6 +72,9 @@ def _advice(setup: Setup) -> str:
     parts = sorted(memory.parts.items(), key=lambda part: -part[1])
     largest = ", ".join(f"{name} {gib(size)}" for name, size in parts if size >= 0.05 * memory.peak)
     said = f"a rank is estimated to need {gib(memory.peak)} of its GPU's {gib(gpu)} GiB ({largest})"
+    if memory.optional > 0.05 * memory.peak:
+        return f"{said}; `model.keep_attention=false` would need {gib(memory.needed)} GiB for the same update"
+    setup = replace(setup, config=replace(setup.config, model=replace(setup.config.model, keep_attention=False)))
 
     # If the run has failed although it seemed to fit, only a layout with clearly more room is worth a try.
     smaller = [layout for layout in layouts(setup) if layout.memory.peak <= 0.85 * memory.peak]
@@ -57,6 +83,7 @@ def _advice(setup: Setup) -> str:
             f"{said}, and no layout on these GPUs has room; use peft=lora or a lower data.max_length, or see task=plan"
         )
     overrides = " ".join(text for text in chosen.overrides if not text.startswith("launcher."))
+    overrides += " model.keep_attention=false" * chosen.setup.config.model.gradient_checkpointing
     return (
         f"{said}; `{overrides}` would need {gib(chosen.memory.peak)} GiB for the same update, and task=plan lists more"
     )

@@ -50,7 +50,7 @@ def best(candidates: Sequence[Layout]) -> Layout | None:
     fitting = [layout for layout in candidates if layout.fits]
     fastest = min((layout.speed.seconds for layout in fitting), default=0.0)
     close = [layout for layout in fitting if layout.speed.seconds <= 1.03 * fastest]
-    return min(close, key=lambda layout: layout.memory.peak, default=None)
+    return min(close, key=lambda layout: layout.memory.needed, default=None)
 
 
 def on_more_gpus(setup: Setup) -> Layout | None:
@@ -97,7 +97,7 @@ def _thrifty(setup: Setup, settings: Settings, plain: Layout) -> Layout:
 
     least, taken = plain, list[Settings]()
     for more in savings:
-        if not least.fits and (layout := saving([*taken, more])).memory.peak < 0.99 * least.memory.peak:
+        if not least.fits and (layout := saving([*taken, more])).memory.needed < 0.99 * least.memory.needed:
             least, taken = layout, [*taken, more]
     for earlier in taken[-2::-1] if least.fits else ():  # the last one may have made these needless
         if (layout := saving(others := [one for one in taken if one is not earlier])).fits:
@@ -113,7 +113,8 @@ def _layout(setup: Setup, settings: Settings) -> Layout:
     sections = {group: replace(getattr(setup.config, group), **values) for group, values in groups.items()}
     laid_out = replace(setup, config=replace(setup.config, **sections))
     overrides = _overrides(settings, dotted(setup.config.to_dict()), setup.hardware)
-    return Layout(overrides, laid_out, peak_memory(laid_out), step_speed(laid_out))
+    memory = peak_memory(laid_out)
+    return Layout(overrides, laid_out, memory, step_speed(laid_out, memory.keeping))
 
 
 def _overrides(settings: Settings, given: Settings, hardware: Hardware) -> tuple[str, ...]:

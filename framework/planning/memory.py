@@ -5,17 +5,20 @@ backward pass, the embedding's, the optimizer's step, or generation. The terms f
 and the tests hold them to within 10% of the tensors that real runs create.
 """
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from framework import registry
 from framework.config.section import option_parameters
+from framework.model.mlp_chunks import chunk_tokens
 from framework.planning.setup import Setup
 from framework.planning.shape import LayerShape
 from framework.planning.zero import Parts, ZeroMemory
 
 STATE = ("weights", "gradients", "optimizer")
 PARTS = (*STATE, "frozen models", "activations", "head", "buffers", "generation")
+_KEEPING_SHARE = 0.8  # of a GPU, up to which `auto` keeps attention; the estimate may be a tenth too low
 
 
 @dataclass(frozen=True)
@@ -24,10 +27,16 @@ class Memory:
 
     parts: Parts
     host: float  # offloaded to the host's memory
+    keeping: tuple[int, ...] = ()  # the layers that keep their attention's result
+    optional: float = 0.0  # what of the peak that takes, where it is only kept because there is room
 
     @property
     def peak(self) -> float:
         return sum(self.parts.values())
+
+    @property
+    def needed(self) -> float:
+        return self.peak - self.optional
 
     @property
     def state(self) -> float:
@@ -52,13 +61,39 @@ class GenerationSizes:
 
 
 def peak_memory(setup: Setup) -> Memory:
+    """The peak, with attention kept in the layers that `model.keep_attention` asks for, or has room for."""
+    model, layers = setup.config.model, setup.shape.layers
+    if not (model.gradient_checkpointing and model.keep_attention and setup.config.sp.backend == "native"):
+        return _peak_memory(setup, ())
+    # Full attention costs most to repeat.
+    wanted = sorted(
+        (n for n, layer in enumerate(layers) if layer.attends), key=lambda n: -(layers[n].window or math.inf)
+    )
+    if model.keep_attention is True:
+        return _peak_memory(setup, tuple(wanted))
+    without = _peak_memory(setup, ())
+    room = max(_KEEPING_SHARE * setup.hardware.gpu_bytes - without.peak, 0)
+    memory = _peak_memory(setup, tuple(wanted[: int(room // _kept_bytes(setup))]))
+    return replace(memory, optional=memory.peak - without.peak)
+
+
+def _kept_bytes(setup: Setup) -> float:
+    """One layer's attention output and log-sum-exp."""
+    shape = setup.shape
+    return _own(setup.dealt.largest.tokens, setup) * (shape.query_width * setup.itemsize + 4 * shape.heads)
+
+
+def _peak_memory(setup: Setup, keeping: tuple[int, ...]) -> Memory:
     generating, beside_training = _generation(setup)
     zero = ZeroMemory(setup)
     resting = _added(zero.resting(), {"generation": beside_training})
-    moments = [*_training_moments(setup, zero), {"generation": generating - beside_training}]
+    moments = [
+        *_training_moments(setup, zero, len(keeping) * _kept_bytes(setup)),
+        {"generation": generating - beside_training},
+    ]
     peak = max(moments, key=lambda parts: sum(parts.values()))
     host = zero.host_bytes() + setup.config.model.offload_activations * _layer_inputs(setup)
-    return Memory(_added(dict.fromkeys(PARTS, 0.0), resting, peak), host)
+    return Memory(_added(dict.fromkeys(PARTS, 0.0), resting, peak), host, keeping)
 
 
 def gib(size: float) -> str:
@@ -67,13 +102,13 @@ def gib(size: float) -> str:
     return f"{size:,.0f}" if size >= 100 else f"{size:.1f}" if size >= 1 else f"{size:.2g}"
 
 
-def _training_moments(setup: Setup, zero: ZeroMemory) -> Iterator[Parts]:
+def _training_moments(setup: Setup, zero: ZeroMemory, attention: float) -> Iterator[Parts]:
     """What comes on top of the resting memory, at each moment of a step that could be its peak."""
     shape, model, itemsize = setup.shape, setup.config.model, setup.itemsize
     tokens, hidden = _own(setup.dealt.largest.tokens, setup), shape.hidden
     saved = [tokens * _saved_per_token(setup, layer) for layer in shape.layers]
     if model.gradient_checkpointing:
-        kept = _layer_inputs(setup) / (len(saved) if model.offload_activations else 1)
+        kept = _layer_inputs(setup) / (len(saved) if model.offload_activations else 1) + attention
     else:
         kept = sum(saved)
     rotary = tokens * (2 * shape.head_size * itemsize + 16)  # and the ids and positions
@@ -87,7 +122,10 @@ def _training_moments(setup: Setup, zero: ZeroMemory) -> Iterator[Parts]:
     index = max(range(len(saved)), key=lambda index: (saved[index], index))
     # In float32 the first norm keeps the very tensor that the checkpoint does.
     again = saved[index] - tokens * hidden * 4 * (itemsize == 4) if model.gradient_checkpointing else 0
+    again -= _kept_bytes(setup) * bool(attention)  # the layer's own is what was kept
     layer = again + tokens * _backward_per_token(setup, shape.layers[index])
+    if _chunk_share(setup, shape.layers[index]) < 1:  # its weights' gradients are summed in float32
+        layer += shape.layers[index].mlp_width * hidden * (4 + itemsize) * shape.norms_trained
     yield _added({"activations": kept + rotary + layer, "head": head_gradient}, zero.during_layer())
     # The head's gradient is summed while all layers still wait, unless it is tied.
     waiting = 0 if shape.tied and shape.head_trained else kept + rotary + final_norm
@@ -105,6 +143,13 @@ def _layer_inputs(setup: Setup) -> float:
     return _own(setup.dealt.largest.tokens, setup) * len(setup.shape.layers) * setup.shape.hidden * setup.itemsize
 
 
+def _chunk_share(setup: Setup, layer: LayerShape) -> float:
+    """The share of a rank's tokens that is in a layer's MLP at a time."""
+    config, tokens = setup.config, _own(setup.dealt.largest.tokens, setup)
+    chunk = chunk_tokens(config.model.mlp_chunk_tokens, tokens, config.has_dropout)
+    return min(chunk / tokens, 1) if chunk and layer.chunkable else 1
+
+
 def _saved_per_token(setup: Setup, layer: LayerShape) -> float:
     """What a layer's forward pass leaves for its backward pass."""
     shape, itemsize = setup.shape, setup.itemsize
@@ -114,7 +159,7 @@ def _saved_per_token(setup: Setup, layer: LayerShape) -> float:
     if layer.attends and setup.ulysses_degree > 1:  # the output is kept both before and after it is traded back
         mixer += shape.query_width + shape.kv_width(setup.ulysses_degree) - shape.kv_width()
     # A gated MLP's three matrices leave four tensors. Experts also copy each token in and out.
-    mlp = 4 / 3 * layer.mlp_width + 2 * layer.routes * shape.hidden
+    mlp = 4 / 3 * layer.mlp_width * (_chunk_share(setup, layer) == 1) + 2 * layer.routes * shape.hidden
     lora = 7 * setup.config.peft.r * (setup.config.peft.name != "none")
     return norms + (mixer + mlp + lora) * itemsize
 
@@ -123,14 +168,15 @@ def _backward_per_token(setup: Setup, layer: LayerShape) -> float:
     """What a layer's backward pass needs beyond that: in the MLP, or in attention once the MLP's share is free."""
     shape, itemsize = setup.shape, setup.itemsize
     residual, queries, keys = shape.hidden * itemsize, shape.query_width, shape.kv_width(setup.ulysses_degree)
-    mlp = 2 / 3 * layer.mlp_width * itemsize
+    share = _chunk_share(setup, layer)
+    mlp = (2 / 3 * layer.mlp_width if share == 1 else 2 * layer.mlp_width * share + shape.hidden) * itemsize
     # Gradients are summed in float32, and the kernel has a float32 buffer and its own results beside them.
     attention = queries * (8 + 5 * itemsize) + keys * (4 + itemsize)
     if setup.config.sp.name == "llama3":
         attention += setup.degree * 2 * setup.config.sp.heads_k_stride * shape.head_size * (8 + 4 * itemsize)
     elif setup.degree > setup.ulysses_degree:  # a block of keys and one of their gradient are on their way in and out
         attention += keys * (8 + 2 * itemsize)
-    freed = 4 / 3 * layer.mlp_width * itemsize + shape.hidden * (4 + 2 * itemsize)
+    freed = 4 / 3 * layer.mlp_width * itemsize * (share == 1) + shape.hidden * (4 + 2 * itemsize)
     return residual + max(mlp, attention - freed)
 
 

@@ -9,6 +9,7 @@ from torch import nn
 from framework.config.model import PeftConfig
 from framework.model.adapter import Adapter
 from framework.model.merging import head_of
+from framework.model.mlp_chunks import gated_mlps
 from framework.model.source import ModelSource
 
 _MIXER_WORDS = ("attn", "attention", "mixer")
@@ -24,6 +25,7 @@ class LayerShape:
     mixer_width: int  # into and out of attention or the recurrence
     mlp_width: int  # into and out of the activation function
     norm_width: int  # of all norms together
+    chunkable: bool  # its MLP is a dense gated one
     routes: int  # experts that a token is sent to; 0 in a dense layer
     attends: bool  # False in a recurrent layer
     window: int | None
@@ -127,7 +129,17 @@ def _layer_shape(layer: nn.Module, index: int, text: Any, hidden: int) -> LayerS
     kind = kinds[index] if kinds else "sliding_attention"
     window = getattr(text, "sliding_window", None) if kind == "sliding_attention" else None
     attends = kind in ("full_attention", "sliding_attention")
-    return LayerShape(_count(layer), _count(layer) - idle, mixer, mlp, norms, routes * routed, attends, window)
+    return LayerShape(
+        _count(layer),
+        _count(layer) - idle,
+        mixer,
+        mlp,
+        norms,
+        bool(gated_mlps(layer)) and not routed,
+        routes * routed,
+        attends,
+        window,
+    )
 
 
 def _count(module: nn.Module) -> int:

@@ -1,5 +1,6 @@
 """A rank's traffic in one step, and the step's time at assumed rates. It is for ranking layouts, not for promising."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from framework.planning.setup import Setup
@@ -25,14 +26,15 @@ class Speed:
     seconds: float
 
 
-def step_speed(setup: Setup) -> Speed:
+def step_speed(setup: Setup, keeping: Collection[int] = ()) -> Speed:
+    """`keeping` has the layers whose attention is not repeated."""
     dealt = setup.dealt
-    parts = [_pack_speed(setup, pack) for pack in dealt.packs]
+    parts = [_pack_speed(setup, pack, keeping) for pack in dealt.packs]
     update = _update_speed(setup)
     return Speed(*(dealt.repeats * sum(vars(p)[name] for p in parts) + own for name, own in vars(update).items()))
 
 
-def _pack_speed(setup: Setup, pack: PackSize) -> Speed:
+def _pack_speed(setup: Setup, pack: PackSize, keeping: Collection[int]) -> Speed:
     shape, zero, itemsize = setup.shape, setup.config.zero, setup.itemsize
     tokens, trained = pack.tokens / setup.degree, sum(shape.trained)
     forwards = 1 + setup.config.model.gradient_checkpointing + setup.scoring_passes
@@ -40,15 +42,17 @@ def _pack_speed(setup: Setup, pack: PackSize) -> Speed:
     products = tokens * sum(layer.active for layer in shape.layers) + pack.targets / setup.degree * shape.head
     matrices = 2 * products * (forwards + backwards) / _MATRIX_FLOPS
     windows = [layer.window for layer in shape.layers if layer.attends]
-    pairs = sum(windows.count(window) * pack.pairs(window) for window in set(windows)) / setup.degree
-    attention = 4 * pairs * shape.query_width * (forwards + 2.5) / _ATTENTION_FLOPS
+    pairs = {window: pack.pairs(window) / setup.degree for window in set(windows)}
+    passed = (forwards + 2.5) * sum(map(pairs.__getitem__, windows)) - sum(
+        pairs[shape.layers[n].window] for n in keeping
+    )
+    attention = 4 * passed * shape.query_width / _ATTENTION_FLOPS
 
     # Keys and values go round in each pass, and their gradient once, in float32, all the way back to its owner.
     ring, kv = setup.degree // setup.ulysses_degree, shape.kv_width(setup.ulysses_degree) * tokens * len(windows)
-    ring_bytes = kv * ((forwards + 1) * (ring - 1) * itemsize + 4 * ring) if ring > 1 else 0.0
-    ring_seconds = (
-        ring_bytes / _rate(setup, setup.degree) + (forwards + 2) * (ring - 1) * len(windows) * _MESSAGE_SECONDS
-    )
+    laps = forwards + 1 - len(keeping) / max(len(windows), 1)
+    ring_bytes = kv * (laps * (ring - 1) * itemsize + 4 * ring) if ring > 1 else 0.0
+    ring_seconds = ring_bytes / _rate(setup, setup.degree) + (laps + 1) * (ring - 1) * len(windows) * _MESSAGE_SECONDS
 
     # Ulysses trades tokens for heads in attention layers; recurrent layers do so over the whole group.
     traded = (2 * shape.query_width * tokens * len(windows) + kv) * (1 - 1 / setup.ulysses_degree)

@@ -30,6 +30,11 @@ class PackSize:
     targets: int
     spans: tuple[tuple[int, int], ...]  # for each segment, its first position and the one past its last
 
+    @classmethod
+    def of(cls, forest: Forest, targets: int) -> "PackSize":
+        start, end, _, first = forest.table
+        return cls(forest.size, targets, tuple(zip(first.tolist(), (first + end - start).tolist(), strict=True)))
+
     def pairs(self, window: int | None) -> float:
         """The query-key pairs of one attention layer."""
 
@@ -124,10 +129,9 @@ class Workload:
 
     def _size(self, examples: Sequence[Example], collator: Collator) -> PackSize:
         forest = Forest(tuple(Segment(*segment) for segment in collator.arrange(examples).segments))
-        start, end, _, first = forest.table
         targets = sum(int(np.count_nonzero(c.trained)) for e in examples for c in e.continuations)
         targets += self.objective.prompt * sum(example.prompt_targets for example in examples)
-        return PackSize(forest.size, targets, tuple(zip(first.tolist(), (first + end - start).tolist(), strict=True)))
+        return PackSize.of(forest, targets)
 
 
 def _sample_lengths(config: Config) -> list[int]:

@@ -83,6 +83,7 @@ class Passes:
         for pack, loss in self._losses(policy, _those(batch, moving, True), tally, at_least_one=True):
             backward(loss)
             tally.tokens += pack.real_tokens
+            tally.packs += [(pack.forest, len(pack.labels))] * bool(pack.real_tokens)
         return tally
 
     def measure(self, policy: ModelRunner, batch: Batch) -> Tally:

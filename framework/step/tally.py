@@ -1,6 +1,6 @@
 """Turns a loss's terms into the number to differentiate, and keeps (sum, count) pairs for the log."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -10,6 +10,7 @@ from torch import Tensor
 from framework.distributed.mesh import Mesh
 from framework.errors import UserError
 from framework.loss import Mean, Term, Terms
+from framework.parallel.forest import Forest
 from framework.step.totals import Totals
 
 _UNNAMED = ""
@@ -24,6 +25,7 @@ class Sums:
     weights: dict[str, float] = field(default_factory=dict)  # of those that are terms of the loss
     tokens: int = 0
     peak_memory: int = 0
+    costs: Counter[str] = field(default_factory=Counter)  # what each rank has measured of itself, summed
 
     def add(self, other: "Sums") -> None:
         for name, (total, count) in other.pairs.items():
@@ -31,6 +33,7 @@ class Sums:
             self.pairs[name] = mine[0] + total, mine[1] + count
         self.weights |= other.weights
         self.tokens += other.tokens
+        self.costs.update(other.costs)
         self.peak_memory = max(self.peak_memory, other.peak_memory)
 
     def means(self) -> dict[str, float]:
@@ -48,6 +51,7 @@ class Tally:
         self._pairs: dict[str, list[Tensor]] = defaultdict(list)
         self._terms: dict[str, tuple[float, float]] = {}  # name -> (weight, the step's total)
         self.tokens = 0
+        self.packs: list[tuple[Forest, int]] = []  # that were trained on, each with its count of targets
 
     def add(self, terms: Terms, rows: int) -> Tensor:
         """Counts a pack's terms and metrics, and gives its share of the step's loss."""
@@ -76,12 +80,13 @@ class Tally:
         kept = metric.where if isinstance(metric, Mean) else torch.ones_like(values, dtype=torch.bool)
         self._pairs[name].append(torch.stack([torch.where(kept, values, 0).sum(), kept.sum().double()]))
 
-    def reduce(self, mesh: Mesh, peak_memory: int = 0) -> Sums:
+    def reduce(self, mesh: Mesh, peak_memory: int = 0, costs: Mapping[str, float] | None = None) -> Sums:
         """Adds up all ranks' sums, in the step's one exchange of metrics.
 
         Ranks may have different names. The ranks of an SP group hold the same sums, so only one of them counts.
         """
         mine = Sums(weights={name: weight for name, (weight, _) in self._terms.items()}, peak_memory=peak_memory)
+        mine.costs.update(costs or {})
         if mesh.sp.index == 0 and self._pairs:
             table = torch.stack([torch.stack(pairs).sum(0) for pairs in self._pairs.values()]).tolist()
             mine.pairs, mine.tokens = dict(zip(self._pairs, map(tuple, table), strict=True)), self.tokens

@@ -45,7 +45,15 @@ _PLAIN = (
     "generation.max_new_tokens=13",
 )
 # Metrics that may differ between layouts.
-_MEASUREMENTS = {"step_seconds", "peak_memory_bytes", "tokens", "sampling/sampling_logp_difference/mean"}
+_MEASUREMENTS = {
+    "step_seconds",
+    "peak_memory_bytes",
+    "tokens",
+    "flops",
+    "mfu",
+    "sp_bytes_sent",
+    "sampling/sampling_logp_difference/mean",
+}
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from framework.system.seeds import seed_globals
 from framework.training.callbacks import Callbacks
 from framework.training.checkpointer import Checkpointer
 from framework.training.loop_state import LoopState
+from framework.training.meter import profiling
 from framework.training.session import Session
 
 
@@ -45,7 +46,9 @@ class Loop:
                 if state.is_last(self.session.steps):
                     return state
                 stop_if_signalled(self.session.policy.mesh.world)
-                state = self._after_step(self._count_skipped(self._take_step(state)))
+                with profiling(self.session.job.config, self.session.policy.mesh, state.step + 1):
+                    state = self._take_step(state)
+                state = self._after_step(self._count_skipped(state))
         except Stopped as stop:
             self.checkpointer.save(state)
             raise Stopped(stop.signal, f" after step {state.step}; the same command resumes from there") from None
@@ -54,6 +57,7 @@ class Loop:
         session, step = self.session, before.step + 1
         config, objective, mesh, engine = session.job.config, session.job.objective, session.policy.mesh, session.engine
         assert engine is not None
+        assert session.meter is not None
         schedule = lr_factor(config.schedule, step, session.steps)
         seed_globals(config.train.seed, 2, step, mesh.rank)
 
@@ -62,12 +66,13 @@ class Loop:
         fed = session.feed.next(step)
         fed_at = time.perf_counter()
         self.rank_log.enter("updating", before.step)
-        tally = session.passes.train(session.policy, fed.batch, engine.backward)
+        with session.meter.passing():
+            tally = session.passes.train(session.policy, fed.batch, engine.backward)
         passed_at = time.perf_counter()
         fed_metrics = fed.metrics | session.feed.before_update(step)
         waited = time.perf_counter() - passed_at
         grad_norm = engine.step(config.optim.lr, schedule)
-        sums = tally.reduce(mesh, peak_memory(mesh.device))
+        sums = tally.reduce(mesh, peak_memory(mesh.device), session.meter.own(tally))
         ended = time.perf_counter()
 
         self.metrics_log.rollouts(fed.rollouts)
@@ -81,6 +86,7 @@ class Loop:
             "tokens": sums.tokens,
             "trained_tokens": int(totals.of(("tokens", "prompt_tokens") if objective.prompt else "tokens")),
             "peak_memory_bytes": sums.peak_memory,
+            **session.meter.metrics(sums.costs, ended - fed_at - waited),
             **means,
             **{name: value for name, value in fed_metrics.items() if name not in LOOP_KEYS},
             "time/update": ended - fed_at - waited,

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import json
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from framework.job import Job
 from framework.model.adapter import Adapter
 from framework.model.loading import draw_score_layer, frozen_names, grow_vocabulary, load_model, resolve_dtype
 from framework.model.merging import head_of, stock_parameters
+from framework.model.mlp_chunks import chunk_mlps, chunk_tokens
 from framework.model.patterns import matching, trained_names
 from framework.model.recompute import recompute_layers
 from framework.model.runner import ModelRunner
@@ -25,17 +26,21 @@ from framework.model.scorer import Scorer
 from framework.model.selfcheck import check_against_stock
 from framework.model.source import ModelSource
 from framework.model.zero3 import loading_sharded
+from framework.packing.budget import pack_budget
 from framework.step.logp_cache import LogpCache
 from framework.step.passes import Passes, Teachers
 from framework.step.reference import CachedReference, LiveReference, Reference
 from framework.system.cache import cache_dir
 
 
-def load_policy(job: Job, mesh: Mesh, already_trained: Collection[str] = ()) -> ModelRunner:
+def load_policy(
+    job: Job, mesh: Mesh, already_trained: Collection[str] = (), keeping: Container[int] = ()
+) -> ModelRunner:
     """Loads the model to train. An engine then moves it to the device, and makes it able to run if it is sharded.
 
     `already_trained` names a checkpoint's parameters. They go on training even if the family freezes them, which the
-    first release passed over; frozen now, they would be missing from the next checkpoint.
+    first release passed over; frozen now, they would be missing from the next checkpoint. `keeping` has the numbers
+    of the layers that keep their attention's result across checkpointing.
     """
     config = job.config
     policy = _load(job, job.source, config.model, config.peft, mesh, already_trained)
@@ -49,7 +54,7 @@ def load_policy(job: Job, mesh: Mesh, already_trained: Collection[str] = ()) -> 
         raise UserError("the model's family freezes all that this run would train; leave some layers out in `prepare`")
     if config.model.gradient_checkpointing:
         offload = config.model.offload_activations and mesh.device.type != "cpu"
-        recompute_layers(job.source.family.body(policy.scorer.model), offload)
+        recompute_layers(job.source.family.body(policy.scorer.model), offload, keeping)
         policy.scorer.model.enable_input_require_grads()  # as transformers' own checkpointing does
     if policy.adapter is not None and config.peft.merge:
         policy.adapter.check_mergeable()
@@ -151,7 +156,20 @@ def _load(
     _freeze(model, frozen)
     for parameter in kept:
         parameter.requires_grad_(True)
+    if chunk := _mlp_chunk(job, mesh):
+        chunk_mlps(source.family.body(model), chunk)
+        model.enable_input_require_grads()  # an MLP's input is kept, and its gradients are reduced, on the way to it
     return ModelRunner(scorer, source, adapter, mesh, dtype)
+
+
+def _mlp_chunk(job: Job, mesh: Mesh) -> int:
+    config, degree = job.config, mesh.sp.size
+    if not len(job.splits.train):  # as in an export
+        return 0
+    budget = pack_budget(config, job.splits.train.longest, job.objective.online, degree, mesh.device.type)
+    return chunk_tokens(
+        config.model.mlp_chunk_tokens, max(budget, job.splits.train.longest) // degree, config.has_dropout
+    )
 
 
 def _freeze(model: Any, names: frozenset[str]) -> None:

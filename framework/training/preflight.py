@@ -15,6 +15,7 @@ from framework.engine.optimizer import configured_optimizer
 from framework.errors import UserError
 from framework.job import Job
 from framework.model import liger
+from framework.model.mlp_chunks import gated_mlps
 from framework.model.patterns import matching, trained_names
 from framework.model.recompute import checkpointable
 from framework.model.source import ModelSource
@@ -35,6 +36,8 @@ def check_job(job: Job) -> None:
     skeleton = check_model(job.source, config.model, job.longest_sequence)
     if config.model.gradient_checkpointing:
         checkpointable(job.source.family.body(skeleton))
+    if config.model.mlp_chunk_tokens and not gated_mlps(job.source.family.body(skeleton)):
+        raise UserError("model.mlp_chunk_tokens is set, but this model has no dense gated MLP to cut; remove it")
     check_backend(config, job.plugin("collator", "collators", 1))
     if config.peft.name == "qlora":
         extras.require("bitsandbytes", "qlora", "peft=qlora")

@@ -19,7 +19,7 @@ from framework.packing.budget import pack_budget
 from framework.packing.dealer import Dealer
 from framework.parallel.kernels import DEFAULT_KERNEL
 from framework.parallel.variant import Variant
-from framework.planning.advice import watching_memory
+from framework.planning.advice import keeping_layers, watching_memory
 from framework.step.feed import BatchAnnotator, Feed, OfflineFeed
 from framework.step.passes import Passes
 from framework.step.records import RecordBuilder
@@ -28,6 +28,7 @@ from framework.system.garbage_collection import resume_full_collections
 from framework.system.terminal import printable
 from framework.training.evaluation import Evaluation, Evaluator, LossEvaluator, batches_of
 from framework.training.kernel_choice import choose_kernel
+from framework.training.meter import Meter
 from framework.training.models import load_policy, load_reference, load_teachers
 
 
@@ -42,6 +43,7 @@ class Session:
     feed: Feed
     evaluation: Evaluation
     steps: int
+    meter: Meter | None  # as the engine
 
 
 @contextmanager
@@ -68,7 +70,7 @@ def open_session(
         kernel = choose_kernel(job, mesh, display.note)
         if steps:
             check_optimizer(config.optim, mesh.device)
-        policy, engine = load_policy(job, mesh, already_trained), None
+        policy, engine = load_policy(job, mesh, already_trained, keeping_layers(job, mesh) if steps else ()), None
         policy.kernel = kernel
         if steps:
             engine = Engine(policy, config.zero, config.optim)
@@ -94,7 +96,16 @@ def open_session(
             feed, evaluator = closing.enter_context(open_online(job, order, annotator, display, steps))
 
         resume_full_collections()
-        yield Session(job, policy, engine, passes, feed, Evaluation(sets, eval_batch, evaluator), steps)
+        yield Session(
+            job,
+            policy,
+            engine,
+            passes,
+            feed,
+            Evaluation(sets, eval_batch, evaluator),
+            steps,
+            Meter(policy) if steps else None,
+        )
 
 
 def build_passes(job: Job, mesh: Mesh, kernel: str = DEFAULT_KERNEL) -> Passes:
@@ -107,7 +118,14 @@ def build_passes(job: Job, mesh: Mesh, kernel: str = DEFAULT_KERNEL) -> Passes:
     )
     return Passes(
         mesh=mesh,
-        variant=Variant(config.sp.name, config.sp.heads_k_stride, config.sp.backend, kernel),
+        variant=Variant(
+            config.sp.name,
+            config.sp.heads_k_stride,
+            config.sp.backend,
+            kernel,
+            dealer.pairs_per_token,
+            dealer.budget // mesh.sp.size,
+        ),
         dealer=dealer,
         records=RecordBuilder(job.objective, config.algo, config.rollout_tokens),
         temperature=config.generation.temperature if job.objective.online else 1.0,

@@ -20,6 +20,9 @@ RECOMPUTING = "model.gradient_checkpointing=true model.offload_activations=true"
         (2, "rollouts_probe", "sp=ulysses zero=stage2 zero.offload_optimizer=true", {}),
         pytest.param(2, "kto", "sp=ring zero=stage1 zero.offload_optimizer=true collator=padded", {}, marks=slow),
         pytest.param(2, "grpo", "zero=stage3 generation.gather_weights=false", {"lora": True}, marks=slow),
+        pytest.param(
+            2, "dpo", f"sp=adaptive train.micro_tokens=20 model.mlp_chunk_tokens=9 {RECOMPUTING}", {}, marks=slow
+        ),
         pytest.param(4, "sft", "sp=hybrid zero=stage0 collator=packed", {}, marks=slow),
     ],
 )

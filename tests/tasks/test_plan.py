@@ -76,11 +76,12 @@ def test_a_window_shortens_a_long_step_and_only_a_tokens_own_experts_take_time(p
     assert 1.5 < seconds("mixtral", 512) / seconds("8b", 512) < 1.9  # 12.7B parameters meet a token, against 7.5B
 
 
-def test_a_rings_traffic_is_its_keys_and_values_three_times_round_and_their_gradient_once(plan):
-    planned = plan("8b", "algo=sft task.tokens=131072 train.batch_size=1")
+@pytest.mark.parametrize(("keep", "laps"), [("false", 3), ("auto", 2)])
+def test_a_rings_traffic_is_a_lap_of_keys_and_values_for_each_pass_and_one_of_their_gradient(plan, keep, laps):
+    planned = plan("8b", f"algo=sft task.tokens=131072 train.batch_size=1 model.keep_attention={keep}")
     block = 131072 / 8 * 2 * 8 * 128  # numbers that a rank holds in one layer
     sent = find(planned, "sp=zigzag", "sp.degree=8", "zero=stage3")["sp_bytes_sent"]
-    assert sent == pytest.approx(32 * block * (3 * 7 * 2 + 8 * 4))
+    assert sent == pytest.approx(32 * block * (laps * 7 * 2 + 8 * 4))
 
 
 def test_an_engine_inside_the_ranks_takes_its_share_beside_the_optimizers_state(plan):

@@ -79,6 +79,7 @@ class _AllToAllFunction(torch.autograd.Function):
     def forward(ctx: Any, message: Tensor, sent: list[int], received: list[int], group: RankGroup) -> Tensor:
         ctx.reverse = received, sent, group
         result = message.new_empty(sum(received), *message.shape[1:])
+        group.traffic.sent += message.nbytes - message[: sent[group.index]].nbytes  # its own rows stay
         dist.all_to_all_single(result, message.contiguous(), received, sent, group=group.handle)
         return result
 

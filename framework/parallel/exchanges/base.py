@@ -1,6 +1,7 @@
 """How keys meet queries. An exchange is built for one pack and serves all of its layers."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
@@ -9,18 +10,28 @@ from torch import Tensor
 from framework.parallel.kernels.base import Merged, Qkv, Scoring, Upstream
 
 
+@dataclass
+class Kept:
+    """One attention's output and log-sum-exp, from a checkpointed layer's first run to its second."""
+
+    result: tuple[Tensor, Tensor] | None = None
+
+
 class Exchange(Protocol):
     """Attention over a pack that is spread over an SP group."""
 
-    def attend(self, qkv: Qkv, scoring: Scoring, sinks: Tensor | None = None) -> Tensor:
-        """Attention for this rank's tokens: [tokens, heads, head size] in and out. Collective, in backward too."""
+    def attend(self, qkv: Qkv, scoring: Scoring, sinks: Tensor | None = None, kept: Kept | None = None) -> Tensor:
+        """Attention for this rank's tokens: [tokens, heads, head size] in and out. Collective, in backward too.
+
+        If `kept` holds a result, that is taken from it, and no keys travel. Otherwise the result is put there.
+        """
 
 
 class KernelExchange(ABC):
     """An exchange that calls kernels itself, and so writes its own backward pass."""
 
-    def attend(self, qkv: Qkv, scoring: Scoring, sinks: Tensor | None = None) -> Tensor:
-        return _Attention.apply(*qkv, sinks, self, scoring)
+    def attend(self, qkv: Qkv, scoring: Scoring, sinks: Tensor | None = None, kept: Kept | None = None) -> Tensor:
+        return _Attention.apply(*qkv, sinks, self, scoring, kept)
 
     @abstractmethod
     def forward(self, qkv: Qkv, scoring: Scoring, merged: Merged) -> None: ...
@@ -41,12 +52,24 @@ def split_kv(q: Tensor, kv: Tensor) -> Qkv:
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, exchange: KernelExchange, scoring: Scoring
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        exchange: KernelExchange,
+        scoring: Scoring,
+        kept: Kept | None,
     ) -> Tensor:
-        merged = Merged.start(q, v, sinks)
-        exchange.forward(Qkv(q, k, v), scoring, merged)
-        out = merged.out.to(q.dtype)
-        ctx.save_for_backward(q, k, v, sinks, out, merged.lse)
+        if kept is not None and kept.result is not None:
+            (out, lse), kept.result = kept.result, None
+        else:
+            merged = Merged.start(q, v, sinks)
+            exchange.forward(Qkv(q, k, v), scoring, merged)
+            out, lse = merged.out.to(q.dtype), merged.lse
+            if kept is not None:
+                kept.result = out.detach(), lse  # `out` itself will hold the graph, which holds `kept`
+        ctx.save_for_backward(q, k, v, sinks, out, lse)
         ctx.exchange, ctx.scoring = exchange, scoring
         return out
 
@@ -56,4 +79,4 @@ class _Attention(torch.autograd.Function):
         upstream = Upstream(grad.contiguous(), out, lse)
         grads = ctx.exchange.backward(Qkv(q, k, v), ctx.scoring, upstream)
         sink_grad = upstream.sink_gradient(sinks) if ctx.needs_input_grad[3] else None
-        return *(part.to(q.dtype) for part in grads), sink_grad, None, None
+        return *(part.to(q.dtype) for part in grads), sink_grad, None, None, None

@@ -2,17 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 
-import torch.distributed as dist
 from torch import Tensor
 
 from framework.distributed.mesh import RankGroup
 from framework.parallel.exchanges.base import KernelExchange, join_kv, split_kv
+from framework.parallel.exchanges.transfer import GRADIENT, KEYS, Transfer
 from framework.parallel.forest import Forest
 from framework.parallel.kernels import DEFAULT_KERNEL, kernel_for
 from framework.parallel.kernels.base import Merged, Qkv, Scoring, Upstream, float_zeros
 from framework.parallel.plan import Plan, plan
-
-_KV_TAG, _GRADIENT_TAG = 0, 1
 
 
 class Ring(KernelExchange):
@@ -46,7 +44,7 @@ class Ring(KernelExchange):
             if following is not None:
                 d_kv += following.wait()
             if self._group.size > 1:
-                following = _Transfer(d_kv, self._sizes[source - 1], self._group, _GRADIENT_TAG)
+                following = Transfer(d_kv, self._sizes[source - 1], self._group, GRADIENT)
         return split_kv(d_q, d_kv if following is None else following.wait())
 
     def _visits(self, qkv: Qkv) -> Iterator[tuple[int, Qkv]]:
@@ -55,7 +53,7 @@ class Ring(KernelExchange):
         if group.size > 1:
             kv = join_kv(qkv.k, qkv.v)
             for _ in range(group.size - 1):
-                arriving = _Transfer(kv, self._sizes[source - 1], group, _KV_TAG)
+                arriving = Transfer(kv, self._sizes[source - 1], group, KEYS)
                 yield source, qkv
                 kv, source = arriving.wait(), (source - 1) % group.size
                 qkv = split_kv(qkv.q, kv)
@@ -66,23 +64,3 @@ class Ring(KernelExchange):
             queries, keys = self._tokens[self._group.index], self._tokens[source]
             self._plans[source, window] = plan(self._forest, queries, keys, window)
         return self._plans[source, window]
-
-
-class _Transfer:
-    """Sends a tensor to the next rank, and receives one of `rows` rows from the previous."""
-
-    def __init__(self, outgoing: Tensor, rows: int, group: RankGroup, tag: int) -> None:
-        self._outgoing = outgoing  # must outlive the send
-        self._incoming = outgoing.new_empty(rows, *outgoing.shape[1:])
-        after, before = group.ranks[(group.index + 1) % group.size], group.ranks[group.index - 1]
-        self._requests = dist.batch_isend_irecv(
-            [
-                dist.P2POp(dist.isend, outgoing, after, group.handle, tag),
-                dist.P2POp(dist.irecv, self._incoming, before, group.handle, tag),
-            ]
-        )
-
-    def wait(self) -> Tensor:
-        for request in self._requests:
-            request.wait()
-        return self._incoming

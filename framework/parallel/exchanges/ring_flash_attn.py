@@ -8,6 +8,7 @@ from torch import Tensor
 
 from framework.distributed.mesh import Mesh, to_device
 from framework.errors import UserError
+from framework.parallel.exchanges.base import Kept
 from framework.parallel.forest import ROOT, Forest
 from framework.parallel.kernels.base import Qkv, Scoring
 from framework.system.extras import install_command
@@ -55,7 +56,7 @@ class RingFlashAttn:
         else:
             self._shape = to_device(offsets // mesh.sp.size, mesh.device), int(lengths.max()) // mesh.sp.size
 
-    def attend(self, qkv: Qkv, scoring: Scoring, sinks: Tensor | None = None) -> Tensor:
+    def attend(self, qkv: Qkv, scoring: Scoring, sinks: Tensor | None = None, kept: Kept | None = None) -> Tensor:
         for feature, used in (("sliding windows", scoring.window), ("soft caps", scoring.softcap), ("sinks", sinks)):
             if used is not None:
                 raise UserError(f"{_SETTING} has no {feature}, which this model's attention uses; {_REMEDY}")

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from framework.distributed.mesh import Mesh
 from framework.parallel.exchanges.all_to_all import AllToAll, HeadShares
+from framework.parallel.exchanges.base import Kept
 from framework.parallel.exchanges.ring import Ring
 from framework.parallel.forest import Forest
 from framework.parallel.kernels.base import Qkv, Scoring
@@ -26,10 +27,10 @@ class Ulysses:
             kernel=kernel,
         )
 
-    def attend(self, qkv: Qkv, scoring: Scoring, sinks: Tensor | None = None) -> Tensor:
+    def attend(self, qkv: Qkv, scoring: Scoring, sinks: Tensor | None = None, kept: Kept | None = None) -> Tensor:
         group = self._all_to_all.group
         shares = HeadShares(qkv.q.shape[1], group.size)
         if sinks is not None:
             sinks = shares.split(sinks[None, :, None])[0, group.index, :, 0]
         swapped = Qkv(*self._all_to_all.to_heads([shares.split(part) for part in qkv]))
-        return self._all_to_all.to_tokens(self._ring.attend(swapped, scoring, sinks), shares.heads)
+        return self._all_to_all.to_tokens(self._ring.attend(swapped, scoring, sinks, kept), shares.heads)

@@ -1,0 +1,81 @@
+"""Runs each gated MLP a chunk of tokens at a time, so that its wide activations never exist for a whole shard.
+
+Backward runs each chunk again. Under gradient checkpointing that takes the place of the layer's own second run of the
+MLP, so it costs only the last projection. The module is entered once however many chunks a rank has, and ZeRO-3 fetches
+all of its weights then, so all ranks run the same collectives.
+"""
+
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_DEFAULT_CHUNK = 8192
+
+
+def chunk_tokens(setting: int | None, share: int, has_dropout: bool) -> int:
+    """The tokens of a chunk, or 0 for none. By default, chunks are for a rank's share of over two of them."""
+    return _DEFAULT_CHUNK * (share > 2 * _DEFAULT_CHUNK and not has_dropout) if setting is None else setting
+
+
+def gated_mlps(body: nn.Module) -> list[nn.Module]:
+    """The dense MLPs. Routed experts hold their `down_proj` as one parameter, and are not among them."""
+    mlps = (module for module in body.modules() if type(module).__name__.endswith("MLP"))
+    return [module for module in mlps if isinstance(getattr(module, "down_proj", None), nn.Module)]
+
+
+def chunk_mlps(body: nn.Module, tokens: int) -> None:
+    from deepspeed.utils import set_z3_leaf_module
+
+    for mlp in gated_mlps(body):
+        vars(mlp).update(whole_forward=mlp.forward, chunk_tokens=tokens)
+        mlp.forward = MethodType(in_chunks, mlp)
+        set_z3_leaf_module(mlp, True)
+
+
+def in_chunks(mlp: Any, hidden: Tensor, *more: Any, **keywords: Any) -> Tensor:
+    flat = hidden.flatten(0, -2)
+    if len(flat) <= mlp.chunk_tokens or more or keywords:
+        return mlp.whole_forward(hidden, *more, **keywords)
+    trained = [parameter for parameter in mlp.parameters() if parameter.requires_grad]
+    return _Chunked.apply(mlp.whole_forward, mlp.chunk_tokens, _Held.apply(flat), *trained).view_as(hidden)
+
+
+class _Held(torch.autograd.Function):
+    """Saves the input before any of the work. A checkpoint's second run ends at the last tensor that is saved."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor) -> Tensor:
+        ctx.save_for_backward(hidden)
+        return hidden.view_as(hidden)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
+class _Chunked(torch.autograd.Function):
+    """The MLP on [tokens, hidden]. Its weights' gradients are summed over the chunks in float32."""
+
+    @staticmethod
+    def forward(ctx: Any, forward: Callable[[Tensor], Tensor], size: int, hidden: Tensor, *trained: Tensor) -> Tensor:
+        ctx.run, ctx.size, ctx.held, ctx.trained = forward, size, hidden.grad_fn, trained
+        out = torch.empty_like(hidden)
+        for part, chunk in zip(out.split(size), hidden.split(size), strict=True):
+            part.copy_(forward(chunk))
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (hidden,) = ctx.held.saved_tensors
+        d_hidden, totals = torch.empty_like(hidden), [torch.zeros_like(p, dtype=torch.float32) for p in ctx.trained]
+        for chunk, upstream, part in zip(*(t.split(ctx.size) for t in (hidden.detach(), grad, d_hidden)), strict=True):
+            with torch.enable_grad():
+                out = ctx.run(chunk.requires_grad_())
+            d_chunk, *d_weights = torch.autograd.grad(out, [chunk, *ctx.trained], upstream, materialize_grads=True)
+            part.copy_(d_chunk)
+            for total, d_weight in zip(totals, d_weights, strict=True):
+                total += d_weight
+        return None, None, d_hidden, *(total.to(p.dtype) for total, p in zip(totals, ctx.trained, strict=True))
