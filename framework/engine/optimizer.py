@@ -62,7 +62,8 @@ def build_optimizer(scorer: Scorer, optim: OptimConfig) -> torch.optim.Optimizer
         own, is_matrix = chosen.get(parameter), _is_matrix(parameter)
         decay = optim.weight_decay * is_matrix if own is None or own.weight_decay is None else own.weight_decay
         whole = hasattr(build.func, "whole_update") and is_matrix and min(full_shape(parameter)[-2:]) > 1
-        members.setdefault((own and own.lr, decay, whole and parameter not in ends, is_matrix), []).append(parameter)
+        lr = None if own is None else own.lr
+        members.setdefault((lr, decay, whole and parameter not in ends, is_matrix), []).append(parameter)
     groups: list[dict[str, Any]] = [
         {"params": parameters, "lr": optim.lr, "weight_decay": decay, OWN_LR: lr, WHOLE: whole}
         for (lr, decay, whole, _), parameters in members.items()

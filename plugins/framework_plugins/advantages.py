@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from framework import UserError
+from framework.errors import UserError
 from framework.loss import Groups, NonNegative, group_relative
 
 

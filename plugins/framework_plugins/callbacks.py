@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from framework import UserError
 from framework.bounds import NonNegative, PositiveInt
 from framework.config import Config
+from framework.errors import UserError
 from framework.training.callbacks import Progress
 
 _KEY = "callbacks.params.early_stopping"

@@ -8,7 +8,7 @@ from typing import Annotated
 
 from annotated_types import Ge, Le
 
-from framework import UserError
+from framework.errors import UserError
 from framework.loss import Completions, Rollouts, Term, Terms, needs
 
 Beta = Annotated[float, Ge(0), Le(1)]
