@@ -86,6 +86,7 @@ class Direct(KernelExchange):
         """The plan over this rank's own keys, and the rounds, unless it has nothing to send or receive in any.
 
         No single round is left out. NCCL runs a rank's messages in order, so all ranks must start theirs in one order.
+        Only some ranks may talk, which NCCL allows because the group's communicator was made with the group.
         """
         if window not in self._schedules:
             forest, index, size, rounds = self._forest, self._group.index, self._group.size, []
