@@ -1,7 +1,8 @@
 """Stock transformers models, made to run packs.
 
 - `source`, `family`, `stored_weights`, `stored_adapter`: what is known of a model before its weights load.
-- `loading`, `adapter`, `liger`, `recompute`, `mlp_chunks`, `zero3`: loading the weights, and what may go on top.
+- `loading`, `adapter`, `liger`, `zero3`: loading the weights, and what may go on top.
+- `recompute`, `offload`, `mlp_chunks`: holding fewer activations.
 - `merging`: a model under an adapter, seen as a stock model.
 - `attention`: the function through which a stock model's attention reaches the pack's mixer.
 - `head`, `scorer`: log-probs at the targets, and the one module that joins body and head.

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from framework.errors import UserError
+from framework.model.offload import Offloader
 from framework.parallel.exchanges.base import Kept
 from framework.parallel.mixer import KeepingMixer, PackMixer
 
@@ -31,11 +31,14 @@ def recompute_layers(body: nn.Module, offload: bool, keeping: Container[int] = (
 
     The layers whose numbers are in `keeping` also keep their attention's result, on the device.
     """
+    offloader = Offloader() if offload else None
     for number, layer in enumerate(checkpointable(body)):
-        layer.forward = partial(_recomputed, layer.forward, offload, number in keeping)
+        layer.forward = partial(_recomputed, layer.forward, offloader, number in keeping)
 
 
-def _recomputed(forward: Callable[..., Any], offload: bool, keeps: bool, /, *inputs: Any, **keywords: Any) -> Any:
+def _recomputed(
+    forward: Callable[..., Any], offloader: Offloader | None, keeps: bool, /, *inputs: Any, **keywords: Any
+) -> Any:
     if not torch.is_grad_enabled():
         return forward(*inputs, **keywords)
     mixer, kept = keywords.get("mixer"), list[Kept]()
@@ -44,5 +47,5 @@ def _recomputed(forward: Callable[..., Any], offload: bool, keeps: bool, /, *inp
         own = {"mixer": KeepingMixer(mixer, kept)} if keeps and isinstance(mixer, PackMixer) else {}
         return forward(*inputs, **keywords | own)
 
-    with save_on_cpu(pin_memory=True) if offload else nullcontext():
+    with offloader.layer() if offloader else nullcontext():
         return checkpoint(run, *inputs, use_reentrant=False)

@@ -108,7 +108,8 @@ def _training_moments(setup: Setup, zero: ZeroMemory, attention: float) -> Itera
     tokens, hidden = _own(setup.dealt.largest.tokens, setup), shape.hidden
     saved = [tokens * _saved_per_token(setup, layer) for layer in shape.layers]
     if model.gradient_checkpointing:
-        kept = _layer_inputs(setup) / (len(saved) if model.offload_activations else 1) + attention
+        on_device = min(2 / len(saved), 1) if model.offload_activations else 1  # one layer's, and the next to return
+        kept = _layer_inputs(setup) * on_device + attention
     else:
         kept = sum(saved)
     rotary = tokens * (2 * shape.head_size * itemsize + 16)  # and the ids and positions

@@ -63,11 +63,12 @@ def _pack_speed(setup: Setup, pack: PackSize, keeping: Collection[int]) -> Speed
     others = 1 - 1 / setup.hardware.gpus
     gathers = (2 + setup.scoring_passes) * shape.weight_bytes(itemsize)
     zero_bytes = others * {2: 8 * trained, 3: gathers + 4 * trained}.get(zero.stage, 0)
-    copied = setup.config.model.offload_activations * 2 * len(shape.layers) * shape.hidden * tokens * itemsize
-    copied += (zero.offload_params * gathers + zero.offload_optimizer * 8 * trained) / setup.hardware.gpus
+    parked = setup.config.model.offload_activations * 2 * len(shape.layers) * shape.hidden * tokens * itemsize
+    copied = (zero.offload_params * gathers + zero.offload_optimizer * 8 * trained) / setup.hardware.gpus
 
-    computing, sharding = matrices + max(attention, ring_seconds) + trading, zero_bytes / _rate(setup)
-    seconds = max(computing, sharding) + 0.1 * min(computing, sharding)  # no overlap is perfect
+    computing = matrices + max(attention, ring_seconds) + trading
+    at_once = computing, zero_bytes / _rate(setup), parked / _TO_HOST
+    seconds = 0.9 * max(at_once) + 0.1 * sum(at_once)  # no overlap is perfect
     return Speed(ring_bytes + traded + scanned, zero_bytes, seconds + copied / _TO_HOST)
 
 
