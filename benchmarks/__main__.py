@@ -14,7 +14,7 @@ from framework.errors import UserError
 from framework.system.quiet import quiet_libraries
 
 _WORKS = ("dpo", "grpo-long", "grpo-short", "sft")
-_PARTS = (*_WORKS, "sp", "memory", "planning", "overlap", "savings")
+_PARTS = (*_WORKS, "sharing", "sp", "memory", "planning", "overlap", "savings")
 _AGAINST_BASELINE = ("episodes", "stories", "unshared")
 
 
@@ -26,6 +26,7 @@ def main() -> None:
     parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
     parser.add_argument("--model", default=ModelConfig().path)
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after one to warm up")
+    parser.add_argument("--runs", type=int, default=3, help="whole runs of each comparison with TRL")
     parser.add_argument("--baseline-python", help="an interpreter that has an earlier release of Longrein installed")
     given = parser.parse_args()
     given.only = given.only or (*_PARTS, *(_AGAINST_BASELINE if given.baseline_python else ()))
@@ -33,8 +34,8 @@ def main() -> None:
         parser.error(f"{', '.join(_AGAINST_BASELINE)} need --baseline-python to name an interpreter")
     if set(given.only) & {"episodes", "stories"} and given.data is None:
         parser.error("episodes and stories need --data")
-    if given.steps < 1:
-        parser.error("--steps must be 1 or more")
+    if min(given.steps, given.runs) < 1:
+        parser.error("--steps and --runs must be 1 or more")
     if given.device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     quiet_libraries()
@@ -51,9 +52,11 @@ def main() -> None:
 
     works = [name for name in _WORKS if name in given.only]
     others = {"sp": scaling.step_time, "memory": scaling.memory, "planning": planning.report, "overlap": overlap.report}
-    others |= {"savings": savings.report}
+    others |= {"savings": savings.report, "sharing": throughput.sharing}
     others |= {"episodes": tries.episodes, "stories": tries.stories, "unshared": tries.unshared}
-    summaries = [throughput.report(setup, works)] * bool(works) + [others[n](setup) for n in others if n in given.only]
+    summaries = [throughput.report(setup, works, given.runs)] * bool(works) + [
+        others[n](setup) for n in others if n in given.only
+    ]
     try:
         for table in chain(*summaries):
             print(f"\n{table}", flush=True)

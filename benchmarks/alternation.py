@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from benchmarks import ours, peer
 from benchmarks.trial import Setup, Work
@@ -19,6 +19,12 @@ Side = AbstractContextManager[Connection]  # a trainer's process, which sends a 
 class Step(NamedTuple):
     seconds: float
     tokens: int  # that Longrein computed; 0 for TRL
+    mean_sample: float  # the mean length of its samples; 0 offline
+    peak_memory: int  # of the process, so far
+
+
+class EndedEarly(SystemExit):
+    """A side's process is gone, as when its memory runs out."""
 
 
 def alternate(sides: Mapping[str, Side], steps: int) -> dict[str, list[Step]]:
@@ -34,7 +40,7 @@ def alternate(sides: Mapping[str, Side], steps: int) -> dict[str, list[Step]]:
                     connections[name].send(None)
                     taken[name].append(Step(*connections[name].recv()))
         except (EOFError, ConnectionError):
-            raise SystemExit(f"the trial of {name} ended early; its output is above") from None
+            raise EndedEarly(f"the trial of {name} ended early; its output is above") from None
     return taken
 
 
@@ -64,10 +70,11 @@ def longrein(python: str, setup: Setup, work: Work, *overrides: str) -> Iterator
 
 
 @contextmanager
-def trl(setup: Setup, work: Work) -> Iterator[Connection]:
-    """TRL with one row in each forward pass, which on long rows spares it all padding."""
+def trl(setup: Setup, work: Work, batching: peer.Batching | None = None, **changes: Any) -> Iterator[Connection]:
+    """`changes` are to TRL's config. By default a forward pass has one row, which spares long rows all padding."""
     mine, its = multiprocessing.Pipe()
-    process = multiprocessing.get_context("spawn").Process(target=_paced_trl, args=(setup, work, its))
+    arguments = its, setup, work, batching or peer.Batching(1)
+    process = multiprocessing.get_context("spawn").Process(target=_paced_trl, args=arguments, kwargs=changes)
     process.start()
     its.close()
     try:
@@ -77,9 +84,9 @@ def trl(setup: Setup, work: Work) -> Iterator[Connection]:
         process.join()
 
 
-def _paced_trl(setup: Setup, work: Work, connection: Connection) -> None:
-    def pause(seconds: float) -> None:
-        connection.send((seconds, 0))
+def _paced_trl(connection: Connection, setup: Setup, work: Work, batching: peer.Batching, **changes: Any) -> None:
+    def pause(seconds: float, mean_sample: float, peak_memory: int) -> None:
+        connection.send((seconds, 0, mean_sample, peak_memory))
         connection.recv()
 
-    peer.train(setup, work, peer.Batching(1), pause)
+    peer.train(setup, work, batching, pause, **changes)

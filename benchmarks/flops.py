@@ -37,4 +37,5 @@ def of_dpo_step(model: str, rows: Sequence[Row]) -> tuple[float, float]:
     projections = 4 * hidden * (heads + config.num_key_value_heads) * head_size * shared_tokens(rows)
     body = layers * (3 * mlp_product + projections + 4 * pairs * heads * head_size)
     head = 2 * hidden * config.vocab_size * sum(sum(continuations) for _, continuations in lengths)
-    return 4 * (body + head), body - layers * mlp_product  # recomputation stops before a layer's last product
+    # Recomputation keeps attention's result, and stops before a layer's last product.
+    return 4 * (body + head), layers * (2 * mlp_product + projections)

@@ -21,7 +21,8 @@ def main() -> None:
 
     def paced(*arguments: Any) -> Any:
         state = take_step(*arguments)
-        connection.send((state.metrics["step_seconds"], state.metrics["tokens"]))
+        logged = "step_seconds", "tokens", "completions/mean_length", "peak_memory_bytes"
+        connection.send([state.metrics.get(name, 0) for name in logged])
         connection.recv()
         return state
 

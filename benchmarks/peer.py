@@ -31,8 +31,17 @@ def batchings(work: Work) -> Iterator[Batching]:
             yield Batching(micro, packed=True)
 
 
-def train(setup: Setup, work: Work, batching: Batching, pause: Callable[[float], None] | None = None) -> Trial | None:
-    """None if the device's memory is too small. `pause` gets each step's seconds, and its own time is not counted."""
+def train(
+    setup: Setup,
+    work: Work,
+    batching: Batching,
+    pause: Callable[[float, float, int], None] | None = None,
+    **changes: Any,
+) -> Trial | None:
+    """None if the device's memory is too small.
+
+    `pause` gets each step's seconds, its samples' mean length and the peak memory. Its own time is not counted.
+    """
     quiet_libraries()
     if setup.device == "cuda":  # TRL refuses a process that sees several GPUs
         os.environ["CUDA_VISIBLE_DEVICES"] = (os.environ.get("CUDA_VISIBLE_DEVICES") or "0").split(",")[0]
@@ -54,11 +63,11 @@ def train(setup: Setup, work: Work, batching: Batching, pause: Callable[[float],
             seconds.append(time.perf_counter() - self.began)
             counts.append(trainer.sequence_tokens)
             if pause:
-                pause(seconds[-1])
+                pause(seconds[-1], getattr(trainer, "mean_sample", 0), peak_memory(torch.device(setup.device)))
             self.began = time.perf_counter()
 
     with tempfile.TemporaryDirectory() as folder, quiet_prints():
-        trainer = build(setup, work, batching, folder)
+        trainer = build(setup, work, batching, folder, **changes)
         trainer.add_callback(Clock())
         try:
             trainer.train()
@@ -119,6 +128,7 @@ def build(setup: Setup, work: Work, batching: Batching, folder: str, **changes: 
         def _generate_and_score_completions(self, inputs: Any) -> Any:
             batch = super()._generate_and_score_completions(inputs)
             self.sequence_tokens += int(batch["prompt_mask"].sum() + batch["completion_mask"].sum())
+            self.mean_sample = float(batch["completion_mask"].sum()) / len(batch["completion_mask"])
             return batch
 
     if work.algo == "dpo":

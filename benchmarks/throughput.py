@@ -1,13 +1,14 @@
-"""Longrein against TRL, and `collator=tree` against `collator=packed`."""
+"""Longrein against TRL, and `collator=tree` against `collator=packed`. The two sides take their steps in turn."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from benchmarks import flops, ours, peer, rows
-from benchmarks.trial import Setup, Trial, Work, in_new_process, sequence_tokens, shared_tokens, spread, table
+from benchmarks import flops, peer, rows
+from benchmarks.alternation import EndedEarly, Step, alternate, longrein, trl
+from benchmarks.trial import SAMPLES, Setup, Work, in_new_process, sequence_tokens, shared_tokens, spread, table
 
-_HEADER = ("Work", "Longrein, tokens/s", "TRL, tokens/s", "Speed", "Longrein, GiB", "TRL, GiB", "Memory", "TRL's best")
+_HEADER = ("Work", "Checkpointing", "Longrein, tokens/s", "TRL, tokens/s", "Speed", "Peak memory, GiB", "TRL's best")
 
 
 def _online(corpus: rows.Corpus, new_tokens: int, whole: bool) -> Callable[[Setup], Work]:
@@ -26,53 +27,64 @@ WORKS: dict[str, Callable[[Setup], Work]] = {
 }
 
 
-def report(setup: Setup, names: Sequence[str]) -> Iterator[str]:
+def report(setup: Setup, names: Sequence[str], runs: int) -> Iterator[str]:
     lines = []
     for name in names:
         work = WORKS[name](setup)
-        mine = _train(setup, work)
-        if name == "dpo":
-            yield _sharing(setup, work, mine)
-        batching, theirs = _best_of_peer(setup, work)
-        speeds = spread(mine.rates), spread(theirs.rates), f"{mine.rate / theirs.rate:.2f}x"
-        peaks = (f"{trial.peak_memory / 2**30:.2f}" for trial in (mine, theirs))
-        lines.append((name, *speeds, *peaks, f"{mine.peak_memory / theirs.peak_memory:.2f}", batching))
-        print(*lines[-1], sep=" | ", file=sys.stderr)
+        batching = _best_batching(setup, work)
+        for checkpointing in (True, False):
+            taken = [_run(setup, work, batching, checkpointing) for _ in range(runs)]
+            mine, theirs = ([_rate(work, run[side]) for run in taken] for side in ("Longrein", "TRL"))
+            speeds = spread(mine), spread(theirs), spread([a / b for a, b in zip(mine, theirs, strict=True)], 2)
+            peaks = " and ".join(f"{steps[-1].peak_memory / 2**30:.1f}" for steps in taken[0].values())
+            lines.append((name, "on" if checkpointing else "off", *speeds, peaks, batching))
+            print(*lines[-1], sep=" | ", file=sys.stderr)
     yield table(_HEADER, lines)
 
 
-def _train(setup: Setup, work: Work, *overrides: str) -> Trial:
-    return in_new_process(ours.train, setup, work, "launcher.nproc=1", *overrides)
+def _run(setup: Setup, work: Work, batching: peer.Batching, checkpointing: bool) -> dict[str, list[Step]]:
+    sides = {
+        "Longrein": longrein(sys.executable, setup, work, f"model.gradient_checkpointing={checkpointing}"),
+        "TRL": trl(setup, work, batching, gradient_checkpointing=checkpointing),
+    }
+    return alternate(sides, setup.steps)
 
 
-def _best_of_peer(setup: Setup, work: Work) -> tuple[peer.Batching, Trial]:
-    """Each way of batching takes the first step, and the fastest goes on."""
-    warm_up, first, *others = work.batches
-    tried = {}
+def _rate(work: Work, steps: Sequence[Step]) -> float:
+    """Tokens of whole sequences a second, so a prompt counts once for each continuation, whoever shares it."""
+    tokens = 0.0
+    for batch, step in zip(work.batches[1:], steps, strict=True):
+        sampled = SAMPLES * (shared_tokens(batch) + len(batch) * step.mean_sample)
+        tokens += sampled if work.new_tokens else sequence_tokens(batch)
+    return tokens / sum(step.seconds for step in steps)
+
+
+def _best_batching(setup: Setup, work: Work) -> peer.Batching:
+    """The way of batching with which TRL takes the first step fastest."""
+    first, rates = replace(work, batches=work.batches[:2]), {}
     for batching in peer.batchings(work):
-        if trial := in_new_process(peer.train, setup, replace(work, batches=[warm_up, first]), batching):
-            tried[batching] = trial
-            print(f"TRL, {batching}: {trial.rate:,.0f} tokens/s, {trial.peak_memory / 2**30:.2f} GiB", file=sys.stderr)
-    for best in sorted(tried, key=lambda batching: -tried[batching].rate):
-        if not others:
-            return best, tried[best]
-        if rest := in_new_process(peer.train, setup, replace(work, batches=[warm_up, *others]), best):
-            return best, tried[best].then(rest)
-    raise SystemExit("TRL runs out of memory at every micro-batch size; choose a smaller --model")
+        try:
+            rates[batching] = _rate(first, alternate({"TRL": trl(setup, first, batching)}, 1)["TRL"])
+            print(f"TRL, {batching}: {rates[batching]:,.0f} tokens/s", file=sys.stderr)
+        except EndedEarly:
+            print(f"TRL, {batching}: ended early", file=sys.stderr)
+    if not rates:
+        raise SystemExit("TRL ends early at every micro-batch size; if memory runs out, choose a smaller --model")
+    return max(rates, key=lambda batching: rates[batching])
 
 
-def _sharing(setup: Setup, work: Work, tree: Trial) -> str:
-    peak = in_new_process(flops.matrix_rate, setup)
-    packed = _train(setup, work, "collator=packed")
-    steps = work.batches[1:]
-    gains = [slow / fast for slow, fast in zip(packed.seconds, tree.seconds, strict=True)]
-    ideal = [sequence_tokens(batch) / shared_tokens(batch) for batch in steps]
-    useful, repeated = zip(*(flops.of_dpo_step(setup.model, batch) for batch in steps), strict=True)
+def sharing(setup: Setup) -> Iterator[str]:
+    work, peak = WORKS["dpo"](setup), in_new_process(flops.matrix_rate, setup)
+    sides = {name: longrein(sys.executable, setup, work, f"collator={name}") for name in ("tree", "packed")}
+    tree, packed = ([step.seconds for step in steps] for steps in alternate(sides, setup.steps).values())
+    gains = [slow / fast for slow, fast in zip(packed, tree, strict=True)]
+    ideal = [sequence_tokens(batch) / shared_tokens(batch) for batch in work.batches[1:]]
+    useful, repeated = zip(*(flops.of_dpo_step(setup.model, batch) for batch in work.batches[1:]), strict=True)
 
     def percent_of_peak(counts: Sequence[float]) -> str:
-        return spread([100 * count / seconds / peak for count, seconds in zip(counts, tree.seconds, strict=True)])
+        return spread([100 * count / seconds / peak for count, seconds in zip(counts, tree, strict=True)])
 
-    return table(
+    yield table(
         ("A DPO step", "Measured"),
         [
             ("Speed of `tree` over `packed`", spread(gains, 2)),

@@ -48,9 +48,6 @@ class Trial:
     def rate(self) -> float:
         return statistics.median(self.rates)
 
-    def then(self, other: "Trial") -> "Trial":
-        return Trial(self.seconds + other.seconds, self.tokens + other.tokens, max(self.peak_memory, other.peak_memory))
-
 
 def sides(row: Row) -> list[list[int]]:
     return [ids for name, ids in row.items() if name != "prompt_ids"]
