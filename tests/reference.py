@@ -354,4 +354,6 @@ def train(
         return Update(metrics, get_peft_model_state_dict(model, save_embedding_layers=False))
     before = dict(start.named_parameters())
     change = {name: parameter.detach() - before[name] for name, parameter in model.named_parameters()}
+    saved = model.state_dict()
+    change |= {name: torch.zeros(buffer.shape) for name, buffer in model.named_buffers() if name in saved}
     return Update(metrics, revert_weight_conversion(model, change))

@@ -7,6 +7,7 @@
 - `attention`: the function through which a stock model's attention reaches the pack's mixer.
 - `head`, `scorer`: log-probs at the targets, and the one module that joins body and head.
 - `divergence`: how far the head's distribution is from a teacher's.
+- `routers`: the load-balancing loss of a mixture of experts.
 - `patterns`: choosing parameters by name.
 - `runner`: the loaded model, as the rest of the framework uses it.
 - `packed_weights`: faster products for decoding on a CPU.

@@ -180,6 +180,8 @@ def _lora_config(model: Any, source: ModelSource, settings: PeftConfig, train_em
     used = {*source.family.body(model).modules(), head}
     # A vision tower is never run, so an adapter on it would get no gradient.
     excluded = [name for module, name in names.items() if module not in used and isinstance(module, nn.Linear)]
+    if settings.target_modules == "all-linear":
+        excluded += [name for module, name in names.items() if _cannot_adapt(module, name, source.config.model_type)]
     # PEFT's tied copy of a head has no bias.
     tie = ends_saved and embeddings.weight is head.weight and head.bias is None
     if tie:  # the head is trained whole, which leaves nothing for LoRA to add
@@ -195,3 +197,12 @@ def _lora_config(model: Any, source: ModelSource, settings: PeftConfig, train_em
         modules_to_save=list(dict.fromkeys(saved)) or None,
         ensure_weight_tying=tie,
     )
+
+
+def _cannot_adapt(module: nn.Module, name: str, model_type: str) -> bool:
+    """Whether PEFT takes this for a linear layer, and then refuses or breaks it.
+
+    Llama 4's router gives a pair. In some Mamba models a fused kernel reads the output projection's weight itself.
+    """
+    is_router = isinstance(module, nn.Linear) and type(module).__name__ == "Llama4Router"
+    return is_router or (model_type in ("falcon_h1", "nemotron_h") and name.endswith(".out_proj"))

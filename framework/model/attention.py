@@ -9,12 +9,13 @@ from transformers import AttentionInterface
 
 from framework.errors import UserError
 from framework.model.liger import unfused
-from framework.parallel.kernels.base import Qkv, Scoring
+from framework.parallel.kernels.base import Qkv, Scoring, Selection
 from framework.parallel.mixer import Mixer
 
 # Models pass these on to attention, where they change nothing.
 _HARMLESS = frozenset(
-    {"position_ids", "cache_position", "use_cache", "return_dict", "output_attentions", "output_hidden_states"}
+    {"input_ids", "position_ids", "cache_position", "use_cache", "return_dict"}
+    | {"output_attentions", "output_hidden_states", "output_router_logits"}
 )
 
 
@@ -51,6 +52,10 @@ def _attend(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     is_causal: bool | None = None,
+    # A family's plugin gives these, where the stock model has them only in a mask or counts a rank's own tokens.
+    attention_chunk: int | None = None,
+    query_factor: Tensor | None = None,  # [rows, length]
+    selection_span: int | None = None,  # with it, `indices` are the selected blocks: [rows, length, blocks]
     **others: Any,
 ) -> tuple[Tensor, None]:
     if mixer is None:
@@ -61,13 +66,17 @@ def _attend(
         raise _refusal(module, "is not causal")
     if dropout:
         raise _refusal(module, f"has attention dropout of {dropout}", "set model.disable_dropout=true")
+    selection = Selection(others.pop("indices").flatten(0, 1), selection_span) if selection_span else None
     for name, given in others.items():
         if given is not None and given is not False and name not in _HARMLESS:
             raise _refusal(module, f"passes `{name}` to attention")
 
     rows, _, length, size = query.shape
+    if query_factor is not None:
+        query = (query * query_factor[:, None, :, None]).to(query.dtype)
     qkv = Qkv(*(part.transpose(1, 2).flatten(0, 1) for part in (query, key, value)))
-    scoring = Scoring(size**-0.5 if scaling is None else scaling, sliding_window or None, softcap or None)
+    scale = size**-0.5 if scaling is None else scaling
+    scoring = Scoring(scale, sliding_window or None, softcap or None, attention_chunk, selection)
     return mixer.attend(module, qkv, scoring, s_aux).unflatten(0, (rows, length)), None
 
 

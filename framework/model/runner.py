@@ -52,6 +52,18 @@ class ModelRunner:
         )
         return shard.gather(own)
 
+    def read_with_routers(self, shard: Shard, read_out: ReadOut, repeats: Tensor) -> tuple[Tensor, Tensor]:
+        """As `read`, and the routers' sums over this rank's tokens, each of which counts `repeats` times."""
+        arguments = shard.ids, shard.positions, shard.mixer, shard.predictors, shard.labels, read_out
+        own, sums = self.forward(*arguments, self.starting, repeats)
+        return shard.gather(own), sums
+
+    def router_sums(self, shard: Shard, repeats: Tensor) -> Tensor:
+        """Those sums alone, without gradient."""
+        with self.frozen():
+            nothing = shard.predictors[:0]
+            return self.forward(shard.ids, shard.positions, shard.mixer, nothing, nothing, ReadOut(), False, repeats)[1]
+
     def deferred_logits(self, shard: Shard) -> DeferredLogits:
         """Runs a shard without gradient, and gives what this rank's logits follow from. Nothing crosses ranks."""
         with self.frozen():

@@ -11,6 +11,7 @@ from torch import Tensor
 from framework.distributed.mesh import Mesh
 from framework.errors import UserError, first_line
 from framework.model.attention import as_stock
+from framework.model.routers import TURN_OFF, balancing_loss
 from framework.model.runner import ModelRunner
 from framework.model.twin import build_twin
 from framework.parallel.forest import ROOT, Forest, Segment
@@ -19,7 +20,8 @@ from framework.parallel.variant import Variant
 
 # The lengths of the segments of the sequence that is compared. Most of its tokens start one.
 _PIECES = (4, 3, 1, 1, 1, 1, 1, 1, 1, 1)
-_WINDOW = 3
+_ROUTED_TOKENS = 32
+_LENGTHS, _WINDOW = ("sliding_window", "attention_chunk_size", "floor_scale"), 3
 # The root mean square of a token's differences in log-probs, as a share of the spread of the logits.
 _TOLERANCE = {torch.float32: 2e-3, torch.bfloat16: 0.15}
 _OF_SHAPES = re.compile(r"shape|size|dimension", re.IGNORECASE)
@@ -37,6 +39,21 @@ def check_against_stock(policy: ModelRunner) -> None:
     difference = _compare(policy, seed=0)
     if not difference <= _TOLERANCE[policy.dtype]:
         raise _other_logits(policy, difference, "" if policy.dtype == torch.float32 else _IF_ROUNDING)
+
+
+def check_balancing_loss(policy: ModelRunner) -> None:
+    """Raises UserError unless the routers' loss of one sequence is the stock model's own."""
+    device, tokens = policy.mesh.device, torch.arange(_ROUTED_TOKENS)
+    ids = tokens % policy.source.text_config.vocab_size
+    pack = Pack(ids, tokens, Forest((Segment(0, len(ids)),)), tokens[:0], tokens[:0], lasts=[len(ids) - 1])
+    shard = Shard.of(pack, Variant(kernel=policy.kernel), Mesh(device))
+    with policy.frozen(), as_stock(policy.scorer.model):
+        stock = policy.forward(shard.ids, None, None, None, repeats=shard.repeats(pack))
+    if not isinstance(stock, Tensor):
+        raise UserError(f"{_name(policy)} asks for the routers' loss, and its stock class has none; {TURN_OFF}")
+    sums = policy.router_sums(shard, shard.repeats(pack))
+    if not abs(float(balancing_loss(sums, sums) / stock) - 1) <= _TOLERANCE[policy.dtype]:
+        raise UserError(f"{_name(policy)} defines the routers' loss in a way that is not handled; {TURN_OFF}")
 
 
 def _twin_difference(policy: ModelRunner) -> float:
@@ -116,13 +133,13 @@ def _difference(ours: Tensor, stock: Tensor, dtype: torch.dtype, routed: bool) -
 
 @contextmanager
 def _short_windows(model: Any) -> Iterator[None]:
-    """Shrinks sliding windows to fit the tiny pack, or a model that applies them only through its mask would pass."""
+    """Shrinks windows and chunks to fit the tiny pack, or a model that has them only in its mask would pass."""
     owners = [model.config.get_text_config(), *model.modules()]
-    windows = [(owner, window) for owner in owners if (window := vars(owner).get("sliding_window"))]
-    for owner, _ in windows:
-        owner.sliding_window = _WINDOW
+    lengths = [(owner, name, length) for owner in owners for name in _LENGTHS if (length := vars(owner).get(name))]
+    for owner, name, _ in lengths:
+        setattr(owner, name, _WINDOW)
     try:
         yield
     finally:
-        for owner, window in windows:
-            owner.sliding_window = window
+        for owner, name, length in lengths:
+            setattr(owner, name, length)

@@ -96,6 +96,12 @@ class ModelSource:
         return self.config.get_text_config()
 
     @property
+    def layer_configs(self) -> list[Any]:
+        """The text config as each layer has it, if they differ; then the config itself gives no head sizes."""
+        text = self.text_config
+        return list(text.per_layer_config) if getattr(text, "is_heterogeneous", False) else [text]
+
+    @property
     def context(self) -> int | None:
         return getattr(self.text_config, "max_position_embeddings", None)
 

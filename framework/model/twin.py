@@ -19,7 +19,8 @@ from framework.model.source import ModelSource
 _HEADS, _VOCABULARY, _MOST_PARAMETERS = 2, 256, 100_000_000
 # The largest value of each size in a config. A size that is missed only makes the twin larger.
 _LARGEST = {
-    r"heads?$": _HEADS,
+    r"index\w*_n_heads": 16,  # with fewer, scores tie at zero
+    r"heads?$|n_groups$": _HEADS,
     r"vocab_size": _VOCABULARY,
     r"intermediate_size|ffn_(dim|hidden_size)|^(n_inner|dff|d_ff)$|lora_rank$": 32,
     r"experts_per_tok|^(moe_k|moe_topk|top_k_experts)$": 2,
@@ -30,7 +31,7 @@ _LARGEST = {
 def build_twin(source: ModelSource) -> ModelRunner:
     """The twin, on the CPU. Raises whatever the family's classes do if the narrower config does not suit them."""
     values = source.config.to_dict()
-    _narrow(values.get("text_config") or values, source.text_config)
+    _narrow(values.get("text_config") or values, source.layer_configs[0])
     config = type(source.config).from_dict(values)
     build_family: Any = type(source.family)
     family = build_family(config)
@@ -67,6 +68,10 @@ def _narrow(values: dict[str, Any], config: Any) -> None:
             values[name] = [_capped(v, largest) for v in value] if isinstance(value, list) else _capped(value, largest)
         elif name == "pad_token_id" and value:
             values[name] = 0
+    if "mamba_d_head" in values:  # Mamba's heads must fill its inner width
+        if values.get("mamba_d_ssm"):
+            values["mamba_d_ssm"] = values["mamba_expand"] * width
+        values["mamba_d_head"] = values["mamba_expand"] * width // values["mamba_n_heads"]
 
 
 def _capped(value: Any, largest: int) -> Any:

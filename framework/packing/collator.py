@@ -91,6 +91,7 @@ def collate(
         labels=torch.from_numpy(np.concatenate([labels for _, labels in targets], dtype=np.int64)),
         rows=arranged.rows,
         real_tokens=len(ids) - padded,
+        lasts=lasts,
     )
 
 

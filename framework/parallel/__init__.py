@@ -8,6 +8,7 @@
 - `kernels`: attention over a plan's rectangles.
 - `kernel_check`: a fused kernel against the tiled one, on a small tree.
 - `exchanges`: how the ranks' keys reach one another's queries.
+- `scanning`, `convolution`, `selection`: a recurrence, a convolution and a choice of keys, each along a token's path.
 - `variant`: the layout and the exchange that `sp=` chooses.
 - `mixer`: the object through which a model's layers use all of these.
 - `shard`: a pack, and one rank's share of it.

@@ -1,6 +1,7 @@
 """The shape of a pack: which tokens see which."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -81,16 +82,6 @@ class Forest:
         fork = end[parent[heads]]
         return Chains(start[heads], end[heads.roll(-1)], above, fork, first[heads], torch.tensor(depths))
 
-    @cached_property
-    def children(self) -> dict[int, list[int]]:
-        """The children of each segment and of ROOT, those with the most segments below them first."""
-        children: dict[int, list[int]] = {index: [] for index in range(ROOT, len(self.segments))}
-        below = dict.fromkeys(children, 1)
-        for index, segment in reversed(list(enumerate(self.segments))):
-            below[segment.parent] += below[index]
-            children[segment.parent].append(index)
-        return {index: sorted(found, key=lambda child: -below[child]) for index, found in children.items()}
-
     def segment_of(self, tokens: Tensor) -> Tensor:
         return torch.searchsorted(self.table[1], tokens, right=True)
 
@@ -105,6 +96,18 @@ class Forest:
 
     def tree_of(self, tokens: Tensor) -> Tensor:
         return self.trees[self.segment_of(tokens)]
+
+    def paths_through(self, lasts: Sequence[int]) -> Tensor:
+        """For each token, how many of the paths that end at these tokens have it: [tokens]."""
+        start, end, _, _ = self.table
+        ends = torch.tensor(lasts, dtype=torch.long)
+        entering = self.segment_of(ends).bincount(minlength=len(start)).tolist()
+        for index, segment in reversed(list(enumerate(self.segments))):
+            if segment.parent != ROOT:
+                entering[segment.parent] += entering[index]
+        ending = ends.bincount(minlength=self.size)
+        ended = ending.cumsum(0) - ending  # before each token, in the order of the pack
+        return (torch.tensor(entering) + ended[start]).repeat_interleave(end - start) - ended
 
     def positions(self, tokens: Tensor) -> Tensor:
         """How many tokens come before each of these on its own path."""

@@ -1,6 +1,6 @@
 """The one object through which a model's tokens meet. Everything else in a model works on each token alone."""
 
-from collections.abc import Callable, Container, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from functools import cached_property
 from typing import Protocol
 
@@ -8,24 +8,24 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from framework.distributed.mesh import Mesh
+from framework.distributed.mesh import Mesh, to_device
+from framework.errors import UserError
+from framework.parallel import selection
+from framework.parallel.convolution import AsRecurrence, Convolution, Halo
 from framework.parallel.exchanges.all_to_all import AllToAll, HeadShares
 from framework.parallel.exchanges.base import Exchange, Kept
-from framework.parallel.forest import ROOT, Forest
+from framework.parallel.forest import Forest
 from framework.parallel.kernels.base import Qkv, Scoring
 from framework.parallel.layout import TokenLayout
+from framework.parallel.plan import Plan, plan
+from framework.parallel.scanning import Recurrence, Scan
+from framework.parallel.selection import Budget, Index
 
-__all__ = ["Mixer", "Recurrence"]
-
-State = tuple[Tensor, ...]  # each [batch, ...]
-
-# A layer that carries a state from token to token, each head on its own:
-# (inputs [batch, length, heads, size], weights [heads, size], state or None) -> ([batch, length, heads, size], state)
-Recurrence = Callable[[Sequence[Tensor], Sequence[Tensor], State | None], tuple[Tensor, State]]
+__all__ = ["Budget", "Index", "Mixer", "Recurrence", "convolve", "select"]
 
 
 class Mixer(Protocol):
-    """What a layer calls to mix tokens: attention, or a recurrence.
+    """What a layer calls to mix tokens: attention, or a recurrence. `convolve` and `select` take one too.
 
     Tensors are [tokens, heads, size]. `layer` tells the layers apart, for mixers that remember earlier tokens.
     """
@@ -37,11 +37,32 @@ class Mixer(Protocol):
     ) -> Tensor: ...
 
 
+def convolve(mixer: Mixer, layer: Hashable, convolution: Convolution, values: Tensor, reach: int) -> Tensor:
+    """A function of each token's `values`, [tokens, channels], and of those of the `reach` before it on its path.
+
+    `convolution` takes [batch, reach + length, channels] and gives [batch, length, any channels]. Zeros stand before a
+    path's first token. It may be called any number of times, so under ZeRO-3 it must enter no module.
+    """
+    if own := getattr(mixer, "convolve", None):
+        return own(convolution, values, reach)
+    return mixer.scan(layer, AsRecurrence(convolution, reach), [values[:, None]], [])[:, 0]
+
+
+def select(mixer: Mixer, layer: Hashable, index: Index, budget: Budget) -> Tensor:
+    """The blocks of its own path that each token's query attends to, as [tokens, blocks]. It has no gradient."""
+    if own := getattr(mixer, "select", None):
+        with torch.no_grad():
+            return own(layer, index, budget)
+    raise UserError(f"{type(mixer).__name__} has no `select`, which sparse attention needs; use generation=local")
+
+
 class PackMixer:
     """Mixes the tokens of a pack that is spread over an SP group."""
 
     def __init__(self, forest: Forest, layout: TokenLayout, exchange: Exchange, mesh: Mesh) -> None:
         self._forest, self._layout, self._exchange, self._mesh = forest, layout, exchange, mesh
+        self._scans: dict[bool, Scan] = {}
+        self._halos: dict[int, Halo] = {}
 
     def attend(
         self, layer: Hashable, qkv: Qkv, scoring: Scoring, sinks: Tensor | None, kept: Kept | None = None
@@ -55,18 +76,44 @@ class PackMixer:
 
         A state cannot pass around a ring in parallel, so ranks trade tokens for heads.
         """
-        group = self._mesh.sp
+        group, pads = self._mesh.sp, getattr(recurrence, "ignores_zeros", False)
+        if pads not in self._scans:
+            self._scans[pads] = Scan.of(self._forest, pads, self._mesh.device)
         if group.size == 1:
-            return scan_forest(self._forest, recurrence, inputs, weights, keep=())[0]
+            return self._scans[pads].run(recurrence, inputs, weights)
         shares = HeadShares(max(part.shape[1] for part in inputs), group.size)
         swapped = self._all_to_all.to_heads([shares.split(part) for part in inputs])
         mine = [shares.split(weight[None])[0, group.index] for weight in weights]
-        out, _ = scan_forest(self._forest, recurrence, [part[: self._forest.size] for part in swapped], mine, keep=())
+        out = self._scans[pads].run(recurrence, swapped, mine)
         return self._all_to_all.to_tokens(pad(out, (0, 0, 0, 0, 0, len(swapped[0]) - len(out))), shares.heads)
+
+    def convolve(self, convolution: Convolution, values: Tensor, reach: int) -> Tensor:
+        if reach not in self._halos:
+            self._halos[reach] = Halo.of(self._forest, self._layout, reach, self._mesh.sp, self._mesh.device)
+        return self._halos[reach].convolve(convolution, values)
+
+    def select(self, layer: Hashable, index: Index, budget: Budget) -> Tensor:
+        """Each rank gathers all of the indexer's keys, which are one narrow head, and selects for its own queries."""
+        against_all, positions, pack_order = self._selecting
+        if self._mesh.sp.size > 1:
+            by_rank, request = self._mesh.sp.start_gather(
+                pad(index.k, (0, 0, 0, max(self._layout.sizes) - len(index.k)))
+            )
+            request.wait()
+            index = index._replace(k=by_rank[pack_order])
+        return selection.select(index, budget, self._forest, against_all, positions)
 
     @cached_property
     def _all_to_all(self) -> AllToAll:
         return AllToAll(self._layout.tokens, self._mesh.sp, self._mesh.device)
+
+    @cached_property
+    def _selecting(self) -> tuple[Plan, Tensor, Tensor]:
+        """This rank's queries against all keys, their positions, and each token's place among the gathered keys."""
+        forest, mine, device = self._forest, self._layout.tokens[self._mesh.sp.index], self._mesh.device
+        positions = forest.positions(mine) if len(mine) else torch.zeros(1, dtype=torch.long)
+        against_all = plan(forest, mine, torch.arange(forest.size))
+        return against_all, to_device(positions, device), to_device(self._layout.padded_index(), device)
 
 
 class KeepingMixer:
@@ -75,6 +122,7 @@ class KeepingMixer:
     def __init__(self, mixer: PackMixer, kept: list[Kept]) -> None:
         """`kept` is the same list in both runs, with an entry for each of the layer's calls."""
         self._mixer, self._kept, self._calls = mixer, kept, 0
+        self.convolve, self.select = mixer.convolve, mixer.select
 
     def attend(self, layer: Hashable, qkv: Qkv, scoring: Scoring, sinks: Tensor | None) -> Tensor:
         if self._calls == len(self._kept):
@@ -86,30 +134,3 @@ class KeepingMixer:
         self, layer: Hashable, recurrence: Recurrence, inputs: Sequence[Tensor], weights: Sequence[Tensor]
     ) -> Tensor:
         return self._mixer.scan(layer, recurrence, inputs, weights)
-
-
-def scan_forest(
-    forest: Forest,
-    recurrence: Recurrence,
-    inputs: Sequence[Tensor],
-    weights: Sequence[Tensor],
-    keep: Container[int] | None = None,
-) -> tuple[Tensor, list[State]]:
-    """The outputs, and the last state of each segment, or of those whose indices are in `keep`.
-
-    A segment starts from its parent's state, so a shared prefix is scanned once. Only children that still wait hold
-    that state, and the largest goes last, so about log2(segments) states are alive at a time.
-    """
-    lengths = [segment.end - segment.start for segment in forest.segments]
-    pieces = list(zip(*(part[None].split(lengths, dim=1) for part in inputs), strict=True))
-    outputs: dict[int, Tensor] = {}
-    kept: dict[int, State] = {}
-    waiting: list[tuple[int, State | None]] = [(root, None) for root in forest.children[ROOT]]
-    while waiting:
-        index, state = waiting.pop()
-        out, state = recurrence(pieces[index], weights, state)
-        outputs[index] = out[0]
-        if keep is None or index in keep:
-            kept[index] = state
-        waiting += [(child, state) for child in forest.children[index]]
-    return torch.cat([outputs[index] for index in range(len(lengths))]), [kept[index] for index in sorted(kept)]

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from framework.distributed.mesh import to_device
 from framework.parallel.forest import Forest
 from framework.parallel.halving import halve
 from framework.parallel.rectangles import K_END, K_START, Cover, Rectangle, cover
@@ -18,6 +19,7 @@ class Plan:
     """The visible query-key pairs. `rectangles` and `tables` each cover every one of them exactly once."""
 
     covers: tuple[Cover, ...]  # one for the keys of each depth of chains, from the roots down
+    among: tuple[Forest, Tensor] | None = field(default=None, compare=False)  # the forest, and the keys' indices in it
     # What a kernel derives from the plan, kept here so that all layers share it.
     derived: dict[Any, Any] = field(default_factory=dict, compare=False)
 
@@ -35,6 +37,13 @@ class Plan:
         """For kernels that take many rectangles in one call: a table for each call."""
         return tables_of(self.covers)
 
+    def key_positions(self, device: torch.device) -> Tensor:
+        """Each key's position along its path."""
+        assert self.among is not None
+        if (Forest, device) not in self.derived:
+            self.derived[Forest, device] = to_device(self.among[0].positions(self.among[1]), device)
+        return self.derived[Forest, device]
+
     def keys(self) -> Tensor:
         """The keys that any query sees, rising."""
         if not self.covers:
@@ -44,12 +53,17 @@ class Plan:
         return opened.cumsum(0).nonzero()[:, 0]
 
 
-def plan(forest: Forest, queries: Tensor, keys: Tensor, window: int | None = None) -> Plan:
-    """The plan for two rising lists of pack indices. A query sees the last `window` positions of its own path."""
+def plan(forest: Forest, queries: Tensor, keys: Tensor, window: int | None = None, chunk: int | None = None) -> Plan:
+    """The plan for two rising lists of pack indices.
+
+    A query sees its own path: the last `window` positions of it, or those in its own stretch of `chunk`.
+    """
     if not len(queries) or not len(keys):
         return Plan(())
     chains = forest.chains
     oldest = forest.positions(queries) - window + 1 if window else None
+    if chunk:
+        oldest = forest.positions(queries) // chunk * chunk
     chain_low, fork_high = torch.searchsorted(keys, chains.start), torch.searchsorted(keys, chains.fork)
     covers = []
 
@@ -64,4 +78,4 @@ def plan(forest: Forest, queries: Tensor, keys: Tensor, window: int | None = Non
         covers.append(cover(low, torch.where(here, high, low), chain))
         if depth:
             chain, high = torch.where(here, chains.parent[chain], chain), torch.where(here, fork_high[chain], high)
-    return Plan(tuple(found for found in reversed(covers) if found))
+    return Plan(tuple(found for found in reversed(covers) if found), (forest, keys))

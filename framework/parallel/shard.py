@@ -1,5 +1,6 @@
 """One rank's share of a pack, and the way back from its targets to whole sequences."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +26,7 @@ class Pack:
     labels: Tensor  # [targets]
     rows: int = 1  # the model sees the tokens as [rows, tokens / rows]
     real_tokens: int = 0  # without padding or filler
+    lasts: Sequence[int] = ()  # the last token of each sequence
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Shard:
     group: RankGroup
     most_targets: int  # on one rank of the group
     target_order: Tensor  # [targets]: where each is among all ranks' values, padded to `most_targets` and joined
+    tokens: Tensor  # its own, as indices into the pack and on the host; a rank that holds only a dummy has none
 
     @classmethod
     def of(cls, pack: Pack, variant: Variant, mesh: Mesh) -> "Shard":
@@ -60,7 +63,13 @@ class Shard:
             group=mesh.sp,
             most_targets=max(targets.sizes),
             target_order=to_device(targets.padded_index(), mesh.device),
+            tokens=layout.tokens[mesh.sp.index],
         )
+
+    def repeats(self, pack: Pack) -> Tensor:
+        """How many of the pack's sequences have each of this rank's tokens: [own tokens], in float32."""
+        own = pack.forest.paths_through(pack.lasts)[self.tokens].float() if len(self.tokens) else torch.zeros(1)
+        return to_device(own, self.ids.device)
 
     def gather(self, values: Tensor) -> Tensor:
         """Gives every rank of the group the values of all targets: [own targets, n] becomes [targets, n].

@@ -73,7 +73,8 @@ def _sp_choices(setup: Setup) -> Iterator[Settings]:
     yield {"sp.name": "none", "sp.degree": None, "sp.ulysses_degree": None, "sp.backend": "native"}
     for degree in (n for n in range(2, hardware.gpus + 1) if hardware.gpus % n == 0):
         yield {"sp.name": "zigzag", "sp.degree": degree, "sp.ulysses_degree": None}
-        width = math.gcd(degree, setup.shape.heads, min(hardware.gpus, hardware.gpus_per_node))
+        heads = 1 if setup.shape.selects_keys else setup.shape.heads
+        width = math.gcd(degree, heads, min(hardware.gpus, hardware.gpus_per_node))
         native = {"sp.degree": degree, "sp.backend": "native"}
         if width == degree:
             yield {"sp.name": "ulysses", "sp.ulysses_degree": None} | native

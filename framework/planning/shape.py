@@ -12,7 +12,8 @@ from framework.model.merging import head_of
 from framework.model.mlp_chunks import gated_mlps
 from framework.model.source import ModelSource
 
-_MIXER_WORDS = ("attn", "attention", "mixer")
+_MIXER_WORDS = ("attn", "attention", "mixer", "mamba", "conv")
+_ATTENDING = ("full_attention", "sliding_attention", "chunked_attention", "indexed_attention", "hybrid")
 _NF4_BYTES = 0.516  # four bits, and a share of the scales
 
 
@@ -47,21 +48,23 @@ class ModelShape:
     tied: bool  # the head is the embedding
     head_trained: bool
     norms_trained: bool
+    selects_keys: bool = False  # so Ulysses cannot serve it
 
     @classmethod
     def of(cls, source: ModelSource, peft: PeftConfig, added_tokens: bool = False) -> "ModelShape":
-        model, text = source.skeleton(), source.text_config
+        model, configs = source.skeleton(), source.layer_configs
         body, head = source.family.body(model), head_of(model)
         tied = head.weight is model.get_input_embeddings().weight
         vocabulary, hidden = head.weight.shape
         layers = max((m for m in body.modules() if isinstance(m, nn.ModuleList)), key=_count)
-        shapes = tuple(_layer_shape(layer, index, text, hidden) for index, layer in enumerate(layers))
+        shapes = tuple(_layer_shape(layer, n, configs[n % len(configs)], hidden) for n, layer in enumerate(layers))
         linear = sum(m.weight.numel() for m in model.modules() if isinstance(m, nn.Linear) and m is not head)
 
         trained = list({*body.parameters(), *head.parameters()})
         if peft.name != "none":
             _attach(model, source, peft, added_tokens)
             trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        text = configs[0]
         heads = text.num_attention_heads
         return cls(
             parameters=_count(model),
@@ -71,11 +74,12 @@ class ModelShape:
             hidden=hidden,
             heads=heads,
             kv_heads=getattr(text, "num_key_value_heads", None) or heads,
-            head_size=getattr(text, "head_dim", None) or hidden // heads,
+            head_size=getattr(text, "qk_head_dim", None) or getattr(text, "head_dim", None) or hidden // heads,
             vocabulary=vocabulary,
             tied=tied,
             head_trained=any(parameter.shape == (vocabulary, hidden) for parameter in trained),
             norms_trained=peft.name == "none",
+            selects_keys=getattr(source.family, "selects_keys", False),
         )
 
     @property
@@ -111,13 +115,14 @@ def _layer_shape(layer: nn.Module, index: int, text: Any, hidden: int) -> LayerS
     heads = text.num_attention_heads
     routes = getattr(text, "num_experts_per_tok", None) or 0
     mixer = mlp = norms = idle = 0
-    routed = False
+    routed, kinds = False, getattr(text, "layer_types", None)
+    kind = kinds[index] if kinds else "sliding_attention"
     for name, parameter in layer.named_parameters():
         size = parameter.numel()
         if parameter.ndim == 1 and name.endswith("weight"):
             shared_by = heads if "q_norm" in name else getattr(text, "num_key_value_heads", heads)
             norms += size * (shared_by if size == getattr(text, "head_dim", None) != hidden else 1)
-        elif any(word in name.partition(".")[0] for word in _MIXER_WORDS):
+        elif kind not in ("mlp", "moe") and any(word in name.partition(".")[0] for word in _MIXER_WORDS):
             mixer += size // hidden
         elif parameter.ndim == 3 and routes:  # [experts, ...]
             own, routed = size * routes // len(parameter), True
@@ -125,10 +130,9 @@ def _layer_shape(layer: nn.Module, index: int, text: Any, hidden: int) -> LayerS
         else:
             mlp += size // hidden
 
-    kinds = getattr(text, "layer_types", None)
-    kind = kinds[index] if kinds else "sliding_attention"
     window = getattr(text, "sliding_window", None) if kind == "sliding_attention" else None
-    attends = kind in ("full_attention", "sliding_attention")
+    if kind == "chunked_attention":  # a query sees half a chunk, on average
+        window = text.attention_chunk_size // 2
     return LayerShape(
         _count(layer),
         _count(layer) - idle,
@@ -137,7 +141,7 @@ def _layer_shape(layer: nn.Module, index: int, text: Any, hidden: int) -> LayerS
         norms,
         bool(gated_mlps(layer)) and not routed,
         routes * routed,
-        attends,
+        kind in _ATTENDING,
         window,
     )
 

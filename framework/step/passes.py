@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from framework.data.example import Example, Logps
-from framework.distributed.mesh import Mesh
+from framework.distributed.mesh import Mesh, to_device
 from framework.loss import Rollouts
 from framework.model.head import LOGP, ReadOut
+from framework.model.routers import balancing_loss
 from framework.model.runner import ModelRunner
 from framework.packing.collator import collate
 from framework.packing.dealer import Dealer, Hand, PackContents
@@ -54,6 +55,7 @@ class Passes:
     records: RecordBuilder
     temperature: float
     teachers: Teachers | None = None
+    balancing: float = 0.0  # the weight of the routers' load-balancing loss in training
     _deals: Deals = field(default_factory=Deals, init=False, repr=False, compare=False)
 
     def score(self, policy: ModelRunner, examples: Sequence[Example], starting: bool = False) -> list[list[Logps]]:
@@ -75,12 +77,13 @@ class Passes:
     def train(self, policy: ModelRunner, batch: Batch, backward: Callable[[Tensor], None]) -> Tally:
         """Runs forward and backward. The gradient of the step's loss is left spread over the ranks, to be summed."""
         tally = self._tally(batch)
-        idle = self.records.objective.zero_without_advantage
+        routed = self._routed(policy, batch, tally) if self.balancing else None
+        idle = self.records.objective.zero_without_advantage and routed is None
         moving = [not idle or any(c.has_advantage for c in example.continuations) for example in batch.examples]
         with policy.frozen():  # these have metrics, but no gradient
             for _ in self._losses(policy, _those(batch, moving, False), tally):
                 pass
-        for pack, loss in self._losses(policy, _those(batch, moving, True), tally, at_least_one=True):
+        for pack, loss in self._losses(policy, _those(batch, moving, True), tally, at_least_one=True, routed=routed):
             backward(loss)
             tally.tokens += pack.real_tokens
             tally.packs += [(pack.forest, len(pack.labels))] * bool(pack.real_tokens)
@@ -98,10 +101,18 @@ class Passes:
         objective = self.records.objective
         return Tally(Totals(batch.examples, objective.paired, objective.groups), objective.paired)
 
+    def _routed(self, policy: ModelRunner, batch: Batch, tally: Tally) -> Tensor:
+        """The routers' sums over the whole step. The first pack's gradient needs them, so they take a pass."""
+        shards = self._shards(batch.examples, self.records.objective.prompt, at_least_one=True)
+        mine = torch.stack([policy.router_sums(shard, shard.repeats(pack)) for _, pack, shard in shards]).sum(0)
+        whole = to_device(torch.stack(self.mesh.world.gather_objects(mine.cpu())).sum(0), self.mesh.device)
+        tally.add_whole("aux_loss", balancing_loss(whole, whole), self.balancing, self.mesh.dp_size)
+        return whole
+
     def _losses(
-        self, policy: ModelRunner, batch: Batch, tally: Tally, at_least_one: bool = False
+        self, policy: ModelRunner, batch: Batch, tally: Tally, at_least_one: bool = False, routed: Tensor | None = None
     ) -> Iterator[tuple[Pack, Tensor]]:
-        """Each of this rank's packs, with its share of the step's loss."""
+        """Each of this rank's packs, with its share of the step's loss; given `routed`, of the routers' too."""
         objective = self.records.objective
         shards = (
             (teacher, *dealt)
@@ -109,8 +120,13 @@ class Passes:
             for dealt in self._shards(examples, objective.prompt, at_least_one)
         )
         for teacher, contents, pack, shard in shards:
-            values = self._read(policy, teacher, shard)
+            if routed is None:
+                values = policy.read(shard, self._read_out(teacher, shard))
+            else:
+                values, own = policy.read_with_routers(shard, self._read_out(teacher, shard), shard.repeats(pack))
             loss = values[:0].sum()  # zero, but it takes backward through the whole model, as on the other ranks
+            if routed is not None:
+                loss = loss + self.balancing * balancing_loss(routed, own)
             if contents.pieces:
                 record = self.records.build(contents.examples, values, batch.statistic)
                 loss = loss + tally.add(objective.loss(record), len(record))
@@ -126,9 +142,9 @@ class Passes:
         parts = [(model, [e for e in examples if teachers.of(e) is model]) for model in teachers.models.values()]
         return [(model, own) for model, own in parts if own] or [parts[0]]
 
-    def _read(self, policy: ModelRunner, teacher: ModelRunner | None, shard: Shard) -> Tensor:
+    def _read_out(self, teacher: ModelRunner | None, shard: Shard) -> ReadOut:
         objective, theirs = self.records.objective, None if teacher is None else teacher.deferred_logits(shard)
-        return policy.read(shard, ReadOut(self.temperature, objective.entropy, theirs, objective.divergence))
+        return ReadOut(self.temperature, objective.entropy, theirs, objective.divergence)
 
     def _shards(
         self, examples: Sequence[Example], prompts: bool, at_least_one: bool = False

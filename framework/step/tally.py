@@ -75,6 +75,11 @@ class Tally:
             self.observe(name, metric)
         return torch.stack(shares).sum()
 
+    def add_whole(self, name: str, value: Tensor, weight: float, groups: int) -> None:
+        """Counts a term whose value for the whole step each of the `groups` SP groups knows."""
+        self._terms[name] = weight, float(groups)
+        self._pairs[name].append(torch.stack([value.double(), value.new_zeros((), dtype=torch.double)]))
+
     def observe(self, name: str, metric: Tensor | Mean) -> None:
         values = _unreduced(metric.values if isinstance(metric, Mean) else metric, name).detach().double()
         kept = metric.where if isinstance(metric, Mean) else torch.ones_like(values, dtype=torch.bool)

@@ -12,7 +12,7 @@ def install_command(extra: str) -> str:
     """The pip command for an extra. It names the packages, so it works however Longrein was installed."""
     lines = (line.partition(";") for line in requires("longrein") or ())
     packages = [package.strip() for package, _, marker in lines if marker.strip() == f'extra == "{extra}"']
-    builds_on_torch = any(re.match(r"flash-attn[<>=]", package) for package in packages)
+    builds_on_torch = any(re.match(r"(flash-attn|mamba-ssm)[<>=]", package) for package in packages)
     return shlex.join(["pip", "install", *["--no-build-isolation"] * builds_on_torch, *packages])
 
 

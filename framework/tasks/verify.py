@@ -29,7 +29,10 @@ def run_on_rank(job: Job, mesh: Mesh) -> dict[str, float]:
     with open_session(replace(job, config=unmoving), mesh, display, steps=1, sets={}) as session:
         engine, policy, batch = session.engine, session.policy, session.feed.next(1).batch
         assert engine is not None
-        tally, ours = _gradient(engine, lambda: session.passes.train(policy, batch, engine.backward))
+        if session.passes.balancing:
+            display.note("the routers' loss is left out: the plain way has one sequence at a time, and no whole step")
+        passes = replace(session.passes, balancing=0.0)
+        tally, ours = _gradient(engine, lambda: passes.train(policy, batch, engine.backward))
         loss = tally.reduce(mesh).means()["loss"]
         stock = StockStep(policy, session.passes, own_reference=config.reference.path is None)
         stock_loss, theirs = _gradient(engine, lambda: stock.train(batch, engine.backward))

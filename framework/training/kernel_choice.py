@@ -10,7 +10,9 @@ from framework.distributed.mesh import Mesh
 from framework.errors import UserError, first_line
 from framework.job import Job
 from framework.model.loading import resolve_dtype
+from framework.model.source import ModelSource
 from framework.parallel.kernel_check import AttentionShape
+from framework.parallel.kernels import WIDEST_HEAD
 from framework.parallel.kernels.flash import FLASH
 
 Note = Callable[[str], None]
@@ -35,7 +37,7 @@ def choose_kernel(job: Job, mesh: Mesh, note: Note) -> str:
             note(f"warning: {warning}")
     models = [(source, config.model) for source in (job.source, job.reference_source())]
     models += [(source, config.teacher.settings(config.model)) for source in job.teacher_sources().values()]
-    shapes = dict.fromkeys(AttentionShape.of(s.text_config, resolve_dtype(how, mesh.device)) for s, how in models)
+    shapes = dict.fromkeys(shape for s, how in models for shape in _shapes(s, resolve_dtype(how, mesh.device)))
     kernel = best_kernel(config.sp.kernel, shapes, mesh, note)
     library = config.sp.backend != "native" and mesh.sp.size > 1
     note(f"attention kernel: {kernel}" + f"; packs go through {config.sp.backend}'s own" * library)
@@ -63,6 +65,12 @@ def best_kernel(setting: str, shapes: Collection[AttentionShape], mesh: Mesh, no
     if mesh.device.type == "cuda":
         note(f"warning: attention runs in plain torch, which is exact but slow: {'; '.join(reasons)}")
     return "tiled"
+
+
+def _shapes(source: ModelSource, dtype: torch.dtype) -> list[AttentionShape]:
+    """A model's kinds of attention. A few layers with wide heads, as in Gemma 4, do not cost the rest their kernel."""
+    shapes = [AttentionShape.of(config, dtype) for config in source.layer_configs]
+    return [shape for shape in shapes if shape.size <= WIDEST_HEAD] or shapes
 
 
 def _objection(name: str, shapes: Collection[AttentionShape], device: torch.device) -> _Objection | None:

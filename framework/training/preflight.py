@@ -18,11 +18,13 @@ from framework.model import liger
 from framework.model.mlp_chunks import gated_mlps
 from framework.model.patterns import matching, trained_names
 from framework.model.recompute import checkpointable
+from framework.model.routers import TURN_OFF, balancing_weight
 from framework.model.source import ModelSource
 from framework.model.stored_weights import check_fit
 from framework.online.checks import check_agent, check_online
 from framework.packing.collator import Collator, collate
 from framework.parallel.exchanges import ring_flash_attn
+from framework.parallel.exchanges.ulysses import NO_SELECTIONS
 from framework.step.records import RecordBuilder
 from framework.system import extras
 from framework.training.loss_check import check_loss
@@ -38,6 +40,10 @@ def check_job(job: Job) -> None:
         checkpointable(job.source.family.body(skeleton))
     if config.model.mlp_chunk_tokens and not gated_mlps(job.source.family.body(skeleton)):
         raise UserError("model.mlp_chunk_tokens is set, but this model has no dense gated MLP to cut; remove it")
+    if balancing_weight(job.source.text_config) and job.source.classifier:
+        raise UserError(f"model.path asks for the routers' loss, which a classifier does not have; {TURN_OFF}")
+    if config.sp.name in ("ulysses", "hybrid") and getattr(job.source.family, "selects_keys", False):
+        raise UserError(f"model.path: {NO_SELECTIONS}")
     check_backend(config, job.plugin("collator", "collators", 1))
     if config.peft.name == "qlora":
         extras.require("bitsandbytes", "qlora", "peft=qlora")

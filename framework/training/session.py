@@ -12,8 +12,9 @@ from framework.engine.deepspeed import Engine, serve_frozen, start_deepspeed
 from framework.engine.optimizer import displaced_defaults
 from framework.engine.optimizer_check import check_optimizer
 from framework.job import Job
+from framework.model.routers import balancing_weight
 from framework.model.runner import ModelRunner
-from framework.model.selfcheck import check_against_stock
+from framework.model.selfcheck import check_against_stock, check_balancing_loss
 from framework.online.setup import open_online
 from framework.packing.budget import pack_budget
 from framework.packing.dealer import Dealer
@@ -80,6 +81,8 @@ def open_session(
         if config.model.startup_check:
             check_against_stock(policy)
         passes = build_passes(job, mesh, kernel)
+        if config.model.startup_check and passes.balancing:
+            check_balancing_loss(policy)
         if job.objective.teacher:
             passes = replace(passes, teachers=load_teachers(job, policy))
         display.note(_summary(job, policy, passes, engine.partition.stage if engine else config.zero.stage))
@@ -129,6 +132,7 @@ def build_passes(job: Job, mesh: Mesh, kernel: str = DEFAULT_KERNEL) -> Passes:
         dealer=dealer,
         records=RecordBuilder(job.objective, config.algo, config.rollout_tokens),
         temperature=config.generation.temperature if job.objective.online else 1.0,
+        balancing=balancing_weight(job.source.text_config),
     )
 
 

@@ -5,6 +5,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from framework.testing import tiny_model
 from framework.testing.tiny import tiny_tokenizer
+from tests.model.long_families import LONG_FAMILIES, TEXT_PARTS
 
 _ALTERNATING = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
@@ -54,13 +55,26 @@ _VISION = {
         "image_size": 28,
     },
     "qwen3_5": {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1, "out_hidden_size": 32},
+    "glm5_next": {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1, "out_hidden_size": 32},
+    "qwen4": {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1, "out_hidden_size": 32},
+    "llama4": {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    | {"vision_output_dim": 8, "projector_input_dim": 8, "projector_output_dim": 8, "image_size": 28},
+    "gemma4": None,
 }
+_SHARED = ["hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"]
+_SHARED += ["initializer_range", "vocab_size", "pad_token_id", "eos_token_id"]
 
 
 def build(name, folder):
+    if name in LONG_FAMILIES:
+        return tiny_model(folder, name, **LONG_FAMILIES[name])
     if name in FAMILIES:
         return tiny_model(folder, name, **FAMILIES[name])
-    text = AutoConfig.from_pretrained(build(f"{name}_text", folder / "text")).to_dict()
+    if name in TEXT_PARTS:
+        text = AutoConfig.from_pretrained(build("olmo2", folder / "text")).to_dict()
+        text = {key: text[key] for key in _SHARED} | TEXT_PARTS[name]
+    else:
+        text = AutoConfig.from_pretrained(build(f"{name}_text", folder / "text")).to_dict()
     extra = {"mm_tokens_per_image": 4} if name == "gemma3" else {}
     config = AutoConfig.for_model(name, text_config=text, vision_config=_VISION[name], **extra)
     torch.manual_seed(0)

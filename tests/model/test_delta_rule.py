@@ -7,12 +7,13 @@ from unittest import mock
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.models.kimi_linear import modeling_kimi_linear as kimi
 from transformers.models.qwen3_5 import modeling_qwen3_5 as stock
 
 from framework.config.model import ModelConfig
 from framework.errors import UserError
 from framework.model.source import ModelSource
-from framework_plugins.models import delta_rule
+from framework_plugins.models import delta_rule, libraries
 
 CUDA = torch.device("cuda")
 
@@ -59,6 +60,14 @@ def test_bfloat16_with_huge_decays_and_values_equals_the_rule_token_by_token(len
     torch.testing.assert_close(state, expected[1], atol=1e-4, rtol=1e-5)
 
 
+@pytest.mark.parametrize("length", [1, 50])
+def test_with_a_decay_for_each_channel_it_is_kimis_rule(length):
+    leaves = inputs(length)
+    leaves[3] = (-torch.rand(2, length, 3, 8) * torch.logspace(-2, 2, 8)).requires_grad_()
+    expected = with_gradients(by_transformers(kimi.recurrent_kimi_delta_attention, *leaves), leaves)
+    torch.testing.assert_close(with_gradients(delta_rule.run(*leaves), leaves), expected, atol=2e-5, rtol=1e-5)
+
+
 class BytesWritten(TorchDispatchMode):
     total = 0
 
@@ -81,7 +90,7 @@ def test_backward_writes_bytes_in_proportion_to_the_length():
 
 def test_start_up_says_when_a_gpu_will_run_the_plain_rule(family):
     check = ModelSource.describe(ModelConfig(path=str(family("qwen3_next")))).family.check_kernels
-    with mock.patch.object(delta_rule, "_kernels", return_value=ModuleNotFoundError("No module named 'fla'")):
+    with mock.patch.object(libraries, "load", return_value=ModuleNotFoundError("No module named 'fla'")):
         assert "pip install 'fla-core" in check(CUDA, True)
         assert check(torch.device("cpu"), True) is None
 
@@ -98,7 +107,7 @@ def test_start_up_says_when_a_gpu_will_run_the_plain_rule(family):
     ],
 )
 def test_training_is_refused_where_the_kernels_backward_raises(monkeypatch, major, triton, training, tilelang, refused):
-    monkeypatch.setattr(delta_rule, "_kernels", lambda: ModuleType("fla"))
+    monkeypatch.setattr(libraries, "load", lambda name: ModuleType("fla"))
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (major, 0))
     monkeypatch.setitem(sys.modules, "triton", SimpleNamespace(__version__=triton))
     monkeypatch.setitem(sys.modules, "tilelang", SimpleNamespace(__spec__=object()) if tilelang else None)

@@ -16,6 +16,7 @@ from framework_plugins.generation.local import LocalGenerator
 from framework_plugins.generation.local.picker import Noise, pick
 from tests import reference
 from tests.model.families import FAMILIES
+from tests.model.long_families import LONG_FAMILIES
 from tests.model.policies import plain_policy
 
 STOPS = (1, 7, 20, 33)
@@ -51,7 +52,7 @@ class Watched:
         self.most_slots = max(self.most_slots, *held)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [*FAMILIES, *LONG_FAMILIES])
 def test_log_probs_are_the_stock_models_and_any_stop_token_ends_a_sample(family, name):
     generator, stock = (
         LocalGenerator(plain_policy(ModelConfig(path=str(family(name)))), 50),

@@ -30,12 +30,11 @@ def only_config(folder, model_type, **settings):
 @pytest.mark.parametrize(
     ("model_type", "settings", "named"),
     [
-        ("llama4_text", {"num_hidden_layers": 4}, "chunked_attention"),
-        ("lfm2", {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}, "`conv` layers"),
+        ("minimax", {"num_hidden_layers": 2}, "`linear_attention` layers"),
         ("mamba", {"num_hidden_layers": 1}, "`mamba`"),
         ("recurrent_gemma", {"num_hidden_layers": 3}, "`recurrent_gemma`"),
         ("t5", {}, "not a causal language model"),
-        ("mixtral", {"num_hidden_layers": 1, "output_router_logits": True}, "output_router_logits=false"),
+        ("gemma4_text", {"num_hidden_layers": 1, "use_bidirectional_attention": "all"}, "not a causal decoder"),
         ("gemma3_text", {"num_hidden_layers": 1, "use_bidirectional_attention": True}, "not a causal decoder"),
     ],
 )
@@ -130,8 +129,8 @@ def test_a_layer_that_looks_at_its_neighbour_outside_attention_is_caught(family,
 
 @pytest.mark.parametrize("key", ["model.path", "reference.path"])
 def test_a_refusal_names_the_key_that_gave_the_model(llama, tmp_path, key):
-    only_config(tmp_path, "mixtral", num_hidden_layers=1, output_router_logits=True)
-    with pytest.raises(UserError, match=f"^{key}: `mixtral` asks for"):
+    only_config(tmp_path, "minimax", num_hidden_layers=2)
+    with pytest.raises(UserError, match=f"^{key}: `minimax` has"):
         ModelSource.describe(ModelConfig(), str(tmp_path), key).skeleton()
 
     policy = plain_policy(ModelConfig(path=str(llama)))

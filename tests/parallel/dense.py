@@ -57,7 +57,7 @@ def conversations(turns, prompt, reply, between, count=1, seed=0):
     return depth_first(forest_of(*shape))
 
 
-def visible(forest, window=None):
+def visible(forest, window=None, chunk=None):
     """[queries, keys], by walking each token's path."""
     mask = torch.zeros(forest.size, forest.size, dtype=torch.bool)
     paths = []
@@ -65,7 +65,8 @@ def visible(forest, window=None):
         path = [] if parent == ROOT else list(paths[parent])
         for token in range(start, end):
             path.append(token)
-            mask[token, path[-window:] if window else path] = True
+            seen = (len(path) - 1) % chunk + 1 if chunk else window or len(path)
+            mask[token, path[-seen:]] = True
         paths.append(path)
     return mask
 
@@ -85,7 +86,7 @@ def attention(forest, tensors, scoring, with_sinks=False):
     scores = torch.einsum("qhd,khd->hqk", q, k) * scoring.scale
     if scoring.softcap:
         scores = scoring.softcap * torch.tanh(scores / scoring.softcap)
-    scores = scores.masked_fill(~visible(forest, scoring.window), -torch.inf)
+    scores = scores.masked_fill(~visible(forest, *scoring.reach), -torch.inf)
     if with_sinks:
         scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(q), 1)], dim=2)
     out = torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(q)], v)

@@ -107,10 +107,14 @@ def test_the_cpu_kernel_is_exact_for_windows_across_its_tiles(window):
     dense.assert_near(actual, dense.attention(forest, tensors, scoring), 2e-6)
 
 
-def test_values_of_another_size_than_keys_go_to_the_tiled_kernel():
-    forest, scoring = dense.random_forest(1), Scoring(0.4)
-    tensors = dense.inputs(forest, value_size=5)
-    actual = by_blocks(kernel_for(tensors[0], tensors[2], scoring), forest, tensors, scoring, zigzag, 2)
+@pytest.mark.parametrize("value_size", [5, 16])
+@pytest.mark.parametrize("name", KERNELS)
+def test_a_kernel_takes_values_of_another_size_than_keys(name, value_size):
+    (kernel, double), forest, scoring = KERNELS[name], dense.random_forest(1), Scoring(0.4)
+    tensors = dense.inputs(forest, value_size=value_size)
+    assert isinstance(kernel_for(tensors[0], tensors[2], scoring), FusedCpu)
+    with double():
+        actual = by_blocks(kernel, forest, tensors, scoring, zigzag, 2)
     dense.assert_near(actual, dense.attention(forest, tensors, scoring), 2e-6)
 
 

@@ -26,26 +26,26 @@ def forests(draw):
     return forest_of(*((length, draw(st.integers(ROOT, index - 1))) for index, length in enumerate(lengths)))
 
 
-def calls_of(forest, queries, keys, window):
+def calls_of(forest, queries, keys, window, chunk=None):
     """Each CUDA call with the pack indices of its queries and keys, of which none may be there twice."""
-    for call in varlen_calls(plan(forest, queries, keys, window), torch.device("cpu")):
+    for call in varlen_calls(plan(forest, queries, keys, window, chunk), torch.device("cpu")):
         rows = queries[call.q.rows], keys[call.k.rows]
         assert all(len(side.unique()) == len(side) for side in rows), "a call has a query or a key twice"
         yield call, *rows
 
 
-def coverage(forest, layout, window):
+def coverage(forest, layout, window, chunk=None):
     """How often each pair is covered, which must be the same by the rectangles and by the CUDA calls."""
     covered, called = torch.zeros(2, forest.size, forest.size, dtype=torch.long)
     for queries, keys in itertools.product(layout.tokens, repeat=2):
-        for q_start, q_end, k_start, k_end, shape, band in plan(forest, queries, keys, window).rectangles:
+        for q_start, q_end, k_start, k_end, shape, band in plan(forest, queries, keys, window, chunk).rectangles:
             block = torch.ones(q_end - q_start, k_end - k_start, dtype=torch.long)
             assert block.numel()
             if shape != Shape.FULL:
                 assert block.shape[0] == block.shape[1]
                 block = block.triu() if shape == Shape.TRAILING else block.tril().triu(1 - (band or len(block)))
             covered[queries[q_start:q_end, None], keys[k_start:k_end]] += block
-        for call, q, k in calls_of(forest, queries, keys, window):
+        for call, q, k in calls_of(forest, queries, keys, window, chunk):
             sequences = q.split(call.q.offsets.diff().tolist()), k.split(call.k.offsets.diff().tolist())
             for rows, columns in zip(*sequences, strict=True):
                 block, corner = torch.ones(len(rows), len(columns), dtype=torch.long), len(columns) - len(rows)
@@ -83,6 +83,14 @@ def test_that_holds_for_deep_forests_in_any_order(seed, ordered, dealing, degree
     assert torch.equal(coverage(forest, layout, window), visible(forest, window).long())
     everything = torch.arange(forest.size)
     assert list(calls_of(forest, layout.tokens[0], everything, window))  # as under llama3
+
+
+@settings(seeded, max_examples=60)
+@given(st.integers(0, 9999), st.booleans(), st.sampled_from([zigzag, striped]), st.integers(1, 3), st.integers(1, 30))
+def test_that_holds_for_attention_within_chunks(seed, ordered, dealing, degree, chunk):
+    forest = depth_first(deep_forest(seed, 30)) if ordered else deep_forest(seed, 12, longest=20)
+    covered = coverage(forest, TokenLayout.of(forest, dealing, degree), None, chunk)
+    assert torch.equal(covered, visible(forest, chunk=chunk).long())
 
 
 @pytest.mark.parametrize("window", [None, 3, 20, 70, 150])

@@ -1,70 +1,94 @@
-"""Recurrent layers on deep forests."""
+"""Recurrences on deep forests, against their definitions a token at a time."""
 
-import weakref
+from types import ModuleType
+from unittest import mock
 
 import pytest
 import torch
 
 from framework.parallel.forest import ROOT
-from framework.parallel.mixer import scan_forest
-from framework_plugins.models.gated_delta import _Rule
+from framework.parallel.scanning import Scan
+from framework_plugins.models import delta_rule, libraries, state_space
 from tests.parallel import dense
 
+CPU = torch.device("cpu")
+FORESTS = {
+    "any order": dense.deep_forest(1, segments=40, longest=3),
+    "long trunks": dense.conversations(21, 70, (1, 4), (1, 2), count=2),
+}
 
-def gated_delta_by_definition(forest, inputs, weights):
-    """A token at a time, from the last four inputs of its path and the matrix of the token before it."""
-    signal, gates = torch.cat(inputs[:3], dim=2), inputs[3]
-    taps = torch.cat([weight.unflatten(1, (-1, 4)) for weight in weights], dim=1)  # [heads, channels, 4]
+
+def delta_step(matrix, q, k, v, log_decay, write):
+    q, k = (part * (part.square().sum(1, keepdim=True) + 1e-6).rsqrt() for part in (q, k))
+    matrix = matrix * log_decay.exp()[:, :, None]
+    matrix = matrix + k[:, :, None] * (write * (v - (k[:, :, None] * matrix).sum(1)))[:, None]
+    return (q[:, :, None] * matrix).sum(1) / q.shape[1] ** 0.5, matrix
+
+
+def mamba_step(matrix, q, k, v, step, rate):
+    matrix = matrix * (step * rate).exp()[:, :, None] + k[:, :, None] * (step * v)[:, None]
+    return (q[:, :, None] * matrix).sum(1), matrix
+
+
+def by_definition(step, forest, inputs, weights):
     outputs, matrices = [], []
-    for token, sees in enumerate(dense.visible(forest, 4)):
-        recent = sees.nonzero()[:, 0]
-        mixed = torch.nn.functional.silu((signal[recent].permute(1, 2, 0) * taps[..., -len(recent) :]).sum(2))
-        q, k, v = (part[:, None] for part in mixed.chunk(3, dim=1))
-        q, k = (part * (part.square().sum(2, keepdim=True) + 1e-6).rsqrt() for part in (q, k))
-        write, log_decay = gates[token, :, :1, None], gates[token, :, 1:, None].sum(1, keepdim=True)
-        matrix = (matrices[recent[-2]] if len(recent) > 1 else 0 * k.mT @ v) * log_decay.exp()
-        matrices.append(matrix + k.mT @ (write * (v - k @ matrix)))
-        outputs.append((q @ matrices[-1])[:, 0] / q.shape[2] ** 0.5)
+    for sees, *own in zip(dense.visible(forest, 2), *inputs, strict=True):
+        before = sees.nonzero()[:-1, 0]
+        out, matrix = step(matrices[before[0]] if len(before) else torch.zeros(2, 4, 4), *own, *weights)
+        outputs.append(out)
+        matrices.append(matrix)
     return torch.stack(outputs)
 
 
-@pytest.mark.parametrize("order", [dense.depth_first, lambda forest: forest], ids=["depth-first", "any"])
-def test_gated_delta_is_exact_across_segments_shorter_than_its_convolution(order):
-    forest, generator = order(dense.deep_forest(1, segments=40, longest=3)), torch.Generator().manual_seed(0)
+@pytest.mark.parametrize("forest", FORESTS.values(), ids=FORESTS)
+@pytest.mark.parametrize("rule", ["delta", "kimi", "mamba"])
+def test_a_rule_and_its_gradients_are_exact_along_every_path(rule, forest):
+    generator = torch.Generator().manual_seed(0)
     *qkv, grad = torch.randn(4, forest.size, 2, 4, generator=generator)
-    gates = torch.rand(forest.size, 2, 3, generator=generator) * torch.tensor([1, -0.3, -0.01])
-    leaves = [part.clone().requires_grad_() for part in (*qkv, gates, *torch.randn(3, 2, 16, generator=generator))]
-    exact = [part.double() for part in leaves]
-    ours = scan_forest(forest, _Rule("silu"), leaves[:4], leaves[4:], keep=())[0]
-    theirs = gated_delta_by_definition(forest, exact[:4], exact[4:])
+    gate, decay = torch.rand(forest.size, 2, 5, generator=generator).split([1, 4], dim=2)
+    recurrence, step, gates, weights = {
+        "delta": (delta_rule.Rule(), delta_step, [-0.3 * decay[..., :1], gate], []),
+        "kimi": (delta_rule.Rule(), delta_step, [-0.3 * decay, gate], []),
+        "mamba": (state_space.Rule(16), mamba_step, [gate], [torch.tensor([[-0.05], [-2.0]])]),
+    }[rule]
+    leaves = [part.clone().requires_grad_() for part in (*qkv, *gates, *weights)]
+    count, exact = 3 + len(gates), [part.double() for part in leaves]
+    ours = Scan.of(forest, True, CPU).run(recurrence, leaves[:count], leaves[count:])
+    theirs = by_definition(step, forest, exact[:count], exact[count:])
     results = ([out, *torch.autograd.grad(out, leaves, grad.to(out.dtype))] for out in (ours, theirs))
     for actual, expected in zip(*results, strict=True):
         assert (actual - expected).norm() <= 1e-5 * expected.norm()
 
 
-def counting(made):
-    """A recurrence that counts the tokens of its path, and notes how many of its states are alive."""
-    alive = weakref.WeakValueDictionary()
-
-    def recurrence(inputs, weights, state):
-        out = inputs[0].cumsum(1) + (0 if state is None else state[0])
-        alive[len(made)] = last = out[:, -1:].clone()
-        made.append(len(alive))
-        return out, (last,)
-
-    return recurrence
+def counting(inputs, weights, state):
+    """A recurrence that counts the tokens of its path, and so would count padding too."""
+    out = torch.ones_like(inputs[0]).cumsum(1) + (0 if state is None else state[0])
+    return out, (out[:, -1:],)
 
 
-def test_thousands_of_levels_hold_only_a_few_states_at_a_time():
-    forest, alive = dense.conversations(1500, 1, (1, 1), (1, 1)), []
-    out, states = scan_forest(forest, counting(alive), [torch.ones(forest.size, 1, 1)], [], keep=())
-    assert out.flatten().tolist() == [*range(1, 1502), *range(1502, 2, -1)]
-    assert states == []
-    assert max(alive) <= 3
+@pytest.mark.parametrize("forest", FORESTS.values(), ids=FORESTS)
+def test_a_plugins_recurrence_gets_no_padding_unless_it_allows_that(forest):
+    out = Scan.of(forest, False, CPU).run(counting, [torch.zeros(forest.size, 1, 1)], [])
+    assert out.flatten().tolist() == dense.visible(forest).sum(1).tolist()
 
 
-def test_states_are_given_in_the_order_of_their_segments():
-    forest = dense.forest_of((3, ROOT), (2, 0), (4, 1), (1, 0), (7, ROOT))
-    for keep, expected in ((None, [3, 5, 9, 4, 7]), ({4, 1}, [5, 7])):
-        _, states = scan_forest(forest, counting([]), [torch.ones(forest.size, 1, 1)], [], keep)
-        assert [int(last) for (last,) in states] == expected
+@pytest.mark.parametrize(
+    ("forest", "most_calls"),
+    [
+        (dense.conversations(256, 500, (20, 100), (100, 400)), 64),
+        (dense.forest_of((8000, ROOT), *((500 + n, 0) for n in range(300))), 2),
+    ],
+    ids=["256 turns", "300 samples"],
+)
+def test_hundreds_of_segments_take_few_calls_and_at_most_three_times_their_tokens(forest, most_calls):
+    scan = Scan.of(forest, True, CPU)
+    assert len(scan.calls) <= most_calls
+    assert len(scan.tokens) <= 3 * forest.size
+
+
+def test_start_up_says_when_a_gpu_will_run_mamba_in_plain_torch():
+    with mock.patch.object(libraries, "load", return_value=ModuleNotFoundError("No module named 'mamba_ssm'")):
+        assert "pip install --no-build-isolation 'mamba-ssm" in state_space.check(torch.device("cuda"))
+        assert state_space.check(CPU) is None
+    with mock.patch.object(libraries, "load", return_value=ModuleType("mamba_ssm")):
+        assert state_space.check(torch.device("cuda")) is None

@@ -53,25 +53,33 @@ class AllToAll:
         self._order, self._inverse = to_device(order, device), to_device(order.argsort(), device)
 
     def to_heads(self, parts: Sequence[Tensor]) -> list[Tensor]:
-        """Each [own tokens, ranks, heads, size] becomes [group's tokens, heads, size], all in one collective."""
+        """Each [own tokens, ranks, heads, size] becomes [group's tokens, heads, size]: one collective for a dtype."""
+        swapped = {
+            dtype: iter(self._to_heads([part for part in parts if part.dtype == dtype]))
+            for dtype in dict.fromkeys(part.dtype for part in parts)
+        }
+        return [next(swapped[part.dtype]) for part in parts]
+
+    def _to_heads(self, parts: Sequence[Tensor]) -> list[Tensor]:
         widths = [part.shape[2] * part.shape[3] for part in parts]
         message = torch.cat([part.flatten(2).transpose(0, 1) for part in parts], dim=2).flatten(0, 1)
-        received = _AllToAllFunction.apply(message, self._own_sizes, self._sizes, self.group).index_select(
-            0, self._order
-        )
+        received = trade(message, self._own_sizes, self._sizes, self.group).index_select(0, self._order)
         pieces = received.split(widths, dim=1)
         return [piece.unflatten(1, part.shape[2:]) for piece, part in zip(pieces, parts, strict=True)]
 
     def to_tokens(self, tensor: Tensor, heads: int) -> Tensor:
         """[group's tokens, heads of a rank, size] becomes [own tokens, heads, size]."""
-        received = _AllToAllFunction.apply(
-            tensor.index_select(0, self._inverse), self._sizes, self._own_sizes, self.group
-        )
+        received = trade(tensor.index_select(0, self._inverse), self._sizes, self._own_sizes, self.group)
         return received.unflatten(0, (self.group.size, -1)).transpose(0, 1).flatten(1, 2)[:, :heads]
 
     @property
     def _own_sizes(self) -> list[int]:
         return [self._sizes[self.group.index]] * self.group.size
+
+
+def trade(message: Tensor, sent: list[int], received: list[int], group: RankGroup) -> Tensor:
+    """Sends each rank so many rows of `message`, and gives the rows received. Gradients go back the same way."""
+    return _AllToAllFunction.apply(message, sent, received, group)
 
 
 class _AllToAllFunction(torch.autograd.Function):

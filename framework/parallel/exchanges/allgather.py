@@ -9,7 +9,7 @@ from framework.distributed.mesh import RankGroup, to_device
 from framework.parallel.exchanges.base import KernelExchange, join_kv, split_kv
 from framework.parallel.forest import Forest
 from framework.parallel.kernels import kernel_for
-from framework.parallel.kernels.base import Merged, Qkv, Scoring, Upstream, float_zeros
+from framework.parallel.kernels.base import Merged, Qkv, Reach, Scoring, Upstream, float_zeros
 from framework.parallel.layout import TokenLayout
 from framework.parallel.plan import Plan, plan
 
@@ -25,13 +25,13 @@ class AllGather(KernelExchange):
         self._forest, self._group, self._stride, self._kernel = forest, group, stride, kernel
         self._queries, self._rows = layout.tokens[group.index], max(layout.sizes)
         self._pack_order = to_device(layout.padded_index(), device)
-        self._plans: dict[int | None, Plan] = {}
+        self._plans: dict[Reach, Plan] = {}
 
     def forward(self, qkv: Qkv, scoring: Scoring, merged: Merged) -> None:
         kernel = kernel_for(qkv.q, qkv.v, scoring, self._kernel)
         for heads, whole in self._strides(qkv):
             part = Merged(merged.out[:, heads], merged.lse[:, heads])
-            kernel.forward(whole, self._plan(scoring.window), scoring, part)
+            kernel.forward(whole, self._plan(scoring.reach), scoring, part)
 
     def backward(self, qkv: Qkv, scoring: Scoring, upstream: Upstream) -> Qkv:
         kernel = kernel_for(qkv.q, qkv.v, scoring, self._kernel)
@@ -40,7 +40,7 @@ class AllGather(KernelExchange):
             _, k, v = whole
             d_kv = d_q.new_zeros(*k.shape[:2], k.shape[2] + v.shape[2])
             grads = split_kv(d_q[:, heads], d_kv)
-            kernel.backward(whole, self._plan(scoring.window), scoring, upstream.select((_ALL, heads)), grads)
+            kernel.backward(whole, self._plan(scoring.reach), scoring, upstream.select((_ALL, heads)), grads)
             by_rank = d_kv.new_zeros(self._group.size * self._rows, *d_kv.shape[1:])
             by_rank[self._pack_order] = d_kv
             mine.append(self._group.sum_scatter(by_rank)[: len(d_q)])
@@ -60,7 +60,7 @@ class AllGather(KernelExchange):
             heads = slice(index * step, (index + 1) * step)
             yield heads, split_kv(q[:, heads], by_rank[self._pack_order])
 
-    def _plan(self, window: int | None) -> Plan:
-        if window not in self._plans:
-            self._plans[window] = plan(self._forest, self._queries, torch.arange(self._forest.size), window)
-        return self._plans[window]
+    def _plan(self, reach: Reach) -> Plan:
+        if reach not in self._plans:
+            self._plans[reach] = plan(self._forest, self._queries, torch.arange(self._forest.size), *reach)
+        return self._plans[reach]

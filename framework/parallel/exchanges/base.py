@@ -1,13 +1,13 @@
 """How keys meet queries. An exchange is built for one pack and serves all of its layers."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from framework.parallel.kernels.base import Merged, Qkv, Scoring, Upstream
+from framework.parallel.kernels.base import Merged, Qkv, Scoring, Selection, Upstream
 
 
 @dataclass
@@ -69,14 +69,17 @@ class _Attention(torch.autograd.Function):
             out, lse = merged.out.to(q.dtype), merged.lse
             if kept is not None:
                 kept.result = out.detach(), lse  # `out` itself will hold the graph, which holds `kept`
-        ctx.save_for_backward(q, k, v, sinks, out, lse)
-        ctx.exchange, ctx.scoring = exchange, scoring
+        # A selection is saved as a tensor, or checkpointing would hold it for every layer.
+        blocks, ctx.span = scoring.selection or (None, None)
+        ctx.save_for_backward(q, k, v, sinks, out, lse, blocks)
+        ctx.exchange, ctx.scoring = exchange, replace(scoring, selection=None)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, sinks, out, lse = ctx.saved_tensors
+        q, k, v, sinks, out, lse, blocks = ctx.saved_tensors
+        scoring = replace(ctx.scoring, selection=None if blocks is None else Selection(blocks, ctx.span))
         upstream = Upstream(grad.contiguous(), out, lse)
-        grads = ctx.exchange.backward(Qkv(q, k, v), ctx.scoring, upstream)
+        grads = ctx.exchange.backward(Qkv(q, k, v), scoring, upstream)
         sink_grad = upstream.sink_gradient(sinks) if ctx.needs_input_grad[3] else None
         return *(part.to(q.dtype) for part in grads), sink_grad, None, None, None

@@ -15,7 +15,7 @@ from framework.parallel.exchanges.base import KernelExchange, join_kv, split_kv
 from framework.parallel.exchanges.transfer import GRADIENT, KEYS, Transfer
 from framework.parallel.forest import Forest
 from framework.parallel.kernels import kernel_for
-from framework.parallel.kernels.base import Merged, Qkv, Scoring, Upstream, float_zeros
+from framework.parallel.kernels.base import Merged, Qkv, Reach, Scoring, Upstream, float_zeros
 from framework.parallel.layout import TokenLayout
 from framework.parallel.plan import Plan, plan
 
@@ -41,11 +41,11 @@ class Direct(KernelExchange):
         self._mine = layout.tokens[group.index]
         tree = forest.tree_of(torch.arange(forest.size))
         self._neighbours = set(layout.owner[torch.isin(tree, tree[self._mine].unique())].unique().tolist())
-        self._schedules: dict[int | None, tuple[Plan, list[_Round]]] = {}
+        self._schedules: dict[Reach, tuple[Plan, list[_Round]]] = {}
 
     def forward(self, qkv: Qkv, scoring: Scoring, merged: Merged) -> None:
         kernel = kernel_for(qkv.q, qkv.v, scoring, self._kernel)
-        own, rounds = self._schedule(scoring.window)
+        own, rounds = self._schedule(scoring.reach)
         visits = self._visits(qkv, rounds)
         next(visits)
         kernel.forward(qkv, own, scoring, merged)
@@ -55,7 +55,7 @@ class Direct(KernelExchange):
 
     def backward(self, qkv: Qkv, scoring: Scoring, upstream: Upstream) -> Qkv:
         kernel = kernel_for(qkv.q, qkv.v, scoring, self._kernel)
-        own, rounds = self._schedule(scoring.window)
+        own, rounds = self._schedule(scoring.reach)
         d_q, width = float_zeros(qkv.q), (qkv.k.shape[1], qkv.k.shape[2] + qkv.v.shape[2])
         d_kv, visits = d_q.new_zeros(len(d_q), *width), self._visits(qkv, rounds)
         next(visits)
@@ -82,25 +82,25 @@ class Direct(KernelExchange):
             visiting = split_kv(qkv.q, arriving.wait())
         yield visiting
 
-    def _schedule(self, window: int | None) -> tuple[Plan, list[_Round]]:
+    def _schedule(self, reach: Reach) -> tuple[Plan, list[_Round]]:
         """The plan over this rank's own keys, and the rounds, unless it has nothing to send or receive in any.
 
         No single round is left out. NCCL runs a rank's messages in order, so all ranks must start theirs in one order.
         Only some ranks may talk, which NCCL allows because the group's communicator was made with the group.
         """
-        if window not in self._schedules:
+        if reach not in self._schedules:
             forest, index, size, rounds = self._forest, self._group.index, self._group.size, []
             for hops in range(1, size):
                 source = (index - hops) % size
-                given, taken = self._seen((index + hops) % size, index, window), self._seen(index, source, window)
-                theirs = plan(forest, self._mine, self._tokens[source][taken], window)
+                given, taken = self._seen((index + hops) % size, index, reach), self._seen(index, source, reach)
+                theirs = plan(forest, self._mine, self._tokens[source][taken], *reach)
                 rounds.append(_Round(hops, to_device(given, self._device), len(taken), theirs))
             talks = any(turn.taken or len(turn.given) for turn in rounds)
-            self._schedules[window] = plan(forest, self._mine, self._mine, window), rounds * talks
-        return self._schedules[window]
+            self._schedules[reach] = plan(forest, self._mine, self._mine, *reach), rounds * talks
+        return self._schedules[reach]
 
-    def _seen(self, asking: int, owner: int, window: int | None) -> Tensor:
+    def _seen(self, asking: int, owner: int, reach: Reach) -> Tensor:
         """Those of one rank's keys that another's queries see. Both of them work it out, and get the same."""
         if not {asking, owner} <= self._neighbours:
             return torch.zeros(0, dtype=torch.long)
-        return plan(self._forest, self._tokens[asking], self._tokens[owner], window).keys()
+        return plan(self._forest, self._tokens[asking], self._tokens[owner], *reach).keys()

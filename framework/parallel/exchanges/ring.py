@@ -9,7 +9,7 @@ from framework.parallel.exchanges.base import KernelExchange, join_kv, split_kv
 from framework.parallel.exchanges.transfer import GRADIENT, KEYS, Transfer
 from framework.parallel.forest import Forest
 from framework.parallel.kernels import DEFAULT_KERNEL, kernel_for
-from framework.parallel.kernels.base import Merged, Qkv, Scoring, Upstream, float_zeros
+from framework.parallel.kernels.base import Merged, Qkv, Reach, Scoring, Upstream, float_zeros
 from framework.parallel.plan import Plan, plan
 
 
@@ -26,12 +26,12 @@ class Ring(KernelExchange):
     ) -> None:
         """Rank r's tensors have `sizes[r]` rows: its `tokens[r]`, and then any dummies."""
         self._forest, self._tokens, self._sizes, self._group, self._kernel = forest, tokens, sizes, group, kernel
-        self._plans: dict[tuple[int, int | None], Plan] = {}
+        self._plans: dict[tuple[int, Reach], Plan] = {}
 
     def forward(self, qkv: Qkv, scoring: Scoring, merged: Merged) -> None:
         kernel = kernel_for(qkv.q, qkv.v, scoring, self._kernel)
         for source, visiting in self._visits(qkv):
-            kernel.forward(visiting, self._plan(source, scoring.window), scoring, merged)
+            kernel.forward(visiting, self._plan(source, scoring.reach), scoring, merged)
 
     def backward(self, qkv: Qkv, scoring: Scoring, upstream: Upstream) -> Qkv:
         """The gradient of each block of keys follows it around the ring, in float32, and ends at its owner."""
@@ -40,7 +40,7 @@ class Ring(KernelExchange):
         for source, visiting in self._visits(qkv):
             _, k, v = visiting
             d_kv = d_q.new_zeros(*k.shape[:2], k.shape[2] + v.shape[2])
-            kernel.backward(visiting, self._plan(source, scoring.window), scoring, upstream, split_kv(d_q, d_kv))
+            kernel.backward(visiting, self._plan(source, scoring.reach), scoring, upstream, split_kv(d_q, d_kv))
             if following is not None:
                 d_kv += following.wait()
             if self._group.size > 1:
@@ -59,8 +59,8 @@ class Ring(KernelExchange):
                 qkv = split_kv(qkv.q, kv)
         yield source, qkv
 
-    def _plan(self, source: int, window: int | None) -> Plan:
-        if (source, window) not in self._plans:
+    def _plan(self, source: int, reach: Reach) -> Plan:
+        if (source, reach) not in self._plans:
             queries, keys = self._tokens[self._group.index], self._tokens[source]
-            self._plans[source, window] = plan(self._forest, queries, keys, window)
-        return self._plans[source, window]
+            self._plans[source, reach] = plan(self._forest, queries, keys, *reach)
+        return self._plans[source, reach]

@@ -57,7 +57,15 @@ class RingFlashAttn:
             self._shape = to_device(offsets // mesh.sp.size, mesh.device), int(lengths.max()) // mesh.sp.size
 
     def attend(self, qkv: Qkv, scoring: Scoring, sinks: Tensor | None = None, kept: Kept | None = None) -> Tensor:
-        for feature, used in (("sliding windows", scoring.window), ("soft caps", scoring.softcap), ("sinks", sinks)):
+        features = {
+            "sliding windows": scoring.window,
+            "chunks": scoring.chunk,
+            "selected keys": scoring.selection,
+            "soft caps": scoring.softcap,
+            "sinks": sinks,
+            "values of another size than keys": None if qkv.v.shape[2] == qkv.k.shape[2] else qkv.v,
+        }
+        for feature, used in features.items():
             if used is not None:
                 raise UserError(f"{_SETTING} has no {feature}, which this model's attention uses; {_REMEDY}")
         q, k, v = (part.contiguous() for part in qkv)

@@ -4,12 +4,18 @@ import torch
 from torch import Tensor
 
 from framework.distributed.mesh import Mesh
+from framework.errors import UserError
 from framework.parallel.exchanges.all_to_all import AllToAll, HeadShares
 from framework.parallel.exchanges.base import Kept
 from framework.parallel.exchanges.ring import Ring
 from framework.parallel.forest import Forest
 from framework.parallel.kernels.base import Qkv, Scoring
 from framework.parallel.layout import TokenLayout
+
+NO_SELECTIONS = (
+    "sparse attention selects keys for each query, and under sp=ulysses or hybrid every rank would hold the selections "
+    "of its whole group; use sp=zigzag, adaptive or llama3"
+)
 
 
 class Ulysses:
@@ -28,6 +34,8 @@ class Ulysses:
         )
 
     def attend(self, qkv: Qkv, scoring: Scoring, sinks: Tensor | None = None, kept: Kept | None = None) -> Tensor:
+        if scoring.selection is not None:
+            raise UserError(NO_SELECTIONS)
         group = self._all_to_all.group
         shares = HeadShares(qkv.q.shape[1], group.size)
         if sinks is not None:

@@ -17,6 +17,7 @@ from framework.parallel.kernels.flash import FLASH
 from framework.parallel.kernels.tiled import Tiled
 
 DEFAULT_KERNEL = "torch"  # needs nothing installed, and nothing set up
+WIDEST_HEAD = 256  # that the fused kernels take on CUDA
 
 
 def kernel_for(q: Tensor, v: Tensor, scoring: Scoring, name: str = DEFAULT_KERNEL) -> Kernel:
@@ -28,16 +29,16 @@ def kernel_for(q: Tensor, v: Tensor, scoring: Scoring, name: str = DEFAULT_KERNE
 
 def obstacle(name: str, q: Tensor, v: Tensor, scoring: Scoring) -> str | None:
     """Why the fused kernel `name` does not take such tensors, if it does not."""
-    kernel, size = FLASH[name], q.shape[-1]
-    if size != v.shape[-1]:
-        return "takes no values of another size than the keys"
+    kernel, size = FLASH[name], max(q.shape[-1], v.shape[-1])
+    if scoring.selection is not None:
+        return "takes no selection of keys"
     if scoring.softcap is not None and not kernel.soft_caps:
         return "has no soft caps"
     if q.device.type != "cuda":
         return None if (name, q.device.type) == ("torch", "cpu") else "needs a CUDA device"
     if q.dtype == torch.float32:
         return "needs model.dtype=bfloat16"
-    if size % 8 or size > 256:
+    if size % 8 or size > WIDEST_HEAD:
         return f"takes no heads of size {size}"
     major, minor = torch.cuda.get_device_capability(q.device)
     return None if major in kernel.generations else f"is not for GPUs of compute capability {major}.{minor}"

@@ -5,11 +5,28 @@ from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from framework.parallel.plan import Plan
 
 # The log-sum-exp of no keys. It is finite, so that merging two empty results gives no NaN.
 _NOTHING = -1e30
+
+
+Reach = tuple[int | None, int | None]  # a window and a chunk, as `plan` takes them; a layer has at most one
+
+
+class Selection(NamedTuple):
+    """The keys that each query has selected of those that it sees, in blocks of `span` positions."""
+
+    blocks: Tensor  # [queries, blocks], rising
+    span: int
+
+    def hides(self, queries: slice | Tensor, positions: Tensor) -> Tensor:
+        """[..., queries, keys]: whether those queries have passed over keys at these positions."""
+        own = self.blocks[queries]
+        asked = (positions // self.span).int().expand(*own.shape[:-1], -1).contiguous()
+        return own.gather(-1, torch.searchsorted(own, asked).clamp_(max=own.shape[-1] - 1)) != asked
 
 
 @dataclass(frozen=True)
@@ -19,6 +36,12 @@ class Scoring:
     scale: float
     window: int | None = None
     softcap: float | None = None
+    chunk: int | None = None
+    selection: Selection | None = None
+
+    @property
+    def reach(self) -> Reach:
+        return self.window, self.chunk
 
 
 class Qkv(NamedTuple):
@@ -27,6 +50,10 @@ class Qkv(NamedTuple):
     q: Tensor
     k: Tensor
     v: Tensor
+
+    def of_one_size(self) -> "Qkv":
+        """With zeros that make the values as wide as the keys, or the reverse. The fused kernels need that."""
+        return Qkv(*(_widened(part, max(self.k.shape[-1], self.v.shape[-1])) for part in self))
 
 
 class Merged(NamedTuple):
@@ -46,6 +73,7 @@ class Merged(NamedTuple):
     def add(self, rows: slice | Tensor, out: Tensor, lse: Tensor) -> None:
         """Merges a result over other keys into the queries `rows`, none of which is named twice."""
         total = torch.logaddexp(self.lse[rows], lse)
+        out = out[..., : self.out.shape[-1]]  # without what `of_one_size` added
         merged = self.out[rows].lerp_(out.float(), (lse - total).exp_()[..., None])
         if isinstance(rows, Tensor):  # indexing by a tensor made a copy
             self.out[rows] = merged
@@ -62,6 +90,9 @@ class Upstream(NamedTuple):
     def select(self, rows: slice | Tensor | tuple[slice, slice]) -> "Upstream":
         return Upstream(self.grad[rows], self.out[rows], self.lse[rows])
 
+    def widened(self, size: int) -> "Upstream":
+        return Upstream(_widened(self.grad, size), _widened(self.out, size), self.lse)
+
     def sink_gradient(self, sinks: Tensor) -> Tensor:
         share = (sinks.float() - self.lse).exp()
         return -(share * (self.grad.float() * self.out).sum(-1)).sum(0).to(sinks.dtype)
@@ -75,6 +106,10 @@ class Kernel(Protocol):
 
     def backward(self, qkv: Qkv, plan: Plan, scoring: Scoring, upstream: Upstream, grads: Qkv) -> None:
         """Adds the plan's share of the gradients to `grads`, which are float32."""
+
+
+def _widened(tensor: Tensor, size: int) -> Tensor:
+    return tensor if tensor.shape[-1] >= size else pad(tensor, (0, size - tensor.shape[-1]))
 
 
 def float_zeros(like: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ class FusedCpu:
     """The CPU's flash attention. The public function hides the log-sum-exp, so this calls the operators beneath it."""
 
     def forward(self, qkv: Qkv, plan: Plan, scoring: Scoring, merged: Merged) -> None:
-        q, k, v = map(_batched, qkv)
+        q, k, v = map(_batched, qkv.of_one_size())
         for rows, keys, arguments in _calls(plan, scoring, q):
             out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
                 q[:, :, rows], k[:, :, keys], v[:, :, keys], **arguments
@@ -26,14 +26,14 @@ class FusedCpu:
             merged.add(rows, out[0].transpose(0, 1), lse[0].T)
 
     def backward(self, qkv: Qkv, plan: Plan, scoring: Scoring, upstream: Upstream, grads: Qkv) -> None:
-        q, k, v = map(_batched, qkv)
+        q, k, v = map(_batched, qkv.of_one_size())
         for rows, keys, arguments in _calls(plan, scoring, q):
-            grad, out, lse = map(_batched, upstream.select(rows))
+            grad, out, lse = map(_batched, upstream.select(rows).widened(v.shape[-1]))
             parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
                 grad, q[:, :, rows], k[:, :, keys], v[:, :, keys], out, lse, **arguments
             )
             for total, where, part in zip(grads, (rows, keys, keys), parts, strict=True):
-                total[where].add_(part[0].transpose(0, 1))
+                total[where].add_(part[0, :, :, : total.shape[-1]].transpose(0, 1))
 
 
 def _batched(tensor: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from framework.parallel.kernels import DEFAULT_KERNEL, obstacle
-from framework.parallel.kernels.base import Scoring
+from framework.parallel.kernels.base import Qkv, Scoring
 from framework.parallel.kernels.products import float32_product
 
 # What a mask adds to a hidden score. It is finite, so that a query that sees nothing gets a low log-sum-exp, not NaN.
@@ -22,12 +22,14 @@ def masked_attention(
     """
     if kernel == "tiled" or obstacle(DEFAULT_KERNEL, q, v, scoring):
         return _plain(q, k, v, mask, scoring)
+    qkv, aten = Qkv(q, k, v).of_one_size(), torch.ops.aten
     if q.device.type == "cpu":
-        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=mask, scale=scoring.scale)
-    out, lse, _, _ = torch.ops.aten._scaled_dot_product_efficient_attention(
-        q, k, v, mask.expand(-1, q.shape[1], -1, -1), compute_log_sumexp=True, scale=scoring.scale
-    )
-    return out, lse[:, :, : q.shape[2]]  # the kernel pads it
+        out, lse = aten._scaled_dot_product_flash_attention_for_cpu(*qkv, attn_mask=mask, scale=scoring.scale)
+    else:
+        out, lse, _, _ = aten._scaled_dot_product_efficient_attention(
+            *qkv, mask.expand(-1, q.shape[1], -1, -1), compute_log_sumexp=True, scale=scoring.scale
+        )
+    return out[..., : v.shape[3]], lse[:, :, : q.shape[2]]  # CUDA's kernel pads the latter
 
 
 def _plain(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:

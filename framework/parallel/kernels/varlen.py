@@ -34,6 +34,7 @@ class VarlenRows:
         return cls(rows, to_device(offsets.int(), device), max(int(offsets.diff().max()), 2))
 
     def accumulate(self, total: Tensor, part: Tensor) -> None:
+        part = part[..., : total.shape[-1]]  # without what `of_one_size` added
         if isinstance(self.rows, slice):
             total[self.rows].add_(part)
         else:
@@ -64,7 +65,7 @@ class VarlenCall:
         return cls(q, k, causal=int(shape[0]) != Shape.FULL, window=int(window.max()))
 
     def select(self, qkv: Qkv) -> Qkv:
-        parts = qkv.q[self.q.rows], qkv.k[self.k.rows], qkv.v[self.k.rows]
+        parts = Qkv(qkv.q[self.q.rows], qkv.k[self.k.rows], qkv.v[self.k.rows]).of_one_size()
         return Qkv(*(part if part.stride(-1) == 1 else part.contiguous() for part in parts))
 
 
@@ -96,7 +97,7 @@ class Varlen(ABC):
 
     def backward(self, qkv: Qkv, plan: Plan, scoring: Scoring, upstream: Upstream, grads: Qkv) -> None:
         for call in varlen_calls(plan, qkv.q.device):
-            grad, out, lse = upstream.select(call.q.rows)
+            grad, out, lse = upstream.select(call.q.rows).widened(qkv.k.shape[-1])
             mine = Upstream(grad.contiguous(), out.contiguous(), lse.T.contiguous())
             parts = self._backward(call.select(qkv), call, scoring, mine)
             for side, total, part in zip((call.q, call.k, call.k), grads, parts, strict=True):

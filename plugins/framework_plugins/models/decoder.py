@@ -17,6 +17,7 @@ class Decoder:
     """The default family. Subclass it for one of your own, and register that under its config's `model_type`."""
 
     layer_types: ClassVar[frozenset[str]] = frozenset({"full_attention", "sliding_attention"})
+    tunes_temperature = False  # whether `prepare` takes care of Llama 4's `attn_temperature_tuning`
 
     def __init__(self, config: Any) -> None:
         self.config, self.text = config, config.get_text_config()
@@ -55,7 +56,8 @@ class Decoder:
 
     def check(self, skeleton: Any) -> None:
         name = f"`{self.config.model_type}`"
-        if getattr(self.config, "is_encoder_decoder", False) or getattr(self.text, "use_bidirectional_attention", None):
+        both_ways = getattr(self.text, "use_bidirectional_attention", None)  # Gemma 4 may have it among images alone
+        if getattr(self.config, "is_encoder_decoder", False) or (both_ways and both_ways != "vision"):
             raise UserError(f"{name} is not a causal decoder; {_ELSEWHERE}")
         for kind in getattr(self.text, "layer_types", None) or ():
             if kind not in self.layer_types:
@@ -63,15 +65,10 @@ class Decoder:
         for where, module in self.body(skeleton).named_modules():
             if isinstance(module, nn.Conv1d | nn.RNNBase) and not self.handles(where):
                 raise UserError(f"{name} mixes tokens in `{where}`, which is not handled; {_ELSEWHERE}")
-        if getattr(self.text, "attn_temperature_tuning", False):
+        if getattr(self.text, "attn_temperature_tuning", False) and not self.tunes_temperature:
             raise UserError(
                 f"{name} has attn_temperature_tuning, which counts a rank's own tokens and so depends on "
                 f"the layout; {_ELSEWHERE}"
-            )
-        if getattr(self.text, "output_router_logits", False):
-            raise UserError(
-                f"{name} asks for the router's auxiliary loss, which depends on the layout; train without "
-                "it by model.config_overrides.output_router_logits=false"
             )
         if getattr(self.config, "quantization_config", None):
             raise UserError(f"this {name} checkpoint is quantized; use its bfloat16 release")

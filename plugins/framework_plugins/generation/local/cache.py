@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from framework.data.example import Ids
-from framework.parallel.kernels.base import Qkv
-from framework.parallel.mixer import State
+from framework.parallel.scanning import State
 
 Slots = NDArray[np.int64]  # for each token of a sequence, its row in the cache's tensors
 States = dict[Hashable, State]  # each recurrent layer's, for one sequence
@@ -68,16 +67,16 @@ class Cache:
         """Says that at most so many tokens are about to be added, so that the pool grows no further than that."""
         self._most = min(self._used() + tokens, self.budget)
 
-    def write(self, layer: Hashable, slots: Tensor, qkv: Qkv) -> list[Tensor]:
-        """Stores new keys and values, and gives all of that layer's: each [slots, KV heads, size]."""
-        stored = self._tensors.get(layer) or [part[:0] for part in qkv[1:]]
+    def write(self, layer: Hashable, slots: Tensor, *parts: Tensor) -> list[Tensor]:
+        """Stores new keys and values, and gives all of that layer's: each [slots, ...]."""
+        stored = self._tensors.get(layer) or [part[:0] for part in parts]
         if len(stored[0]) < len(self._users):
             # Zeros, since attention also reads slots that it then masks.
             grown = [part.new_zeros(len(self._users), *part.shape[1:]) for part in stored]
             for old, new in zip(stored, grown, strict=True):
                 new[: len(old)] = old
             stored = self._tensors[layer] = grown
-        return [part.index_copy_(0, slots, new) for part, new in zip(stored, qkv[1:], strict=True)]
+        return [part.index_copy_(0, slots, new) for part, new in zip(stored, parts, strict=True)]
 
     def longest_prefix(self, owner: Hashable, ids: Ids) -> Slots:
         """The slots of as much of `ids` as is here. With recurrent layers it ends where a state is, or will be."""

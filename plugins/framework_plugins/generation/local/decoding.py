@@ -10,9 +10,10 @@ from framework.distributed.mesh import to_device
 from framework.parallel.kernels import DEFAULT_KERNEL
 from framework.parallel.kernels.base import Qkv, Scoring
 from framework.parallel.kernels.masked import masked_attention
-from framework.parallel.mixer import Recurrence, State
+from framework.parallel.scanning import Recurrence, State
+from framework.parallel.selection import UNRANKED, Budget, Index, blocks_of, ranks
 from framework_plugins.generation.local.cache import Cache, Slots, States
-from framework_plugins.generation.local.tiles import Tiles
+from framework_plugins.generation.local.tiles import Tiles, as_mask
 
 
 class Decoding:
@@ -53,9 +54,9 @@ class Decoding:
                 own[layer] = tuple(parts)
 
     def attend(self, layer: Hashable, qkv: Qkv, scoring: Scoring, sinks: Tensor | None) -> Tensor:
-        stored = self._cache.write(layer, self._slots, qkv)
+        stored = self._cache.write(layer, self._slots, qkv.k, qkv.v)
         q = qkv.q.unflatten(1, (qkv.k.shape[1], -1))  # [samples, KV heads, query heads of each, size]
-        tiles, mask, kv_heads = self._layout(scoring.window, q)
+        tiles, mask, kv_heads = self._layout(scoring, q)
         k, v = (part.index_select(0, tiles.slots).unflatten(0, (len(mask), -1)).transpose(1, 2) for part in stored)
         seated = q[tiles.samples, kv_heads].flatten(2, 3)
         by_tile = masked_attention(seated, k, v, mask, scoring, self._kernel)
@@ -83,12 +84,33 @@ class Decoding:
         self._states[layer] = after
         return out[:, 0]
 
-    def _layout(self, window: int | None, q: Tensor) -> tuple[Tiles, Tensor, Tensor]:
-        """The tiles, this step's mask and the KV heads' numbers, which all layers of one kind share."""
+    def select(self, layer: Hashable, index: Index, budget: Budget) -> Tensor:
+        (stored,), tiles = self._cache.write(layer, self._slots, index.k), self._tiles_within(None)
+        seated, positions = tiles.samples[:, 0], tiles.positions
+        keys = stored.index_select(0, tiles.slots).unflatten(0, (len(seated), -1))
+        found = ranks(index.q[seated], keys, index.weights[seated], positions // budget.span)
+        found.masked_fill_(tiles.hidden(self._step) | ((positions + 1) % budget.span > 0), UNRANKED)
+        own = found[tiles.tiles_of, tiles.seat_of].masked_fill_(tiles.absent[..., 0] < 0, UNRANKED).flatten(1)
+        best = own.topk(min(budget.blocks, own.shape[1]), sorted=False).values
+        return blocks_of(best, self._first_positions + self._step, budget.span)
+
+    def _layout(self, scoring: Scoring, q: Tensor) -> tuple[Tiles, Tensor, Tensor]:
+        """The tiles, this step's mask and the KV heads' numbers. Layers of one kind share them, unless they select."""
+        tiles, kind = self._tiles_within(scoring.window or scoring.chunk), (scoring.reach, q.shape, q.dtype)
+        if kind in self._masks and scoring.selection is None:
+            return tiles, *self._masks[kind]
+        hidden = tiles.hidden(self._step)
+        if scoring.chunk:
+            first = (self._first_positions + self._step) // scoring.chunk * scoring.chunk
+            hidden |= tiles.positions < first[tiles.samples].mT
+        if scoring.selection is not None:
+            hidden |= scoring.selection.hides(tiles.samples[:, 0], tiles.positions)
+        made = as_mask(hidden, q.shape[2], q.dtype), torch.arange(q.shape[1], device=self._device)[:, None]
+        if scoring.selection is None:
+            self._masks[kind] = made
+        return tiles, *made
+
+    def _tiles_within(self, window: int | None) -> Tiles:
         if window not in self._tiles:
             self._tiles[window] = Tiles.of(self._paths, self._steps, window, self._cache.budget, self._device)
-        tiles, kind = self._tiles[window], (window, q.shape, q.dtype)
-        if kind not in self._masks:
-            kv_heads = torch.arange(q.shape[1], device=self._device)[:, None]
-            self._masks[kind] = tiles.mask(self._step, q.shape[2], q.dtype), kv_heads
-        return tiles, *self._masks[kind]
+        return self._tiles[window]

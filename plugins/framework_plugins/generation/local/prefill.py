@@ -12,9 +12,10 @@ from framework.distributed.mesh import to_device
 from framework.model.runner import Decode
 from framework.parallel.forest import ROOT, Forest, Segment
 from framework.parallel.kernels import DEFAULT_KERNEL, kernel_for
-from framework.parallel.kernels.base import Merged, Qkv, Scoring
+from framework.parallel.kernels.base import Merged, Qkv, Reach, Scoring
 from framework.parallel.mixer import Recurrence
 from framework.parallel.plan import Plan, plan
+from framework.parallel.selection import Budget, Index, select
 from framework_plugins.generation.local.cache import Cache, Slots, shared_length
 
 
@@ -31,22 +32,20 @@ class Prefill:
         self._all_slots, self._new_slots = (
             to_device(torch.from_numpy(slots), device) for slots in (self._slots, self._slots[new])
         )
-        self._plans: dict[int | None, Plan] = {}
+        self._positions = to_device(self._forest.positions(self._queries), device)
+        self._plans: dict[Reach, Plan] = {}
 
     def run(self, decode: Decode) -> None:
         """Fills the cache. No logits are needed, since a prompt's last token is the first input of decoding."""
-        ids, positions = (to_device(part, self._device) for part in (self._ids, self._forest.positions(self._queries)))
-        decode(ids[None], positions[None], self, positions[:0])
+        decode(to_device(self._ids, self._device)[None], self._positions[None], self, self._positions[:0])
         self._cache.computed[self._slots] = True
 
     def attend(self, layer: Hashable, qkv: Qkv, scoring: Scoring, sinks: Tensor | None) -> Tensor:
-        if (window := scoring.window) not in self._plans:
-            self._plans[window] = plan(self._forest, self._queries, torch.arange(self._forest.size), window)
-        stored = self._cache.write(layer, self._new_slots, qkv)
+        stored = self._cache.write(layer, self._new_slots, qkv.k, qkv.v)
         if len(self._queries) < self._forest.size:
             qkv = Qkv(qkv.q, *(part.index_select(0, self._all_slots) for part in stored))
         merged = Merged.start(qkv.q, qkv.v, sinks)
-        kernel_for(qkv.q, qkv.v, scoring, self._kernel).forward(qkv, self._plans[window], scoring, merged)
+        kernel_for(qkv.q, qkv.v, scoring, self._kernel).forward(qkv, self._plan(scoring.reach), scoring, merged)
         return merged.out.to(qkv.q.dtype)
 
     def scan(
@@ -66,6 +65,16 @@ class Prefill:
                 outputs.append(out[0])
                 done += end - start
         return torch.cat(outputs)
+
+    def select(self, layer: Hashable, index: Index, budget: Budget) -> Tensor:
+        (keys,) = self._cache.write(layer, self._new_slots, index.k)
+        index = index._replace(k=keys.index_select(0, self._all_slots))
+        return select(index, budget, self._forest, self._plan((None, None)), self._positions)
+
+    def _plan(self, reach: Reach) -> Plan:
+        if reach not in self._plans:
+            self._plans[reach] = plan(self._forest, self._queries, torch.arange(self._forest.size), *reach)
+        return self._plans[reach]
 
 
 def _forest(prompts: Sequence[tuple[Ids, Slots]], cache: Cache) -> tuple[Forest, Ids, Slots]:

@@ -39,6 +39,7 @@ class Tiles:
     tiles_of: Tensor  # [samples, most tiles]
     seat_of: Tensor  # [samples, 1]
     absent: Tensor  # [samples, most tiles, 1, 1]: -inf where `tiles_of` is only padded, else 0
+    positions: Tensor  # [tiles, 1, keys]: each key's, along its path
     behind: Tensor  # [tiles, width, keys]: how far a key is behind the seat's first query; very negative if never seen
     window: int | None
 
@@ -68,16 +69,21 @@ class Tiles:
         absent = np.where(nth < rows.tiles[row], 0, -np.inf).astype(np.float32)[:, :, None, None]
         arrays = slots.ravel(), samples[:, None], tiles_of, seat, absent
         slots_of, sitting, tiles, seats_of, padding = map(there, arrays)
-        return cls(slots_of, sitting, tiles, seats_of, padding, behind, window)
+        return cls(slots_of, sitting, tiles, seats_of, padding, at, behind, window)
 
-    def mask(self, step: int, heads: int, dtype: torch.dtype) -> Tensor:
-        """[tiles, 1, width * heads, keys] for that step, where each seat has `heads` queries for one KV head."""
+    def hidden(self, step: int) -> Tensor:
+        """[tiles, width, keys]: the keys that are off a seat's path at that step, or behind its window."""
         hidden = self.behind < -step
         if self.window:
             hidden |= self.behind >= self.window - step
-        tiles, width, keys = hidden.shape
-        mask = hidden.new_zeros(tiles, width, heads, keys, dtype=dtype)
-        return mask.masked_fill_(hidden[:, :, None], HIDDEN).view(tiles, 1, -1, keys)
+        return hidden
+
+
+def as_mask(hidden: Tensor, heads: int, dtype: torch.dtype) -> Tensor:
+    """[tiles, 1, width * heads, keys], where each seat has `heads` queries for one KV head."""
+    tiles, width, keys = hidden.shape
+    mask = hidden.new_zeros(tiles, width, heads, keys, dtype=dtype)
+    return mask.masked_fill_(hidden[:, :, None], HIDDEN).view(tiles, 1, -1, keys)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,125 @@
+"""Classes every causal model type in the installed transformers, by a shrunken twin of its default config.
+
+    python -m tests.model.survey [TYPE...]
+
+- exact: start-up accepts it, and on a deep forest its log-probs and gradient are its stock class's to 1e-4;
+- refused: start-up stops with a message;
+- not built: no twin can be made of its default config that the stock class itself can run.
+
+Anything else is a fault, and the exit status is 1. With no types, it rewrites the table in docs/parallelism.md.
+"""
+
+import multiprocessing
+import re
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+
+import torch
+import transformers
+from transformers import AutoConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from framework import registry
+from framework.config.model import ModelConfig, PeftConfig
+from framework.errors import UserError, first_line
+from framework.model.attention import as_stock
+from framework.model.selfcheck import check_against_stock
+from framework.model.source import ModelSource
+from framework.model.twin import build_twin
+from framework.parallel.kernel_check import AttentionShape
+from framework.planning.shape import ModelShape
+from framework.system.quiet import quiet_libraries
+from tests.model import in_a_pack
+
+PAGE = Path(__file__).parents[2] / "docs/parallelism.md"
+CLASSES = "exact", "refused", "not built"
+_LAYERS = 6  # enough for each kind of layer to appear
+# Shorter than the forest's paths.
+_SHORT = {"sliding_window": 5, "attention_chunk_size": 7, "floor_scale": 3, "index_topk": 8, "indexer_budget": 8}
+_SHORT |= {"index_kpool": 2, "indexer_n_heads": 16, "window_size": 5, "sliding_window_size": 5}
+
+
+def verdict(model_type):
+    """The type's class, or "fault", and the reason."""
+    quiet_libraries()
+    torch.set_num_threads(1)
+    try:
+        return _verdict(model_type)
+    except UserError as refusal:
+        return "refused", str(refusal)
+    except Exception:
+        return "fault", traceback.format_exc(limit=-2)
+
+
+def _verdict(model_type):
+    try:
+        candidates = list(_sources(model_type))
+    except Exception as error:
+        return "not built", first_line(error)
+    for source in candidates:
+        try:
+            twin = build_twin(source)
+            with as_stock(twin.scorer.model), twin.frozen():
+                twin.forward(torch.arange(4, 20)[None], None, None, torch.arange(16))
+            break
+        except UserError:
+            raise
+        except Exception as error:
+            failure = first_line(error)
+    else:
+        candidates[-1].skeleton()  # which may refuse it from its config alone
+        return "not built", failure
+    twin.source.skeleton()
+    check_against_stock(twin)
+    ModelShape.of(twin.source, PeftConfig())
+    for config in twin.source.layer_configs:
+        AttentionShape.of(config, torch.float32)
+    # A near tie may send a token to another expert in one draw. A fault shows in every draw.
+    errors = (max(in_a_pack.errors(twin, seed=seed)) for seed in range(3))
+    return ("exact", "") if any((last := error) <= 1e-4 for error in errors) else ("fault", f"off by {last:.2g}")
+
+
+def _sources(model_type):
+    """The default config with short windows: with few layers if it allows that, and with all."""
+    config = AutoConfig.for_model(model_type)
+    text = config.get_text_config().to_dict()
+    short = {name: value for name, value in _SHORT.items() if type(text.get(name)) is int and text[name]}
+    layers, fewer = text.get("num_hidden_layers") or 0, {"num_hidden_layers": _LAYERS}
+    fewer |= {name: value[:_LAYERS] for name, value in text.items() if type(value) is list and len(value) == layers}
+    with tempfile.TemporaryDirectory() as folder:
+        config.save_pretrained(folder)
+        for overrides in [short | fewer] * (layers > _LAYERS):
+            try:
+                yield ModelSource.describe(ModelConfig(path=folder, config_overrides=overrides))
+            except UserError:
+                continue
+        yield ModelSource.describe(ModelConfig(path=folder, config_overrides=short))
+
+
+def _table(found):
+    lines = [f"| In transformers {transformers.__version__} | Model types |", "|---|---|"]
+    for name in CLASSES:
+        types = [model_type for model_type, (kind, _) in found.items() if kind == name]
+        lines.append(f"| {len(types)} {name} | {', '.join(types)} |")
+    return "\n".join(lines) + "\n"
+
+
+def main():
+    types = sys.argv[1:] or sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *registry.installed("models")} - {"default"})
+    found = {}
+    with multiprocessing.get_context("fork").Pool(maxtasksperchild=20) as pool:
+        for model_type, result in zip(types, pool.imap(verdict, types), strict=True):
+            found[model_type] = result
+            print(model_type, *result, sep=": ", flush=True)
+    if faults := [model_type for model_type, (kind, _) in found.items() if kind not in CLASSES]:
+        sys.exit(f"faults: {' '.join(faults)}")
+    if not sys.argv[1:]:
+        PAGE.write_text(
+            re.sub(r"^\| In transformers .*\n(\|.*\n)+", _table(found), PAGE.read_text(), flags=re.MULTILINE)
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,81 @@
+"""Convolutions and selections of keys, on real ranks, against each token's own path."""
+
+from datetime import timedelta
+from unittest import mock
+
+import pytest
+import torch
+
+from framework.distributed.mesh import Mesh
+from framework.errors import UserError
+from framework.parallel import selection
+from framework.parallel.kernels.base import Qkv, Scoring, Selection
+from framework.parallel.mixer import Budget, Index, PackMixer, convolve, select
+from framework.parallel.variant import Variant
+from tests.parallel import dense
+
+FORESTS = dense.deep_forest(3), dense.conversations(6, 30, (1, 9), (2, 12)), dense.forest_of((2, -1))
+VARIANTS = "zigzag", "stripe", "adaptive", "llama3"
+
+
+def own_mixers(check):
+    mesh = Mesh.build(torch.device("cpu"), 3, 1, timedelta(seconds=60))
+    for forest in FORESTS:
+        for variant in map(Variant, VARIANTS):
+            layout = variant.layout(forest, mesh)
+            own = layout.tokens[mesh.rank]
+            mixer = PackMixer(forest, layout, variant.exchange(forest, layout, mesh), mesh)
+            check(forest, mixer, own if len(own) else torch.zeros(1, dtype=torch.long), len(own))
+    mesh.close()
+    return True
+
+
+def convolves(forest, mixer, held, count):
+    values, grad = torch.randn(2, forest.size, 3, generator=torch.Generator().manual_seed(0))
+    for reach in (0, 1, 9):
+        taps, matrix = torch.arange(1.0, reach + 2), dense.visible(forest, reach + 1).float()
+        matrix *= taps[(reach + matrix.cumsum(1) - matrix.sum(1, keepdim=True)).long()]
+        own = values[held].requires_grad_()
+        out = convolve(mixer, None, lambda signal, taps=taps: signal.unfold(1, len(taps), 1) @ taps, own, reach)
+        out.backward(grad[held] * bool(count))
+        torch.testing.assert_close(out[:count], (matrix @ values)[held[:count]], atol=1e-4, rtol=1e-5)
+        torch.testing.assert_close(own.grad[:count], (matrix.T @ grad)[held[:count]], atol=1e-4, rtol=1e-5)
+
+
+def selected_by_definition(forest, index, budget):
+    scores = (torch.einsum("qhd,kd->qkh", index.q, index.k).relu() * index.weights[:, None]).sum(2)
+    mask = torch.zeros(forest.size, forest.size, dtype=torch.bool)
+    for query, sees in enumerate(dense.visible(forest)):
+        blocks = sees.nonzero()[:, 0].split(budget.span)
+        complete = [block for block in blocks if len(block) == budget.span]
+        best = sorted(complete, key=lambda block: -scores[query, block[-1]])[: budget.blocks]  # ties keep their order
+        mask[query, torch.cat([*best, *blocks[len(complete) :]])] = True
+    return mask
+
+
+def selects(forest, mixer, held, count):
+    """Small whole numbers make the scores exact, and many of them equal."""
+    draw, tensors = torch.Generator().manual_seed(0), dense.inputs(forest)
+    index = Index(
+        *(torch.randint(-2, 3, (forest.size, *shape), generator=draw).float() for shape in ((2, 3), (3,), (2,)))
+    )
+    for budget in (Budget(4), Budget(2, span=3)):
+        with mock.patch.object(selection, "_TILE", 4):
+            blocks = select(mixer, None, Index(*(part[held] for part in index)), budget)
+        own = [part[held].requires_grad_() for part in tensors[:3]]
+        out = mixer.attend(None, Qkv(*own), Scoring(0.4, selection=Selection(blocks, budget.span)), None)
+        actual = out, *torch.autograd.grad(out, own, tensors[4][held] * bool(count))
+        with mock.patch.object(dense, "visible", return_value=selected_by_definition(forest, index, budget)):
+            expected = dense.attention(forest, tensors, Scoring(0.4))
+        for ours, theirs in zip(actual, expected, strict=True):
+            torch.testing.assert_close(ours[:count], theirs[held[:count]].float(), atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("check", [convolves, selects])
+def test_it_is_exact_wherever_a_paths_tokens_lie(ranks, check):
+    assert all(ranks(3).run(own_mixers, check))
+
+
+def test_a_back_ends_own_mixer_is_told_what_it_lacks():
+    with pytest.raises(UserError, match="object has no `select`"):
+        select(object(), None, None, Budget(1))
