@@ -27,7 +27,7 @@ class LiveBytes(TorchDispatchMode):
 
     def __init__(self, ignored: Collection[torch.Size] = ()) -> None:
         super().__init__()
-        self.peak, self._ignored = 0, ignored
+        self.peak, self._live, self._ignored = 0, 0, ignored
         self._sizes: dict[int, int] = {}
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -37,9 +37,13 @@ class LiveBytes(TorchDispatchMode):
             storage = tensor.untyped_storage()
             if id(storage) not in given and id(storage) not in self._sizes and tensor.shape not in self._ignored:
                 self._sizes[id(storage)] = storage.nbytes()
-                weakref.finalize(storage, self._sizes.pop, id(storage))
-        self.peak = max(self.peak, sum(list(self._sizes.values())))
+                self._live += storage.nbytes()
+                weakref.finalize(storage, self._freed, id(storage))
+        self.peak = max(self.peak, self._live)
         return result
+
+    def _freed(self, storage: int) -> None:
+        self._live -= self._sizes.pop(storage)
 
 
 def peak_of_first_row(overrides: Sequence[str]) -> int:

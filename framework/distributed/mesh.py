@@ -100,6 +100,12 @@ class Mesh:
             if group.handle is not None:
                 dist.destroy_process_group(group.handle)
 
+    def summed(self, mine: Tensor) -> Tensor:
+        """Makes a tensor on the device the sum over all ranks, without the host waiting for it."""
+        if self.world.size > 1:
+            dist.all_reduce(mine)
+        return mine
+
     @property
     def rank(self) -> int:
         return self.world.index

@@ -21,8 +21,8 @@ def chunk_tokens(setting: int | None, share: int, has_dropout: bool) -> int:
 
 
 def gated_mlps(body: nn.Module) -> list[nn.Module]:
-    """The dense MLPs. Routed experts hold their `down_proj` as one parameter, and are not among them."""
-    mlps = (module for module in body.modules() if type(module).__name__.endswith("MLP"))
+    """The dense MLPs, but those that a family marks as `stays_whole`. Routed experts have no module `down_proj`."""
+    mlps = (m for m in body.modules() if type(m).__name__.endswith("MLP") and not getattr(m, "stays_whole", False))
     return [module for module in mlps if isinstance(getattr(module, "down_proj", None), nn.Module)]
 
 

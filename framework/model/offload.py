@@ -35,7 +35,7 @@ class Offloader:
         return torch.cuda.Stream()
 
     def _park(self, tensor: Tensor) -> "_Parked":
-        parked = _Parked(tensor, self._stream, self._latest and self._latest())
+        parked = _Parked(tensor, self._stream, self._latest() if self._latest else None)
         if tensor.requires_grad:  # so backward is sure to ask for it
             self._latest = weakref.ref(parked)
         return parked

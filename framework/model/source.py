@@ -51,6 +51,7 @@ class ModelSource:
         try:
             adapter = StoredAdapter.find(path := expanded(path), key)
             config = AutoConfig.from_pretrained(path := adapter.base if adapter else path)
+            config.get_text_config()  # which fails where a model has several
         except UserError:
             raise
         except Exception as error:  # configs validate with several libraries' exceptions
@@ -137,7 +138,15 @@ class ModelSource:
                 f"{self.key}: `{self.config.model_type}` is not a causal language model that lets its attention be "
                 f"replaced ({first_line(error)}); use a family listed in docs/parallelism.md"
             ) from error
-        except (ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError) as error:
+        except (
+            ArithmeticError,
+            AssertionError,
+            AttributeError,
+            ImportError,
+            LookupError,
+            RuntimeError,
+            TypeError,
+        ) as error:
             raise UserError(
                 f"{self.key}: no model can be built from the config of {self.path} ({first_line(error)}); check its "
                 "config.json and model.config_overrides"

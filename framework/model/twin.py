@@ -51,13 +51,22 @@ def build_twin(source: ModelSource) -> ModelRunner:
                 parameter.normal_(std=0.5 * max(parameter.shape[-2:]) ** -0.5)
             else:
                 parameter.add_(0.1 * torch.randn_like(parameter))
+        _tame_scores(body)
         family.prepare(model)
     twin = replace(source, config=config, family=family, stored_adapter=None, classifier=False)
     return ModelRunner(Scorer(model, family, None, _VOCABULARY), twin, None, Mesh(torch.device("cpu")), torch.float32)
 
 
+def _tame_scores(body: nn.Module) -> None:
+    """Gemma 4 leaves the scale of scores to the queries' norm. At 1, each layer would multiply float32's rounding."""
+    for module in body.modules():
+        if getattr(module, "scaling", None) == 1 and isinstance(norm := getattr(module, "q_norm", None), nn.Module):
+            for weight in norm.parameters():
+                weight.mul_(len(weight) ** -0.5)
+
+
 def _narrow(values: dict[str, Any], config: Any) -> None:
-    heads = config.num_attention_heads
+    heads = getattr(config, "num_attention_heads", None) or max(config.hidden_size // 64, 1)
     width = config.hidden_size // heads * min(heads, _HEADS)
     if values.get("head_dim"):  # the width is then free, and the experts' kernel wants its rows aligned
         width += -width % 8

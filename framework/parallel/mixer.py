@@ -18,10 +18,10 @@ from framework.parallel.forest import Forest
 from framework.parallel.kernels.base import Qkv, Scoring
 from framework.parallel.layout import TokenLayout
 from framework.parallel.plan import Plan, plan
-from framework.parallel.scanning import Recurrence, Scan
+from framework.parallel.scanning import Recurrence, Scan, State
 from framework.parallel.selection import Budget, Index
 
-__all__ = ["Budget", "Index", "Mixer", "Recurrence", "convolve", "select"]
+__all__ = ["Budget", "Index", "Mixer", "Recurrence", "State", "convolve", "select"]
 
 
 class Mixer(Protocol):

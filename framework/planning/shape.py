@@ -65,7 +65,7 @@ class ModelShape:
             _attach(model, source, peft, added_tokens)
             trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         text = configs[0]
-        heads = text.num_attention_heads
+        heads = getattr(text, "num_attention_heads", 1)
         return cls(
             parameters=_count(model),
             trained=tuple(parameter.numel() for parameter in trained),
@@ -112,7 +112,7 @@ def _attach(model: Any, source: ModelSource, peft: PeftConfig, added_tokens: boo
 
 def _layer_shape(layer: nn.Module, index: int, text: Any, hidden: int) -> LayerShape:
     """Widths come from the matrices: a projection from or to the hidden state has `size / hidden` on its other side."""
-    heads = text.num_attention_heads
+    heads = getattr(text, "num_attention_heads", 1)
     routes = getattr(text, "num_experts_per_tok", None) or 0
     mixer = mlp = norms = idle = 0
     routed, kinds = False, getattr(text, "layer_types", None)

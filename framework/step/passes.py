@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from framework.data.example import Example, Logps
-from framework.distributed.mesh import Mesh, to_device
+from framework.distributed.mesh import Mesh
 from framework.loss import Rollouts
 from framework.model.head import LOGP, ReadOut
 from framework.model.routers import balancing_loss
@@ -105,7 +105,7 @@ class Passes:
         """The routers' sums over the whole step. The first pack's gradient needs them, so they take a pass."""
         shards = self._shards(batch.examples, self.records.objective.prompt, at_least_one=True)
         mine = torch.stack([policy.router_sums(shard, shard.repeats(pack)) for _, pack, shard in shards]).sum(0)
-        whole = to_device(torch.stack(self.mesh.world.gather_objects(mine.cpu())).sum(0), self.mesh.device)
+        whole = self.mesh.summed(mine)
         tally.add_whole("aux_loss", balancing_loss(whole, whole), self.balancing, self.mesh.dp_size)
         return whole
 

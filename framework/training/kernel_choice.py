@@ -69,7 +69,9 @@ def best_kernel(setting: str, shapes: Collection[AttentionShape], mesh: Mesh, no
 
 def _shapes(source: ModelSource, dtype: torch.dtype) -> list[AttentionShape]:
     """A model's kinds of attention. A few layers with wide heads, as in Gemma 4, do not cost the rest their kernel."""
-    shapes = [AttentionShape.of(config, dtype) for config in source.layer_configs]
+    shapes = [
+        AttentionShape.of(config, dtype) for config in source.layer_configs if hasattr(config, "num_attention_heads")
+    ]
     return [shape for shape in shapes if shape.size <= WIDEST_HEAD] or shapes
 
 

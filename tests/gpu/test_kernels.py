@@ -7,7 +7,7 @@ from framework.distributed.mesh import Mesh
 from framework.parallel.kernel_check import AttentionShape
 from framework.parallel.kernels.products import float32_product
 from framework.training.kernel_choice import best_kernel
-from framework_plugins.models import delta_rule
+from framework_plugins.models import delta_rule, state_space
 
 pytestmark = pytest.mark.gpu
 
@@ -27,18 +27,22 @@ def test_a_product_of_bfloat16_factors_is_not_rounded_to_bfloat16():
     torch.testing.assert_close(actual.double(), a.double() @ b.double().mT, rtol=0, atol=1e-3)
 
 
-def test_flash_linear_attention_equals_the_plain_delta_rule():
-    pytest.importorskip("fla.ops.gated_delta_rule")
+@pytest.mark.parametrize("rule", ["fla.ops.gated_delta_rule", "fla.ops.kda", "mamba_ssm"])
+def test_a_recurrences_kernels_equal_its_plain_rule(rule):
+    pytest.importorskip(rule)
     draw = torch.Generator().manual_seed(0)
-    q, k, v, upstream = torch.randn(4, 1, 300, 4, 128, generator=draw).bfloat16()
-    decay, write = torch.rand(2, 1, 300, 4, generator=draw)
-    matrix = torch.randn(1, 4, 128, 128, generator=draw) / 10
+    *qkv, upstream = torch.randn(4, 2, 300, 4, 128, generator=draw).bfloat16()
+    decay, gate = torch.rand(2, 300, 4, 129, generator=draw).split([128, 1], dim=3)
+    matrix = torch.randn(2, 4, 128, 128, generator=draw) / 10
+    recurrence, gates, weights = {
+        "fla.ops.gated_delta_rule": (delta_rule.Rule(), [-decay[..., :1] / 10, gate.bfloat16()], []),
+        "fla.ops.kda": (delta_rule.Rule(), [-decay / 10, gate.bfloat16()], []),
+        "mamba_ssm": (state_space.Rule(128), [gate / 10], [-torch.rand(4, 1, generator=draw)]),
+    }[rule]
 
     def results(device):
-        given = [
-            part.to(device, copy=True).requires_grad_() for part in (q, k, v, -decay / 10, write.bfloat16(), matrix)
-        ]
-        out, last = delta_rule.run(*given)
+        given = [part.to(device, copy=True).requires_grad_() for part in (*qkv, *gates, *weights, matrix)]
+        out, (last,) = recurrence(given[: 3 + len(gates)], given[3 + len(gates) : -1], (given[-1],))
         grads = torch.autograd.grad((out * upstream.to(device)).sum() + last.sum() / 100, given)
         return [part.detach().float().cpu() for part in (out, last, *grads)]
 

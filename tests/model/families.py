@@ -78,6 +78,6 @@ def build(name, folder):
     extra = {"mm_tokens_per_image": 4} if name == "gemma3" else {}
     config = AutoConfig.for_model(name, text_config=text, vision_config=_VISION[name], **extra)
     torch.manual_seed(0)
-    AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    AutoModelForImageTextToText.from_config(config, dtype=torch.float32).save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return folder

@@ -53,7 +53,7 @@ LONG_FAMILIES = {
     | {"num_local_experts": 3, "intermediate_size_mlp": 48, "interleave_moe_layer_step": 2},
     "gemma4_text": {"use_bidirectional_attention": "vision", "sliding_window": 5, "num_kv_shared_layers": 2}
     | {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "global_head_dim": 16}
-    | {"vocab_size_per_layer_input": 44, "hidden_size_per_layer_input": 4},
+    | {"vocab_size_per_layer_input": 44, "hidden_size_per_layer_input": 16},
     "stablelm": {"qk_layernorm": True},
     "nemotron": {},
 }

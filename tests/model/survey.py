@@ -28,9 +28,9 @@ from framework.model.attention import as_stock
 from framework.model.selfcheck import check_against_stock
 from framework.model.source import ModelSource
 from framework.model.twin import build_twin
-from framework.parallel.kernel_check import AttentionShape
 from framework.planning.shape import ModelShape
 from framework.system.quiet import quiet_libraries
+from framework.training.kernel_choice import _shapes
 from tests.model import in_a_pack
 
 PAGE = Path(__file__).parents[2] / "docs/parallelism.md"
@@ -39,6 +39,10 @@ _LAYERS = 6  # enough for each kind of layer to appear
 # Shorter than the forest's paths.
 _SHORT = {"sliding_window": 5, "attention_chunk_size": 7, "floor_scale": 3, "index_topk": 8, "indexer_budget": 8}
 _SHORT |= {"index_kpool": 2, "indexer_n_heads": 16, "window_size": 5, "sliding_window_size": 5}
+# For default configs that leave out what a model needs.
+_MISSING = {"head_dim": 16, "num_key_value_heads": 2, "num_experts_per_tok": 2, "n_routed_experts": 4}
+_MISSING |= {"n_shared_experts": 1, "indexer_budget": 8, "indexer_n_heads": 16, "indexer_kv_heads": 1}
+_MISSING |= {"indexer_head_dim": 256, "indexer_compress_ratio": 2}
 
 
 def verdict(model_type):
@@ -48,7 +52,7 @@ def verdict(model_type):
     try:
         return _verdict(model_type)
     except UserError as refusal:
-        return "refused", str(refusal)
+        return "not built" if "no model can be built" in str(refusal) else "refused", str(refusal)
     except Exception:
         return "fault", traceback.format_exc(limit=-2)
 
@@ -74,8 +78,7 @@ def _verdict(model_type):
     twin.source.skeleton()
     check_against_stock(twin)
     ModelShape.of(twin.source, PeftConfig())
-    for config in twin.source.layer_configs:
-        AttentionShape.of(config, torch.float32)
+    _shapes(twin.source, torch.float32)
     # A near tie may send a token to another expert in one draw. A fault shows in every draw.
     errors = (max(in_a_pack.errors(twin, seed=seed)) for seed in range(3))
     return ("exact", "") if any((last := error) <= 1e-4 for error in errors) else ("fault", f"off by {last:.2g}")
@@ -86,6 +89,9 @@ def _sources(model_type):
     config = AutoConfig.for_model(model_type)
     text = config.get_text_config().to_dict()
     short = {name: value for name, value in _SHORT.items() if type(text.get(name)) is int and text[name]}
+    short |= {name: value for name, value in _MISSING.items() if text.get(name, 0) is None}
+    if model_type == "lfm2_moe":
+        short["layer_types"] = ["conv", "full_attention"] * (text["num_hidden_layers"] // 2)
     layers, fewer = text.get("num_hidden_layers") or 0, {"num_hidden_layers": _LAYERS}
     fewer |= {name: value[:_LAYERS] for name, value in text.items() if type(value) is list and len(value) == layers}
     with tempfile.TemporaryDirectory() as folder:

@@ -69,6 +69,7 @@ def test_on_ranks_it_trains_and_is_saved_as_its_stock_class(ranks, family, tmp_p
         (2, f"sp={'adaptive' if name in SPARSE else 'ulysses'} zero=stage1 train.micro_tokens=90"),
         (2, "sp=zigzag zero=stage3 model.gradient_checkpointing=true"),
     )[layout]
+    overrides += " model.mlp_chunk_tokens=40" * (name in ("llama4_text", "qwen4_moe_text", "falcon_h1"))
     rows = forest_of_pairs(random.Random(0))[:6]
     check(ranks(count), family(name), tmp_path, "simpo", overrides, rows=rows, lr=0.02, **stock_of(family, name))
     saved, given = (json.loads((at / "config.json").read_text()) for at in (tmp_path / "run/final", family(name)))
@@ -89,6 +90,17 @@ def test_rollouts_train_an_adapter_under_zero3(ranks, family, tmp_path, name, st
     layout = "sp=zigzag zero=stage3 peft=lora model.gradient_checkpointing=true"
     actual, _ = check(ranks(2), family(name), tmp_path, "grpo", layout, stock=stock)
     assert actual.metrics[0]["sampling/sampling_logp_difference/mean"] < 1e-5
+
+
+@slow
+@pytest.mark.parametrize(("name", "zero"), [("nemotron_h", "stage1"), ("glm5_next", "stage3")])
+def test_weights_that_the_stock_class_keeps_in_float32_train_in_bfloat16(ranks, family, tmp_path, name, zero):
+    settings = "algo=sft", "train.steps=1", "sp=zigzag", f"zero={zero}", "checkpoint.at_end=false"
+    exact, rounded = (
+        train(ranks(2), family(name), tiny_rows("completions"), tmp_path / dtype, *settings, f"model.dtype={dtype}")
+        for dtype in ("float32", "bfloat16")
+    )
+    assert rounded.metrics[0]["loss"] == pytest.approx(exact.metrics[0]["loss"], rel=0.03)
 
 
 def test_sparse_attention_refuses_ulysses_before_it_loads_weights(ranks, family, tmp_path):

@@ -30,11 +30,21 @@ def gaps(run):
     return [line["sampling/sampling_logp_difference/mean"] for line in run.lines()]
 
 
-@pytest.mark.parametrize("family", ["mistral", pytest.param("qwen3_next", marks=slow)])
+@pytest.mark.parametrize(
+    "family", ["mistral", *(pytest.param(name, marks=slow) for name in ("qwen3_next", "llama4_text"))]
+)
 def test_local_decoding_in_bfloat16_has_the_trainers_log_probs(watched, tmp_path, family):
     run = Run(families.build(family, tmp_path / "model"), tmp_path / "run", ONLINE)
     run.train(watched(1))
     assert max(gaps(run)) < 0.03
+
+
+@slow
+def test_local_decoding_selects_keys_without_waiting_for_the_host(watched, tmp_path):
+    """In float32, since rounding would select other keys of so few."""
+    run = Run(families.build("qwen4_text", tmp_path / "model"), tmp_path / "run", (*ONLINE, "model.dtype=float32"))
+    run.train(watched(1))
+    assert max(gaps(run)) < 1e-5
 
 
 class Launches(TorchDispatchMode):

@@ -37,6 +37,11 @@ def test_in_float32_the_update_is_the_references(watched, llama, tmp_path, count
         (2, "qwen3_5_text", "sp=stripe zero=stage2"),
         (2, "qwen2", "sp=llama3 zero=stage3 peft=lora peft.merge=true model.gradient_checkpointing=true"),
         pytest.param(2, "gpt_oss", "sp=zigzag zero=stage1", marks=slow),
+        pytest.param(
+            2, "granitemoehybrid", "sp=zigzag zero=stage3 model.config_overrides.output_router_logits=true", marks=slow
+        ),
+        pytest.param(2, "qwen4_moe_text", "sp=zigzag zero=stage1 model.gradient_checkpointing=true", marks=slow),
+        pytest.param(1, "kimi_linear", "zero=stage1", marks=slow),
         pytest.param(1, "gemma2", "zero=stage3", marks=slow),
         pytest.param(1, "llama", "zero=stage1 peft=qlora", marks=slow),
     ],

@@ -7,7 +7,7 @@ from unittest import mock
 from tests.pretend.ranks import PretendedRanks
 
 # Stock transformers, whose masks make the host wait: our checks against it, and models that are not the policy.
-_STOCK = {"check_against_stock", "StockStep.train", "RewardModel.__call__", "Sampler.sample"}
+_STOCK = {"check_against_stock", "check_balancing_loss", "StockStep.train", "RewardModel.__call__", "Sampler.sample"}
 # DeepSpeed's own waits, by the function that has them. docs/gpu.md lists them for users.
 _DEEPSPEED = {
     "assert_ints_same_as_other_ranks",  # stage 3, until it has recorded the order of the modules

@@ -25,7 +25,7 @@ class GatedDelta(Decoder):
         return delta_rule.check(device, training) if "linear_attention" in self.text.layer_types else None
 
     def prepare(self, model: Any) -> None:
-        for layer in modules_named(model, "GatedDeltaNet", "DeltaAttention", "TextLinearAttention"):
+        for layer in modules_named(self.body(model), "GatedDeltaNet", "DeltaAttention", "TextLinearAttention"):
             reroute(layer, _kimi if hasattr(layer, "forget_gate") else _olmo if hasattr(layer, "q_proj") else _qwen)
             reroute(layer.conv1d, along_paths)
 

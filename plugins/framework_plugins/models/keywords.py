@@ -13,7 +13,7 @@ class DropsKeywords(Decoder):
     """StableLM and Nemotron, whose layers keep the mixer from their attention."""
 
     def prepare(self, model: Any) -> None:
-        for layer in modules_named(model, "DecoderLayer"):
+        for layer in modules_named(self.body(model), "DecoderLayer"):
             reroute(layer, _handing_down)
 
 
@@ -32,9 +32,11 @@ class Llama4(Decoder):
     tunes_temperature = True
 
     def prepare(self, model: Any) -> None:
-        for layer in modules_named(model, "TextDecoderLayer"):
+        for layer in modules_named(self.body(model), "TextDecoderLayer"):
             reroute(layer, _with_positions)
             reroute(layer.self_attn, _chunked_or_tempered)
+            if layer.is_moe_layer:  # it adds to this output in place, which ZeRO-3's hook on a chunked MLP forbids
+                layer.feed_forward.shared_expert.stays_whole = True
 
     def body(self, model: Any) -> nn.Module:
         return next(modules_named(model, "TextModel"))

@@ -28,7 +28,7 @@ class Mamba(Decoder):
         return state_space.check(device)
 
     def prepare(self, model: Any) -> None:
-        for layer in modules_named(model, "Mixer", "MambaLayer"):
+        for layer in modules_named(self.body(model), "Mixer", "MambaLayer"):
             reroute(layer, _mamba)
             reroute(layer.conv1d, along_paths)
 

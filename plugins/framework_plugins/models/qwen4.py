@@ -26,7 +26,7 @@ class Qwen4(Sparse, GatedDelta):
 
     def prepare(self, model: Any) -> None:
         super().prepare(model)
-        for layer in modules_named(model, "PLELayer"):
+        for layer in modules_named(self.body(model), "PLELayer"):
             reroute(layer.ple_embedding, _ngrams)
             reroute(layer.conv1d, along_paths)
             layer._short_conv = MethodType(_ngram_convolution, layer)

@@ -18,7 +18,7 @@ class ShortConv(Decoder):
         return module_name.endswith("conv.conv")
 
     def prepare(self, model: Any) -> None:
-        for layer in modules_named(model, "ShortConv"):
+        for layer in modules_named(self.body(model), "ShortConv"):
             reroute(layer, _gated)
             reroute(layer.conv, along_paths)
 

@@ -63,7 +63,8 @@ def selected(layer: nn.Module, mixer: Mixer, q: Tensor, k: Tensor, weights: Tens
 
 def head_weights(indexer: Any, hidden_states: Tensor) -> Tensor:
     """Each head's weight in a score, from a projection that the stock class may keep in float32."""
-    return indexer.weights_proj(hidden_states.to(next(indexer.weights_proj.parameters()).dtype))
+    widened = next(indexer.weights_proj.parameters()).dtype == torch.float32
+    return indexer.weights_proj(hidden_states.float() if widened else hidden_states)
 
 
 def stock_functions(layer: nn.Module) -> Any:

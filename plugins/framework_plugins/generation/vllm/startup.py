@@ -118,7 +118,7 @@ def _config_folder(policy: ModelRunner) -> Path:
 
 def _cpu_defaults(policy: ModelRunner, longest: int) -> dict[str, Any]:
     """Engine arguments for a CPU, where compiling takes minutes and each rank would take its share of all memory."""
-    config = policy.source.text_config
+    config = policy.source.layer_configs[-1]
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     sequence_bytes = 2 * config.num_hidden_layers * heads * width * policy.dtype.itemsize * (longest + 128)
