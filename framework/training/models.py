@@ -68,19 +68,15 @@ def load_reference(job: Job, policy: ModelRunner, passes: Passes, batches: Itera
     """
     settings = job.config.reference
     inside = settings.path is None and policy.adapter is not None
+    other = functools.cache(lambda: _frozen(job, policy, job.reference_source(), job.config.model))
     if settings.name == "live" or (settings.name == "auto" and (inside or job.objective.online)):
-        return LiveReference(
-            policy if inside else _frozen(job, policy, job.reference_source(), job.config.model), passes
-        )
+        return LiveReference(policy if inside else other(), passes)
 
     reference = CachedReference(_cache(job, policy))
     if settings.path is None:
         reference.fill(batches, lambda: policy, passes)
         return reference
-    other = functools.cache(
-        lambda: _frozen(job, policy, job.reference_source(), job.config.model)
-    )  # loaded only if the cache lacks something
-    reference.fill(batches, other, passes)
+    reference.fill(batches, other, passes)  # it is loaded only if the cache lacks something
     if other.cache_info().currsize:
         release_frozen(other())
     return reference

@@ -10,6 +10,7 @@ import torch
 from framework import registry
 from framework.cli.compose import compose
 from framework.config.algo import AlgoConfig
+from framework.config.naming import is_later_key
 from framework.data.example import Continuation, Example
 from framework.distributed.mesh import Mesh
 from framework.errors import UserError
@@ -39,7 +40,8 @@ def checked(*overrides):
 def test_an_algorithms_file_lists_every_option_of_its_loss_with_the_same_default(algo):
     loss, options = registry.load("losses", algo, "algo"), compose([f"algo={algo}"]).algo.options
     for name, parameter in list(inspect.signature(loss).parameters.items())[1:]:
-        assert options[name] == parameter.default
+        # A key that came after the first release is null, and then the loss's own default applies.
+        assert options[name] == (None if is_later_key("algo", algo, name) else parameter.default)
 
 
 @pytest.mark.parametrize(
@@ -170,10 +172,20 @@ def loss_on_fixed_rows(*overrides):
 @pytest.mark.parametrize("algo", [*reference.OFFLINE, *reference.ONLINE])
 def test_changing_any_option_on_the_command_line_changes_the_loss(algo):
     base = [f"algo={algo}", *["algo.beta=0.1"] * (algo in reference.ONLINE)]  # so that the KL's options count
-    unchanged = loss_on_fixed_rows(*base)
+    special = {"loss_type": "hinge", "loss_weights": "[2]", "discopop_tau": 0.5}
     for name, value in compose(base).algo.options.items():
+        own = [*base, *["algo.loss_type=discopop"] * (name == "discopop_tau")]
         other = "batch" if isinstance(value, str) else not value if isinstance(value, bool) else (value or 0) + 0.05
-        assert loss_on_fixed_rows(*base, f"algo.{name}={other}") != pytest.approx(unchanged, rel=1e-5), name
+        changed = loss_on_fixed_rows(*own, f"algo.{name}={special.get(name, other)}")
+        assert changed != pytest.approx(loss_on_fixed_rows(*own), rel=1e-5), name
+
+
+@pytest.mark.parametrize("name", ["grpo", "gspo", "dr_grpo", "rloo"])
+def test_a_built_in_loss_that_gave_a_tensor_in_the_first_release_still_does(name):
+    algo, rollout = AlgoConfig(name=name), example(2, [[1, 1, 1]], advantage=1.0, ref_logp=np.zeros(3, np.float32))
+    objective = Objective.load(algo)
+    record = RecordBuilder(objective, algo, 3).build([rollout], -torch.ones(3, 3), None)
+    assert objective.loss(record).loss.shape == (1,)
 
 
 def test_values_that_a_metric_leaves_out_may_be_anything():

@@ -90,7 +90,7 @@ def folded_and_saved(case, folder):
 
 def as_reference_path(case, _):
     job = case.job("peft=lora", f"reference.path='{case.path}'")
-    return case.of_ours(models._load(job, job.reference_source(), models.PeftConfig(), CPU))
+    return case.of_ours(models._load(job, job.reference_source(), job.config.model, models.PeftConfig(), CPU))
 
 
 def continued(case, _):

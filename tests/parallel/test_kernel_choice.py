@@ -69,7 +69,7 @@ def choice(setting="auto", shape=PLAIN, mesh=CPU):
         (10, PLAIN, "flash_attn_4"),
         (12, CAPPED, "flash_attn_2"),
         (9, AttentionShape(torch.float32, 16, 16, 2), "tiled"),
-        (9, AttentionShape(torch.bfloat16, 24, 16, 1), "tiled"),
+        (9, AttentionShape(torch.bfloat16, 24, 16, 1), "flash_attn_3"),
     ],
 )
 def test_auto_takes_the_best_kernel_for_the_gpu_and_the_model(major, shape, expected):

@@ -73,7 +73,7 @@ def test_local_decoding_keeps_its_scores_in_float32(kind, scoring):
     cache = Cache(100)
     shared = cache.allocate(prompt)
     paths = [np.concatenate([shared, cache.allocate(new)]) for _ in range(2)]
-    cache.write("layer", torch.from_numpy(shared), Qkv(*(part[:prompt] for part in tensors[:3])))
+    cache.write("layer", torch.from_numpy(shared), *(part[:prompt] for part in tensors[1:3]))
     mixer = Decoding(cache, paths, [{}, {}], new, torch.device("cpu"))
     for step in range(new):
         rows = [prompt + step, prompt + new + step]

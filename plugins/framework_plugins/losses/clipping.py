@@ -20,8 +20,9 @@ def clipped(
     return -ratio * advantages, metrics
 
 
-def with_entropy_bonus(policy: Term, rollouts: Rollouts, weight: float) -> Term | dict[str, Term]:
-    """Takes away the mean entropy of the step's tokens, if that has any weight."""
+def with_entropy_bonus(policy: Tensor | Term, rollouts: Rollouts, weight: float) -> Tensor | Term | dict[str, Term]:
+    """Takes away the mean entropy of the step's tokens, if that has any weight. A tensor is per sequence."""
     if not weight:
-        return policy
+        return policy  # as it is, since a user's loss may add to a built-in one
+    policy = policy if isinstance(policy, Term) else Term(policy, per="sequences")
     return {"policy_loss": policy, "entropy_bonus": Term(rollouts.entropy, per="tokens", weight=-weight)}

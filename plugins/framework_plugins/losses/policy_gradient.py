@@ -34,7 +34,7 @@ def grpo(
 ) -> Terms:
     """GRPO (Shao et al., 2024): clip(r, A) + beta KL, averaged over each sequence and then over the sequences."""
     loss, metrics = _per_token(rollouts, beta, epsilon, epsilon_high, use_bias_correction_kl)
-    return Terms(with_entropy_bonus(Term(rollouts.mean(loss), per="sequences"), rollouts, entropy_coef), metrics)
+    return Terms(with_entropy_bonus(rollouts.mean(loss), rollouts, entropy_coef), metrics)
 
 
 @_policy_gradient()
@@ -62,8 +62,7 @@ def dr_grpo(
 ) -> Terms:
     """Dr. GRPO (Liu et al., 2025): the sum of clip(r, A) over a sequence, divided by the longest that it could be."""
     loss, metrics = _per_token(rollouts, beta, epsilon, epsilon_high, use_bias_correction_kl)
-    term = Term(rollouts.sum(loss) / rollouts.max_new_tokens, per="sequences")
-    return Terms(with_entropy_bonus(term, rollouts, entropy_coef), metrics)
+    return Terms(with_entropy_bonus(rollouts.sum(loss) / rollouts.max_new_tokens, rollouts, entropy_coef), metrics)
 
 
 @_policy_gradient(token_advantages=False)
@@ -78,8 +77,7 @@ def gspo(
     """GSPO (Zheng et al., 2025): clip(s, A) + beta mean KL, where s is the geometric mean of a sequence's r."""
     loss, clips = clipped(rollouts.mean(rollouts.logp - rollouts.old_logp), rollouts.advantages, epsilon, epsilon_high)
     loss, metrics = _regularized(rollouts, rollouts.spread(loss), beta, use_bias_correction_kl)
-    term = Term(rollouts.mean(loss), per="sequences")
-    return Terms(with_entropy_bonus(term, rollouts, entropy_coef), metrics | clips)
+    return Terms(with_entropy_bonus(rollouts.mean(loss), rollouts, entropy_coef), metrics | clips)
 
 
 @_policy_gradient()
@@ -113,7 +111,7 @@ def sapo(
     sharpness = torch.where(advantages > 0, sapo_temperature_pos, sapo_temperature_neg)
     gate = torch.sigmoid(sharpness * (ratio - 1)) * 4 / sharpness
     loss, metrics = _regularized(rollouts, -gate * advantages, beta, use_bias_correction_kl)
-    return Terms(with_entropy_bonus(Term(rollouts.mean(loss), per="sequences"), rollouts, entropy_coef), metrics)
+    return Terms(with_entropy_bonus(rollouts.mean(loss), rollouts, entropy_coef), metrics)
 
 
 def _per_token(

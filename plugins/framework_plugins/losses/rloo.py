@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from framework.loss import Groups, NonNegative, Rollouts, Term, Terms, needs
+from framework.loss import Groups, NonNegative, Rollouts, Terms, needs
 from framework.loss.advantages import centred, deviation, scored
 from framework_plugins.losses.clipping import clipped, with_entropy_bonus
 
@@ -35,5 +35,4 @@ def rloo(
     metrics["entropy"] = rollouts.entropy
     if beta:
         metrics["kl"] = rollouts.old_logp - rollouts.ref_logp
-    term = Term(loss * rollouts.mean(rollouts.correction), per="sequences")
-    return Terms(with_entropy_bonus(term, rollouts, entropy_coef), metrics)
+    return Terms(with_entropy_bonus(loss * rollouts.mean(rollouts.correction), rollouts, entropy_coef), metrics)
