@@ -6,6 +6,7 @@ split: null  # null is train
 revision: null  # of a hub data set
 columns: {}  # our name: yours, as in {prompt: query, completion: reply}
 encoding: null  # of text files; null guesses it, and the summary names any guess but Unicode
+sample_by: line  # a .txt file has a row on each line; document makes it one row
 
 eval_path: null  # one source, or {name: source, ...}
 eval_split: null  # null is validation, else test; without eval_path, it is that split of data.path
@@ -20,7 +21,7 @@ special_tokens: []  # to add to the vocabulary
 eos_token: null  # added to the vocabulary if it is new
 
 max_length: null  # prompt plus one continuation; null is the model's context
-overlong: drop  # drop, truncate or error
+overlong: drop  # drop, truncate, error, or split, which cuts a text into pieces
 skip_bad_rows: false  # count them and go on, instead of stopping at the first
 max_dropped: 0.1  # stop if a source loses a larger share of its rows
 workers: null  # processes that tokenize a large source; null is one for each core, up to 32

@@ -21,6 +21,7 @@ class SourceConfig:
     revision: str | None = None
     columns: dict[str, str] | None = None
     encoding: str | None = None
+    sample_by: Literal["line", "document"] | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """A key that the first release lacked is left out until it is set, since the whole entry names the folder."""
@@ -39,6 +40,7 @@ class DataConfig:
     revision: str | None = None
     columns: dict[str, str] = field(default_factory=dict)
     encoding: str | None = None
+    sample_by: Literal["line", "document"] = "line"
 
     eval_path: Annotated[str | dict[str, str | SourceConfig] | None, Role.LAYOUT] = None
     eval_split: Annotated[str | None, Role.LAYOUT] = None
@@ -53,7 +55,7 @@ class DataConfig:
     eos_token: str | None = None
 
     max_length: Tokens | None = None
-    overlong: Literal["drop", "truncate", "error"] = "drop"
+    overlong: Literal["drop", "truncate", "split", "error"] = "drop"
     skip_bad_rows: bool = False
     max_dropped: Annotated[float, Ge(0), Le(1)] = 0.1
     workers: Annotated[Annotated[PositiveInt, Le(1024)] | None, Role.LAYOUT] = None

@@ -168,6 +168,10 @@ def prepare_data(data: DataConfig, vocabulary: Vocabulary, needs: DataNeeds, qui
 
 def _row_settings(data: DataConfig, needs: DataNeeds) -> RowSettings:
     max_length = data.max_length or needs.context
+    if data.overlong == "split" and needs.kind != "completions":
+        raise UserError(
+            f"data.overlong=split cuts texts, and this algorithm trains on {needs.kind} rows; use drop or truncate"
+        )
     reserve = needs.reserve if needs.kind == "prompts" else 0
     if max_length is not None and max_length <= reserve:
         limit = f"data.max_length={max_length}" if data.max_length else f"the model's context of {max_length} tokens"
@@ -214,6 +218,7 @@ def _sources(data: DataConfig, kind: RowKind, quiet: bool) -> list[tuple[str | N
             revision=given.revision or (data.revision if same else None),
             split=given.split or (data.split if name is None else data.eval_split),
             encoding=given.encoding or data.encoding,
+            sample_by=given.sample_by or data.sample_by,
         )
         key = "data.path" if name is None or not data.eval_path else f"data.eval_path.{name}".rstrip(".")
         source = find_source(given, key, name is not None, quiet)

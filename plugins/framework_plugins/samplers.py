@@ -27,12 +27,31 @@ def grouped(dataset: Dataset, seed: int, epoch: int) -> NDArray[np.int64]:
 
 def weighted(dataset: Dataset, seed: int, epoch: int, weights: list[NonNegative] | None = None) -> NDArray[np.int64]:
     """Each source fills its weight's share of an epoch, and repeats no row before it has given them all."""
+    return _mixed(dataset, seed, epoch, _parts(dataset, weights))
+
+
+def weighted_tokens(
+    dataset: Dataset, seed: int, epoch: int, weights: list[NonNegative] | None = None
+) -> NDArray[np.int64]:
+    """As `weighted`, but the shares are of the tokens that are trained; online, of the prompts' tokens."""
+    trained = dataset.measure("trained")
+    sources = np.split(trained if trained.any() else dataset.measure("prompt"), np.cumsum(dataset.source_sizes)[:-1])
+    return _mixed(dataset, seed, epoch, _parts(dataset, weights) / [own.mean() if len(own) else 1 for own in sources])
+
+
+def _parts(dataset: Dataset, weights: list[float] | None) -> NDArray[np.float64]:
     sizes = dataset.source_sizes
     parts = np.array([1.0] * len(sizes) if weights is None else weights, float)
     if len(parts) != len(sizes):
         raise UserError(f"sampler.weights has {len(parts)} values for {len(sizes)} sources in data.path; give one each")
     if not parts.any():
         raise UserError("sampler.weights are all 0; give some source a weight")
+    return parts
+
+
+def _mixed(dataset: Dataset, seed: int, epoch: int, parts: NDArray[np.float64]) -> NDArray[np.int64]:
+    """An epoch whose rows come from the sources in these proportions."""
+    sizes = dataset.source_sizes
     counts = np.diff(np.round(np.cumsum([0, *parts]) / parts.sum() * len(dataset))).astype(int)
 
     drawn, first = [], 0

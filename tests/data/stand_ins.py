@@ -64,7 +64,7 @@ def encoder(vocabulary, kind="completions", max_length=None, overlong="drop"):
 
 def texts(vocabulary, outcome):
     """The prompt and each continuation of a kept row."""
-    example = outcome.example
-    assert example is not None, outcome
+    assert outcome.examples, outcome
+    (example,) = outcome.examples
     pieces = [example.prompt, *(side.ids for side in example.continuations)]
     return [vocabulary.tokenizer.decode(ids.tolist(), clean_up_tokenization_spaces=False) for ids in pieces]

@@ -49,7 +49,7 @@ def test_any_row_becomes_a_sound_example_or_has_a_reason(tmp_path, kind):
     @given(ROW)
     def check(row):
         outcome = encoder.encode(0, RawRow("here", "json", json.dumps(row), 0, 1.0))
-        example = outcome.example
+        (example,) = outcome.examples or [None]
         assert [example, outcome.dropped, outcome.bad].count(None) == 2
         if example is not None:
             assert 1 <= len(example.prompt) <= sequence_length(example) <= 60

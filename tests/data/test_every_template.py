@@ -105,7 +105,7 @@ def judge(name, vocabulary, encode, mode, context, saying, thought):
     shown, trained = texts(vocabulary, outcome)
     assert shown == prompt
     assert all(word in prompt for word in needed)
-    assert outcome.example.continuations[0].trained.all()
+    assert outcome.examples[0].continuations[0].trained.all()
     stops = "|".join(map(re.escape, of_family(STOPS, name)))
     [stop] = re.findall(stops, trained)
     assert trained.endswith(stop)

@@ -76,7 +76,7 @@ def vocabulary(request, tmp_path_factory):
 
 
 def described(outcome):
-    example = outcome.example
+    (example,) = outcome.examples or [None]
     tokens = example and [
         example.prompt.tolist(),
         [(c.ids.tolist(), c.trained.tolist()) for c in example.continuations],

@@ -23,7 +23,7 @@ def read(tmp_path_factory):
 
     def read(name, row, kind="completions"):
         outcome = encoder(vocabulary(name), kind)(row)
-        return outcome, *(texts(vocabulary(name), outcome) if outcome.example else ())
+        return outcome, *(texts(vocabulary(name), outcome) if outcome.examples else ())
 
     return read
 

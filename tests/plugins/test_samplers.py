@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from framework.errors import UserError
-from framework_plugins.samplers import sequential, shuffled, weighted
+from framework_plugins.samplers import sequential, shuffled, weighted, weighted_tokens
 
 
 class Sources:
@@ -47,3 +47,11 @@ def test_a_weight_of_zero_leaves_a_source_out():
 def test_weights_that_cannot_be_met_are_refused(weights, message):
     with pytest.raises(UserError, match=message):
         weighted(Sources(5, 5), 0, 0, weights=weights)
+
+
+@pytest.mark.parametrize("counted", ["trained", "prompt"])
+def test_weights_can_be_shares_of_the_tokens(counted):
+    sources, tokens = Sources(60, 40), np.repeat([10, 30], [60, 40])
+    sources.measure = lambda name: tokens if name == counted else np.full(100, 0 if name == "trained" else 7)
+    epoch = weighted_tokens(sources, 0, 0, weights=[1, 2])
+    assert [tokens[epoch[epoch < 60]].sum(), tokens[epoch[epoch >= 60]].sum()] == [600, 1200]

@@ -20,7 +20,7 @@ from framework.data.read.sources import DataSource
 from framework.data.tokenize.encoder import RowEncoder, RowSettings, header_names
 from framework.data.tokenize.vocabulary import Vocabulary
 from framework.errors import UserError
-from framework.system.cache import cache_dir
+from framework.system.cache import cache_dir, mark_used
 from framework.system.display import Display
 from framework.system.terminal import printable
 
@@ -103,4 +103,4 @@ class Preparation:
 
 def _opened(folder: Path) -> Store | None:
     """The store in `folder`, if it is there and whole."""
-    return Store(folder) if store.is_whole(folder) else None
+    return Store(mark_used(folder)) if store.is_whole(folder) else None

@@ -133,7 +133,7 @@ class Store:
         contents = json.loads((folder / "contents.json").read_text())
         self.fingerprint: str = contents["fingerprint"]
         self.summary = SourceSummary.from_json(contents["summary"])
-        self.index = _mapped(folder / "index.bin", INDEX, self.summary.kept)
+        self.index = _mapped(folder / "index.bin", INDEX, self.summary.examples)
         self._data = _mapped(folder / "examples.bin", np.dtype(np.uint8), contents["size"])
 
     def __reduce__(self) -> tuple[type["Store"], tuple[Path]]:

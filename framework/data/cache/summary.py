@@ -22,6 +22,7 @@ class SourceSummary:
     limit: int | None = None  # the most tokens in a sequence, less those reserved for generation
     reserve: int = 0
     rows: int = 0
+    examples: int = 0  # one for each kept row, or for each of its pieces
     longest: int = 0
     estimated: bool = False  # whether some row's length was scaled up from a part of it
     shapes: Counter[str] = field(default_factory=Counter)
@@ -46,6 +47,7 @@ class SourceSummary:
     def add(self, later: "SourceSummary") -> None:
         """Adds the counts of the rows that come next."""
         self.rows += later.rows
+        self.examples += later.examples
         self.longest = max(self.longest, later.longest)
         self.estimated |= later.estimated
         for name in ("shapes", "dropped", "notes", "lengths"):
@@ -57,7 +59,8 @@ class SourceSummary:
     def lines(self) -> Iterator[str]:
         """The summary as it is shown at start-up."""
         shapes = [shape if len(self.shapes) == 1 else f"{count:,} {shape}" for shape, count in self.shapes.items()]
-        yield f"{self.name}: {self.kept:,} of {self.rows:,} rows kept; shape: {', '.join(shapes)}"
+        pieces = f", as {self.examples:,} pieces" * (self.examples > self.kept)
+        yield f"{self.name}: {self.kept:,} of {self.rows:,} rows kept{pieces}; shape: {', '.join(shapes)}"
         for reason, count in self.dropped.most_common():
             yield f"  {count:,} dropped: {self._explained(reason)}; first at {self.first[reason]}"
         for note, count in self.notes.most_common():

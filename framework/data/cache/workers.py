@@ -107,8 +107,7 @@ def _encode(encoder: RowEncoder, chunk: Chunk) -> Encoded:
                 f"{settings.max_length}; {summary.length_remedy(length)}"
             )
         _count(outcome, raw.where, summary)
-        if outcome.example is not None:
-            examples.append((outcome.example, outcome.prompt_key))
+        examples += [(example, outcome.prompt_key) for example in outcome.examples]
     summary.unused = list(dict.fromkeys(summary.unused))
     summary.unused_keys = list(dict.fromkeys(summary.unused_keys))
     hashes = hashes_of(example for example, _ in examples)
@@ -119,11 +118,12 @@ def _count(outcome: Outcome, where: str, summary: SourceSummary) -> None:
     if outcome.length is not None:
         summary.longest = max(summary.longest, outcome.length)
         summary.lengths[1 << (outcome.length - 1).bit_length()] += 1
-    if outcome.example is None:
+    if not outcome.examples:
         reason = outcome.dropped or BAD
         summary.dropped[reason] += 1
         summary.first.setdefault(reason, f"{where}: {outcome.bad}" if outcome.bad else where)
         return
+    summary.examples += len(outcome.examples)
     summary.shapes[str(outcome.shape)] += 1
     summary.unused += outcome.unused
     summary.unused_keys += outcome.unused_keys

@@ -7,15 +7,17 @@ from typing import Any
 from framework.data.read.arrow import read_arrow_file
 from framework.data.read.decoding import decoded, guess_encoding, open_binary
 from framework.data.read.extent import checked_extent
-from framework.data.read.json_rows import read_json, read_lines
+from framework.data.read.json_rows import BLANKS, read_json, read_lines
 from framework.data.read.paths import FORMATS, format_of
-from framework.data.read.raw_row import BadRow, Origin, RawRow
+from framework.data.read.raw_row import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Origin, RawRow
 from framework.data.read.tables import read_table
 from framework.errors import UserError, first_line
 
 
-def read_file(path: Path, encoding: str | None, columns: Collection[str], remarks: list[str]) -> Iterator[RawRow]:
-    """The rows of a file in any format.
+def read_file(
+    path: Path, encoding: str | None, columns: Collection[str], remarks: list[str], document: bool = False
+) -> Iterator[RawRow]:
+    """The rows of a file in any format. With `document`, a .txt file is one row.
 
     `columns` are the names by which a table's header is known. Whatever was guessed is added to `remarks`.
     """
@@ -28,7 +30,11 @@ def read_file(path: Path, encoding: str | None, columns: Collection[str], remark
             raise UserError(f"{path} is a spreadsheet or a zip archive; save it as CSV, or unpack it")
         else:
             extent = checked_extent(path)
-            yield from _read_text(path, encoding or _guessed(path, extent, remarks), columns, remarks)
+            encoding = encoding or _guessed(path, extent, remarks)
+            if document and format_of(path) == ".txt":
+                yield from _read_document(path, encoding)
+            else:
+                yield from _read_text(path, encoding, columns, remarks)
     except UserError:
         raise
     except Exception as error:  # each decompressor has an error of its own, and xopen chooses among them
@@ -40,6 +46,16 @@ def _guessed(path: Path, extent: int, remarks: list[str]) -> str:
     if not encoding.lower().startswith("utf"):
         remarks.append(f"{path} is not UTF-8 and was read as {encoding}; if that is wrong, set data.encoding")
     return encoding
+
+
+def _read_document(path: Path, encoding: str) -> Iterator[RawRow]:
+    """A file as one text, without the blank lines around it. A blank file has no row."""
+    with open_binary(path) as raw, decoded(raw, encoding) as file:
+        text = file.read(MAX_ROW_CHARACTERS + 1)
+    if len(text) > MAX_ROW_CHARACTERS:
+        yield RawRow(str(path), "table", BadRow(f"{TOO_LARGE}; cut the file into several"), len(text), 1)
+    elif text := text.rstrip(BLANKS).lstrip("\ufeff\n"):
+        yield RawRow(str(path), "table", {"text": text}, len(text), 1)
 
 
 def _read_text(path: Path, encoding: str, columns: Collection[str], remarks: list[str]) -> Iterator[RawRow]:

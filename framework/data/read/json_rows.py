@@ -17,8 +17,8 @@ from framework.errors import UserError
 Found = tuple[int, str | BadRow, int]  # line, text, size
 
 # What editors leave around rows: byte-order marks of joined files, no-break spaces, an end-of-file character.
-_BLANK = " \t\n\ufeff\xa0\x1a\x00"
-_BETWEEN_ROWS = re.compile(f"[{_BLANK},]*")
+BLANKS = " \t\n\ufeff\xa0\x1a\x00"
+_BETWEEN_ROWS = re.compile(f"[{BLANKS},]*")
 
 
 def read_lines(text: IO[str], path: Path, ahead: str = "") -> Iterator[Found]:
@@ -41,19 +41,19 @@ def read_lines(text: IO[str], path: Path, ahead: str = "") -> Iterator[Found]:
                         f"{path}, line {number}: the line is longer than the limit of {MAX_LINE:,} characters, and "
                         "cannot be skipped; remove it"
                     )
-        elif line.strip(_BLANK):
+        elif line.strip(BLANKS):
             yield number, line.lstrip("\ufeff"), len(line)
 
 
 def read_json(text: IO[str], path: Path, columns: Collection[str]) -> Iterator[Found]:
     """The rows of a JSON file: as lines, as an array, as indented objects, or as the one list in an object."""
     ahead = text.read(2**16)
-    opening = ahead.lstrip(_BLANK)
+    opening = ahead.lstrip(BLANKS)
     if opening.startswith("[") or re.match(r"\{[^\n]*[{\[,]\s*\n\s+|\{\s*\n", opening):
         rows = _values(text, path, ahead, whole_arrays=_is_conversation(opening, columns))
     else:
         rows = (
-            (number, line if isinstance(line, BadRow) else line.strip(_BLANK).removesuffix(","), size)
+            (number, line if isinstance(line, BadRow) else line.strip(BLANKS).removesuffix(","), size)
             for number, line, size in read_lines(text, path, ahead)
         )
     for first in rows:  # a file's only value may be a wrapper around its rows
@@ -65,7 +65,7 @@ def read_json(text: IO[str], path: Path, columns: Collection[str]) -> Iterator[F
 def _is_conversation(opening: str, columns: Collection[str]) -> bool:
     """Whether a file starts with an array of messages, which is one row, and not with an array of rows."""
     try:
-        first = json.JSONDecoder(strict=False).raw_decode(opening[1:].lstrip(_BLANK))[0]
+        first = json.JSONDecoder(strict=False).raw_decode(opening[1:].lstrip(BLANKS))[0]
     except (ValueError, RecursionError):
         return False
     names = set(map(folded, first)) if opening.startswith("[") and isinstance(first, dict) else set()

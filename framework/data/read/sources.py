@@ -71,11 +71,13 @@ class FileSource:
     name: str
     files: tuple[Path, ...]
     encoding: str | None
+    documents: bool = False  # whether a .txt file is one row
     left_out: tuple[Path, ...] = ()  # a folder's other splits
 
     def identity(self) -> Any:
         try:
-            return [self.encoding, [(str(file), _digest(file)) for file in self.files], list(map(str, self.left_out))]
+            contents = [(str(file), _digest(file)) for file in self.files]
+            return [self.encoding, self.documents, contents, list(map(str, self.left_out))]
         except OSError as error:
             raise UserError(f"{error.filename} cannot be read: {error.strerror}") from error
 
@@ -83,7 +85,7 @@ class FileSource:
         if self.left_out:
             remarks.append(f"read {_listed(self.files)}; left out {_listed(self.left_out)}")
         for number, file in enumerate(self.files):
-            for where, origin, value, size, done in read_file(file, self.encoding, columns, remarks):
+            for where, origin, value, size, done in read_file(file, self.encoding, columns, remarks, self.documents):
                 yield RawRow(where, origin, value, size, (number + done) / len(self.files))
 
 
@@ -110,7 +112,7 @@ def find_source(given: SourceConfig, key: str, evaluation: bool, quiet: bool) ->
         raise UserError(f"{setting} does not exist (looked from {Path.cwd()})")
     if given.subset or given.split not in (None, "train"):
         raise UserError(f"{setting} names files, which have no subsets or splits; give their folder, or remove those")
-    return FileSource(given.path, tuple(files), given.encoding)
+    return FileSource(given.path, tuple(files), given.encoding, given.sample_by == "document")
 
 
 def _folder(folder: Path, given: SourceConfig, setting: str, evaluation: bool) -> FileSource:
@@ -131,7 +133,8 @@ def _folder(folder: Path, given: SourceConfig, setting: str, evaluation: bool) -
         splits.setdefault("train", unnamed)
     chosen = splits[choose_split(list(splits), given.split, evaluation, setting)]
     name = given.path if len(splits) == 1 else f"{given.path} ({_listed(chosen)})"
-    return FileSource(name, tuple(chosen), given.encoding, tuple(sorted(set(files) - set(chosen))))
+    left_out = tuple(sorted(set(files) - set(chosen)))
+    return FileSource(name, tuple(chosen), given.encoding, given.sample_by == "document", left_out)
 
 
 def _row_files(paths: list[Path]) -> list[Path]:

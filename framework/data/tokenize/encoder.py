@@ -14,7 +14,7 @@ from framework.data.read.raw_row import BLANK, TOO_LONG, BadRow, Dropped, RawRow
 from framework.data.rows.fields import Fields
 from framework.data.rows.shapes import KNOWN_COLUMNS, Row, Shapes
 from framework.data.tokenize.abridged import HUGE, Abridger, characters
-from framework.data.tokenize.lengths import sequence_length, trimmed, truncated
+from framework.data.tokenize.lengths import in_pieces, sequence_length, trimmed, truncated
 from framework.data.tokenize.padding import score_padding
 from framework.data.tokenize.template import Template, any_of
 from framework.data.tokenize.text import Openings, TextEncoder
@@ -26,6 +26,7 @@ from framework.data.trie import common_length
 IDENTICAL = "are pairs whose sides are identical, which teach nothing"
 EMPTY_SIDE = "have a side with no text, which is trained as its stop token alone"
 TRUNCATED = "were truncated"
+CUT = "were cut into pieces"
 SPLIT = "became several sequences, because earlier turns read differently in a later turn's prompt"
 
 
@@ -37,7 +38,7 @@ class RowSettings:
     numeric_columns: tuple[str, ...]
     max_length: int | None
     reserve: int
-    overlong: Literal["drop", "truncate", "error"]
+    overlong: Literal["drop", "truncate", "split", "error"]
     skip_bad_rows: bool
     columns: Mapping[str, str]
     chat: Literal["auto"] | bool
@@ -51,9 +52,9 @@ class RowSettings:
 
 @dataclass
 class Outcome:
-    """What became of a raw row: an example, or else why it was dropped or is bad."""
+    """What became of a raw row: an example or its pieces, or else why it was dropped or is bad."""
 
-    example: Example | None = None
+    examples: Sequence[Example] = ()
     dropped: str | None = None
     bad: str | None = None
     shape: str | None = None
@@ -105,7 +106,7 @@ class RowEncoder:
             example = self._example(index, row, columns, raw, outcome)
             outcome.notes |= self._unread.notes(row, fields)
             outcome.unused_keys = self._unread.keys(row, fields)
-            outcome.example = self._fitted(example, outcome.notes)
+            outcome.examples = self._fitted(example, row, outcome.notes)
         except Dropped as reason:
             outcome.dropped = str(reason)
         except BadRow as cause:
@@ -115,7 +116,8 @@ class RowEncoder:
     def _example(self, index: int, row: Row, columns: dict[str, Any], raw: RawRow, outcome: Outcome) -> Example:
         """A row's example, whose length `outcome` is told. Of a huge row, it lacks what no truncation would keep."""
         large = raw.size > HUGE or raw.origin == "arrow"  # Arrow gives only a batch's mean size
-        if large and self._limit is not None and row.form != "ids" and (size := characters(row)) > HUGE:
+        large = large and row.form != "ids" and not self._may_split(row)
+        if large and self._limit is not None and (size := characters(row)) > HUGE:
             abridged = Abridger(self._text.ids, self._limit).row(row)
             if (left := characters(abridged)) < size:
                 example = Example(index, *self._tokens(abridged, outcome.notes), columns)
@@ -240,10 +242,19 @@ class RowEncoder:
             merged = merges
         yield _alternating(runs)
 
-    def _fitted(self, example: Example, notes: set[str]) -> Example:
-        """`example` within the length limit: as it is, or truncated. Otherwise it is dropped."""
+    def _may_split(self, row: Row) -> bool:
+        """Whether the row is a text with no prompt, which a piece could do without, and the settings cut those."""
+        bare = row.form != "chat" and len(row.prompt) <= (row.form == "ids")
+        return self.settings.overlong == "split" and bare and len(row.sides) == 1
+
+    def _fitted(self, example: Example, row: Row, notes: set[str]) -> list[Example]:
+        """`example` within the length limit: as it is, in pieces, or truncated. Otherwise it is dropped."""
         settings, length = self.settings, sequence_length(example)
         if (limit := self._limit) is not None and length > limit:
+            lead = self._text.lead if row.form == "plain" else []  # nothing is added to a row of ids
+            if self._may_split(row) and limit > len(lead) + 1:
+                notes.add(CUT)
+                return in_pieces(example, limit, lead)
             if settings.overlong != "truncate":
                 raise Dropped(TOO_LONG)
             example = truncated(example, limit)
@@ -256,7 +267,7 @@ class RowEncoder:
             chosen, rejected = example.continuations
             if np.array_equal(chosen.ids, rejected.ids):
                 notes.add(IDENTICAL)
-        return example
+        return [example]
 
 
 def header_names(settings: RowSettings) -> frozenset[str]:

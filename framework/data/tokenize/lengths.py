@@ -1,5 +1,6 @@
 """An example's length, and cutting it to a limit."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -17,6 +18,22 @@ def trimmed(continuation: Continuation, limit: int | None = None) -> Continuatio
     trained = np.flatnonzero(continuation.trained[:limit])
     end = trained[-1] + 1 if len(trained) else 0
     return replace(continuation, ids=continuation.ids[:end], trained=continuation.trained[:end])
+
+
+def in_pieces(text: Example, limit: int, lead: Sequence[int]) -> list[Example]:
+    """Cuts a text into sequences of at most `limit` tokens, which together train each of its tokens once.
+
+    A later piece's prompt is `lead`, which the tokenizer puts before every text, and the token that precedes the piece.
+    So `<s> a b c d e </s>` within 4 tokens is `<s> | a b c`, `<s> c | d e` and `<s> e | </s>`.
+    """
+    (whole,), found, prompt, start = text.continuations, [], text.prompt, 0
+    while start < len(whole.ids):
+        end = start + limit - len(prompt)
+        piece = trimmed(replace(whole, ids=whole.ids[start:end], trained=whole.trained[start:end]))
+        if len(piece.ids):
+            found.append(replace(text, prompt=prompt, continuations=(piece,)))
+        prompt, start = np.array([*lead, *whole.ids[end - 1 : end]], np.int32), end
+    return found
 
 
 def truncated(example: Example, limit: int) -> Example:

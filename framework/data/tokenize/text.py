@@ -26,7 +26,7 @@ class TextEncoder:
         self._backend: Any = getattr(tokenizer, "backend_tokenizer", None)
         added, bare = tokenizer("a")["input_ids"], self.ids("a")
         # What the tokenizer puts before a text. What it puts after one would end the prompt, and is left out.
-        self._lead: list[int] = added[: next((i for i in range(len(added)) if added[i : i + len(bare)] == bare), 0)]
+        self.lead: list[int] = added[: next((i for i in range(len(added)) if added[i : i + len(bare)] == bare), 0)]
         # SentencePiece starts a text with a space, which a piece from the middle must not get.
         adds_space = self.ids("\na") != self.ids("\n") + bare
         self._neutral = ("\n", "\ue000") if adds_space else ()
@@ -61,8 +61,8 @@ class TextEncoder:
     def opening(self, text: str) -> list[int]:
         """The ids of plain text that starts a sequence, with one BOS if the tokenizer or the text has one."""
         ids = self.ids(text)
-        if ids[: len(self._lead)] != self._lead:
-            ids = self._lead + ids
+        if ids[: len(self.lead)] != self.lead:
+            ids = self.lead + ids
         return self.single_bos(ids)
 
     def single_bos(self, ids: T) -> T:

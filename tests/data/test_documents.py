@@ -1,0 +1,86 @@
+"""Long texts: cut into pieces, and read from whole files."""
+
+import gzip
+
+import pytest
+
+from framework.config.data import SourceConfig
+from framework.data.tokenize import abridged, encoder
+from framework.errors import UserError
+from tests.data.vocabularies import Model, user
+
+TEXT = "A story that goes on.\n\nAnd on,\n  for many lines, to its café."
+
+
+@pytest.fixture(scope="module")
+def with_bos(tmp_path_factory):
+    return Model(tmp_path_factory.mktemp("bos"), bos="<s>", adds="bos")
+
+
+@pytest.mark.parametrize("limit", [3, 4, 16, 31])
+@pytest.mark.parametrize("bos", [False, True])
+def test_pieces_train_each_token_once_after_the_token_before_it(model, with_bos, bos, limit):
+    model = with_bos if bos else model
+    lead = [model.tokenizer.bos_token_id] * bos
+    whole = [*lead, *model.tokenizer.encode(TEXT, add_special_tokens=False), model.tokenizer.eos_token_id]
+    pieces = model.prepare([{"text": TEXT}], max_length=limit, overlong="split")
+    trained = []
+    for number, piece in enumerate(pieces):
+        (side,) = piece.continuations
+        assert piece.prompt.tolist() == [*lead * bool(number), whole[len(trained)]]
+        assert side.trained.all()
+        assert len(piece.prompt) + len(side.ids) == limit or number == len(pieces) - 1
+        trained += side.ids.tolist()
+    assert trained == whole[1:]
+    assert pieces.longest_sequence == limit
+    assert f"1 of 1 rows kept, as {len(pieces)} pieces" in next(pieces.summaries[0].lines())
+
+
+def test_a_huge_text_loses_no_middle(model, monkeypatch):
+    for module in (abridged, encoder):
+        monkeypatch.setattr(module, "HUGE", 100)
+    text = " ".join(map(str, range(3000)))
+    pieces = model.prepare([{"text": text}], max_length=16, overlong="split")
+    ids = [token for piece in pieces for token in piece.continuations[0].ids]
+    assert model.decode([*pieces[0].prompt, *ids[:-1]]) == text
+
+
+def test_a_row_of_ids_keeps_its_mask_and_a_piece_with_nothing_to_train_is_left_out(model):
+    row = {"input_ids": list(range(10, 20)), "loss_mask": [0, 1, 0, 1, 0, 0, 0, 0, 1, 1]}
+    pieces = model.prepare([row], max_length=4, overlong="split")
+    found = [(x.prompt.tolist(), side.ids.tolist(), side.trained.tolist()) for x in pieces for side in x.continuations]
+    assert found == [([10], [11, 12, 13], [True, False, True]), ([16], [17, 18, 19], [False, True, True])]
+
+
+def test_the_pieces_of_a_text_are_held_out_together(model):
+    splits = model.splits([{"text": f"{n} {TEXT}"} for n in range(4)], max_length=8, overlong="split", eval_share=0.25)
+    assert len({piece.row for piece in splits.eval[""]}) == 1
+    assert not {piece.row for piece in splits.eval[""]} & {piece.row for piece in splits.train}
+
+
+def test_a_row_with_a_prompt_is_never_cut_from_it(model):
+    chat = {"messages": [user("Q"), {"role": "assistant", "content": TEXT}]}
+    rows = [{"prompt": "Q", "completion": TEXT}, chat, {"text": "ab"}]
+    kept = model.prepare(rows, max_length=16, overlong="split", max_dropped=1)
+    assert ([example.row for example in kept], kept.summaries[0].dropped.total()) == ([2], 2)
+    with pytest.raises(UserError, match=r"data\.overlong=split cuts texts"):
+        model.prepare([{"prompt": "Q", "chosen": "A", "rejected": "B"}], "pairs", overlong="split")
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        TEXT.encode(),
+        f"\n{TEXT}\n\n".replace("\n", "\r\n").encode("utf-8-sig"),
+        f"{TEXT}\n".encode("utf-16"),
+        TEXT.encode("cp1252"),
+        gzip.compress(TEXT.encode()),
+    ],
+    ids=["plain", "windows", "utf-16", "cp1252", "gzip"],
+)
+def test_a_text_file_can_be_one_document(model, tmp_path, saved):
+    (folder := tmp_path / "books").mkdir()
+    (folder / "a.txt").write_bytes(saved)
+    (folder / "empty.txt").write_text("\n")
+    assert model.shown(folder, sample_by="document") == model.shown([{"text": TEXT}])
+    assert model.prepare((SourceConfig(path=str(folder), sample_by="document"), str(folder))).source_sizes == (1, 3)
