@@ -169,3 +169,24 @@ def test_a_stuck_collective_times_out_and_each_rank_leaves_its_stack(tmp_path, l
     logs = [(run.folder / f"logs/rank-{rank}.log").read_text() for rank in range(2)]
     assert "in _take_step" in logs[0]
     assert "in stuck_on_rank_1" in logs[1]
+
+
+@pytest.mark.parametrize(
+    ("line", "offered"),
+    [
+        ("framework zero=", {"zero=stage0", "zero=stage1", "zero=stage2", "zero=stage3"}),
+        ("framework -m mine.yaml 'data.path=[a, b]' algo.simpo", {"algo.simpo_gamma="}),
+        ("framework algo=grpo algo.epsilon", {"algo.epsilon=", "algo.epsilon_high="}),
+        ("framework missing.yaml algo.", set()),
+    ],
+)
+def test_the_tab_key_offers_public_options_and_the_keys_of_those_chosen(tmp_path, line, offered):
+    (tmp_path / "mine.yaml").write_text("algo: simpo")
+    output = Command(tmp_path, "-sc", "query=bash", environment={"COMP_LINE": line}).succeeds().output
+    assert set(output.split()) == offered
+
+
+def test_showing_the_config_gives_values_and_leaves_a_users_text_alone(tmp_path):
+    shown = yaml.safe_load(Command(tmp_path, "algo=grpo", "run.notes='a ${b}'", "--cfg", "job").succeeds().output)
+    assert (shown["optim"]["lr"], shown["run"]["notes"]) == (2e-5, "a ${b}")
+    assert "demo:" not in str(shown)

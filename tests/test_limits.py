@@ -178,5 +178,5 @@ def test_an_escape_in_run_dir_is_shown_as_text(llama, tmp_path):
 
 
 def test_an_escape_in_a_metrics_name_is_shown_as_text(capsys):
-    Display(True).evaluated(3, {"eval/\x1b]0;title\x07": 0.5})
-    assert capsys.readouterr().err == "after step 3: eval/\\x1b]0;title\\x07 0.5\n"
+    Display(True).table([["\x1b]0;title\x07", "0.5"]])
+    assert capsys.readouterr().err == "\\x1b]0;title\\x07  0.5\n"

@@ -2,6 +2,8 @@ dir: null  # null is runs/<algo>-<hash of the config>
 resume_from: null  # a checkpoint or a run's folder, to branch from into this run's folder
 metric: loss  # its last value is what a job gives to Hydra's sweeper
 sweep: null  # the name that groups runs in a tracker; a sweep sets it
+notes: null  # your own words on the run, for its report and the tracker
+tags: []  # your own labels, for the same and for the model's card
 timeout_seconds: 1800  # how long a rank waits for the others in one collective
 max_skipped_steps: 5  # stop after this many steps in a row with a loss or gradient that is not finite
 rollouts: full  # compact leaves prompts and token ids out of rollouts.jsonl and eval_rollouts.jsonl

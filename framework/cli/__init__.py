@@ -4,12 +4,14 @@
 - `user_file`: a user's own YAML file;
 - `hydra_folder`: `hydra.run.dir` and `hydra.sweep.dir` in the place of `run.dir`;
 - `free_form`: settings such as `algo.params`, which take any key;
+- `completion`: what the tab key offers;
 - `hub_probe`: goes offline if the Hugging Face hub does not answer.
 
 Nothing here imports torch, so a mistake in the settings is reported at once.
 """
 
 import os
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -20,6 +22,7 @@ import hydra
 from omegaconf import DictConfig
 
 from framework import registry
+from framework.cli.completion import asks_for_completions, print_completions
 from framework.cli.compose import CONFIG_MODULE, config_groups, for_hydra, hydra_errors, prepare_hydra, typed
 from framework.cli.hub_probe import go_offline_without_network
 from framework.config import Config
@@ -47,6 +50,7 @@ Groups, and their options with the default first:
 Flags:
   -m, --multirun    run each combination of the values that commas separate
   --cfg job         show every key and its value, and run nothing
+  -sc install=bash  tab completion, as in eval "$(framework -sc install=bash)"
   --hydra-help      show Hydra's other flags
 
 The same command again resumes a run. Exit codes: 2 for a mistake in the settings or data, 1 for a failure, and 128 plus
@@ -65,7 +69,7 @@ def run(config: Config) -> Any:
     elif config.launcher.nproc is not None:
         config.sp.degrees(config.launcher.nproc * config.launcher.nodes)
     first = rank_env is None or rank_env.rank == 0
-    if config.task.name != "prepare" and go_offline_without_network(config) and first:
+    if config.task.name not in ("prepare", "cache") and go_offline_without_network(config) and first:
         say("the hub does not answer, so only what is in its cache is used; task=prepare fills that")
     task = task_module(config)
     if hasattr(task, "run"):
@@ -86,9 +90,15 @@ def main() -> None:
         print(_HELP.format(groups="\n".join(groups)))
         return
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves exceptions to us
+    hydra_main = hydra.main(f"pkg://{CONFIG_MODULE}", "config", version_base="1.3")(_job)
+    if asks_for_completions(sys.argv[1:]):
+        print_completions(hydra_main)
+        return
     with exits():
         sys.argv[1:] = for_hydra(sys.argv[1:])
-        hydra.main(f"pkg://{CONFIG_MODULE}", "config", version_base="1.3")(_job)()
+        if re.search(r" (--cfg|-c)[ =]job\b", " ".join(sys.argv)):
+            sys.argv.append("--resolve")  # values, and not ${demo:...}
+        hydra_main()
 
 
 @contextmanager

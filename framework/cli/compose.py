@@ -180,7 +180,8 @@ def _unescaped(value: Any) -> Any:
 def _demo(in_demo: Any, otherwise: Any, *, _root_: DictConfig) -> Any:
     """`${demo:a,b}` is `a` on the generated task and `b` on a user's data."""
     no_data = _root_.data.path is None and _root_.data.eval_path is None
-    return in_demo if no_data and _root_.task.name != "plan" else otherwise
+    chosen = in_demo if no_data and _root_.task.name != "plan" else otherwise
+    return OmegaConf.create(chosen) if isinstance(chosen, list) else chosen  # --resolve cannot store a plain list
 
 
 class _PluginConfigs(SearchPathPlugin):

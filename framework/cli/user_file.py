@@ -22,8 +22,8 @@ from framework.report.run_folder import CONFIG_HEADING
 from framework.system.redaction import marked
 
 ConfigGroups = Mapping[str, Collection[str]]
-# Users' prompts, templates, stop strings and shell lines, in which ${ is only text.
-TEXTS = ("data.system_prompt", "data.chat_template", "generation.stop", "launcher.setup")
+# Users' prompts, templates, stop strings, shell lines and notes, in which ${ is only text.
+TEXTS = ("data.system_prompt", "data.chat_template", "generation.stop", "launcher.setup", "run.notes")
 MOST_DEPTH, _MOST_VALUES = 32, 20_000
 _FILES = re.compile(r"\+?experiment=(.+\.ya?ml)|([^-=].*\.ya?ml)", re.IGNORECASE)
 # The groups in which the command line may choose another option than a run's config.yaml has.

@@ -3,6 +3,7 @@
 - `section`: checking plain values against annotations, for groups and for plugins' options.
 - `roles`: whether a setting may change when a run resumes.
 - `naming`: the name of the default run folder.
+- `command`: from a config back to a command line.
 - The other modules hold the groups. `conf/` explains each key.
 
 Nothing here imports torch or Hydra, so a mistake in the config is reported at once.

@@ -7,7 +7,7 @@ it. A key's default is what the chosen option's file in `conf/` gives it, or els
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache
 from importlib.resources import files
 from typing import Any
@@ -52,18 +52,29 @@ def folder_name(algo: str, settings: Settings, defaults: Settings) -> str:
 
 def later_defaults(settings: Settings) -> dict[str, Any]:
     """The values that the chosen built-in options give to keys that they did not have in the first release."""
+    defaults: dict[str, Any] = {}
+    for group, option, values in _chosen_files(settings):
+        counted = (f"{group}.{key}" for key in ("name", *_COUNTED_IN_FILE.get(f"{group}/{option}", "").split()))
+        left_out = {*counted, *_COUNTED_IN_ANY_FILE}
+        defaults |= {key: value for key, value in values.items() if key not in left_out}
+    return defaults
+
+
+def file_defaults(settings: Settings) -> dict[str, Any]:
+    """The values that the chosen built-in options give to all of their keys."""
+    return {key: value for _, _, values in _chosen_files(settings) for key, value in values.items()}
+
+
+def _chosen_files(settings: Settings) -> Iterator[tuple[str, str, Settings]]:
+    """Each group, its option, and that option's values."""
     no_data = settings["data.path"] is None and settings["data.eval_path"] is None
     on_demo = no_data and settings["task.name"] != "plan"
     groups = dict.fromkeys(key.partition(".")[0] for key in settings)
-    defaults: dict[str, Any] = {}
     for group in sorted(groups, key=lambda group: group == "algo"):  # an algorithm's file overrides the others'
         option = f"stage{settings['zero.stage']}" if group == "zero" else settings.get(f"{group}.name", "default")
         if not _option_file(group, option):
             option = _BENEATH_A_PLUGIN.get(group, option)
-        counted = (f"{group}.{key}" for key in ("name", *_COUNTED_IN_FILE.get(f"{group}/{option}", "").split()))
-        left_out = {*counted, *_COUNTED_IN_ANY_FILE}
-        defaults |= {k: _resolved(v, on_demo) for k, v in _option_file(group, option).items() if k not in left_out}
-    return defaults
+        yield group, option, {key: _resolved(value, on_demo) for key, value in _option_file(group, option).items()}
 
 
 def is_later_key(group: str, option: str, name: str) -> bool:

@@ -10,7 +10,16 @@ from typing import Annotated, Any, Literal
 
 from annotated_types import Le
 
-from framework.bounds import MAX_NODE_RANKS, MAX_SECONDS, NonNegativeInt, Positive, PositiveInt, Ranks, Tokens
+from framework.bounds import (
+    MAX_NODE_RANKS,
+    MAX_SECONDS,
+    NonNegative,
+    NonNegativeInt,
+    Positive,
+    PositiveInt,
+    Ranks,
+    Tokens,
+)
 from framework.config.roles import Role
 from framework.errors import UserError
 
@@ -21,7 +30,7 @@ _NodeRanks = Annotated[PositiveInt, Le(MAX_NODE_RANKS)]
 class TaskConfig:
     """What the command does."""
 
-    name: Literal["train", "inspect", "prepare", "verify", "eval", "export", "plan", "generate"] = "train"
+    name: Literal["train", "inspect", "prepare", "verify", "eval", "export", "plan", "generate", "cache"] = "train"
     # task=export
     checkpoint: str | None = None
     output: str | None = None
@@ -33,6 +42,8 @@ class TaskConfig:
     # task=generate
     keep: Literal["best", "pairs"] | None = None
     min_reward: float | None = None
+    # task=cache
+    prune_days: NonNegative | None = None
 
     def __post_init__(self) -> None:
         _check_path("task.checkpoint", self.checkpoint)
@@ -54,6 +65,8 @@ class RunConfig:
     resume_from: Annotated[str | None, Role.LAYOUT] = None
     metric: str = "loss"
     sweep: str | None = None
+    notes: str | None = None
+    tags: list[str] = field(default_factory=list)
     timeout_seconds: Annotated[PositiveInt, Le(MAX_SECONDS)] = 1800
     max_skipped_steps: PositiveInt = 5
     rollouts: Literal["full", "compact"] = "full"

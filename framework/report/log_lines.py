@@ -1,5 +1,6 @@
 """The lines of a run's JSON logs, which a kill can tear, a power cut can zero, and an editor can rewrite."""
 
+import bisect
 import codecs
 import json
 import math
@@ -21,9 +22,12 @@ def json_line(line: Mapping[str, Any]) -> str:
     return json.dumps({key: line[key] for key in ("step",) if key in line} | finite, default=str) + "\n"
 
 
-def whole_lines(log: Path) -> Iterator[tuple[int, bytes]]:
-    """A log's whole lines with their steps. Only odd ones are parsed, since rollouts run to gigabytes."""
+def whole_lines(log: Path, start: int = 0) -> Iterator[tuple[int, bytes]]:
+    """A log's whole lines with their steps, from byte `start` on. Only odd ones are parsed, as it may be gigabytes."""
     with suppress(FileNotFoundError), log.open("rb") as file:
+        if start:
+            file.seek(start - 1)
+            file.readline()
         for line in file:
             if (found := _LINE.match(line)) and line.endswith(b"}\n") and b"\0" not in line:
                 yield int(found[1]), line
@@ -31,6 +35,24 @@ def whole_lines(log: Path) -> Iterator[tuple[int, bytes]]:
             for piece in re.findall(rb"[^\0\r\n]+", line.removeprefix(codecs.BOM_UTF8)):
                 if (found := _LINE.match(piece)) and parsed(piece) is not None:
                     yield int(found[1]), piece + b"\n"
+
+
+def lines_from(log: Path, step: int) -> Iterator[bytes]:
+    """A log's whole lines from those of `step` on, which are found by bisection."""
+    return (line for _, line in whole_lines(log, _start_of(log, step)))
+
+
+def step_range(log: Path) -> range:
+    """From the step of a log's first line to that of its last."""
+    if not (end := _start_of(log, math.inf)):
+        return range(0)
+    return range(next(whole_lines(log))[0], next(whole_lines(log, end - 1))[0] + 1)
+
+
+def _start_of(log: Path, step: float) -> int:
+    """The first byte from which on no line is of an earlier step."""
+    size = log.stat().st_size if log.exists() else 0
+    return bisect.bisect_left(range(size), step, key=lambda start: next(whole_lines(log, start), (math.inf,))[0])
 
 
 def parsed(line: bytes) -> dict[str, Any] | None:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from framework.job import Job
+from framework.report.leading import MetricNames
 from framework.report.rollout_lines import as_logged
 from framework.report.run_folder import EVAL_ROLLOUTS, RunFolder
 from framework.report.tracking import Log, RolloutLines, TrackedRun, tracking
@@ -23,6 +24,7 @@ class MetricsLog:
     display: Display
     show: Callable[[Mapping[str, float]], None]
     track: Log
+    names: MetricNames
     awaited: dict[str, str]  # config key -> the metric that it names, until that has had its chance to appear
     as_logged: Callable[[RolloutLines], Iterable[Mapping[str, Any]]] = iter
     _rollouts: RolloutLines = ()
@@ -39,7 +41,7 @@ class MetricsLog:
         line = {**metrics, **evaluated}
         if evaluated:
             self.folder.append("eval.jsonl", [{"step": step, **evaluated}])
-            self.display.evaluated(step, evaluated)
+            self.display.table(self.names.evaluation_table(f"after step {step}", evaluated))
         if metrics:
             self.folder.append("metrics.jsonl", [line])
             self.show(line)
@@ -66,4 +68,5 @@ def open_metrics_log(
         run = TrackedRun(folder.path, folder.identifier(), config.run.sweep, settings, first_step, decode)
         start = partial(job.plugin("logger", "loggers", 1), run)
     with tracking(start, display.note) as track, display.steps(steps, max(first_step - 1, 0)) as show:
-        yield MetricsLog(folder, display, show, track, config.chosen_metrics, partial(as_logged, job))
+        names = MetricNames.of(config.to_dict())
+        yield MetricsLog(folder, display, show, track, names, config.chosen_metrics, partial(as_logged, job))

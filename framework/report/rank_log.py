@@ -100,6 +100,12 @@ def read_status(run_dir: Path) -> dict[str, Any]:
         return {}
 
 
+def wrote_status(run_dir: Path) -> bool:
+    """Whether this process was the last to write status.json."""
+    status = read_status(run_dir)
+    return (status.get("host"), status.get("pid")) == (socket.gethostname(), os.getpid())
+
+
 def amend_status(run_dir: Path, since: str, state: str, cause: str) -> None:
     """Corrects status.json for a launcher whose ranks, started at `since`, ended without updating it."""
     status = read_status(run_dir)

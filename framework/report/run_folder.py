@@ -9,7 +9,7 @@ import shutil
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -175,13 +175,9 @@ class RunFolder:
                 held.seek(0)
                 shutil.copyfileobj(held, file)
 
-    def read(self, name: str, steps: Container[int] | None = None) -> Iterator[dict[str, Any]]:
+    def read(self, name: str) -> Iterator[dict[str, Any]]:
         """The whole lines of a log, which may be absent."""
-        lines = (line for step, line in whole_lines(self.path / name) if steps is None or step in steps)
-        return filter(None, map(parsed, lines))
-
-    def steps_in(self, name: str) -> list[int]:
-        return sorted({step for step, _ in whole_lines(self.path / name)})
+        return filter(None, (parsed(line) for _, line in whole_lines(self.path / name)))
 
     def last_metrics(self) -> dict[str, float]:
         """The last value of each metric."""

@@ -15,6 +15,7 @@ from safetensors.numpy import save_file
 
 from framework.data.example import Example, Logps
 from framework.errors import UserError
+from framework.system.cache import mark_used
 from framework.system.disk import share_like_folder
 from framework.system.seal import is_intact, seal
 
@@ -34,7 +35,7 @@ class LogpCache:
     """A mapping from a sequence's key to its log-probs, over the files of one folder."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self._folder = mark_used(folder)
         self._files: dict[Path, Any] = {}
         self._keys = np.zeros(0, dtype=np.uint64)  # sorted
         self._places = np.zeros((0, 3), dtype=np.int64)  # file, start, end

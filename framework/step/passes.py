@@ -83,7 +83,9 @@ class Passes:
         with policy.frozen():  # these have metrics, but no gradient
             for _ in self._losses(policy, _those(batch, moving, False), tally):
                 pass
-        for pack, loss in self._losses(policy, _those(batch, moving, True), tally, at_least_one=True, routed=routed):
+        trained = _those(batch, moving, True)
+        tally.unshared_tokens = sum(len(e.prompt) + len(c.ids) for e in trained.examples for c in e.continuations)
+        for pack, loss in self._losses(policy, trained, tally, at_least_one=True, routed=routed):
             backward(loss)
             tally.tokens += pack.real_tokens
             tally.packs += [(pack.forest, len(pack.labels))] * bool(pack.real_tokens)

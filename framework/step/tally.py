@@ -51,6 +51,7 @@ class Tally:
         self._pairs: dict[str, list[Tensor]] = defaultdict(list)
         self._terms: dict[str, tuple[float, float]] = {}  # name -> (weight, the step's total)
         self.tokens = 0
+        self.unshared_tokens = 0  # of the whole step's trained sequences, each on its own
         self.packs: list[tuple[Forest, int]] = []  # that were trained on, each with its count of targets
 
     def add(self, terms: Terms, rows: int) -> Tensor:

@@ -1,7 +1,7 @@
 """What a run shows: one progress bar on a terminal, and a line for each step in a log. Only rank 0 shows anything."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import TypeVar
@@ -31,8 +31,12 @@ class Display:
         if self._copy is not None:
             self._copy(text)
 
-    def evaluated(self, step: int, metrics: Mapping[str, float]) -> None:
-        self.note(f"after step {step}: " + "  ".join(f"{name} {value:.4g}" for name, value in metrics.items()))
+    def table(self, rows: Sequence[Sequence[str]]) -> None:
+        """Notes rows of cells, with the first column aligned to the left and the others to the right."""
+        rows = [[printable(cell) for cell in row] for row in rows]
+        first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
+        lines = ([name.ljust(first), *map(str.rjust, cells, others)] for name, *cells in rows)
+        self.note("\n".join("  ".join(cells).rstrip() for cells in lines))
 
     def track(self, items: Iterable[T], total: int, what: str) -> Iterator[T]:
         """Yields `items`, and shows how many of `total` are done."""

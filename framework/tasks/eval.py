@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from framework.distributed.mesh import Mesh
 from framework.job import Job
+from framework.report.leading import MetricNames
 from framework.report.ownership import refuse_foreign
 from framework.report.rollout_lines import as_logged
 from framework.report.run_folder import EVAL_ROLLOUTS, LOGS, RunFolder
@@ -23,10 +24,11 @@ def run_on_rank(job: Job, mesh: Mesh) -> dict[str, float]:
     with replace(folder, writes=folder.writes and job.objective.online).appending(EVAL_ROLLOUTS) as add:
         with open_session(job, mesh, display, steps=0, sets=job.splits.eval or {"": job.splits.train}) as session:
             metrics = session.evaluation.run(0, lambda lines: add(as_logged(job, (which | line for line in lines))))
-        display.evaluated(0, metrics)
+        display.table(MetricNames.of(job.config.to_dict()).evaluation_table("evaluation", metrics))
         # In a folder that is not its own, it only adds its lines.
         if not (folder.begun or any(os.path.lexists(folder.path / name) for name in ("config.yaml", *LOGS))):
             folder.begin(job.config)
             folder.append("metrics.jsonl", [{"step": 0} | metrics])
         folder.append("eval.jsonl", [which | metrics])
+    display.note(f"every figure is in {folder.path / 'eval.jsonl'}")
     return metrics

@@ -1,7 +1,9 @@
 """`task=train`: starts or resumes a run, takes its steps, and saves the model and the report."""
 
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 
 from framework.checkpoint.identity import Identity
 from framework.config import Config
@@ -11,7 +13,7 @@ from framework.errors import UserError
 from framework.job import Job
 from framework.report.html.pages import write_run_report
 from framework.report.metrics_log import open_metrics_log
-from framework.report.rank_log import RankLog, open_rank_log
+from framework.report.rank_log import RankLog, open_rank_log, wrote_status
 from framework.report.run_folder import RunFolder
 from framework.system import signals
 from framework.system.display import Display
@@ -64,6 +66,7 @@ def run_on_rank(job: Job, mesh: Mesh) -> dict[str, float]:
             return result
         _check_shared(folder, world)
         callbacks = Callbacks(job, world)
+        stack.enter_context(_reporting_an_early_end(job, folder))
         _train(job, mesh, folder, stack.enter_context(open_rank_log(config, mesh.rank, callbacks.on_phase)), callbacks)
         return on_first(world, folder.last_metrics)
 
@@ -88,13 +91,30 @@ def _train(job: Job, mesh: Mesh, folder: RunFolder, rank_log: RankLog, callbacks
         checkpointer = Checkpointer(session, folder, rank_log, identity, callbacks, state.step)
         first_step = state.step + state.recorded
         with signals.listening(), open_metrics_log(job, folder, display, session.steps, first_step) as metrics_log:
-            state = Loop(session, checkpointer, metrics_log, rank_log, callbacks).run(state)
+            report = partial(_refresh_report, job, folder) if folder.writes else lambda: None
+            state = Loop(session, checkpointer, metrics_log, rank_log, callbacks, report).run(state)
             if state.step < session.steps:
                 display.note(printable(f"ending after step {state.step} of {session.steps}: {state.stopped_for}"))
-            checkpointer.export(folder.final, state.step)
+            checkpointer.export_final(state.step)
             rank_log.enter("reporting", state.step)
             on_first(mesh.world, lambda: write_run_report(folder, job.vocabulary.tokenizer.decode))
     display.note(f"saved {folder.final}, and {folder.path / 'report.html'}")
+
+
+@contextmanager
+def _reporting_an_early_end(job: Job, folder: RunFolder) -> Iterator[None]:
+    """Has the rank that recorded a stop or a failure write the report, since rank 0 may be stuck in a collective."""
+    try:
+        yield
+    except BaseException:
+        if wrote_status(folder.path) and folder.config() is not None:
+            _refresh_report(job, folder)
+        raise
+
+
+def _refresh_report(job: Job, folder: RunFolder) -> None:
+    with suppress(UserError):  # a full disk must neither end the run here nor hide what did
+        write_run_report(folder, job.vocabulary.tokenizer.decode)
 
 
 def _check_shared(folder: RunFolder, world: RankGroup) -> None:

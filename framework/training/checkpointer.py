@@ -16,6 +16,7 @@ from framework.checkpoint.vocabulary import stored_vocabulary
 from framework.distributed.agreement import on_first
 from framework.model.export import export
 from framework.report import model_folder
+from framework.report.model_card import CARD, model_card
 from framework.report.rank_log import RankLog
 from framework.report.run_folder import SELECTION, RunFolder
 from framework.system.disk import flush, replace_text, writing
@@ -44,13 +45,14 @@ class Checkpointer:
         self._saved_step, self._saved_time = step, time.monotonic()
         self._best = on_first(self._world, self._start)
 
-    def save_if_due(self, state: LoopState) -> None:
-        """Saves if enough steps or minutes have passed, or the run has ended."""
+    def save_if_due(self, state: LoopState) -> bool:
+        """Saves if enough steps or minutes have passed, or the run has ended, and says whether it was so."""
         settings, step = self._settings, state.step
         late = time.monotonic() - self._saved_time >= 60 * (settings.every_minutes or math.inf)
         last = state.is_last(self._session.steps) and settings.at_end
-        if any(self._world.gather_objects(late)) or last or _falls_on(step, settings.every):
+        if due := any(self._world.gather_objects(late)) or last or _falls_on(step, settings.every):
             self.save(state)
+        return due
 
     def save(self, state: LoopState) -> None:
         if state.step == self._saved_step:
@@ -86,7 +88,7 @@ class Checkpointer:
         """Exports the model if this step is one of `export_every`, and again if it is the best so far."""
         settings = self._settings
         if _falls_on(step, settings.export_every):
-            self.export(self._folder.exported(step), step)
+            self._export(self._folder.exported(step), step, {})
         name = settings.best_metric
         if name is None:
             return
@@ -94,19 +96,26 @@ class Checkpointer:
         value = self._world.gather_objects(metrics.get(name, math.nan))[0]
         sign = -1 if settings.best_mode == "min" or (settings.best_mode == "auto" and "loss" in name) else 1
         if math.isfinite(value) and (self._best is None or sign * value > sign * self._best):
-            self.export(self._folder.best, step, {"metric": name, "value": value, "step": step})
+            self._export(
+                self._folder.best, step, {SELECTION: json.dumps({"metric": name, "value": value, "step": step})}
+            )
             self._best = value
 
-    def export(self, path: Path, step: int, selection: Mapping[str, object] | None = None) -> None:
-        """Saves the model as `path`, which keeps its earlier model until this one is whole."""
+    def export_final(self, step: int) -> None:
+        """Saves the trained model, with a card unless a user has put one there."""
+        final = self._folder.final
+        self._export(final, step, {} if (final / CARD).exists() else {CARD: model_card(self._session.job, step)})
+
+    def _export(self, path: Path, step: int, texts: Mapping[str, str]) -> None:
+        """Saves the model and these files as `path`, which keeps its earlier model until this one is whole."""
         self._rank_log.enter("exporting a model", step)
         on_first(self._world, self._folder.check_present)
         job, new = self._session.job, model_folder.staging(path)
 
         def promote() -> None:
             with writing(path):
-                if selection is not None:
-                    (new / SELECTION).write_text(json.dumps(selection))
+                for name, text in texts.items():
+                    replace_text(new / name, text)
                 model_folder.promote(path)
 
         try:

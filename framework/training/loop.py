@@ -4,6 +4,7 @@ import math
 import resource
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -32,6 +33,7 @@ class Loop:
     metrics_log: MetricsLog
     rank_log: RankLog
     callbacks: Callbacks
+    refresh_report: Callable[[], None]
 
     def run(self, state: LoopState) -> LoopState:
         """Goes on from `state` to the last step. Collective.
@@ -42,9 +44,11 @@ class Loop:
             while True:
                 if not state.recorded:
                     state = self._record(state)
-                self.checkpointer.save_if_due(state)
+                saved = self.checkpointer.save_if_due(state)
                 if state.is_last(self.session.steps):
                     return state
+                if saved:
+                    self.refresh_report()
                 stop_if_signalled(self.session.policy.mesh.world)
                 with profiling(self.session.job.config, self.session.policy.mesh, state.step + 1):
                     state = self._take_step(state)
@@ -84,6 +88,7 @@ class Loop:
             "lr": config.optim.lr * schedule,
             "step_seconds": ended - started,
             "tokens": sums.tokens,
+            "unshared_tokens": tally.unshared_tokens,
             "trained_tokens": int(totals.of(("tokens", "prompt_tokens") if objective.prompt else "tokens")),
             "peak_memory_bytes": sums.peak_memory,
             **session.meter.metrics(sums.costs, ended - fed_at - waited),

@@ -52,7 +52,7 @@ def test_each_job_has_its_folder_and_returns_its_metric_and_a_failure_loses_no_o
     assert sorted(values) == sorted(job.lines()[-1]["rewards/margins"] for job in jobs)
     assert len({job.status()["pid"] for job in jobs}) == 2
     page = (run.folder / "report.html").read_text()
-    assert page.count("<table") == 1
+    assert page.count("<table>") == 1
     assert all(f"algo.beta={beta}" in page for beta in (-1, 0.1, 0.5))
 
     again = Command(tmp_path, *arguments, before=before)

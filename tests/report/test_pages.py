@@ -1,26 +1,47 @@
 import json
 from html.parser import HTMLParser
+from unittest import mock
 
 import pytest
 
 from framework.cli.compose import compose
 from framework.report.html.chart import BOTTOM, LEFT, RIGHT, TOP, Chart
+from framework.report.html.costs import Costs
 from framework.report.html.pages import SweepEntry, write_run_report, write_sweep_report
+from framework.report.html.ranking import columns, figures
+from framework.report.html.samples import sample_groups
+from framework.report.leading import MetricNames
 from framework.report.run_folder import RunFolder
+from framework.system.display import Display
+from tests.commands import Command
 from tests.runs import GRPO, Run
 
 MARKUP = '</pre><script>alert("hi")</script><img src=x>'
+TROUBLE = """
+import os, shutil, signal
+
+class Trouble:
+    def on_phase(self, phase, step):
+        if (phase, step, os.environ["RANK"]) == ("updating", 1, "0"):
+            shutil.copy("run/report.html", ".")
+        if (phase, step, os.environ["RANK"]) == ("updating", 2, "1"):
+            os.kill(os.getpid(), signal.SIGUSR2)
+        if (phase, step, os.environ["RANK"]) == ("updating", 4, "1"):
+            raise ValueError("the last rank broke")
+"""
 
 
 class Page(HTMLParser):
     def __init__(self, folder):
         super().__init__()
         self.tags, self.text, self.marked, self.inside = [], "", [], None
+        self.charts, self.constants, self.best, self.table = [], [], [], None
         self.feed((folder / "report.html").read_text())
 
     def handle_starttag(self, tag, attributes):
         self.tags.append(tag)
-        self.inside = tag
+        self.inside = "best" if ("class", "best") in attributes else tag
+        self.table = dict(attributes).get("class") if tag == "table" else self.table
         assert not {"src", "href"} & dict(attributes).keys(), "the page must need no other file"
 
     def handle_endtag(self, tag):
@@ -29,6 +50,9 @@ class Page(HTMLParser):
     def handle_data(self, data):
         self.text += data
         self.marked += [data] * (self.inside == "mark")
+        self.best += [data] * (self.inside == "best")
+        self.charts += [data] * (self.inside == "figcaption")
+        self.constants += [data] * (self.inside == "th" and self.table == "narrow")
 
 
 def written(path, losses, *overrides):
@@ -43,9 +67,55 @@ def test_a_run_ends_with_a_page_of_its_curves_config_and_rollouts(ranks, llama, 
     run = Run(llama, tmp_path / "run", (*GRPO, "train.steps=2"))
     run.train(ranks(1))
     page = Page(run.folder)
-    assert page.tags.count("polyline") == len({name for line in run.lines() for name in line} - {"step"})
+    assert sorted(page.charts + page.constants) == sorted({name for line in run.lines() for name in line} - {"step"})
+    assert page.charts[0] == "reward"
+    assert "finished after 2 steps" in page.text
     assert "num_generations: 3" in page.text
     assert all(line["completion"] in page.text for line in run.lines("rollouts.jsonl")[:3])
+    whole = sum(len(line["prompt_ids"]) + len(line["completion_ids"]) for line in run.lines("rollouts.jsonl"))
+    assert f"where its whole sequences have {whole:,}" in page.text
+
+
+def test_the_page_follows_checkpoints_a_stop_and_a_failure_on_another_rank(llama, tmp_path):
+    (tmp_path / "trouble.py").write_text(TROUBLE)
+    run = Run(llama, tmp_path / "run", ("sp=zigzag", "checkpoint.every=1", "callbacks.names=[trouble.py:Trouble]"))
+    assert Command(tmp_path, *run.arguments()).wait() > 128
+    assert "running after 1 step," in Page(tmp_path).text
+    assert "stopped after 3 steps" in Page(run.folder).text
+    assert Command(tmp_path, *run.arguments()).wait() == 1
+    assert "failed after 4 steps" in Page(run.folder).text
+    assert "the last rank broke" in Page(run.folder).text
+
+
+def test_a_metric_has_one_chart_for_all_sets_and_a_constant_has_none(tmp_path):
+    _, folder = written(tmp_path, [3.0, 2.0], "data.eval_path.math=a", "run.notes='A ${try}'", "run.tags=[first]")
+    folder.append("eval.jsonl", [{"step": n, "eval/math/loss": 5.0 - n, "eval/held_out/loss": 9.0} for n in (0, 2)])
+    write_run_report(folder, str)
+    page = Page(tmp_path)
+    assert (page.charts, page.constants, page.tags.count("g")) == (["loss"], ["step_seconds"], 3)
+    assert all(page.text.count(own) == 2 for own in ("A ${try}", "first"))  # at the top, and among the settings
+
+
+@pytest.mark.parametrize(
+    ("generation", "phases"),
+    [(5, {"generation": 5, "the update": 4, "the rest": 1}), (9, {"waiting for samples": 6, "the update": 4})],
+)
+def test_the_phases_add_up_to_the_step_also_where_generation_overlaps(generation, phases):
+    seconds = {"step_seconds": 10, "time/generation": generation, "time/update": 4, "time/trainer_wait": 6}
+    assert Costs.of({name: [(1, value)] for name, value in seconds.items()}).phases == phases
+
+
+def test_only_the_shown_rollouts_are_read_and_torn_lines_are_passed_over(tmp_path):
+    def line(step, row):
+        return json.dumps({"step": step, "row": row, "prompt_ids": [], "completion": "x" * step, "reward": row}) + "\n"
+
+    log = tmp_path / "rollouts.jsonl"
+    log.write_text("".join(line(step, row) for step in range(1, 302, 4) for row in (7, 7, 3)) + line(305, 0)[:-9])
+    with mock.patch("framework.report.html.samples.parsed", wraps=json.loads) as parsed:
+        groups = sample_groups(log, str)
+    shown = [[(sample["step"], sample["row"]) for sample, _ in group["samples"]] for group in groups]
+    assert shown == [[(step, 7)] * 2 for step in (1, 101, 201, 301)]
+    assert parsed.call_count == 4 * 3
 
 
 def test_users_text_stays_text(tmp_path):
@@ -63,10 +133,49 @@ def test_a_sweep_has_one_table_and_overlaid_curves(tmp_path):
     entries = [SweepEntry(f"x={n}", written(tmp_path / str(n), [2.0, 0.125 * n])[0], None) for n in (1, 3)]
     write_sweep_report(tmp_path, "sweep", [*entries, SweepEntry(MARKUP, None, MARKUP)])
     page = Page(tmp_path)
-    assert (page.tags.count("table"), page.tags.count("tr")) == (1, 4)
-    assert (page.tags.count("figure"), page.tags.count("g")) == (2, 4)
+    assert (page.charts, page.constants, page.tags.count("g")) == (["loss"], ["step_seconds"], 2)
+    assert page.tags.count("tr") == 4 + 1
+    assert page.best == ["best", "0.125"]
     assert "0.375" in page.text
     assert "script" not in page.tags
+
+
+def test_an_online_sweep_is_judged_by_rewards_speed_and_memory_and_not_by_its_loss():
+    def job(reward, seconds):
+        last = {"loss": -reward, "reward": reward, "eval/reward": reward, "eval/pass@1": 0.1, "eval/pass@2": 0.2}
+        last |= {
+            "eval/pass@16": 0.9,
+            "unshared_tokens": 60,
+            "step_seconds": seconds,
+            "peak_memory_bytes": seconds * 2**30,
+        }
+        return figures({name: [(1, value)] for name, value in last.items()}, MetricNames.of({}))
+
+    table = columns([job(0.5, 2), job(0.7, 3), job(0.9, 1)], finished=[True, True, False])
+    assert [(column.name, column.values[0], column.best) for column in table] == [
+        ("eval/reward", 0.5, {1}),
+        ("reward", 0.5, {1}),
+        ("eval/pass@1", 0.1, set()),
+        ("eval/pass@16", 0.9, set()),
+        ("tokens/s", 30, {0}),
+        ("peak GiB", 2, {0}),
+    ]
+
+
+def test_curves_that_would_hide_one_another_are_drawn_in_turns():
+    curve = [(1, 0.0), (2, 1.0)]
+    assert Chart.of("x", {0: curve, 1: [(1, 0.0), (2, 0.5)], 2: [(1, 1e-6), (2, 1.0)]}).bundles == [[0, 2], [1]]
+
+
+def test_an_evaluation_is_shown_as_a_few_aligned_figures(capsys):
+    names = MetricNames.of({"data": {"eval_path": {"math": "a", "code": "b"}}})
+    metrics = {"eval/math/loss": 0.69314, "eval/math/rewards/accuracies": 0.5, "eval/code/loss": 12, "eval/code/x": 1}
+    Display(True).table(names.evaluation_table("after step 3", metrics))
+    assert capsys.readouterr().err.splitlines() == [
+        "after step 3            math  code",
+        "  loss                0.6931    12",
+        "  rewards/accuracies     0.5",
+    ]
 
 
 def test_a_long_run_makes_a_small_page(tmp_path):

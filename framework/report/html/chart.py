@@ -9,6 +9,7 @@ Point = tuple[float, float]
 
 LEFT, RIGHT, TOP, BOTTOM = 58, 348, 8, 158
 _MOST_POINTS = 300
+_LINE_WIDTH = 1.7
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ class Chart:
     """One metric's curves, in the coordinates of the picture."""
 
     name: str
-    lines: Mapping[int, Sequence[Point]]  # by the run's number, in the picture's coordinates
+    lines: Mapping[int, Sequence[Point]]  # by their number in the legend
     x_ticks: Sequence[tuple[float, str]]
     y_ticks: Sequence[tuple[float, str]]
 
@@ -35,6 +36,16 @@ class Chart:
         lines = {number: [(x(step), y(value)) for step, value in points] for number, points in curves.items()}
         return cls(name, lines, [(x(tick), f"{tick:,.0f}") for tick in across], [(y(tick), short(tick)) for tick in up])
 
+    @property
+    def bundles(self) -> list[list[int]]:
+        """The lines' numbers, with those together that would hide one another."""
+        bundles: list[list[int]] = []
+        for number, points in self.lines.items():
+            if (found := next((own for own in bundles if _coincide(self.lines[own[0]], points)), None)) is None:
+                bundles.append(found := [])
+            found.append(number)
+        return bundles
+
 
 def short(value: float, digits: int = 5) -> str:
     """A number in few characters, such as 12.5k."""
@@ -42,6 +53,10 @@ def short(value: float, digits: int = 5) -> str:
         if least <= abs(value) < 1e12:
             return f"{value / unit:.4g}{suffix}"
     return f"{value + 0:.{digits}g}"
+
+
+def _coincide(one: Sequence[Point], other: Sequence[Point]) -> bool:
+    return len(one) == len(other) and all(math.dist(a, b) <= _LINE_WIDTH for a, b in zip(one, other, strict=True))
 
 
 def _thinned(points: Sequence[Point]) -> list[Point]:

@@ -35,12 +35,13 @@ class Wandb:
         import wandb
 
         self._wandb, self._decode, self._rows, self._every = wandb, run.decode, rollouts, rollouts_every
-        self._next_table = 0
+        self._next_table, own = 0, run.config.get("run", {})
         arguments: dict[str, Any] = {
             "project": project or os.environ.get("WANDB_PROJECT", "longrein"),
             "entity": entity,
             "name": run_name or run.folder.resolve().name,
-            "tags": list(tags) or None,
+            "tags": list(dict.fromkeys([*own.get("tags", ()), *tags])) or None,
+            "notes": own.get("notes"),
             "group": run.sweep,
             "id": run.id,
             "resume": "allow",

@@ -1,0 +1,47 @@
+import re
+import shlex
+from dataclasses import replace
+
+import pytest
+from huggingface_hub import ModelCard
+
+from framework.cli.compose import compose
+from framework.config.command import overrides_for
+from tests.runs import Run
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "algo=dpo",
+        "algo=grpo sp=zigzag zero=stage3 peft=lora peft.r=8 optim.lr=1e-6 train.batch_size=8 launcher.nproc=2",
+        "experiment=calculator",
+        "algo=sft data.path=[a.jsonl,{path:b,subset:main}] sampler=weighted_tokens sampler.weights=[3,1] optim=muon",
+        "algo=grpo generation=custom generation.name=mine.py:Mine +generation.size=3 sampler.name=own +sampler.k=true",
+        "algo=simpo algo.loss=mine.py:loss algo.params.scale=2 data.eval_path.math=1.5x model.path='null'",
+        r"""data.path=a data.system_prompt='Say,"${it}"\\' data.chat_template_kwargs.style='a=[b]'""",
+    ],
+)
+def test_the_command_of_a_config_composes_to_that_config(command):
+    config = compose(command.split())
+    again = compose(overrides_for(config))
+    assert replace(again, run=config.run, checkpoint=config.checkpoint) == config
+
+
+def test_a_command_names_only_what_was_changed():
+    config = compose(["algo=grpo", "sp=zigzag", "algo.beta=0.1", "run.dir=x", "logger=wandb", "launcher=slurm"])
+    assert overrides_for(config) == ["algo=grpo", "sp=zigzag", "algo.beta=0.1"]
+
+
+def test_the_final_model_has_a_card_that_the_hub_reads_with_its_command_and_no_secret(ranks, llama, tmp_path):
+    own = "algo=sft", "train.steps=1", "data.system_prompt='a ``` b'", "run.tags=[mine]", "reward.params.x.api_key=k3y"
+    run = Run(llama, tmp_path / "run", own)
+    run.train(ranks(1))
+    card = ModelCard.load(run.folder / "final/README.md")
+    assert card.data.to_dict() == {"tags": ["longrein", "sft", "mine"]}  # a folder is no hub id
+    assert f"`{llama}`" in card.text
+    assert f"`{tmp_path / 'completions.jsonl'}`" in card.text
+    assert "k3y" not in card.text
+    words = shlex.split(re.search(r"````bash\npython -m framework (.*)\n````", card.text)[1])
+    again = compose([word for word in words if "api_key" not in word])
+    assert (again.data, again.train, again.optim) == (run.config().data, run.config().train, run.config().optim)
