@@ -125,11 +125,6 @@ class ModelRunner:
                 bucket = {name: merged_value(parameter, layers, self.dtype) for name, parameter, layers in entries}
             yield bucket
 
-    def adapter_weights(self) -> dict[str, Tensor]:
-        """Copies of the adapter's weights on the host, under the names of PEFT's files."""
-        assert self.adapter is not None
-        return self.adapter.weights()
-
 
 def _layer_of(name: str) -> str:
     """Everything up to the first number in a name, or the name of its module."""

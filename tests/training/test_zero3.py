@@ -74,7 +74,7 @@ def _gather_in_mid_prefetch(config):
     with _session(config) as (session, examples):
         policy, flying = session.policy, []
         _train(session, examples)
-        for gather in (merged, decoded, policy.adapter_weights):
+        for gather in (merged, decoded, policy.adapter.weights):
             expected = gather()
             session.passes.train(policy, Batch(examples), lambda _: None)
             flying.append(_in_flight(policy))
