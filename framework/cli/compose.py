@@ -73,6 +73,10 @@ def _checked(composed: DictConfig) -> Config:
         values[group][key] = list(map(_unescaped, text)) if isinstance(text, list) else _unescaped(text)
     config = Config.from_dict(values)
     _refuse_redacted(config)
+    if config.optim.options:  # a misspelt key, unless the optimizer's plugin takes it
+        from framework.engine.optimizer import configured_optimizer  # slow, since it imports torch
+
+        configured_optimizer(config.optim)
     return config
 
 

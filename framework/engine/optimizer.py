@@ -50,25 +50,31 @@ def state_bytes(optim: OptimConfig) -> float:
 
 def build_optimizer(scorer: Scorer, optim: OptimConfig) -> torch.optim.Optimizer:
     """The optimizer for the trained parameters. Weight decay applies to matrices, and not to biases and norms."""
-    build, named = configured_optimizer(optim), trained_names(scorer.model)
+    build = configured_optimizer(optim)
     chosen: dict[nn.Parameter, ParameterGroup] = {}
     for group in reversed(optim.groups):  # the first that matches wins
-        chosen |= dict.fromkeys(matching(named, group.pattern, "optim.groups"), group)
-    ends = set(nn.ModuleList([scorer.model.get_input_embeddings(), head_of(scorer.model)]).parameters())
+        chosen |= dict.fromkeys(matching(trained_names(scorer.model), group.pattern, "optim.groups"), group)
+    stepped_whole = _hidden_matrices(scorer) if hasattr(build.func, "whole_update") else set()
 
     members: dict[tuple[float | None, float, bool, bool], list[nn.Parameter]] = {}
     trained = [parameter for parameter in scorer.parameters() if parameter.requires_grad]
     for parameter in sorted(trained, key=lambda parameter: not _is_matrix(parameter)):
         own, is_matrix = chosen.get(parameter), _is_matrix(parameter)
         decay = optim.weight_decay * is_matrix if own is None or own.weight_decay is None else own.weight_decay
-        whole = hasattr(build.func, "whole_update") and is_matrix and min(full_shape(parameter)[-2:]) > 1
         lr = None if own is None else own.lr
-        members.setdefault((lr, decay, whole and parameter not in ends, is_matrix), []).append(parameter)
+        members.setdefault((lr, decay, parameter in stepped_whole, is_matrix), []).append(parameter)
     groups: list[dict[str, Any]] = [
         {"params": parameters, "lr": optim.lr, "weight_decay": decay, OWN_LR: lr, WHOLE: whole}
         for (lr, decay, whole, _), parameters in members.items()
     ]
     return build(groups)
+
+
+def _hidden_matrices(scorer: Scorer) -> set[nn.Parameter]:
+    """All matrices but the embedding, the head, and those of one row or column."""
+    ends = nn.ModuleList([scorer.model.get_input_embeddings(), head_of(scorer.model)])
+    inner = set(scorer.parameters()) - set(ends.parameters())
+    return {parameter for parameter in inner if _is_matrix(parameter) and min(full_shape(parameter)[-2:]) > 1}
 
 
 def _is_matrix(parameter: nn.Parameter) -> bool:
