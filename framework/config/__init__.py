@@ -101,6 +101,16 @@ class Config:
         return (self.env.max_tokens or _CALLS_IN_AN_EPISODE * one_call) if self.env.episodes else one_call
 
     @property
+    def reference_in_policy(self) -> bool:
+        """Whether the reference is the policy with its adapter switched off."""
+        return self.reference.path is None and self.peft.name != "none"
+
+    def reference_is_live(self, online: bool) -> bool:
+        """Whether the reference scores each step as it comes, and not all of them before the first."""
+        name = self.reference.name
+        return name == "live" or (name == "auto" and (self.reference_in_policy or online))
+
+    @property
     def chosen_metrics(self) -> dict[str, str]:
         """The keys that name a metric, and their values."""
         named = {"run.metric": self.run.metric, "checkpoint.best_metric": self.checkpoint.best_metric}

@@ -90,6 +90,12 @@ class CheckpointConfig:
     best_mode: Literal["auto", "min", "max"] = "auto"
 
 
+def better_sign(metric: str, mode: str) -> int:
+    """1 if higher values of the metric are better, and -1 if lower ones are."""
+    lower = ("loss" in metric or metric.endswith("teacher_kl")) if mode == "auto" else mode == "min"
+    return -1 if lower else 1
+
+
 @dataclass(frozen=True, kw_only=True)
 class LauncherConfig:
     """How ranks are started."""

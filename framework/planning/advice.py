@@ -49,21 +49,21 @@ def keeping_layers(job: Job, mesh: Mesh) -> Container[int]:
         return range(sys.maxsize)
 
     def with_room() -> tuple[int, ...]:
-        try:
-            return peak_memory(_running_setup(job, mesh)).keeping
+        try:  # only the length limit bounds what an episode's tools add
+            return peak_memory(_running_setup(job, mesh, job.max_length if job.config.env.episodes else None)).keeping
         except Exception:  # `watching_memory` has said so
             return ()
 
     return on_first(mesh.world, with_room)
 
 
-def _running_setup(job: Job, mesh: Mesh) -> Setup:
+def _running_setup(job: Job, mesh: Mesh, sample_tokens: int | None = None) -> Setup:
     """The job as it is laid out on these ranks' GPUs."""
     ranks, config = mesh.world.size, job.config
     memory = torch.cuda.get_device_properties(mesh.device).total_memory
     hardware = Hardware(ranks, int(os.environ.get("LOCAL_WORLD_SIZE") or ranks), memory)
     dtype, added_tokens = resolve_dtype(config.model, mesh.device), bool(job.vocabulary.added_ids)
-    return Setup.of(config, hardware, Workload.of_data(job), job.source, dtype, added_tokens)
+    return Setup.of(config, hardware, Workload.of_data(job, sample_tokens), job.source, dtype, added_tokens)
 
 
 def _advice(setup: Setup) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 
 from framework.data.dataset import Dataset
 from framework.data.order import RowOrder
-from framework.packing.collator import PAD
+from framework.packing.collator import PAD, with_prompts
 from framework.packing.dealer import Dealer
 from framework.step.objective import Objective
 
@@ -40,7 +40,7 @@ def epoch_tokens(dataset: Dataset, order: RowOrder, dealer: Dealer, objective: O
     computed = 0
     for step in dealt.tolist():
         for packs in dealer.deal(order.batch(step), objective.keep_whole, objective.prompt):
-            arranged = (dealer.collator.arrange(pack.examples) for pack in packs if pack.pieces)
+            arranged = (dealer.collator.arrange(with_prompts(pack.examples)) for pack in packs if pack.pieces)
             computed += sum(int(np.count_nonzero(arrangement.ids != PAD)) for arrangement in arranged)
     total = int(unshared.sum())
     return EpochTokens(computed * total // int(unshared[dealt].sum()), total, steps, len(dealt))

@@ -226,7 +226,7 @@ def _generation(setup: Setup) -> tuple[float, float]:
         prompts=-(-prompts // ranks),
         prompt_tokens=max(len(example.prompt) for example in setup.workload.heaviest),
         samples=-(-config.algo.num_generations // sharing),
-        new_tokens=config.generation.max_new_tokens,
+        new_tokens=len(setup.workload.heaviest[0].continuations[0].ids),
     )
     defaults = {name: parameter.default for name, parameter in option_parameters(generator, 2).items()}
     return generator.device_bytes(defaults | config.generation.options, sizes)

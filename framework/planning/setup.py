@@ -61,7 +61,7 @@ class Setup:
         shape, reference = ModelShape.of(source, config.peft, added_tokens), None
         if objective.reference and path is not None:
             reference = ModelShape.of(ModelSource.describe(config.model, path, "reference.path"), PeftConfig())
-        elif objective.reference and config.peft.name == "none" and _is_live(config, objective.online):
+        elif objective.reference and not config.reference_in_policy and config.reference_is_live(objective.online):
             reference = shape
         others = sum(map(_parameters, plugin_models(config).values())) if objective.online else 0
         teachers = tuple(ModelShape.of(teacher, PeftConfig()) for teacher in teacher_sources(config).values())
@@ -83,7 +83,7 @@ class Setup:
     @property
     def live_reference(self) -> bool:
         """Whether the reference scores each step as it comes."""
-        return self.workload.objective.reference and _is_live(self.config, self.workload.objective.online)
+        return self.workload.objective.reference and self.config.reference_is_live(self.workload.objective.online)
 
     @property
     def scoring_passes(self) -> float:
@@ -96,12 +96,6 @@ class Setup:
     @cached_property
     def dealt(self) -> DealtStep:
         return self.workload.dealt(self.config, self.degree, self.hardware.gpus // self.degree, self.shape.hidden)
-
-
-def _is_live(config: Config, online: bool) -> bool:
-    """As `reference=auto` is settled when the reference loads."""
-    inside = config.reference.path is None and config.peft.name != "none"
-    return config.reference.name == "live" or (config.reference.name == "auto" and (inside or online))
 
 
 def _parameters(path: str) -> int:

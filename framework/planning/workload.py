@@ -12,7 +12,7 @@ from framework.data.example import Continuation, Example
 from framework.errors import UserError
 from framework.job import Job
 from framework.packing.budget import pack_budget
-from framework.packing.collator import Collator
+from framework.packing.collator import Collator, with_prompts
 from framework.packing.dealer import Dealer
 from framework.parallel.forest import Forest, Segment
 from framework.step.objective import Objective
@@ -67,14 +67,15 @@ class Workload:
     _dealt: dict[tuple[int, ...], DealtStep] = field(default_factory=dict)
 
     @classmethod
-    def of_data(cls, job: Job) -> "Workload":
+    def of_data(cls, job: Job, sample_tokens: int | None = None) -> "Workload":
+        """The job's own rows. Online, a sample has `sample_tokens`, or as many as a rollout may sample."""
         config, train, order = job.config, job.splits.train, job.order()
         steps = [order.batch(number) for number in range(min(_SAMPLED_STEPS, order.batches_per_epoch))]
         longest = np.argsort(-train.measure("distinct"), kind="stable")[: config.train.batch_size]
         heaviest = [train[int(index)] for index in longest]
         description = f"the data's rows, of which the largest has {train.longest:,} distinct tokens"
         if job.objective.online:
-            lengths = _sample_lengths(config)
+            lengths = [sample_tokens or config.rollout_tokens] * config.algo.num_generations
             heaviest, *steps = (
                 [replace(e, continuations=_continuations(lengths, n)) for n, e in enumerate(step)]
                 for step in (heaviest, *steps)
@@ -92,11 +93,14 @@ class Workload:
         if objective.paired:
             prompt, lengths = tokens // 2, [tokens - tokens // 2] * 2
             description = f"pairs of {tokens:,} tokens a side, of which half are the shared prompt"
+        elif objective.online and config.env.episodes:
+            lengths *= config.algo.num_generations
+            description = f"groups of {len(lengths)} episodes of {tokens:,} tokens, which share nothing"
         elif objective.online:
-            prompt, lengths = tokens - config.generation.max_new_tokens, _sample_lengths(config)
+            prompt, lengths = tokens - config.rollout_tokens, [config.rollout_tokens] * config.algo.num_generations
             description = f"prompts of {prompt:,} tokens, each with {len(lengths)} samples of {lengths[0]:,}"
         if min(prompt, *lengths) < 1:
-            room = f"generation.max_new_tokens={lengths[0]}" if objective.online else "a completion"
+            room = f"generation.max_new_tokens={lengths[0]}" if prompt < 1 and objective.online else "a completion"
             raise UserError(f"task.tokens={tokens} leaves no room for a prompt beside {room}; raise it")
         rows = [Example(n, _filled(n, prompt), _continuations(lengths, n)) for n in range(config.train.batch_size)]
         return cls(objective, [rows], rows, prompt + sum(lengths) * (not objective.online), description, collator)
@@ -128,14 +132,10 @@ class Workload:
         return sized, len(share) / len(share[:count])
 
     def _size(self, examples: Sequence[Example], collator: Collator) -> PackSize:
-        forest = Forest(tuple(Segment(*segment) for segment in collator.arrange(examples).segments))
+        forest = Forest(tuple(Segment(*segment) for segment in collator.arrange(with_prompts(examples)).segments))
         targets = sum(int(np.count_nonzero(c.trained)) for e in examples for c in e.continuations)
         targets += self.objective.prompt * sum(example.prompt_targets for example in examples)
         return PackSize.of(forest, targets)
-
-
-def _sample_lengths(config: Config) -> list[int]:
-    return [config.generation.max_new_tokens] * config.algo.num_generations
 
 
 def _continuations(lengths: Sequence[int], row: int) -> tuple[Continuation, ...]:

@@ -13,6 +13,7 @@ from framework.checkpoint import store
 from framework.checkpoint.identity import Identity
 from framework.checkpoint.tensors import describe, write_share
 from framework.checkpoint.vocabulary import stored_vocabulary
+from framework.config.run import better_sign
 from framework.distributed.agreement import on_first
 from framework.model.export import export
 from framework.report import model_folder
@@ -94,7 +95,7 @@ class Checkpointer:
             return
         # Rank 0's value, because a time differs from rank to rank.
         value = self._world.gather_objects(metrics.get(name, math.nan))[0]
-        sign = -1 if settings.best_mode == "min" or (settings.best_mode == "auto" and "loss" in name) else 1
+        sign = better_sign(name, settings.best_mode)
         if math.isfinite(value) and (self._best is None or sign * value > sign * self._best):
             self._export(
                 self._folder.best, step, {SELECTION: json.dumps({"metric": name, "value": value, "step": step})}

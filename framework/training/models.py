@@ -66,14 +66,13 @@ def load_reference(job: Job, policy: ModelRunner, passes: Passes, batches: Itera
 
     Call it before the policy moves; `batches` are all that it will score.
     """
-    settings = job.config.reference
-    inside = settings.path is None and policy.adapter is not None
-    other = functools.cache(lambda: _frozen(job, policy, job.reference_source(), job.config.model))
-    if settings.name == "live" or (settings.name == "auto" and (inside or job.objective.online)):
-        return LiveReference(policy if inside else other(), passes)
+    config = job.config
+    other = functools.cache(lambda: _frozen(job, policy, job.reference_source(), config.model))
+    if config.reference_is_live(job.objective.online):
+        return LiveReference(policy if config.reference_in_policy else other(), passes)
 
     reference = CachedReference(_cache(job, policy))
-    if settings.path is None:
+    if config.reference.path is None:
         reference.fill(batches, lambda: policy, passes)
         return reference
     reference.fill(batches, other, passes)  # it is loaded only if the cache lacks something

@@ -30,10 +30,8 @@ def check_size(job: Job) -> None:
 
 
 def _scores_ahead(job: Job) -> bool:
-    reference = job.config.reference
-    inside = reference.path is None and job.config.peft.name != "none"
-    cached = reference.name == "cached" or (reference.name == "auto" and not inside)
-    return cached and job.objective.reference and not job.objective.online
+    objective = job.objective
+    return objective.reference and not objective.online and not job.config.reference_is_live(online=False)
 
 
 def _check_samples(prompts: int, samples: int, keys: str) -> None:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from framework.bounds import NonNegative, PositiveInt
 from framework.config import Config
+from framework.config.run import better_sign
 from framework.errors import UserError
 from framework.training.callbacks import Progress
 
@@ -42,7 +43,7 @@ class EarlyStopping:
             if not (progress.step or name.startswith("eval/")):
                 return  # no step has been taken yet
             raise UserError(f"early stopping finds no metric {name}; set {_KEY}.metric to one of {', '.join(metrics)}")
-        sign = -1 if self._mode == "min" or (self._mode == "auto" and "loss" in name) else 1
+        sign = better_sign(name, self._mode)
         value = metrics[name]
         if math.isfinite(value) and (self._best is None or sign * (value - self._best) > self._min_delta):
             self._best, self._misses = value, 0

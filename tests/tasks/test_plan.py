@@ -11,6 +11,8 @@ from transformers import AutoConfig
 from framework.cli import run as run_task
 from framework.cli.compose import compose
 from framework.errors import UserError
+from framework.job import load_job
+from framework.planning.workload import Workload
 from framework.testing import tiny_rows
 
 GIB = 2**30
@@ -90,6 +92,22 @@ def test_an_engine_inside_the_ranks_takes_its_share_beside_the_optimizers_state(
     assert layout["parts"]["generation"] == 40 * GIB
     assert layout["peak_bytes"] >= 40 * GIB + 18 * PARAMETERS["8b"] / 8
     assert find(plan("8b", "algo=grpo generation=vllm_server task.tokens=1024"), "sp=none")["parts"]["generation"] == 0
+
+
+def test_an_episode_is_planned_at_its_whole_length_and_not_at_one_calls(plan):
+    settings = "generation=vllm_server algo=grpo algo.num_generations=2 task.tokens=40001 generation.max_new_tokens="
+    episodes, samples = (
+        find(plan("8b", own), "sp=none", "zero=stage3")
+        for own in (f"{settings}512 env=agent env.function=agent.py:agent", f"{settings}40000")
+    )
+    assert episodes["parts"] == samples["parts"]
+
+
+def test_episodes_on_data_are_planned_at_all_that_they_may_sample(llama, tmp_path):
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in tiny_rows("prompts")))
+    settings = f"algo=grpo model.path={llama} data.path={tmp_path}/rows.jsonl generation.max_new_tokens=4"
+    job = load_job(compose(f"{settings} env=agent env.function=agent.py:agent env.max_tokens=40".split()))
+    assert {len(c.ids) for row in Workload.of_data(job).heaviest for c in row.continuations} == {40}
 
 
 def test_every_layout_composes_over_the_users_own_layout_and_leaves_peft_alone(plan):

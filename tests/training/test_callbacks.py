@@ -1,11 +1,14 @@
 """Callbacks, early stopping, and samplers that are told the rewards."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 from framework.errors import UserError
 from framework.system.plugin_state import plugin_state
 from framework.tasks.rank import checked_job
+from framework_plugins.callbacks import EarlyStopping
 from framework_plugins.curricula import Unsolved
 from tests.data.vocabularies import write_rows
 from tests.runs import Run, assert_identical, signal_last_rank
@@ -78,6 +81,14 @@ def test_early_stopping_counts_evaluations_across_a_resume(ranks, llama, tmp_pat
     run.stop(ranks(1), len(losses) - 2)
     run.train(ranks(1))
     assert_identical(run, unbroken)
+
+
+@pytest.mark.parametrize(("metric", "stops"), [("eval/loss", False), ("eval/teacher_kl", False), ("eval/reward", True)])
+def test_early_stopping_knows_which_metrics_should_fall(metric, stops):
+    stopping, reasons = EarlyStopping(metric, patience=1), []
+    for step, value in enumerate((2.0, 1.0)):
+        stopping.after_evaluation(SimpleNamespace(step=step, metrics={metric: value}, stop=reasons.append))
+    assert bool(reasons) == stops
 
 
 def test_a_callback_that_fails_on_one_rank_stops_all(ranks, llama, tmp_path, mine):
