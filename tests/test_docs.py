@@ -89,6 +89,9 @@ def test_every_command_of_a_page_composes(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for block in blocks(page, "yaml"):
         Path("mine.yaml").write_text(block)
+    for block in blocks(page, "python"):
+        if named := re.match(r"# (\w+\.py)\n", block):
+            Path(named[1]).write_text(block)
     for arguments in commands(page):
         if "-m" in arguments:  # its first job
             arguments = [re.sub(r"^([^\[{']*?),.*", r"\1", text) for text in arguments if text != "-m"]
