@@ -30,7 +30,7 @@ def test_a_checkpoint_of_two_ranks_becomes_the_model_that_the_run_itself_exporte
     torch.testing.assert_close(run.weights("exports/step-000003"), run.weights(), rtol=0, atol=0)
     torch.testing.assert_close(run.weights("earlier"), run.weights("exports/step-000002"), rtol=0, atol=0)
     names = [sorted(path.name for path in (run.folder / name).iterdir()) for name in ("earlier", "final")]
-    assert names[0] == names[1]
+    assert sorted([*names[0], "README.md"]) == names[1]  # only the final model has a card
     with pytest.raises(UserError, match="exists already"):
         export(f"run.dir='{run.folder}'")
 
