@@ -138,7 +138,8 @@ def test_a_first_prompt_is_the_data_pipelines(name, tmp_path):
     vocabulary, variables = stand_in(name, tmp_path), {"enable_thinking": False, "reasoning_effort": "low"}
     messages = [{"role": "developer", "content": "Be brief."}, user(f"Is {vocabulary.tokenizer.eos_token} a token?")]
     row = encoder(vocabulary, "prompts")({"prompt": messages, "tools": TOOLS, "chat_template_kwargs": variables})
-    assert Talk(vocabulary).session.prompt(messages, TOOLS, variables).tolist() == row.example.prompt.tolist()
+    (example,) = row.examples
+    assert Talk(vocabulary).session.prompt(messages, TOOLS, variables).tolist() == example.prompt.tolist()
 
 
 @pytest.mark.parametrize(("said", "answer"), [(ODD_CALL, RESULT), (FAMILIES["qwen3"][1], user("So?"))])
