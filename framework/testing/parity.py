@@ -44,12 +44,11 @@ _PLAIN = (
     "zero.bucket_size=200",  # and ZeRO-3's limits with it, or a tiny model's weights are never released or prefetched
     "generation.max_new_tokens=13",
 )
-# Metrics of the work that was done, which may differ between runs with the same update.
+# Metrics that may differ between layouts.
 _MEASUREMENTS = {
     "step_seconds",
     "peak_memory_bytes",
     "tokens",
-    "unshared_tokens",
     "flops",
     "mfu",
     "sp_bytes_sent",

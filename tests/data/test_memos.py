@@ -20,7 +20,7 @@ def test_a_damaged_memo_of_a_files_digest_is_not_used(tmp_path, cache, monkeypat
     source = sources.FileSource("rows", (file,), None)
     source.identity()
     zero_the_start(cache / "digests")
-    assert [(str(file), hashlib.sha256(b"Hello").hexdigest())] in source.identity()
+    assert source.identity()[2] == [(str(file), hashlib.sha256(b"Hello").hexdigest())]
 
 
 def test_a_damaged_memo_of_a_hub_commit_is_not_used(cache, monkeypatch):

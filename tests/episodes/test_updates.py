@@ -85,6 +85,12 @@ def test_an_agent_of_one_call_is_a_run_without_an_agent(ranks, llama, tmp_path):
     grpo = "algo=grpo", f"algo.num_generations={GROUP}"
     plain = train(ranks(1), llama, ROWS, tmp_path / "plain", *grpo)
     played = train(ranks(1), llama, ROWS, tmp_path / "played", *grpo, *agent("one_turn")[:2])
+    # An episode without an advantage skips the training pass by itself; a single turn does only with its whole group.
+    moving = [line for line in lines(tmp_path / "plain") if line["advantage"]]
+    for step, metrics in enumerate(plain.metrics, 1):
+        metrics["unshared_tokens"] = sum(
+            len(m["prompt_ids"] + m["completion_ids"]) for m in moving if m["step"] == step
+        )
     assert_close(played, plain)
     for ours, theirs in zip(lines(tmp_path / "played"), lines(tmp_path / "plain"), strict=True):
         assert theirs.items() <= ours.items()
