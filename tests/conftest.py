@@ -23,6 +23,13 @@ def _own_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """An empty cache in place of the one that all tests share."""
+    monkeypatch.setenv("LONGREIN_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _cached_composition():
     from tests import composing

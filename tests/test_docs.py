@@ -14,15 +14,12 @@ import yaml
 from framework.cli.compose import compose
 from tests.commands import Command
 from tests.online.harnesses import call, scripted, tool_model
+from tests.pages import blocks, write_examples
 from tests.runs import Run, on_rank
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 CONFIGURATION = (ROOT / "docs/configuration.md").read_text()
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
 def options(group):
@@ -89,9 +86,7 @@ def test_every_command_of_a_page_composes(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for block in blocks(page, "yaml"):
         Path("mine.yaml").write_text(block)
-    for block in blocks(page, "python"):
-        if named := re.match(r"# (\w+\.py)\n", block):
-            Path(named[1]).write_text(block)
+    write_examples(page, tmp_path)
     for arguments in commands(page):
         if "-m" in arguments:  # its first job
             arguments = [re.sub(r"^([^\[{']*?),.*", r"\1", text) for text in arguments if text != "-m"]

@@ -50,9 +50,8 @@ LAYOUTS = [
 
 
 @pytest.fixture
-def _empty_cache(tmp_path, monkeypatch):
+def _empty_cache(cache):
     """Makes each layout score its own reference."""
-    monkeypatch.setenv("LONGREIN_CACHE", str(tmp_path / "cache"))
 
 
 @pytest.mark.usefixtures("_empty_cache")

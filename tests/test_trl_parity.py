@@ -31,9 +31,8 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def _empty_cache(tmp_path, monkeypatch):
+def _empty_cache(cache):
     """Reference log-probs from another layout differ by rounding, which would break the first step's tied rewards."""
-    monkeypatch.setenv("LONGREIN_CACHE", str(tmp_path / "cache"))
 
 
 def our_update(ranks, model, rows, folder, algo, *overrides):

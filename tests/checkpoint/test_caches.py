@@ -15,9 +15,7 @@ def zero(file, start, count):
         content.write(bytes(count))
 
 
-def test_dpo_begins_at_log_2_whichever_cached_file_is_half_zeroed(ranks, llama, tmp_path, monkeypatch):
-    monkeypatch.setenv("LONGREIN_CACHE", str(cache := tmp_path / "cache"))
-
+def test_dpo_begins_at_log_2_whichever_cached_file_is_half_zeroed(ranks, llama, tmp_path, cache):
     def first_step(name):
         run = Run(llama, tmp_path / name, ("train.steps=1", "train.batch_size=6", "checkpoint.at_end=false"))
         run.train(ranks(1))

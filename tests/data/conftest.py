@@ -4,9 +4,8 @@ from tests.data.vocabularies import Model
 
 
 @pytest.fixture(autouse=True)
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("LONGREIN_CACHE", str(tmp_path / "cache"))
-    return tmp_path / "cache"
+def _empty_cache(cache):
+    """Makes each test prepare its own rows."""
 
 
 @pytest.fixture(scope="session")

@@ -229,7 +229,6 @@ def test_public_data_loads_whole_with_no_settings(model, file, kind, rows):
 def test_rows_are_tokenized_again_after_the_code_of_any_stage_has_changed(model, tmp_path, monkeypatch, edited):
     code = shutil.copytree(Path(preparation.__file__).parents[1], tmp_path / "data")
     monkeypatch.setattr(preparation, "__file__", str(code / "cache/preparation.py"))
-    monkeypatch.setenv("LONGREIN_CACHE", str(tmp_path / "cache"))
     file = Path(write_rows(tmp_path / "rows.jsonl", [{"text": "A"}]))
     for addition, stored in (("", 1), ("", 1), ("# changed\n", 2)):
         with (code / edited).open("a") as source:

@@ -112,13 +112,10 @@ def test_layers_that_a_family_freezes_stay_as_they_were(ranks, tmp_path, count, 
     torch.testing.assert_close(load_file(file), load_file(tmp_path / "run/final" / file.name), rtol=0, atol=0)
 
 
+@pytest.mark.usefixtures("cache")  # the new family scores the reference again, and other layouts round otherwise
 @pytest.mark.parametrize("peft", ["peft=none", "peft=lora"])
-def test_a_checkpoint_that_trained_layers_which_the_family_freezes_still_resumes_whole(
-    ranks, llama, tmp_path, monkeypatch, peft
-):
+def test_a_checkpoint_that_trained_layers_which_the_family_freezes_still_resumes_whole(ranks, llama, tmp_path, peft):
     """The first release trained them. A family that begins to freeze after the stop leaves the same checkpoint."""
-    # The new family scores the reference again, so the old one must not read what another layout has rounded.
-    monkeypatch.setenv("LONGREIN_CACHE", str(tmp_path / "cache"))
     family = tmp_path / "family.py"
     family.write_text("from framework_plugins.models.decoder import Decoder as Freezing\n")
     unbroken, run = (

@@ -18,20 +18,20 @@ from framework.errors import UserError
 from framework.step.objective import Objective
 from framework.testing import Ranks, assert_close, assert_same_update, tiny_rows, train
 from tests import reference
+from tests.pages import write_examples
 from tests.parity import check, rows_for
 from tests.runs import Run, assert_identical
 
 ROOT = Path(__file__).parents[2]
-PAGE = (ROOT / "docs/plugins.md").read_text()
+PAGE = ROOT / "docs/plugins.md"
 
 
 @pytest.fixture
 def command(tmp_path, monkeypatch):
     """Writes the page's files here, and gives the overrides of the page's command that names one."""
     monkeypatch.chdir(tmp_path)
-    for code, name in re.findall(r"```python\n(# (\S+\.py)\n.*?)```", PAGE, re.DOTALL):
-        (tmp_path / name).write_text(code)
-    commands = re.findall(r"^python -m framework (.*)$", PAGE, re.MULTILINE)
+    write_examples(PAGE, tmp_path)
+    commands = re.findall(r"^python -m framework (.*)$", PAGE.read_text(), re.MULTILINE)
     return lambda name: next(
         [w for w in shlex.split(c) if not w.startswith("data.path")] for c in commands if name in c
     )

@@ -67,13 +67,12 @@ def test_the_same_rows_have_the_digest_that_a_released_checkpoint_holds(llama, t
     assert digest_of(algo, llama, tmp_path) == digest
 
 
-def test_the_digest_does_not_follow_the_layout_of_the_cache(llama, tmp_path, monkeypatch):
+def test_the_digest_does_not_follow_the_layout_of_the_cache(llama, tmp_path, monkeypatch, cache):
     def padded(examples):
         data, index = store.pack(examples)
         index["trained"] = 0
         return data + b"spare", index
 
-    monkeypatch.setenv("LONGREIN_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(workers, "pack", padded)
     monkeypatch.setattr(workers, "CHUNK_ROWS", 170)
     assert digest_of("dpo", llama, tmp_path) == RECORDS["db095f4"]["digests"]["dpo"]

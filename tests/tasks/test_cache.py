@@ -7,8 +7,7 @@ import framework
 from tests.data.vocabularies import Model, write_rows
 
 
-def test_pruning_removes_what_no_run_has_opened_lately_and_nothing_else(tmp_path, monkeypatch, capsys):
-    monkeypatch.setenv("LONGREIN_CACHE", str(cache := tmp_path / "cache"))
+def test_pruning_removes_what_no_run_has_opened_lately_and_nothing_else(tmp_path, cache, capsys):
     model = Model(tmp_path / "model")
     old, used = (write_rows(tmp_path / name, [{"text": name}]) for name in ("old.jsonl", "used.jsonl"))
     folders = [model.prepare(rows)._stores[0].folder for rows in (old, used)]

@@ -21,9 +21,7 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture
-def run(model, tmp_path, monkeypatch):
-    monkeypatch.setenv("LONGREIN_CACHE", str(tmp_path / "cache"))
-
+def run(model, tmp_path, cache):
     def run(rows, *overrides):
         path = write_rows(tmp_path / "rows.jsonl", rows)
         inspect.run(

@@ -17,9 +17,8 @@ from tests.parity import check, rows_for
 
 
 @pytest.fixture
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("LONGREIN_CACHE", str(tmp_path / "cache"))
-    return tmp_path / "cache/reference"
+def cache(cache):
+    return cache / "reference"
 
 
 @pytest.mark.parametrize(
