@@ -1,6 +1,7 @@
 """Printing to the terminal, with users' text made safe to show, and going on when the terminal is gone."""
 
 import errno
+import io
 import os
 import re
 import sys
@@ -22,7 +23,12 @@ def say(text: str) -> None:
 
 @contextmanager
 def outliving_the_terminal() -> Iterator[None]:
-    """Inside, printing to a terminal or pipe that has closed is no error, so that a run can still save."""
+    """Inside, printing to a terminal or pipe that has closed is no error, so that a run can still save.
+
+    Nor is a character that its encoding lacks, which is spelt out as it is on stderr.
+    """
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     out: Any = sys.stdout and _Expendable(sys.stdout)  # None in a process that has none
     err: Any = sys.stderr and _Expendable(sys.stderr)
     with redirect_stdout(out), redirect_stderr(err):

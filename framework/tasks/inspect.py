@@ -1,6 +1,5 @@
 """`task=inspect`: the tokens that a run would train on, shown before any weights load."""
 
-import io
 import json
 import sys
 from collections import Counter
@@ -43,8 +42,6 @@ def run(config: Config) -> None:
     dataset, tokenizer, kind = job.splits.train, job.vocabulary.tokenizer, job.objective.kind
     _write_examples(dataset, tokenizer, RunFolder(config.run_dir))
 
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # the terminal's encoding may lack the data's characters
     console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
     if kind != "prompts":
         console.print(Text.assemble("Trained tokens are ", _trained("like this"), "."))

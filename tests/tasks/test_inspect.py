@@ -5,6 +5,7 @@ import sys
 import pytest
 from transformers import LlamaConfig
 
+import framework
 from framework.cli.compose import compose
 from framework.errors import UserError
 from framework.tasks import inspect
@@ -80,9 +81,12 @@ def test_users_text_is_shown_and_never_obeyed(run, capsys):
     assert "\x1b" not in shown
 
 
-def test_a_terminal_that_lacks_a_character_gets_an_escape(run, monkeypatch):
+@pytest.mark.parametrize("task", ["inspect", "plan"])
+def test_a_terminal_that_lacks_a_character_gets_an_escape(task, model, tmp_path, cache, monkeypatch):
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
-    run([{"prompt": "Café", "completion": "A"}], "algo=sft")
+    path = write_rows(tmp_path / "rows.jsonl", [{"prompt": "Café", "completion": "A"}])
+    own = f"run.dir={tmp_path}/Café", *["task.gpus=8"] * (task == "plan")
+    framework.run(f"task={task}", "algo=sft", f"model.path={model}", f"data.path={path}", *own)
     assert b"Caf\\xe9" in sys.stdout.buffer.getvalue()
 
 
