@@ -19,7 +19,7 @@ def describe(setup: Setup, layouts: Sequence[Layout], chosen: Layout | None) -> 
         f"{config.algo.loss or config.algo.name} on {config.model.path}: {shape.parameters / 1e9:.3g}B parameters, "
         f"{sum(shape.trained) / shape.parameters:.2%} of them trained, in {dtype}"
     )
-    yield f"A step has {config.train.batch_size} rows: {setup.workload.description}."
+    yield f"A step has a batch of {config.train.batch_size}: {setup.workload.description}."
     yield (
         f"On {hardware}, a rank's tensors may take {gib(USABLE_SHARE * hardware.gpu_bytes)}. "
         "Sizes are GiB for one rank, and all figures are calculated."
