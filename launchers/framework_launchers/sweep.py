@@ -78,6 +78,18 @@ class Trial:
         name = self.config.run.metric
         return self.outcome.get(name, self.outcome.get(f"eval/{name}", math.nan))
 
+    @property
+    def figures(self) -> str:
+        """The last values of the measure by which the sweep's report compares jobs, in training and held out."""
+        from framework.report.leading import MetricNames
+
+        if self.config is None or not isinstance(self.outcome, Mapping):
+            return ""
+        names = MetricNames.of(self.config.to_dict())
+        measure = names.measure(self.outcome)
+        found = {name: value for name, value in self.outcome.items() if names.split(name)[0] == measure}
+        return "  ".join(f"{name} {found[name]:.4g}" for name in sorted(found, key=lambda name: name != measure))
+
 
 class Sweep:
     """All the jobs of one command, and their outcomes. `config` still names the launcher that the user chose."""
@@ -137,9 +149,7 @@ class Sweep:
             lines = [f"{len(self._trials) - len(failures)} of {len(self._trials)} jobs finished"]
             for number, (trial, label) in enumerate(zip(self._trials, self._labels(), strict=True)):
                 said = "failed" if isinstance(trial.outcome, Failure) else "done"
-                if trial.config is not None and not math.isnan(trial.value):
-                    said = f"{trial.config.run.metric} {trial.value:.4g}"
-                lines.append(f"  job {number}: {label}: {said}")
+                lines.append(f"  job {number}: {label}: {trial.figures or said}")
             tell("\n".join([*lines, f"report: {self._reports[-1] / 'report.html'}"]))
         if failures and is_first():
             sys.exit(min(failure.code for failure in failures))

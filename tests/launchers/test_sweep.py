@@ -10,6 +10,7 @@ from hydra.core.plugins import Plugins
 from hydra.plugins.sweeper import Sweeper
 
 from framework.cli.compose import compose
+from framework_launchers.sweep import Trial
 from tests.commands import Command
 from tests.runs import Run
 
@@ -120,3 +121,12 @@ def test_the_keys_of_the_launcher_become_those_of_submitit(monkeypatch, gpus):
     assert (settings["account"], settings["comment"]) == ("lab", "mine")
     assert settings["additional_parameters"] == {"mem": "64G", "qos": "high", "nice": 0}
     assert settings["signal_delay_s"] < 60 * settings["timeout_min"] / 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [([], "reward 0.5  eval/reward 0.25"), (["run.metric=eval/pass@1"], "eval/pass@1 0.125")],
+)
+def test_the_summary_gives_a_jobs_measure_and_not_a_policy_gradients_loss(settings, said):
+    last = {"eval/reward": 0.25, "eval/pass@1": 0.125, "loss": 1e-7, "reward": 0.5}
+    assert Trial([], compose(["algo=grpo", *settings]), outcome=last).figures == said
