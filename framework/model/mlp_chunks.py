@@ -1,5 +1,7 @@
 """Runs each gated MLP a chunk of tokens at a time, so that its wide activations never exist for a whole shard.
 
+The layer's norms run in the same way, since each would keep a float32 copy of its input, and its result twice.
+
 Backward runs each chunk again. Under gradient checkpointing that takes the place of the layer's own second run of the
 MLP, so it costs only the last projection. The module is entered once however many chunks a rank has, and ZeRO-3 fetches
 all of its weights then, so all ranks run the same collectives.
@@ -26,21 +28,29 @@ def gated_mlps(body: nn.Module) -> list[nn.Module]:
     return [module for module in mlps if isinstance(getattr(module, "down_proj", None), nn.Module)]
 
 
+def norms_beside_mlps(body: nn.Module) -> list[nn.Module]:
+    """The RMS norms of the layers that have such an MLP. Those inside attention or a recurrence are not among them."""
+    mlps = set(gated_mlps(body))
+    beside = (child for layer in body.modules() if not mlps.isdisjoint(layer.children()) for child in layer.children())
+    norms = (module for module in beside if type(module).__name__.endswith("RMSNorm"))
+    return [norm for norm in norms if [weight.ndim for weight in norm.parameters()] == [1]]
+
+
 def chunk_mlps(body: nn.Module, tokens: int) -> None:
     from deepspeed.utils import set_z3_leaf_module
 
-    for mlp in gated_mlps(body):
-        vars(mlp).update(whole_forward=mlp.forward, chunk_tokens=tokens)
-        mlp.forward = MethodType(in_chunks, mlp)
-        set_z3_leaf_module(mlp, True)
+    for module in (*gated_mlps(body), *norms_beside_mlps(body)):
+        vars(module).update(whole_forward=module.forward, chunk_tokens=tokens)
+        module.forward = MethodType(in_chunks, module)
+        set_z3_leaf_module(module, True)
 
 
-def in_chunks(mlp: Any, hidden: Tensor, *more: Any, **keywords: Any) -> Tensor:
+def in_chunks(module: Any, hidden: Tensor, *more: Any, **keywords: Any) -> Tensor:
     flat = hidden.flatten(0, -2)
-    if len(flat) <= mlp.chunk_tokens or more or keywords:
-        return mlp.whole_forward(hidden, *more, **keywords)
-    trained = [parameter for parameter in mlp.parameters() if parameter.requires_grad]
-    return _Chunked.apply(mlp.whole_forward, mlp.chunk_tokens, _Held.apply(flat), *trained).view_as(hidden)
+    if len(flat) <= module.chunk_tokens or more or keywords:
+        return module.whole_forward(hidden, *more, **keywords)
+    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    return _Chunked.apply(module.whole_forward, module.chunk_tokens, _Held.apply(flat), *trained).view_as(hidden)
 
 
 class _Held(torch.autograd.Function):
@@ -57,13 +67,15 @@ class _Held(torch.autograd.Function):
 
 
 class _Chunked(torch.autograd.Function):
-    """The MLP on [tokens, hidden]. Its weights' gradients are summed over the chunks in float32."""
+    """An MLP or a norm on [tokens, hidden]. Its weights' gradients are summed over the chunks in float32."""
 
     @staticmethod
     def forward(ctx: Any, forward: Callable[[Tensor], Tensor], size: int, hidden: Tensor, *trained: Tensor) -> Tensor:
         ctx.run, ctx.size, ctx.held, ctx.trained = forward, size, hidden.grad_fn, trained
-        out = torch.empty_like(hidden)
-        for part, chunk in zip(out.split(size), hidden.split(size), strict=True):
+        first = forward(hidden[:size])
+        out = first.new_empty(hidden.shape)  # a norm may give another dtype than it gets
+        out[:size] = first
+        for part, chunk in zip(out[size:].split(size), hidden[size:].split(size), strict=True):
             part.copy_(forward(chunk))
         return out
 

@@ -121,8 +121,9 @@ def _training_moments(setup: Setup, zero: ZeroMemory, attention: float) -> Itera
     # A tied head's gradient waits for the embedding's.
     head_gradient = shape.head * itemsize * (shape.tied and shape.head_trained)
     index = max(range(len(saved)), key=lambda index: (saved[index], index))
-    # In float32 the first norm keeps the very tensor that the checkpoint does.
-    again = saved[index] - tokens * hidden * 4 * (itemsize == 4) if model.gradient_checkpointing else 0
+    # In float32, and in chunks, the first norm keeps the very tensor that the checkpoint does.
+    same_input = itemsize == 4 or _chunked_norms(setup, shape.layers[index]) > 0
+    again = saved[index] - tokens * hidden * itemsize * same_input if model.gradient_checkpointing else 0
     again -= _kept_bytes(setup) * bool(attention)  # the layer's own is what was kept
     layer = again + tokens * _backward_per_token(setup, shape.layers[index])
     if _chunk_share(setup, shape.layers[index]) < 1:  # its weights' gradients are summed in float32
@@ -151,11 +152,18 @@ def _chunk_share(setup: Setup, layer: LayerShape) -> float:
     return min(chunk / tokens, 1) if chunk and layer.chunkable else 1
 
 
+def _chunked_norms(setup: Setup, layer: LayerShape) -> int:
+    """The width of the norms that run in chunks, and so keep only their input."""
+    return layer.chunkable_norm_width if _chunk_share(setup, layer) < 1 else 0
+
+
 def _saved_per_token(setup: Setup, layer: LayerShape) -> float:
     """What a layer's forward pass leaves for its backward pass."""
     shape, itemsize = setup.shape, setup.itemsize
     # A norm keeps its input in float32, and its result before and after the weight.
-    norms = layer.norm_width * (4 + itemsize * shape.norms_trained) + 2 * shape.hidden * itemsize
+    chunked = _chunked_norms(setup, layer)
+    norms = (layer.norm_width - chunked) * (4 + itemsize * shape.norms_trained)
+    norms += (chunked + 2 * shape.hidden) * itemsize
     mixer = layer.mixer_width * (1 if layer.attends else 3)
     if layer.attends and setup.ulysses_degree > 1:  # the output is kept both before and after it is traded back
         mixer += shape.query_width + shape.kv_width(setup.ulysses_degree) - shape.kv_width()
@@ -177,7 +185,8 @@ def _backward_per_token(setup: Setup, layer: LayerShape) -> float:
         attention += setup.degree * 2 * setup.config.sp.heads_k_stride * shape.head_size * (8 + 4 * itemsize)
     elif setup.degree > setup.ulysses_degree:  # a block of keys and one of their gradient are on their way in and out
         attention += keys * (8 + 2 * itemsize)
-    freed = 4 / 3 * layer.mlp_width * itemsize * (share == 1) + shape.hidden * (4 + 2 * itemsize)
+    norm = shape.hidden * (2 * itemsize + (0 if _chunked_norms(setup, layer) else 4))
+    freed = 4 / 3 * layer.mlp_width * itemsize * (share == 1) + norm
     return residual + max(mlp, attention - freed)
 
 

@@ -9,7 +9,7 @@ from torch import nn
 from framework.config.model import PeftConfig
 from framework.model.adapter import Adapter
 from framework.model.merging import head_of
-from framework.model.mlp_chunks import gated_mlps
+from framework.model.mlp_chunks import gated_mlps, norms_beside_mlps
 from framework.model.source import ModelSource
 
 _MIXER_WORDS = ("attn", "attention", "mixer", "mamba", "conv")
@@ -26,6 +26,7 @@ class LayerShape:
     mixer_width: int  # into and out of attention or the recurrence
     mlp_width: int  # into and out of the activation function
     norm_width: int  # of all norms together
+    chunkable_norm_width: int  # of those that run in chunks when the MLP does
     chunkable: bool  # its MLP is a dense gated one
     routes: int  # experts that a token is sent to; 0 in a dense layer
     attends: bool  # False in a recurrent layer
@@ -139,6 +140,7 @@ def _layer_shape(layer: nn.Module, index: int, text: Any, hidden: int) -> LayerS
         mixer,
         mlp,
         norms,
+        sum(map(_count, norms_beside_mlps(layer))),
         bool(gated_mlps(layer)) and not routed,
         routes * routed,
         kind in _ATTENDING,

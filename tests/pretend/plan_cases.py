@@ -44,6 +44,7 @@ CASES = [
     ("llama", 1, 200, "algo=sft zero=stage0 model.dtype=float32 train.micro_tokens=256"),
     ("llama", 1, 500, "algo=sft zero=stage1 peft=lora peft.r=2 model.head_chunk_tokens=256"),
     ("llama", 1, 1500, "algo=sft zero=stage3 model.mlp_chunk_tokens=128 model.keep_attention=false"),
+    ("llama", 1, 3000, "algo=sft zero=stage3 model.mlp_chunk_tokens=128 model.offload_activations=true"),
     ("tied", 2, 500, "algo=sft zero=stage3"),
     ("experts", 2, 500, "algo=sft zero=stage2 sp=zigzag"),
 ]

@@ -1,0 +1,43 @@
+"""MLPs and norms in chunks, in one process. Their updates on ranks are in tests/training/test_costs.py."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from transformers import LlamaConfig
+from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
+
+from framework.config.model import ModelConfig
+from framework.model.mlp_chunks import chunk_mlps
+from tests.model import in_a_pack
+from tests.model.families import FAMILIES
+from tests.model.long_families import LONG_FAMILIES
+from tests.model.policies import plain_policy
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*FAMILIES, *LONG_FAMILIES])
+def test_in_chunks_a_family_is_still_its_stock_class(family, name):
+    policy = plain_policy(ModelConfig(path=str(family(name))))
+    chunk_mlps(policy.source.family.body(policy.scorer.model), 32)
+    assert max(in_a_pack.errors(policy)) < 1e-4
+
+
+@pytest.mark.parametrize("weights", [torch.bfloat16, torch.float32])
+def test_a_norm_keeps_only_its_input_and_gives_the_stock_values_in_the_stock_dtype(weights):
+    torch.manual_seed(0)
+    config = LlamaConfig(hidden_size=32, intermediate_size=64, num_attention_heads=2)
+    stock = nn.ModuleDict({"norm": LlamaRMSNorm(32), "mlp": LlamaMLP(config)}).to(weights)
+    nn.init.normal_(stock.norm.weight)
+    chunked, hidden, saved = copy.deepcopy(stock), torch.randn(1, 50, 32).bfloat16().requires_grad_(), []
+    chunk_mlps(chunked, 16)
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda same: same):
+        ours = chunked.norm(hidden)
+    assert [tensor.data_ptr() for tensor in saved] == [hidden.data_ptr()]
+
+    theirs = stock.norm(hidden)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    upstream = torch.randn_like(theirs)
+    d_ours, d_theirs = (torch.autograd.grad(out, hidden, upstream) for out in (ours, theirs))
+    torch.testing.assert_close(d_ours, d_theirs, rtol=0, atol=0)
