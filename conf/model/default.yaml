@@ -9,5 +9,5 @@ freeze: []  # parameters that are not trained, by pattern, as in [embed_tokens, 
 disable_dropout: true  # with dropout on, the update depends on the layout
 startup_check: true  # compare a tiny pack with the stock forward pass
 head_chunk_tokens: 1024  # logits exist for this many targets at a time
-mlp_chunk_tokens: null  # MLPs run this many tokens at a time; 0 is never, and null 8192 on a rank of over 16384
+mlp_chunk_tokens: null  # MLPs and norms run this many tokens at a time; 0 is never, null 8192 on a rank of over 16384
 config_overrides: {}  # changes to the model's config, such as rope_parameters

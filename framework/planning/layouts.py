@@ -15,6 +15,7 @@ Settings = Mapping[str, Any]  # under dotted keys
 _NO_OFFLOADING = dict.fromkeys(("zero.offload_optimizer", "zero.offload_params", "model.offload_activations"), False)
 _NODE_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
 _SMALLER_SHARES = (4096, 1024)  # of a pack, for train.micro_tokens
+_ALIKE = 1.03  # the ratio of step times that the estimate cannot tell apart
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Layout:
 
 
 def layouts(setup: Setup) -> list[Layout]:
-    """Each SP variant and ZeRO stage without offloading; and where that does not fit, with the savings it takes."""
+    """Each SP variant and ZeRO stage without offloading; and with the savings that make it fit, or faster."""
     stages = [stage for stage in range(4) if _allowed(setup, stage)]
     found = []
     for sp in _sp_choices(setup):
@@ -42,15 +43,18 @@ def layouts(setup: Setup) -> list[Layout]:
             if not plain.fits:
                 thrifty = _thrifty(setup, settings, plain)
                 found += [thrifty] * (thrifty is not plain and (thrifty.fits or stage == stages[-1]))
+            elif _repeats_attention(plain):  # offloading makes room to keep it
+                roomy = _layout(setup, settings | {"model.offload_activations": True})
+                found += [roomy] * (_ALIKE * roomy.speed.seconds < plain.speed.seconds)
     return found
 
 
 def best(candidates: Sequence[Layout]) -> Layout | None:
-    """The fastest layout that fits. Within 3%, which the estimate cannot tell apart, the one with the most room."""
+    """The fastest layout that fits. Of those that are alike, one that offloads nothing, and has the most room."""
     fitting = [layout for layout in candidates if layout.fits]
     fastest = min((layout.speed.seconds for layout in fitting), default=0.0)
-    close = [layout for layout in fitting if layout.speed.seconds <= 1.03 * fastest]
-    return min(close, key=lambda layout: layout.memory.needed, default=None)
+    close = [layout for layout in fitting if layout.speed.seconds <= _ALIKE * fastest]
+    return min(close, key=lambda layout: (layout.memory.host > 0, layout.memory.needed), default=None)
 
 
 def on_more_gpus(setup: Setup) -> Layout | None:
@@ -61,6 +65,11 @@ def on_more_gpus(setup: Setup) -> Layout | None:
         if chosen := best(layouts(replace(setup, hardware=replace(hardware, gpus=gpus)))):
             return chosen
     return None
+
+
+def _repeats_attention(layout: Layout) -> bool:
+    attending = sum(layer.attends for layer in layout.setup.shape.layers)
+    return layout.setup.config.model.gradient_checkpointing and len(layout.memory.keeping) < attending
 
 
 def _allowed(setup: Setup, stage: int) -> bool:

@@ -62,6 +62,16 @@ def test_the_state_is_18_bytes_a_parameter_of_which_each_stage_shards_more(plan,
         assert layout["fits"] == (layout["peak_bytes"] <= 72 * GIB)
 
 
+def test_activations_are_offloaded_where_that_makes_room_to_keep_attention_and_not_where_it_gains_nothing(plan):
+    long = "algo=sft train.batch_size=1 task.tokens=1048576 model.config_overrides.max_position_embeddings=1048576"
+    tight, roomy = (plan("8b", long, f"task.gpus={gpus}") for gpus in (8, 16))
+    plain = find(tight, "sp=ulysses", "zero=stage3", "sp.degree=8")
+    assert (plain["fits"], plain["host_bytes"]) == (True, 0)
+    assert "model.offload_activations=true" in tight["chosen"]["overrides"]
+    assert tight["chosen"]["step_seconds"] < 0.85 * plain["step_seconds"]
+    assert roomy["chosen"]["host_bytes"] == 0
+
+
 def test_lora_has_state_for_its_adapter_alone_and_is_its_own_reference(plan):
     settings = "algo=dpo reference=live task.tokens=2048 task.gpus=1"
     lora, full = (find(plan("8b", settings, peft), "zero=stage1") for peft in ("peft=lora", "peft=none"))
