@@ -32,6 +32,7 @@ def test_a_heavy_tailed_pack_is_balanced_in_cost_and_tokens_with_its_short_rows_
     while (left := degree * room - sum(lengths)) > 0:
         lengths.append(min(int(300 * (1 + draw.pareto(1.0))), left, degree * room // 2))
     spans, busiest, layout = placed(lengths, degree, room)
+    print(f"the busiest rank over the mean: {busiest:.3f}")
     assert busiest <= 1.05
     assert max(layout.counts) <= 1.05 * room
     assert np.mean([span == 1 for span, length in zip(spans, lengths, strict=True) if length < room / 2]) > 0.8
