@@ -1,7 +1,6 @@
 """Printing to the terminal, with users' text made safe to show, and going on when the terminal is gone."""
 
 import errno
-import io
 import os
 import re
 import sys
@@ -25,10 +24,8 @@ def say(text: str) -> None:
 def outliving_the_terminal() -> Iterator[None]:
     """Inside, printing to a terminal or pipe that has closed is no error, so that a run can still save.
 
-    Nor is a character that its encoding lacks, which is spelt out as it is on stderr.
+    Nor is a character that its encoding lacks, which is spelt out.
     """
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
     out: Any = sys.stdout and _Expendable(sys.stdout)  # None in a process that has none
     err: Any = sys.stderr and _Expendable(sys.stderr)
     with redirect_stdout(out), redirect_stderr(err):
@@ -49,7 +46,8 @@ class _Expendable:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
-        return self._attempt(self._stream.write, text)
+        encoding = getattr(self._stream, "encoding", None) or "utf-8"  # a stream in memory has none
+        return self._attempt(self._stream.write, text.encode(encoding, "backslashreplace").decode(encoding))
 
     def flush(self) -> None:
         self._attempt(self._stream.flush)
