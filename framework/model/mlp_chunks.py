@@ -47,7 +47,8 @@ def chunk_mlps(body: nn.Module, tokens: int) -> None:
 
 def in_chunks(module: Any, hidden: Tensor, *more: Any, **keywords: Any) -> Tensor:
     flat = hidden.flatten(0, -2)
-    if len(flat) <= module.chunk_tokens or more or keywords:
+    no_way_back = torch.is_grad_enabled() and not hidden.requires_grad  # `_Held` would keep nothing
+    if len(flat) <= module.chunk_tokens or more or keywords or no_way_back:
         return module.whole_forward(hidden, *more, **keywords)
     trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
     return _Chunked.apply(module.whole_forward, module.chunk_tokens, _Held.apply(flat), *trained).view_as(hidden)
