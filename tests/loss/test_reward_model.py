@@ -2,6 +2,7 @@
 
 import json
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from framework_plugins.rewards.model import RewardModel
 from tests import reference
 from tests.data.vocabularies import assistant, save_tokenizer, user, write_rows
 from tests.model.families import FAMILIES
-from tests.runs import Run, assert_identical
+from tests.runs import Run, assert_identical, on_rank
 from tests.trl_runs import PAIRS, assert_same, trl_update
 
 slow = pytest.mark.slow
@@ -78,6 +79,28 @@ def test_the_update_is_the_stock_classifiers_in_any_layout(ranks, tmp_path, fami
     if "collator" not in layout:
         whole = sum(2 * len(row["prompt_ids"]) + len(row["chosen_ids"]) + len(row["rejected_ids"]) for row in rows[:4])
         assert actual.metrics[0]["tokens"] <= whole - sum(len(row["prompt_ids"]) for row in rows[:4])
+
+
+def _train_without_reading_a_weight_on_its_way(config):
+    from deepspeed.runtime.zero import ZeroParamStatus
+    from deepspeed.runtime.zero.parameter_offload import ZeROOrderedDict
+
+    get = ZeROOrderedDict.__getitem__
+
+    def checked(parameters, name):
+        assert getattr(found := get(parameters, name), "ds_status", None) != ZeroParamStatus.INFLIGHT, name
+        return found
+
+    with mock.patch.object(ZeROOrderedDict, "__getitem__", checked):
+        on_rank(config, {})
+
+
+def test_under_zero3_the_stock_classifier_reads_no_convolution_that_is_still_being_fetched(ranks, tmp_path):
+    run = Run(classifier(tmp_path, "qwen3_next"), tmp_path / "run")
+    rows = write_rows(tmp_path / "rows.jsonl", tiny_rows("pairs"))
+    own = "algo=reward", f"data.path={rows}", "train.steps=1", "zero=stage3", "zero.persistence_threshold=0"
+    ranks(2).run(_train_without_reading_a_weight_on_its_way, run.config(*own))
+    assert run.status()["state"] == "finished"
 
 
 @pytest.fixture(scope="module")
