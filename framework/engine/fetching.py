@@ -3,9 +3,6 @@
 ZeRO-3 records the order in which a pass enters modules, and then prefetches by that trace. DeepSpeed keeps one trace
 for a model. A pass with the adapter off would discard it, and a pass without gradient would end by prefetching
 backward's weights. So each kind of pass gets a trace of its own here.
-
-The stock model's own pass prefetches nothing. It reads some weights without entering their module, as a convolution's,
-and DeepSpeed does not wait there for one that is on its way.
 """
 
 import functools
@@ -14,6 +11,7 @@ from typing import Any
 import torch
 
 from framework.config.parallel import ZeroConfig
+from framework.model.merging import is_classifier
 from framework.model.runner import ModelRunner
 from framework.model.zero3 import settle_with
 
@@ -43,9 +41,9 @@ def manage_fetching(policy: ModelRunner, fetcher: Any) -> None:
     from deepspeed.runtime.zero.partitioned_param_coordinator import PartitionedParameterCoordinator
 
     @functools.cache
-    def coordinator(_gradient: bool, _starting: bool, stock: bool) -> Any:
+    def coordinator(_gradient: bool, _starting: bool) -> Any:
         return PartitionedParameterCoordinator(
-            prefetch_bucket_sz=0 if stock else fetcher._prefetch_bucket_sz,
+            prefetch_bucket_sz=fetcher._prefetch_bucket_sz,
             max_reuse_distance_in_numel=fetcher._max_reuse_distance_in_numel,
             max_available_parameters_in_numel=fetcher._max_available_parameters_in_numel,
             allgather_stream=fetcher._DeepSpeedZeRoOffload__allgather_stream,
@@ -53,9 +51,13 @@ def manage_fetching(policy: ModelRunner, fetcher: Any) -> None:
             inflight_param_registry=fetcher.module.ds_inflight_param_registry,
         )
 
-    def choose(_scorer: Any, inputs: tuple[Any, ...]) -> None:
-        _ids, _positions, mixer, *_ = inputs
-        fetcher.param_coordinator = coordinator(torch.is_grad_enabled(), policy.starting, mixer is None)
+    def choose(scorer: Any, inputs: tuple[Any, ...]) -> None:
+        fetcher.param_coordinator = chosen = coordinator(torch.is_grad_enabled(), policy.starting)
+        # A stock classifier's pass starts as ours does, and would follow its trace. But it reads a convolution's weight
+        # without entering the module, and there DeepSpeed does not wait for a prefetch.
+        no_mixer = inputs[2:3] == (None,)
+        if no_mixer and is_classifier(scorer.model) and not chosen.is_invalid_trace():
+            chosen._invalidate_trace()
 
     fetcher.forward_hooks.append(policy.scorer.register_forward_pre_hook(choose, prepend=True))
     settle_with(policy.scorer.parameters(), fetcher.partition_all_parameters)

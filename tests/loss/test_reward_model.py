@@ -88,7 +88,8 @@ def _train_without_reading_a_weight_on_its_way(config):
     get = ZeROOrderedDict.__getitem__
 
     def checked(parameters, name):
-        assert getattr(found := get(parameters, name), "ds_status", None) != ZeroParamStatus.INFLIGHT, name
+        found = get(parameters, name)
+        assert getattr(found, "ds_status", None) != ZeroParamStatus.INFLIGHT, name
         return found
 
     with mock.patch.object(ZeROOrderedDict, "__getitem__", checked):
