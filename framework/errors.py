@@ -1,6 +1,9 @@
 """The ways in which a run ends early."""
 
 import signal
+from typing import TypeVar
+
+_E = TypeVar("_E", bound=Exception)
 
 
 class UserError(Exception):
@@ -20,6 +23,21 @@ class Stopped(BaseException):
 
     def __str__(self) -> str:
         return f"stopped by {self.signal.name}{self.detail}"
+
+
+def agreed(error: _E) -> _E:
+    """Marks an error that every rank raises at the same point, with the weights of a whole step.
+
+    The ranks can then still work together, so a training run saves that step before it ends. One rank's own error
+    ends the run at once, since the others may be waiting in a collective.
+    """
+    vars(error)["agreed"] = True
+    return error
+
+
+def is_agreed(error: BaseException) -> bool:
+    """Whether `agreed` has marked the error."""
+    return "agreed" in vars(error)
 
 
 def first_line(error: BaseException) -> str:

@@ -65,6 +65,11 @@ class RunFolder:
         return self.path / ".identity.json"
 
     @property
+    def unrecorded_mark(self) -> Path:
+        """A file that exists while `final` holds a model whose last evaluation is still to be made."""
+        return self.path / ".unrecorded"
+
+    @property
     def config_file(self) -> Path:
         """Where the run's settings are, or are to go."""
         own = (file for name in _CONFIGS if not os.path.lexists(file := self.path / name) or _settings_in(file))
@@ -79,7 +84,8 @@ class RunFolder:
 
     @property
     def finished(self) -> bool:
-        return model_folder.is_whole(self.final) and ((self.path / ".id").exists() or self.begun)
+        whole = model_folder.is_whole(self.final) and not self.unrecorded_mark.exists()
+        return whole and ((self.path / ".id").exists() or self.begun)
 
     def exported(self, step: int) -> Path:
         return self.path / "exports" / step_name(step)

@@ -37,6 +37,11 @@ def redacted(value: Any) -> Any:
     return _mapped(value, lambda text, keys: _HIDDEN if text and _is_secret(keys) else _scrubbed(text))
 
 
+def masked(text: str) -> str:
+    """The text less the values of the environment's secret variables, and otherwise as it is."""
+    return _without_known(text, _HIDDEN)
+
+
 def stored_settings(settings: Mapping[str, Any]) -> Any:
     """A config's values as a run stores them. A text or a path loses only the environment's own secrets."""
 

@@ -95,7 +95,6 @@ def _train(job: Job, mesh: Mesh, folder: RunFolder, rank_log: RankLog, callbacks
             state = Loop(session, checkpointer, metrics_log, rank_log, callbacks, report).run(state)
             if state.step < session.steps:
                 display.note(printable(f"ending after step {state.step} of {session.steps}: {state.stopped_for}"))
-            checkpointer.export_final(state.step)
             rank_log.enter("reporting", state.step)
             on_first(mesh.world, lambda: write_run_report(folder, job.vocabulary.tokenizer.decode))
     display.note(f"saved {folder.final}, and {folder.path / 'report.html'}")

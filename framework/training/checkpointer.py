@@ -42,7 +42,7 @@ class Checkpointer:
         """`step` is the one that the run starts after, which needs no saving."""
         self._session, self._folder, self._rank_log, self._identity = session, folder, rank_log, identity
         self._settings, self._world = session.job.config.checkpoint, session.policy.mesh.world
-        self._callbacks = callbacks
+        self._callbacks, self._has_final = callbacks, False
         self._saved_step, self._saved_time = step, time.monotonic()
         self._best = on_first(self._world, self._start)
 
@@ -102,10 +102,25 @@ class Checkpointer:
             )
             self._best = value
 
-    def export_final(self, step: int) -> None:
-        """Saves the trained model, with a card unless a user has put one there."""
-        final = self._folder.final
-        self._export(final, step, {} if (final / CARD).exists() else {CARD: model_card(self._session.job, step)})
+    def export_final(self, state: LoopState) -> None:
+        """Saves the trained model once, with a card unless a user has put one there.
+
+        Until the last step is recorded, a mark in the folder says that the run is not finished.
+        """
+        final, mark = self._folder.final, self._folder.unrecorded_mark
+
+        def set_mark() -> None:
+            with writing(mark):
+                mark.unlink(missing_ok=True) if state.recorded else mark.touch()
+
+        if not state.recorded:
+            on_first(self._world, set_mark)
+        if not self._has_final:
+            card = {} if (final / CARD).exists() else {CARD: model_card(self._session.job, state.step)}
+            self._export(final, state.step, card)
+            self._has_final = True
+        if state.recorded:
+            on_first(self._world, set_mark)
 
     def _export(self, path: Path, step: int, texts: Mapping[str, str]) -> None:
         """Saves the model and these files as `path`, which keeps its earlier model until this one is whole."""

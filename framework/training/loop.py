@@ -5,13 +5,14 @@ import resource
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
 
 from framework.distributed.agreement import stop_if_signalled
 from framework.engine.schedule import lr_factor
-from framework.errors import RankError, Stopped
+from framework.errors import RankError, Stopped, UserError, is_agreed
 from framework.report.metrics_log import MetricsLog
 from framework.report.rank_log import RankLog
 from framework.step.tally import LOOP_KEYS
@@ -36,9 +37,9 @@ class Loop:
     refresh_report: Callable[[], None]
 
     def run(self, state: LoopState) -> LoopState:
-        """Goes on from `state` to the last step. Collective.
+        """Goes on from `state` to the last step, and exports the final model. Collective.
 
-        `state` changes only once a phase is whole, so it can be saved wherever Stopped is raised.
+        `state` changes only once a phase is whole, so it can be saved wherever all ranks stop or fail together.
         """
         try:
             while True:
@@ -46,16 +47,32 @@ class Loop:
                     state = self._record(state)
                 saved = self.checkpointer.save_if_due(state)
                 if state.is_last(self.session.steps):
+                    self.checkpointer.export_final(state)
                     return state
                 if saved:
                     self.refresh_report()
                 stop_if_signalled(self.session.policy.mesh.world)
                 with profiling(self.session.job.config, self.session.policy.mesh, state.step + 1):
                     state = self._take_step(state)
-                state = self._after_step(self._count_skipped(state))
+                state = self._count_skipped(state)
+                state = self._after_step(state)
         except Stopped as stop:
             self.checkpointer.save(state)
             raise Stopped(stop.signal, f" after step {state.step}; the same command resumes from there") from None
+        except (UserError, RankError) as error:
+            if is_agreed(error) and state.step:
+                error.args = (f"{error}\n{self._save_after_failure(state)}",)
+            raise
+
+    def _save_after_failure(self, state: LoopState) -> str:
+        """Saves the last whole step, and says how that went. Collective."""
+        with suppress(UserError, RankError):  # a batch in flight may fail as the last did; a resume samples it again
+            self.session.feed.settle()
+        try:
+            self.checkpointer.save(state)
+        except (UserError, RankError):
+            return f"Step {state.step} could not be saved; the same command resumes from the last checkpoint"
+        return f"Step {state.step} is saved; the same command resumes from there"
 
     def _take_step(self, before: LoopState) -> LoopState:
         session, step = self.session, before.step + 1
@@ -121,6 +138,10 @@ class Loop:
         config = session.job.config
         due = state.is_last(session.steps) or step % (config.eval.every or session.steps) == 0
         if session.evaluation.sets and (due if step else config.eval.at_start):
+            # An evaluation can run out of memory or time, which must not cost the training.
+            self.checkpointer.save_if_due(state)
+            if state.is_last(session.steps):
+                self.checkpointer.export_final(state)
             self.rank_log.enter("evaluating", step)
             session.feed.settle()  # an online evaluation replaces the generator's weights
             seed_globals(config.train.seed, 3, step, session.policy.mesh.rank)

@@ -70,7 +70,7 @@ def check_folder(job: Job) -> None:
     for path in paths:
         with suppress(Damaged):
             return _check(Checkpoint.open(path), job, Identity.of(job, loaded=False))
-    has_models = any((folder.path / name).exists() for name in ("exports", "best"))
+    has_models = any(path.exists() for path in (folder.path / "exports", folder.best, folder.unrecorded_mark))
     if has_models and (saved := saved_identity(config)) is not None:
         refuse(Identity.of(job, loaded=False).changes_from(saved), config)
 
