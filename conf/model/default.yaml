@@ -1,4 +1,5 @@
 path: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub id or a folder; an adapter's folder continues that adapter
+revision: null  # a branch, tag or commit of a hub model
 family: null  # a model plugin, by name or as file.py:name; null chooses by the config's model_type
 dtype: auto  # float32 or bfloat16; auto is bfloat16 on GPUs that have it
 gradient_checkpointing: ${demo:false,true}  # run each layer again in backward, and keep only its input

@@ -8,6 +8,7 @@ from annotated_types import Gt, Le
 from framework.bounds import BelowOne, Factor, NonNegativeInt, PositiveInt, Tokens
 from framework.config.roles import Role
 from framework.errors import UserError
+from framework.system.model_files import at_revision
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,6 +16,7 @@ class ModelConfig:
     """The model to train, and how it is run."""
 
     path: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    revision: str | None = None
     family: str | None = None
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     gradient_checkpointing: Annotated[bool, Role.LAYOUT] = True
@@ -31,6 +33,11 @@ class ModelConfig:
     def __post_init__(self) -> None:
         if self.offload_activations and not self.gradient_checkpointing:
             raise UserError("model.offload_activations needs model.gradient_checkpointing=true")
+
+    @property
+    def pinned_path(self) -> str:
+        """`path` with its revision: the name by which the model's files are found."""
+        return at_revision(self.path, self.revision)
 
 
 @dataclass(frozen=True, kw_only=True)

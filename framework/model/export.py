@@ -13,11 +13,13 @@ from torch import Tensor
 from transformers import GenerationConfig
 from transformers.core_model_loading import revert_weight_conversion
 
+from framework.config.model import PeftConfig
 from framework.data.tokenize.padding import with_score_padding
 from framework.data.tokenize.vocabulary import Vocabulary
 from framework.errors import UserError
 from framework.model.merging import TRAINED, is_tied, set_tying, stock_modules
 from framework.model.runner import ModelRunner
+from framework.model.source import ModelSource
 from framework.system.disk import share_like_folder
 from framework.system.model_files import fetch_file
 
@@ -52,6 +54,22 @@ def export(policy: ModelRunner, vocabulary: Vocabulary, folder: Path, merge: boo
         shutil.rmtree(folder, ignore_errors=True)
         partial.rename(folder)
     policy.mesh.world.barrier()
+
+
+def saves_adapter(source: ModelSource, peft: PeftConfig) -> bool:
+    """Whether an export holds an adapter, and not a whole model."""
+    return peft.name != "none" and not (peft.merge or source.classifier)
+
+
+def adapter_loading(folder: str) -> str:
+    """Python that loads a saved adapter. On their own, PEFT and transformers give it the base model's stop tokens."""
+    return (
+        "from peft import AutoPeftModelForCausalLM\n"
+        "from transformers import GenerationConfig\n"
+        f"folder = {folder!r}\n"
+        "stops = GenerationConfig.from_pretrained(folder)  # or the base model's stop tokens would be used\n"
+        "model = AutoPeftModelForCausalLM.from_pretrained(folder, generation_config=stops)"
+    )
 
 
 def save_adapter(policy: ModelRunner, folder: Path) -> None:

@@ -1,7 +1,7 @@
 """Compares a generator's log-probs with the trainer's. An engine with wrong weights raises no error of its own."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -22,13 +22,30 @@ def allowed_gap(policy: ModelRunner, exact_engines: bool) -> float:
     return 0.01 if exact_engines and policy.dtype == torch.float32 and not quantized else 0.2
 
 
-@dataclass(frozen=True)
+@dataclass
 class LogpCheck:
-    """The comparison of a generator's first log-probs with the trainer's."""
+    """The comparison of a generator's log-probs with the trainer's, on the first weights that it is given.
+
+    A new adapter is zero, and so shows nothing of how adapters arrive. Under LoRA the comparison is therefore made once
+    more, on the first weights that differ from those.
+    """
 
     score: Callable[[Sequence[Example]], list[list[Logps]]]  # collective; the trainer's log-probs
     temperature: float  # at which it scores
     limit: float
+    policy: ModelRunner | None = None
+    _compared: list[list[float]] = field(default_factory=list, init=False)  # the adapter's norms at each comparison
+
+    def is_due(self) -> bool:
+        """Whether to compare on the weights that the generator has just been given. Collective."""
+        policy = self.policy
+        if len(self._compared) == (1 if policy is None or policy.adapter is None else 2):
+            return False
+        norms = [] if policy is None or policy.adapter is None else _trained_norms(policy)
+        if norms in self._compared:
+            return False
+        self._compared.append(norms)
+        return True
 
     def probe(self, sampling: Sampling) -> Sampling | None:
         """Settings for extra samples that can be compared, or None if those of `sampling` can be."""
@@ -61,3 +78,10 @@ class LogpCheck:
                 "model may also round too much in bfloat16: try model.dtype=float32. See docs/generation.md, or raise "
                 "generation.max_logp_gap if you expect this, as after quantizing"
             )
+
+
+def _trained_norms(policy: ModelRunner) -> list[float]:
+    """The norm of each rank's share of each trained parameter. Collective."""
+    shares = (getattr(part, "ds_tensor", part).detach() for part in policy.scorer.trained_parameters().values())
+    norms = torch.stack([share.float().norm() for share in shares]).tolist()
+    return [norm for theirs in policy.mesh.world.gather_objects(norms) for norm in theirs]

@@ -1,4 +1,4 @@
-"""The files of a model, which is named by a folder or by a hub id.
+"""The files of a model, which is named by a folder or by a hub id. An id may end in `@revision`, as in the hub's URLs.
 
 A hub model's file is downloaded into the hub's cache. The hub's client turns to that cache when it is offline, cannot
 connect or is refused, so a model that was downloaded once goes on loading.
@@ -11,6 +11,17 @@ from pathlib import Path
 def expanded(model: str) -> str:
     """The name with a leading `~` expanded, and otherwise as it was typed, since a hub id is no path."""
     return os.path.expanduser(model)  # noqa: PTH111
+
+
+def at_revision(model: str, revision: str | None) -> str:
+    """The name of a hub model at a branch, tag or commit. A folder has no revisions, and keeps its name."""
+    return f"{model}@{revision}" if revision and not Path(expanded(model)).is_dir() else model
+
+
+def split_revision(model: str) -> tuple[str, str | None]:
+    """The folder or hub id, and the revision, as `from_pretrained` takes them."""
+    name, _, revision = model.partition("@")
+    return (name, revision) if revision and not Path(expanded(model)).is_dir() else (expanded(model), None)
 
 
 def fetch_file(model: str, name: str) -> Path:
@@ -30,10 +41,14 @@ def fetch_file(model: str, name: str) -> Path:
         HFValidationError,
         RemoteEntryNotFoundError,
         RepositoryNotFoundError,
+        RevisionNotFoundError,
     )
 
+    repository, revision = split_revision(model)
     try:
-        return Path(hf_hub_download(model, name))
+        return Path(hf_hub_download(repository, name, revision=revision))
+    except RevisionNotFoundError as error:
+        raise OSError(f"{repository} has no revision {revision}") from error
     except RemoteEntryNotFoundError as error:
         raise FileNotFoundError(f"{model} has no {name}") from error
     except GatedRepoError:  # a kind of the next, but this model exists
