@@ -74,7 +74,8 @@ def _chosen_files(settings: Settings) -> Iterator[tuple[str, str, Settings]]:
         option = f"stage{settings['zero.stage']}" if group == "zero" else settings.get(f"{group}.name", "default")
         if not _option_file(group, option):
             option = _BENEATH_A_PLUGIN.get(group, option)
-        yield group, option, {key: _resolved(value, on_demo) for key, value in _option_file(group, option).items()}
+        values = _option_file(group, option)
+        yield group, option, {key: _resolved(value, settings, on_demo) for key, value in values.items()}
 
 
 def is_later_key(group: str, option: str, name: str) -> bool:
@@ -97,6 +98,9 @@ def _option_file(group: str, option: str) -> Settings:
     return {key: value for base in bases for key, value in _option_file(group, base).items()} | own
 
 
-def _resolved(value: Any, on_demo: bool) -> Any:
+def _resolved(value: Any, settings: Settings, on_demo: bool) -> Any:
+    """The value of `${group.key}` or `${demo:a,b}`; any other as it is."""
+    if isinstance(value, str) and value.startswith("${") and value[2:-1] in settings:
+        return settings[value[2:-1]]
     found = re.fullmatch(r"\$\{demo:(\[.*?\]|[^,]*),(.*)\}", value) if isinstance(value, str) else None
     return yaml.safe_load(found[1 if on_demo else 2]) if found else value
