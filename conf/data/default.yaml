@@ -5,7 +5,7 @@ subset: null  # of a hub data set, or a folder inside a local one
 split: null  # null is train
 revision: null  # of a hub data set
 columns: {}  # our name: yours, as in {prompt: query, completion: reply}
-encoding: null  # of text files; null guesses it, and the summary names any guess but Unicode
+encoding: null  # of text files; null asks chardet, and the summary names any guess but Unicode
 sample_by: line  # a .txt file has a row on each line; document makes it one row
 
 eval_path: null  # one source, or {name: source, ...}

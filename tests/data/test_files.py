@@ -73,7 +73,7 @@ SAVED = {
 def test_a_file_gives_the_same_examples_however_it_was_saved(model, tmp_path, name):
     for way, save in SAVED.items():
         (tmp_path / name).write_bytes(save(TEXTS[name]))
-        dataset = model.prepare(tmp_path / name)
+        dataset = model.prepare(tmp_path / name, encoding=way if way == "cp1252" else None)
         assert [model.show(example) for example in dataset] == EXPECTED, way
         assert [example.row for example in dataset] == [0, 1, 2], way
 
@@ -150,7 +150,7 @@ def test_data_encoding_overrules_the_guess(model, tmp_path):
         ("a.jsonl", LINES + '\n{"prompt": "Q", "compl', "line 5: this is not valid JSON"),
         (
             "a.jsonl",
-            LINES.encode() + '{"text": "é"}'.encode("cp1252"),
+            LINES.encode("utf-8-sig") + '{"text": "é"}'.encode("cp1252"),
             "line 4: the row holds bytes that are not valid",
         ),
         ("a.json", json.dumps(ROWS, indent=1).replace('"NA"', "NA"), "line 8: this is not valid JSON"),

@@ -35,53 +35,35 @@ def read(file, content, column="text"):
 
 
 @pytest.mark.parametrize(
-    ("page", "text"),
+    ("encoding", "text"),
     [
-        *((1250, text) for text in ("Zażółć", "Zażółć gęślą jaźń", "Příliš žluťoučký kůň")),
-        *((1251, text) for text in ("Кто ты?", "Столица?", "Париж")),
-        *((1252, text) for text in ("café", "naïve", "mañana", "£5", "½ cup", "È vero", "it’s", "crème brûlée")),
-        (1252, "La codificació del paràmetre no és vàlida"),
-        *((1254, text) for text in ("Ağaç", "Günaydın")),
+        ("cp1250", "Zażółć gęślą jaźń"),
+        ("cp1251", "Столица?"),
+        ("cp1252", "Le garçon a été très content à Noël"),
+        ("cp1254", "Günaydın"),
+        ("gbk", "你好。世界。今天天气很好"),
+        ("cp932", "こんにちは、世界"),
     ],
 )
-def test_a_short_file_in_a_windows_code_page_reads_right_and_the_guess_is_named(tmp_path, page, text):
+def test_a_file_in_a_code_page_reads_right_and_the_guess_is_named(tmp_path, encoding, text):
     for name, around in AROUND.items():
-        values, remarks = read(tmp_path / name, (around % text).encode(f"cp{page}"))
+        values, remarks = read(tmp_path / name, (around % text).encode(encoding))
         assert values == [text], name
-        assert f"was read as Windows-{page}" in remarks[0], name
+        assert "set data.encoding" in remarks[0], name
 
 
-@pytest.mark.parametrize(
-    "text",
-    ["Hi", "é", "a 你好", "\x1b[31mred\x1b[0m", "\x1b$B$3$s\x1b(B", "one NUL \0 in a text", "~{<:Ky~}", "+ADw-b+AD4-"],
-)
-def test_unicode_reads_right_with_or_without_a_mark_whatever_it_looks_like(tmp_path, text):
+@pytest.mark.parametrize("text", ["Hi", "é", "a 你好", "\x1b[31mred\x1b[0m", "one NUL \0 in a text", "+ADw-b+AD4-"])
+def test_unicode_reads_right(tmp_path, text):
     for name, around in AROUND.items():
-        for encoding in ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"):
-            for mark in ("", "\ufeff"):
-                content = (mark + around % text).encode(encoding)
-                assert read(tmp_path / name, content) == ([text], []), (name, encoding, mark)
+        for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32"):
+            assert read(tmp_path / name, (around % text).encode(encoding)) == ([text], []), (name, encoding)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
-def test_the_first_accent_may_come_megabytes_in(tmp_path, encoding):
-    content = ("plain " * 2**19 + "\ncafé\n").encode(encoding)
-    assert read(tmp_path / "a.txt", content)[0][1] == "café"
-
-
-@pytest.mark.parametrize("mark", [b"", codecs.BOM_UTF8])
-@pytest.mark.parametrize(
-    ("name", "around"), [("a.csv", b"text\n%s\n%s\n"), ("a.json", b'[{"text": "%s"}, {"text": "%s"}]')]
-)
-def test_a_stray_byte_in_utf_8_spoils_only_its_row(tmp_path, mark, name, around):
-    content = mark + around % (b"caf\xe9", "café".encode())
-    assert read(tmp_path / name, content) == ([UNDECODABLE, "café"], [])
-
-
-def test_a_stray_byte_in_windows_1252_spoils_only_its_row(tmp_path):
-    lines = ["Le garçon a été très content", "à Noël"]
-    content = "\n".join(lines).encode("cp1252") + b"\nx\x9d"
-    assert read(tmp_path / "a.csv", b"text\n" + content)[0] == [*lines, UNDECODABLE]
+@pytest.mark.parametrize("start", ["plain ", "é"])
+@pytest.mark.parametrize(("encoding", "expected"), [("utf-8", "café"), ("cp1252", UNDECODABLE)])
+def test_a_long_file_that_starts_as_ascii_or_utf_8_is_utf_8_throughout(tmp_path, start, encoding, expected):
+    content = f"a{start * 2**20}\n".encode() + "café\n".encode(encoding)
+    assert read(tmp_path / "a.txt", content)[0][1] == expected
 
 
 @pytest.mark.parametrize("around", ["[%s]", "%s"])

@@ -14,16 +14,15 @@ _BLOCK = 2**16
 _BLANK = re.compile(rb'[\s\0\x1a,;|"\xa0\xbb\xbf\xc2\xef\xfe\xff]*')
 
 
-def checked_extent(path: Path) -> int:
-    """The number of bytes up to the end, or to where a line passes `MAX_LINE`. Raises UserError for a void.
+def check_extent(path: Path) -> None:
+    """Raises UserError for a file with too many blanks, up to its end or to where a line passes `MAX_LINE`.
 
     Such a line is left to its reader, since it may be a whole JSON array. Only wholly blank blocks are counted, so
     blank lines between rows never are.
     """
-    size = line = blank_bytes = blank_lines = 0
+    line = blank_bytes = blank_lines = 0
     with open_binary(path) as file, unpacked(file) as stream:
         while line <= MAX_LINE and (block := stream.read(_BLOCK)):
-            size += len(block)
             blank = _BLANK.fullmatch(block) is not None
             line = 0 if b"\n" in block or b"\r" in block else line + len(block) * (not blank)
             if blank:
@@ -34,4 +33,3 @@ def checked_extent(path: Path) -> int:
                     f"{path} has more than the limit of {MAX_BLANK_LINES:,} blank lines or {MAX_BLANK_BYTES:,} blank "
                     "bytes; remove them"
                 )
-    return size

@@ -6,10 +6,10 @@ from typing import Any
 
 from framework.data.read.arrow import read_arrow_file
 from framework.data.read.decoding import decoded, guess_encoding, open_binary
-from framework.data.read.extent import checked_extent
+from framework.data.read.extent import check_extent
 from framework.data.read.json_rows import BLANKS, read_json, read_lines
 from framework.data.read.paths import FORMATS, format_of
-from framework.data.read.raw_row import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Origin, RawRow
+from framework.data.read.raw_row import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Origin, RawRow, text_cells
 from framework.data.read.tables import read_table
 from framework.errors import UserError, first_line
 
@@ -29,8 +29,8 @@ def read_file(
         elif start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
             raise UserError(f"{path} is a spreadsheet or a zip archive; save it as CSV, or unpack it")
         else:
-            extent = checked_extent(path)
-            encoding = encoding or _guessed(path, extent, remarks)
+            check_extent(path)
+            encoding = encoding or _guessed(path, remarks)
             if document and format_of(path) == ".txt":
                 yield from _read_document(path, encoding)
             else:
@@ -41,10 +41,10 @@ def read_file(
         raise UserError(f"{path} cannot be read ({first_line(error)}); check that it is whole") from error
 
 
-def _guessed(path: Path, extent: int, remarks: list[str]) -> str:
-    encoding = guess_encoding(path, extent)
+def _guessed(path: Path, remarks: list[str]) -> str:
+    encoding = guess_encoding(path)
     if not encoding.lower().startswith("utf"):
-        remarks.append(f"{path} is not UTF-8 and was read as {encoding}; if that is wrong, set data.encoding")
+        remarks.append(f"{path} was read as {encoding}; if that is wrong, set data.encoding")
     return encoding
 
 
@@ -55,7 +55,7 @@ def _read_document(path: Path, encoding: str) -> Iterator[RawRow]:
     if len(text) > MAX_ROW_CHARACTERS:
         yield RawRow(str(path), "table", BadRow(f"{TOO_LARGE}; cut the file into several"), len(text), 1)
     elif text := text.rstrip(BLANKS).lstrip("\ufeff\n"):
-        yield RawRow(str(path), "table", {"text": text}, len(text), 1)
+        yield RawRow(str(path), "table", text_cells({"text": text}), len(text), 1)
 
 
 def _read_text(path: Path, encoding: str, columns: Collection[str], remarks: list[str]) -> Iterator[RawRow]:
@@ -71,7 +71,7 @@ def _read_text(path: Path, encoding: str, columns: Collection[str], remarks: lis
             origin, rows = "json", read_json(text, path, columns)
         elif suffix == ".txt":
             rows = (
-                (number, line if isinstance(line, BadRow) else {"text": line.rstrip("\n")}, size)
+                (number, line if isinstance(line, BadRow) else text_cells({"text": line.rstrip("\n")}), size)
                 for number, line, size in read_lines(text, path)
             )
         else:

@@ -40,6 +40,15 @@ class RawRow(NamedTuple):
     done: float  # the share of the file, or source, that has been read
 
 
+def text_cells(cells: dict[str, str]) -> dict[str, str] | BadRow:
+    """A row of text, or a bad row if some of its bytes could not be decoded."""
+    try:
+        "".join(cells.values()).encode()
+    except UnicodeEncodeError:
+        return BadRow(UNDECODABLE)
+    return cells
+
+
 def parse_json(text: str) -> Any:
     """The value of a JSON text. Raises ValueError if it is not JSON, and BadRow if it is nested too deep."""
     try:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from framework.data.read.raw_row import MAX_ROW_CHARACTERS, TOO_LARGE, UNDECODABLE, BadRow, folded
+from framework.data.read.raw_row import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, folded, text_cells
 from framework.errors import UserError
 
 _HEADER_WITHIN = 30  # lines
@@ -115,8 +115,4 @@ def _named(cells: list[str], names: list[str], delimiter: str) -> dict[str, str]
         )
     if sum(map(len, cells)) > MAX_ROW_CHARACTERS:
         return BadRow(TOO_LARGE)
-    try:
-        "".join(cells).encode()
-    except UnicodeEncodeError:
-        return BadRow(UNDECODABLE)
-    return {name: cell for name, cell in zip(names, cells, strict=False) if name}
+    return text_cells({name: cell for name, cell in zip(names, cells, strict=False) if name})
