@@ -17,6 +17,7 @@ from framework.data.cache.summary import SourceSummary
 from framework.data.digest import dataset_digest
 from framework.data.example import Example, RowKind
 from framework.data.prefixes import BLOCK, Places, PrefixOrder, sort_by_prefix
+from framework.data.read.paths import is_hub_id
 from framework.data.read.sources import DataSource, DemoSource, find_source
 from framework.data.tokenize.encoder import RowSettings
 from framework.data.tokenize.vocabulary import Vocabulary
@@ -212,10 +213,11 @@ def _sources(data: DataConfig, kind: RowKind, quiet: bool) -> list[tuple[str | N
         given = SourceConfig(path=path) if isinstance(path, str) else path
         # A subset and a revision belong to one data set, so another that is evaluated on does not inherit them.
         same = name is None or not data.eval_path or given.path in paths
+        beside_hub = not is_hub_id(given.path) and any(is_hub_id(getattr(other, "path", str(other))) for other in paths)
         given = replace(
             given,
             subset=given.subset or (data.subset if same else None),
-            revision=given.revision or (data.revision if same else None),
+            revision=given.revision or (data.revision if same and not beside_hub else None),
             split=given.split or (data.split if name is None else data.eval_split),
             encoding=given.encoding or data.encoding,
             sample_by=given.sample_by or data.sample_by,

@@ -62,6 +62,51 @@ def test_a_folder_gives_its_training_files_in_order_and_keeps_its_test_file_apar
         model.prepare(folder, split="dev")
 
 
+def folder_of(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        write_rows(folder / name, rows_of(name))
+    return folder
+
+
+def test_texts_beside_other_files_are_read_as_documents_or_refused(model, tmp_path):
+    books = folder_of(tmp_path / "books", "a.txt", "b.txt", "extra.jsonl", "README.txt", "c.epub")
+    for path in (books, books / "*"):
+        with pytest.raises(UserError, match=r"a\.txt, b\.txt beside .*data\.sample_by=document"):
+            model.prepare(path)
+        dataset = model.prepare(path, sample_by="document")
+        assert len(dataset) == 3
+        assert "left out c.epub" in dataset.summaries[0].remarks[0]
+
+
+@pytest.mark.parametrize(
+    ("names", "remedy"),
+    [
+        (("chat.jsonl", "code_eval.jsonl", "dev_tools.jsonl", "unit_test_writing.jsonl"), "code_eval.jsonl"),
+        (("train.jsonl", "more.jsonl"), "more.jsonl"),
+    ],
+)
+def test_a_folder_whose_files_may_or_may_not_be_splits_is_refused(model, tmp_path, names, remedy):
+    parts = folder_of(tmp_path / "parts", *names)
+    with pytest.raises(UserError, match=rf"{remedy}.*parts/\*\*.*data\.split=train"):
+        model.prepare(parts)
+    assert prompts(model, model.prepare(parts / "**")) == sorted(names)
+    assert prompts(model, model.prepare(parts, split="train")) == [names[0]]
+
+
+@pytest.mark.parametrize(
+    "names", [("rows.jsonl", "test-00.jsonl"), ("a.jsonl", "dev/a.jsonl"), ("a_train.jsonl", "a_test.jsonl")]
+)
+def test_a_folder_whose_splits_are_plain_needs_no_settings(model, tmp_path, names):
+    assert prompts(model, model.prepare(folder_of(tmp_path / "parts", *names))) == [names[0]]
+
+
+def test_a_revision_of_local_files_is_refused(model, folder):
+    for path in (folder, folder / "test.jsonl"):
+        with pytest.raises(UserError, match=r"has no revisions; remove data\.revision"):
+            model.prepare(path, revision="v1")
+
+
 def test_a_glob_gives_every_file_that_it_matches(model, folder):
     assert len(model.prepare(folder.parent / "rows*" / "t*.jsonl")) == 3
 

@@ -28,8 +28,8 @@ class FunctionSource:
     def of(cls, given: SourceConfig, key: str) -> "FunctionSource":
         """Calls the function that `given` names. `key` is the setting to name in errors."""
         setting = f"{key}={given.path}"
-        if given.subset or given.revision or given.split not in (None, "train"):
-            raise UserError(f"{setting} is a function, which has no subsets, splits or revisions; remove those")
+        if given.subset or given.split not in (None, "train"):
+            raise UserError(f"{setting} is a function, which has no subsets or splits; remove those")
         function = registry.load("data", given.path, key)
         try:
             rows, again = (tuple(map(json.dumps, function())) for _ in range(2))

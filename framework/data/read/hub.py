@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Collection, Iterator
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
@@ -16,6 +17,7 @@ from framework.errors import UserError, first_line
 from framework.system.cache import cache_dir
 
 _TRUST_SECONDS = 600  # so that the ranks of one run ask the hub once between them
+_COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
 def choose_split(splits: list[str], asked: str | None, evaluation: bool, setting: str) -> str:
@@ -50,14 +52,14 @@ class HubSource:
     @cached_property
     def _commit(self) -> str | None:
         """The revision's commit now or, where the hub cannot be asked, when it last could."""
-        from huggingface_hub import HfApi
+        from huggingface_hub import HfApi, try_to_load_from_cache
         from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
 
         given = self._given
         memo = cache_dir("hub") / hashlib.sha256(f"{given.path}@{given.revision}".encode()).hexdigest()
         with FileLock(f"{memo}.lock"):
             noted = memo.read_text(errors="replace") if memo.exists() else ""
-            known = noted if re.fullmatch(r"[0-9a-f]{40}", noted) else None  # or the memo is damaged
+            known = noted if _COMMIT.fullmatch(noted) else None  # or the memo is damaged
             if known and time.time() - memo.stat().st_mtime < _TRUST_SECONDS:
                 return known
             try:
@@ -71,6 +73,15 @@ class HubSource:
                 ) from error
             except Exception:  # offline, or any of the HTTP client's errors
                 commit = known
+                if not commit and (revision := given.revision):
+                    # `datasets` fetches the card of each revision that it loads, into a folder named for the commit.
+                    card = try_to_load_from_cache(given.path, "README.md", revision=revision, repo_type="dataset")
+                    commit = Path(card).parent.name if isinstance(card, str) else revision
+                    if not _COMMIT.fullmatch(commit):
+                        raise UserError(
+                            f"{self._setting}: data.revision={revision} cannot be looked up while the hub is out of "
+                            "reach; run task=prepare where it can be reached, or give the commit's full hash"
+                        ) from None
             if commit:
                 memo.write_text(commit)
             return commit
@@ -79,14 +90,12 @@ class HubSource:
     def _rows(self) -> Any:
         import datasets
 
-        given = self._given
+        given, commit = self._given, self._commit
         hide_bars = self._quiet and datasets.is_progress_bar_enabled()
         if hide_bars:
             datasets.disable_progress_bars()
         try:
-            rows = datasets.load_dataset(
-                given.path, given.subset, split=given.split, revision=self._commit or given.revision
-            )
+            rows = datasets.load_dataset(given.path, given.subset, split=given.split, revision=commit)
         except Exception as error:  # `datasets` raises a dozen kinds, its HTTP client's among them
             cause = " ".join(str(error).split("Example of usage")[0].split())[:400] or first_line(error)
             raise UserError(
@@ -96,4 +105,13 @@ class HubSource:
         finally:
             if hide_bars:
                 datasets.enable_progress_bars()
-        return rows if given.split else rows[choose_split(list(rows), None, self._evaluation, self._setting)]
+        if not given.split:
+            rows = rows[choose_split(list(rows), None, self._evaluation, self._setting)]
+        # Without the hub, `datasets` gives its latest copy, whatever was asked for. A copy's folder names its commit.
+        for file in rows.cache_files if commit else ():
+            if _COMMIT.fullmatch(found := Path(file["filename"]).parent.name) and found != commit:
+                raise UserError(
+                    f"{self._setting}: the hub is out of reach, and the copy here is of commit {found}, and not "
+                    f"{commit}; run task=prepare where it can be reached, or set data.revision={found}"
+                )
+        return rows

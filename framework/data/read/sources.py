@@ -29,6 +29,7 @@ _SPLIT_WORDS = {
     "test": ("test", "testing", "eval", "evaluation"),
 }
 _NOT_ROWS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+_NOTES = re.compile(r"readme|licen[cs]e|notice|copying|citation|changelog|requirements", re.IGNORECASE)
 _REMEMBER_DIGEST_ABOVE = 2**24  # bytes
 _SETTLED_SECONDS = 2
 
@@ -72,18 +73,18 @@ class FileSource:
     files: tuple[Path, ...]
     encoding: str | None
     documents: bool = False  # whether a .txt file is one row
-    left_out: tuple[Path, ...] = ()  # a folder's other splits
+    left_out: str = ""  # names the other splits of a folder, and the files in no known format
 
     def identity(self) -> Any:
         try:
             contents = [(str(file), _digest(file)) for file in self.files]
-            return [self.encoding, self.documents, contents, list(map(str, self.left_out))]
+            return [self.encoding, self.documents, contents, self.left_out]
         except OSError as error:
             raise UserError(f"{error.filename} cannot be read: {error.strerror}") from error
 
     def raw_rows(self, columns: Collection[str], remarks: list[str]) -> Iterator[RawRow]:
         if self.left_out:
-            remarks.append(f"read {_listed(self.files)}; left out {_listed(self.left_out)}")
+            remarks.append(f"read {_listed(self.files)}; left out {self.left_out}")
         for number, file in enumerate(self.files):
             for where, origin, value, size, done in read_file(file, self.encoding, columns, remarks, self.documents):
                 yield RawRow(where, origin, value, size, (number + done) / len(self.files))
@@ -93,17 +94,19 @@ def find_source(given: SourceConfig, key: str, evaluation: bool, quiet: bool) ->
     """The source that `given` names. `key` is the setting to name in errors."""
     path = Path(os.path.expanduser(given.path))  # noqa: PTH111 (pathlib raises for an unknown user)
     setting = f"{key}={given.path}"
+    if given.revision and not is_hub_id(given.path):
+        raise UserError(f"{setting} is not on the hub, and so has no revisions; remove data.revision")
     if os.path.isdir(path):  # noqa: PTH112 (and for a name that is too long)
         return _folder(path, given, setting, evaluation)
     if os.path.isfile(path):  # noqa: PTH113
-        files = [path]
+        found = files = [path]
     elif os.path.exists(path):  # noqa: PTH110
         raise UserError(f"{setting} is a pipe or a device, and cannot be read twice; save the rows to a file")
     elif names_function(given.path):
         return FunctionSource.of(given, key)
     elif re.search(r"[*?\[]", given.path):
-        matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
-        files = _row_files(matches) or [match for match in matches if match.is_file()]
+        found = sorted(filter(Path.is_file, map(Path, glob.glob(str(path), recursive=True))))  # noqa: PTH207
+        files = _row_files(found, given, setting) or found
         if not files:
             raise UserError(f"{setting} matches no file")
     elif is_hub_id(given.path):
@@ -112,7 +115,7 @@ def find_source(given: SourceConfig, key: str, evaluation: bool, quiet: bool) ->
         raise UserError(f"{setting} does not exist (looked from {Path.cwd()})")
     if given.subset or given.split not in (None, "train"):
         raise UserError(f"{setting} names files, which have no subsets or splits; give their folder, or remove those")
-    return FileSource(given.path, tuple(files), given.encoding, given.sample_by == "document")
+    return FileSource(given.path, tuple(files), given.encoding, given.sample_by == "document", _left_out(found, files))
 
 
 def _folder(folder: Path, given: SourceConfig, setting: str, evaluation: bool) -> FileSource:
@@ -122,7 +125,8 @@ def _folder(folder: Path, given: SourceConfig, setting: str, evaluation: bool) -
         if not folder.is_dir():
             raise UserError(f"{setting} has no folder for the subset {given.subset!r}")
     inside = (file for file in folder.rglob("*") if not any(p.startswith(".") for p in file.relative_to(folder).parts))
-    files = _row_files(sorted(inside))
+    found = sorted(filter(Path.is_file, inside))
+    files = _row_files(found, given, setting)
     if not files:
         raise UserError(f"{setting} holds no file that ends in one of {', '.join(FORMATS)}")
 
@@ -130,18 +134,48 @@ def _folder(folder: Path, given: SourceConfig, setting: str, evaluation: bool) -
     for file in files:
         splits.setdefault(_split_of(file.relative_to(folder), given.split), []).append(file)
     if unnamed := splits.pop("", None):
+        if "train" in splits:
+            doubtful = [] if evaluation else unnamed
+        else:  # `test.jsonl` is a split beside any file, but `unit_test_writing.jsonl` is only beside a training split
+            doubtful = [file for own in splits.values() for file in own if not _is_split(file.relative_to(folder))]
+        if doubtful and not given.split:
+            raise UserError(
+                f"{setting} has files that name a split and files that do not, so it is unclear whether to read "
+                f"{_listed(doubtful)}; give the path as '{folder}/**' to read every file, or set "
+                f"{'data.eval_split' if evaluation else 'data.split=train'} to read one split"
+            )
         splits.setdefault("train", unnamed)
     chosen = splits[choose_split(list(splits), given.split, evaluation, setting)]
     name = given.path if len(splits) == 1 else f"{given.path} ({_listed(chosen)})"
-    left_out = tuple(sorted(set(files) - set(chosen)))
-    return FileSource(name, tuple(chosen), given.encoding, given.sample_by == "document", left_out)
+    return FileSource(name, tuple(chosen), given.encoding, given.sample_by == "document", _left_out(found, chosen))
 
 
-def _row_files(paths: list[Path]) -> list[Path]:
-    """The paths that hold rows: not the notes and caches of `datasets`, nor a .txt beside other formats."""
-    files = [path for path in paths if format_of(path) in FORMATS and path.name not in _NOT_ROWS and path.is_file()]
-    files = [file for file in files if not file.match("cache-*.arrow")]
-    return [file for file in files if format_of(file) != ".txt"] or files
+def _row_files(found: list[Path], given: SourceConfig, setting: str) -> list[Path]:
+    """The files that hold rows. A .txt beside other formats may be data or a note, so the user must say."""
+    files = [file for file in found if format_of(file) in FORMATS and not _is_note(file)]
+    texts = [file for file in files if format_of(file) == ".txt"]
+    if 0 < len(texts) < len(files) and given.sample_by != "document":
+        raise UserError(
+            f"{setting} has {_listed(texts)} beside files of other formats; set data.sample_by=document to read each "
+            ".txt file as one row, or list the files to read, as in \"data.path=['rows/*.jsonl','rows/*.txt']\""
+        )
+    return files
+
+
+def _is_note(file: Path) -> bool:
+    """Whether a file is one that comes with data: a licence, or the notes and caches of `datasets`."""
+    about = file.suffix.lower() in ("", ".txt", ".md") and _NOTES.fullmatch(file.stem)
+    return bool(about) or file.name in _NOT_ROWS or file.match("cache-*.arrow")
+
+
+def _left_out(found: list[Path], read: list[Path]) -> str:
+    return _listed([file for file in sorted(set(found) - set(read)) if not _is_note(file)])
+
+
+def _is_split(file: Path) -> bool:
+    """Whether a file or a folder above it has a split's name and nothing else, but for a shard's number."""
+    names = (re.split(r"[-_]?\d|\.", part.lower())[0] for part in file.parts)
+    return any(name in words for name in names for words in _SPLIT_WORDS.values())
 
 
 def _split_of(file: Path, asked: str | None) -> str:
