@@ -249,3 +249,105 @@ def test_a_prompts_messages_reach_rewards_with_the_keys_and_order_that_checkpoin
     [example] = qwen3.prepare([{"prompt": prompt}], "prompts")
     standard = assistant("So", loss_scale=1, tool_calls=[CALL], reasoning_content="T")
     assert json.dumps(example.columns["prompt"]) == json.dumps([prompt[0], standard, prompt[2]])
+
+
+def completion(message, reason="stop", count=1):
+    choices = [{"index": index, "finish_reason": reason, "message": message} for index in range(count)]
+    return {"id": "1", "model": "teacher", "object": "chat.completion", "choices": choices}
+
+
+def test_the_answer_in_an_api_log_is_its_reply_and_not_the_models_name(qwen):
+    assert spans(qwen.shown(CASES / "api_log.jsonl")[0]) == [f"Looking.\n{called('Brest')}{END}"]
+
+
+@pytest.mark.parametrize("history", [EARLIER, EPISODE[:3]])
+@pytest.mark.parametrize(
+    "reply", [{"response": completion(assistant("A"))}, completion(assistant("A")), {"response": "A"}]
+)
+def test_a_logged_reply_is_trained_after_earlier_turns_too(qwen, history, reply):
+    assert spans(qwen.shown([{"messages": history} | reply])[0]) == [f"A{END}"]
+
+
+@pytest.mark.parametrize(
+    ("reply", "cause"),
+    [
+        (completion(assistant("A"), count=2), "has 2 choices"),
+        (completion(assistant("A"), "length"), "was cut off"),
+        (assistant("A", stop_reason="max_tokens"), "was cut off"),
+        ({"model": "teacher", "output": [assistant("A")]}, "has no role"),
+        ({"user": "ann", "content": "A"}, "has no role"),
+        ({"user": "Q", "model": "teacher", "response": "A"}, "has no role"),
+    ],
+)
+def test_a_reply_that_is_not_one_whole_answer_makes_a_bad_row(qwen, reply, cause):
+    with pytest.raises(UserError, match=f"line 1: .*{cause}"):
+        qwen.prepare([{"messages": [user("Q")], "response": reply}])
+
+
+@pytest.mark.parametrize(
+    ("exchange", "thought"),
+    [
+        ({"user": "Q", "model": "A"}, ""),
+        ({"human": "Q", "assistant": "A", "model": "teacher"}, ""),
+        ({"human": "Q", "assistant": "A", "reasoning": "T"}, "T"),
+    ],
+)
+def test_an_exchange_has_one_answer(qwen3, exchange, thought):
+    assert spans(qwen3.shown([{"messages": [exchange]}])[0]) == [f"<think>\n{thought}\n</think>\n\nA{END}"]
+
+
+def results(shown):
+    return re.findall("<tool_response>\n(.*?)\n", "".join(shown))
+
+
+def calling(*ids):
+    return assistant("", tool_calls=[{"id": own, "name": f"tool_{own}", "args": {}} for own in ids])
+
+
+def test_results_that_came_back_out_of_order_follow_their_calls(qwen):
+    assert results(qwen.shown(CASES / "result_order.jsonl")[0]) == ["high", "low"]
+    by_name = [{"role": "tool", "name": f"tool_{own}", "content": own} for own in "cab"]
+    [shown] = qwen.shown([{"messages": [user("Q"), calling(*"abc"), *by_name, assistant("A")]}])
+    assert results(shown) == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("turns", [[("ab", "b")], [("ab", "aab")], [("ab", "xa")], [("ab", "a"), ("c", "b")]])
+def test_results_that_cannot_be_lined_up_with_their_calls_make_a_bad_row(qwen, turns):
+    messages = [user("Q")]
+    for calls, answered in turns:
+        messages += [calling(*calls), *({"role": "tool", "tool_call_id": own, "content": "R"} for own in answered)]
+    with pytest.raises(UserError, match=r"line 1: .*one result for each call"):
+        qwen.prepare([{"messages": [*messages, assistant("A")]}])
+
+
+def test_a_row_is_not_trained_without_its_question(model, tmp_path):
+    with pytest.raises(UserError, match="line 2: column 'instruction' has no value"):
+        model.prepare(CASES / "no_instruction.json")
+    (tmp_path / "rows.csv").write_text("instruction,input,output\nQ,I,A\n,I,A\n")
+    with pytest.raises(UserError, match="line 3: column 'instruction' has no value"):
+        model.prepare(tmp_path / "rows.csv")
+    for name in ("instruction", "question", "prompt"):
+        for gap in ({name: None}, {}):
+            with pytest.raises(UserError, match=r"line 2: .*(has no value|only 'input')"):
+                model.prepare([{name: "Q", "output": "A"}, gap | {"input": "I", "output": "A"}])
+    assert (
+        len(model.prepare([{"instruction": "", "input": "Q", "output": "A"}, {"input": "Q", "output": "A"}][::-1])) == 2
+    )
+
+
+@pytest.mark.parametrize("beside", [{"context": "C"}, {"input": "C"}, {"choices": ["C", "D"]}])
+def test_a_question_is_not_trained_without_what_it_asks_about(model, beside):
+    row, [name] = {"question": "Q", "answer": "A"} | beside, beside
+    with pytest.raises(UserError, match=rf"line 1: column '{name}' .*data\.columns\.unused={name}"):
+        model.prepare([row])
+    assert (
+        len(model.prepare([row], columns={"unused": name})) == len(model.prepare([row | {"question": "C or D?"}])) == 1
+    )
+    if name != "choices":
+        assert "Q\n\nC" in model.shown([row], columns={"instruction": "question"})[0][0]
+
+
+def test_a_system_column_that_differs_from_the_system_message_makes_a_bad_row(model):
+    messages = [{"role": "system", "content": "S"}, user("Q"), assistant("A")]
+    with pytest.raises(UserError, match=r"line 2: .*two system prompts"):
+        model.prepare([{"system": system, "messages": messages} for system in "ST"])

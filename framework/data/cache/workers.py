@@ -16,7 +16,7 @@ from framework.data.cache.store import Block, hashes_of, pack
 from framework.data.cache.summary import BAD, SourceSummary
 from framework.data.digest import DigestPart
 from framework.data.read.raw_row import TOO_LONG, RawRow
-from framework.data.rows.shapes import IMPLICIT
+from framework.data.rows.shapes import IMPLICIT, INPUT_ALONE
 from framework.data.tokenize.encoder import Outcome, RowEncoder
 from framework.errors import UserError
 
@@ -32,7 +32,7 @@ class Chunk:
 
     start: int  # the index of its first row
     raw_rows: list[RawRow]
-    explicit: bool  # whether the source's first row has a prompt beside its pair
+    first_shape: str | None  # of the source's first row
 
 
 class Encoded(NamedTuple):
@@ -74,7 +74,7 @@ def encode_all(raw_rows: Iterable[RawRow], encoder: RowEncoder, workers: int | N
 
 
 def _chunks(raw_rows: Iterator[RawRow], encoder: RowEncoder) -> Iterator[Chunk]:
-    start, explicit = 0, False
+    start, first_shape = 0, None
     while True:
         taken, size = [], 0
         for raw in raw_rows:
@@ -85,8 +85,8 @@ def _chunks(raw_rows: Iterator[RawRow], encoder: RowEncoder) -> Iterator[Chunk]:
         if not taken:
             return
         if start == 0:
-            explicit = encoder.shape(taken[0]) == "preference"
-        yield Chunk(start, taken, explicit)
+            first_shape = encoder.shape(taken[0])
+        yield Chunk(start, taken, first_shape)
         start += len(taken)
 
 
@@ -95,8 +95,8 @@ def _encode(encoder: RowEncoder, chunk: Chunk) -> Encoded:
     summary, examples = SourceSummary("", reserve=settings.reserve, rows=len(chunk.raw_rows)), []
     for index, raw in enumerate(chunk.raw_rows, chunk.start):
         outcome = encoder.encode(index, raw)
-        if chunk.explicit and outcome.shape == f"{IMPLICIT} (plain text)":
-            outcome = Outcome(bad="the row has no 'prompt' column, though the first row has one")
+        if gap := _gap(outcome.shape, chunk.first_shape):
+            outcome = Outcome(bad=gap)
         if outcome.bad and not settings.skip_bad_rows:
             raise UserError(f"{raw.where}: {outcome.bad}. To leave such rows out, set data.skip_bad_rows=true")
         summary.estimated |= outcome.estimated
@@ -112,6 +112,16 @@ def _encode(encoder: RowEncoder, chunk: Chunk) -> Encoded:
     summary.unused_keys = list(dict.fromkeys(summary.unused_keys))
     hashes = hashes_of(example for example, _ in examples)
     return Encoded(pack(examples), hashes, DigestPart.of(examples), summary, chunk.raw_rows[-1].done)
+
+
+def _gap(shape: str | None, first_shape: str | None) -> str | None:
+    """What is wrong with a row that fits a shape only because it lacks the prompt that the first row has."""
+    if first_shape == "preference" and shape == f"{IMPLICIT} (plain text)":
+        return "the row has no 'prompt' column, though the first row has one"
+    asks = first_shape and first_shape.startswith(("Alpaca", "question", "prompt", "preference"))
+    if asks and INPUT_ALONE not in str(first_shape) and INPUT_ALONE in str(shape):
+        return "the row has only 'input', though the first row has its instruction or question in another column"
+    return None
 
 
 def _count(outcome: Outcome, where: str, summary: SourceSummary) -> None:

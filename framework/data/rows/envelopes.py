@@ -5,7 +5,7 @@ from typing import Any
 
 from framework.data.read.raw_row import BadRow, folded, quoted
 from framework.data.rows.fields import as_structure
-from framework.data.rows.spellings import CALLERS, CALLS, REASONING, ROLES, THINKER
+from framework.data.rows.spellings import CALLERS, CALLS, CONTENT, CUT_OFF, REASONING, ROLES, THINKER, WEIGHTS
 
 _IN_ADDITIONAL_KWARGS = (*CALLS, *REASONING, "refusal", "audio")
 
@@ -22,17 +22,49 @@ def flat_messages(item: Any, place: str) -> Iterator[dict[str, Any]]:
     names = set(map(folded, message))
     if "role" in names or "from" in names:
         yield from _with_results_apart(_lifted(message))
+    elif holds_replies(message.get("choices")):
+        choice, *more = message["choices"]
+        if more:
+            raise BadRow(f"{place} has {1 + len(more)} choices; give each a row of its own")
+        ending = {key: choice[key] for key, reasons in CUT_OFF.items() if choice.get(key) in reasons}
+        yield from flat_messages({"role": "assistant"} | choice["message"] | ending, place)
     elif "type" in message:
         yield from _with_results_apart(_lifted(_typed(message)))
-    elif speakers := [key for key in message if folded(key) in ROLES]:
-        # A whole exchange, as in {"human": ..., "assistant": ...}. Its other keys go with the answer.
-        order = ("system", "developer", "user", "tool", "assistant")
-        speakers.sort(key=lambda key: order.index(ROLES[folded(key)]))
+    elif speakers := _speakers(message):
         others = {key: value for key, value in message.items() if key not in speakers}
         for key in speakers:
             yield (others if key == speakers[-1] else {}) | {"role": key, "content": message[key]}
     else:
         raise BadRow(f"{place} has no role; its keys are {quoted(list(item))}")
+
+
+def holds_replies(choices: Any) -> bool:
+    """Whether a value is the `choices` of a chat completion."""
+    match choices:
+        case [{"message": dict()}, *_]:
+            return True
+    return False
+
+
+def _speakers(exchange: dict[str, Any]) -> list[str]:
+    """The keys that speak, in their order, if the item is a whole exchange such as {"human": ..., "assistant": ...}.
+
+    A log has such keys too, for the name of its `model` or its `user`.
+    """
+    speakers = {folded(key): key for key in exchange if folded(key) in ROLES}
+    others = set(map(folded, exchange)) - speakers.keys()
+    if others.intersection((*CONTENT, "text", "message")):
+        return []
+    if "model" in speakers:
+        if any(ROLES[name] == "assistant" for name in speakers.keys() - {"model", THINKER, *CALLERS}):
+            del speakers["model"]
+        elif others.difference(WEIGHTS):
+            return []
+    order = ("system", "developer", "user", "tool", THINKER, "assistant", *CALLERS)
+    return [
+        speakers[name]
+        for name in sorted(speakers, key=lambda name: order.index(name if name in order else ROLES[name]))
+    ]
 
 
 def _typed(message: dict[str, Any]) -> dict[str, Any]:

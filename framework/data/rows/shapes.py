@@ -6,11 +6,14 @@ from typing import Any, Literal
 from framework.data.example import RowKind
 from framework.data.read.raw_row import BadRow, Dropped, quoted
 from framework.data.rows import columns
+from framework.data.rows.envelopes import holds_replies
 from framework.data.rows.fields import Fields, as_flag
 from framework.data.rows.messages import Message, common_start, is_trained, read_messages
 from framework.data.rows.pretokenized import TOKENIZED_COLUMNS, read_pretokenized
+from framework.data.rows.spellings import CUT_OFF
 
 IMPLICIT = "preference with an implicit prompt"
+INPUT_ALONE = "question/answer in input"
 UNDESIRABLE = "labelled undesirable"
 
 _QUESTIONS = ("question", "problem", "query")
@@ -61,7 +64,12 @@ class Shapes:
             row = self._pair(fields)
         else:
             row = self._single(fields)
-        return self._labelled(row, fields)
+        row = self._labelled(row, fields)
+        if self.kind != "prompts" and row.shape.startswith("question"):
+            columns.refuse_context(fields, row.prompt)
+        if self.kind == "completions" and row.form == "chat":
+            _refuse_cut_off(row.sides[0])
+        return row
 
     def _prefer_renamed(self, fields: Fields) -> None:
         """Hides the columns that would compete with an answer that the user has named."""
@@ -143,7 +151,10 @@ class Shapes:
         if conversation and not fields.has("completion"):
             shape, messages = _conversation(fields, conversation)
             turns = [index for index, message in enumerate(messages) if is_trained(message)]
-            if turns:
+            # A log of a request holds the reply beside it, and the request's own answers are only history.
+            if holds_replies(fields.peek("choices")) and not fields.has("response"):
+                fields.spread("choices", {"response": {"choices": fields.peek("choices")}})
+            if turns and not (fields.filled("response") and messages[-1]["role"] != "assistant"):
                 start = turns[-1] if self.kind == "labelled" else turns[0]  # a label judges the last answer
                 return self._row(shape, messages[:start], [messages[start:]], fields)
             if not any(map(fields.has, _ANSWERS)):
@@ -183,7 +194,7 @@ class Shapes:
                 raise BadRow("plain text with no prompt column cannot be cut into turns; leave data.chat off")
 
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        system_prompt = columns.system_column(fields) or self.system_prompt
+        system_prompt = columns.system_column(fields, messages) or self.system_prompt
         if system_prompt and not (messages and messages[0]["role"] in ("system", "developer")):
             messages = [{"role": "system", "content": system_prompt}, *messages]
         return Row(
@@ -196,6 +207,13 @@ class Shapes:
             begun=shape in ("prompt-completion", "preference"),
             written=prompt if isinstance(prompt, str) and not asked else None,
         )
+
+
+def _refuse_cut_off(side: list[Message]) -> None:
+    """Refuses to teach a reply that its API cut off, since the template would end it with a stop token."""
+    for message in filter(is_trained, side):
+        if key := next((key for key, reasons in CUT_OFF.items() if message.get(key) in reasons), None):
+            raise BadRow(f"an answer has {key}={quoted(message[key])}, so it was cut off; remove it, or set weight=0")
 
 
 def _text(fields: Fields, role: str) -> Text:
@@ -225,11 +243,17 @@ def _prompt(fields: Fields, standard: str) -> tuple[str, Text | None]:
     if conversation := next(filter(fields.filled, _CONVERSATIONS), None):
         return _conversation(fields, conversation)
     if fields.has("instruction"):
+        if fields.origin == "table" and not fields.filled("instruction"):  # a table has no other way to leave a gap
+            raise fields.missing("instruction")
         parts = [fields.text(role) for role in ("instruction", "input", "context") if fields.has(role)]
         prompt = "\n\n".join(part for part in parts if part.strip())
         return "Alpaca", columns.with_history(prompt, fields, required=True)
-    if role := _only(fields, _QUESTIONS, "prompt") or _only(fields, ("input",), "prompt"):
+    if role := _only(fields, _QUESTIONS, "prompt"):
         return "question/answer", _asked(fields, role)
+    if fields.has("input"):
+        if "input" not in fields.renamed and (gaps := fields.among(("prompt", "instruction", *_QUESTIONS))):
+            raise fields.missing(gaps[0])
+        return INPUT_ALONE, _asked(fields, "input")
     return standard, None
 
 

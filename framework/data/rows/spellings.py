@@ -27,6 +27,8 @@ REASONING = ("reasoning_content", "thinking", "reasoning")
 CALLS = ("tool_calls", "function_call")
 ANSWER_WEIGHTS = ("weight", "loss", "loss_scale")  # their formats read them on an assistant's message only
 WEIGHTS = (*ANSWER_WEIGHTS, "train", "training", "trainable", "loss_mask", "loss_weight")
+# How an API says that a reply ran out of tokens, or was stopped by a filter.
+CUT_OFF = {"finish_reason": ("length", "content_filter"), "stop_reason": ("max_tokens",), "status": ("incomplete",)}
 REFUSED = {
     "train_detail": "a message is trained whole or not at all; use train instead",
     "invalid_tool_calls": "a call that did not parse cannot be written; mend it, and move it to tool_calls",
