@@ -137,6 +137,14 @@ def test_rows_that_cross_the_readers_blocks_are_whole(model, tmp_path):
         assert [(c["index"], c["note"]) for c in columns] == [(row["index"], row["note"]) for row in rows]
 
 
+@pytest.mark.parametrize("name", ["lines.jsonl", "plain.csv"])
+def test_a_byte_that_is_not_in_the_files_encoding_spoils_only_its_row(model, tmp_path, name):
+    (tmp_path / name).write_bytes(TEXTS[name].encode().replace(b"NA", b"N\xe9"))
+    dataset = model.prepare(tmp_path / name, encoding="utf-8", skip_bad_rows=True, max_dropped=0.5)
+    assert [model.show(example) for example in dataset] == EXPECTED[::2]
+    assert "bytes that are not valid" in "".join(dataset.summaries[0].lines())
+
+
 def test_data_encoding_overrules_the_guess(model, tmp_path):
     (tmp_path / "rows.csv").write_bytes("prompt,completion\nDobrý večer,Ahoj\n".encode("cp1250"))
     assert model.shown(tmp_path / "rows.csv", encoding="cp1250") == [["Dobrý večer", "«Ahoj<|im_end|>»"]]
@@ -148,11 +156,6 @@ def test_data_encoding_overrules_the_guess(model, tmp_path):
     ("name", "content", "message"),
     [
         ("a.jsonl", LINES + '\n{"prompt": "Q", "compl', "line 5: this is not valid JSON"),
-        (
-            "a.jsonl",
-            LINES.encode("utf-8-sig") + '{"text": "é"}'.encode("cp1252"),
-            "line 4: the row holds bytes that are not valid",
-        ),
         ("a.json", json.dumps(ROWS, indent=1).replace('"NA"', "NA"), "line 8: this is not valid JSON"),
         ("a.json", json.dumps([*ROWS, {"prompt": "Q"}], indent=1), "line 14: the row has no 'completion'"),
         ("a.json", json.dumps(ROWS)[:-1], "ends before its closing ]"),

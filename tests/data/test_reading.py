@@ -2,7 +2,6 @@
 
 # ruff: noqa: RUF001 (these letters are meant)
 
-import codecs
 import json
 import math
 import tracemalloc
