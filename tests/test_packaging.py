@@ -1,4 +1,5 @@
 import ast
+import itertools
 import re
 import sys
 import tomllib
@@ -6,6 +7,8 @@ from importlib.metadata import packages_distributions
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version
 from setuptools import Distribution
 from setuptools.config.pyprojecttoml import apply_configuration
 
@@ -63,3 +66,21 @@ def test_all_that_is_imported_is_declared(imported):
 def test_all_that_is_declared_is_imported(imported):
     for_users = {"trl"}  # the manual offers its rewards
     assert set(map(canonical, PROJECT["project"]["dependencies"])) - imported - for_users == set()
+
+
+def pins(file):
+    return {canonical(line): Version(pin) for line, pin in re.findall(r"^([\w.-]+)==(\S+)", file.read_text(), re.M)}
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["bitsandbytes", "deepspeed", "hydra-core", "peft", "submitit", "torch", "transformers", "trl", "vllm"],
+)
+def test_what_is_used_through_private_names_ends_at_the_last_minor_release_that_is_tested(name):
+    project = PROJECT["project"]
+    lines = [*project["dependencies"], *itertools.chain(*project["optional-dependencies"].values())]
+    allowed = next(Requirement(line).specifier for line in lines if canonical(line) == name)
+    environments = map(pins, (ROOT / "constraints.txt", ROOT / "tests/vllm/requirements.txt"))
+    tested = [pinned[key] for pinned in environments for key in (name, f"{name}-cpu") if key in pinned]
+    assert all(version in allowed for version in tested)
+    assert f"{max(tested).major}.{max(tested).minor + 1}.0" not in allowed
