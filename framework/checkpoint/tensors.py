@@ -19,6 +19,7 @@ from framework.model.zero3 import full_shape
 
 WEIGHT = "weight"
 _FILE_BYTES = 2**30  # about what a rank copies to the host at a time
+_CHUNK = 2**24  # elements of an encoded slot that are float32 at a time; a multiple of any block that one may have
 
 
 def describe(partition: Partition) -> dict[str, Any]:
@@ -67,18 +68,37 @@ class StoredTensors:
 
     def restore(self, partition: Partition, slots: Sequence[str], updates: int | None) -> None:
         """Loads the master weights and the optimizer's `slots`, and copies the weights to the model. Collective."""
-        state = partition.optimizer.state
-        for master in partition.masters() if slots else ():
-            state[master] = {slot: torch.zeros_like(master) for slot in slots}
-            if updates is not None:
-                state[master]["step"] = torch.tensor(updates, dtype=torch.float32, device=master.device)
+        optimizer, held = partition.optimizer, defaultdict(list)
         for fragment in partition.held():
             self.read_into(fragment.of(fragment.master), WEIGHT, fragment.name, fragment.start)
-            for slot in slots:
-                self.read_into(fragment.of(state[fragment.master][slot]), slot, fragment.name, fragment.start)
+            held[fragment.master].append(fragment)
+        for master, group in zip(partition.masters(), partition.groups(), strict=True) if slots else ():
+            if hasattr(optimizer, "empty_state"):
+                state = optimizer.empty_state(group, master)
+            else:
+                state = {slot: torch.zeros_like(master) for slot in slots}
+            for slot in state.keys() & slots:
+                self._fill(state[slot], slot, master, held[master])
+            if updates is not None:
+                state["step"] = torch.tensor(updates, dtype=torch.float32, device=master.device)
+            optimizer.state[master] = state
         if hasattr(partition.optimizer, "after_restore"):
             partition.optimizer.after_restore()
         partition.publish()
+
+    def _fill(self, state: Any, slot: str, master: Tensor, fragments: Sequence[Fragment]) -> None:
+        """Loads one slot of a master's state. One that is kept in a smaller form gets a chunk at a time."""
+        if isinstance(state, Tensor):
+            for part in fragments:
+                self.read_into(part.of(state), slot, part.name, part.start)
+            return
+        for first in range(0, master.numel(), _CHUNK):
+            chunk = master.new_zeros(min(_CHUNK, master.numel() - first))
+            for part in fragments:
+                low, high = max(first, part.offset), min(first + len(chunk), part.offset + part.stop - part.start)
+                if low < high:
+                    self.read_into(chunk[low - first : high - first], slot, part.name, part.start + low - part.offset)
+            state.encode(first, chunk)
 
 
 def _filefuls(partition: Partition) -> Iterator[dict[str, Tensor]]:

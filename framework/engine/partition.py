@@ -44,6 +44,13 @@ class Partition:
             return list(self.zero.fp32_partitioned_groups_flat)
         return [master for group in self.optimizer.param_groups for master in group["params"]]
 
+    def groups(self) -> list[dict[str, Any]]:
+        """The optimizer's group of each of `masters`."""
+        groups = self.optimizer.param_groups
+        if self.stage == 3:
+            return [groups[self.zero.sub_group_to_group_id[index]] for index in range(len(self.masters()))]
+        return [group for group in groups for _ in group["params"]]
+
     def held(self) -> list[Fragment]:
         """The fragments that this rank holds, and so must load."""
         return [fragment for fragment in self._fragments(shared_out=False) if fragment.start < fragment.stop]

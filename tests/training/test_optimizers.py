@@ -1,17 +1,22 @@
 """Optimizer plugins, frozen layers and groups of parameters."""
 
+from unittest import mock
+
 import pytest
 import torch
 
+from framework.checkpoint.tensors import StoredTensors
 from framework.config.training import OptimConfig
 from framework.engine.optimizer_check import check_optimizer
+from framework.engine.partition import Partition
 from framework.errors import UserError
 from framework.tasks import export
 from framework.testing import assert_close, tiny_rows, train
 from framework_plugins.optimizers.eight_bit import AdamW8bit, Bytes
 from framework_plugins.optimizers.muon import Muon
 from tests import reference
-from tests.runs import Run, assert_identical
+from tests.runs import Run, assert_identical, on_rank
+from tests.training.test_memory import LiveBytes
 
 slow = pytest.mark.slow
 ROWS = tiny_rows("completions")
@@ -113,6 +118,46 @@ def test_a_run_resumes_exactly_and_in_another_layout_closely(ranks, llama, tmp_p
         moved.train(ranks(1), "zero=stage1")
         share = AdamW8bit.layout_tolerance if name == "adamw_8bit" else 1e-3  # of one step
         torch.testing.assert_close(moved.weights(), unbroken.weights(), rtol=0, atol=share * run.config().optim.lr)
+
+
+def bytes_for_restoring(config):
+    """The most bytes that restoring has allocated at a time, and those that it leaves, for each parameter."""
+    restore, counted = StoredTensors.restore, []
+
+    def counting(self, partition, *arguments):
+        with LiveBytes() as live:
+            for master in partition.masters():  # a view of one would count its whole storage as new
+                master.detach()
+            before = live.now()
+            with mock.patch.object(Partition, "publish"):
+                restore(self, partition, *arguments)
+        size = sum(master.numel() for master in partition.masters())
+        counted.extend([(live.peak - before) / size, (live.now() - before) / size])
+        partition.publish()
+
+    with (
+        mock.patch.object(StoredTensors, "restore", counting),
+        mock.patch("framework.checkpoint.tensors._CHUNK", 256, create=True),
+    ):
+        on_rank(config, {})
+    return counted
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"), [("muon", "zero=stage3"), ("muon", "zero=stage1"), ("adamw_8bit", "zero=stage3")]
+)
+def test_resuming_holds_no_more_state_than_an_unbroken_run(ranks, llama, tmp_path, name, layout):
+    own = f"optim={name}", "algo=sft", "train.steps=2", layout
+    unbroken, run = (Run(llama, tmp_path / folder, own) for folder in ("unbroken", "run"))
+    unbroken.train(ranks(1))
+    run.stop(ranks(1), 1)
+    ((peak, left),) = ranks(1).run(bytes_for_restoring, run.config())
+    named = dict(reference.load(llama).named_parameters())
+    hidden = sum(p.numel() for key, p in named.items() if p.ndim == 2 and "embed" not in key)
+    expected = 8 - 4 * hidden / sum(p.numel() for p in named.values()) if name == "muon" else 2 + 8 / 256
+    assert left == pytest.approx(expected, abs=0.1)
+    assert peak < expected + 1  # which is room for one stored parameter, or one chunk
+    assert_identical(run, unbroken)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """Muon (Jordan et al., 2024) for hidden matrices, and AdamW for embeddings, heads, norms and biases."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -20,14 +22,18 @@ class Muon(torch.optim.Optimizer):
         super().__init__(groups, {"momentum": momentum, "betas": betas, "eps": eps})
         self.directions: dict[Tensor, Tensor] = {}  # for each shard of the matrices, until the engine has used it
 
+    @staticmethod
+    def empty_state(group: dict[str, Any], weight: Tensor) -> dict[str, Any]:
+        """A hidden matrix has only its momentum."""
+        slots = ["exp_avg"] if group["whole"] else ["exp_avg", "exp_avg_sq"]
+        return {slot: torch.zeros_like(weight) for slot in slots}
+
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
             for weight in (weight for weight in group["params"] if weight.grad is not None):
-                state = self.state[weight]
+                state = self.state[weight] = self.state[weight] or self.empty_state(group, weight)
                 state["step"] = int(state.get("step", 0)) + 1
-                slots = ["exp_avg"] if group["whole"] else ["exp_avg", "exp_avg_sq"]
-                state |= {slot: torch.zeros_like(weight) for slot in slots if slot not in state}
                 if group["whole"]:
                     state["exp_avg"].lerp_(weight.grad, 1 - group["momentum"])
                     self.directions[weight] = weight.grad.lerp(state["exp_avg"], group["momentum"])
