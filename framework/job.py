@@ -59,8 +59,8 @@ class Job:
 
     def frozen_sources(self) -> list[ModelSource]:
         """The models that the config names beside the policy: a reference of its own, and teachers."""
-        reference = [self.reference_source()] if self.config.reference.path is not None else []
-        return [*reference, *self.teacher_sources().values()]
+        reference = [self.reference_source()] if self.objective.reference and self.config.reference.path else []
+        return [*reference, *(self.teacher_sources().values() if self.objective.teacher else ())]
 
     @property
     def longest_sequence(self) -> int:
@@ -85,7 +85,11 @@ class Job:
 def load_job(config: Config, quiet: bool = False) -> Job:
     """Loads the loss, the tokenizer and the model's config, and prepares the data."""
     objective = Objective.load(config.algo)
-    vocabulary = load_vocabulary(config.model.path, config.data)
+    if config.model.revision and config.model.pinned_path == config.model.path:
+        raise UserError(
+            f"model.revision is set, but model.path={config.model.path} is a folder, which has none; remove it"
+        )
+    vocabulary = load_vocabulary(config.model.pinned_path, config.data)
     source = policy_source(config, objective)
     if source.adapter_vocabulary is not None:
         vocabulary = replace(vocabulary, embeddings=source.adapter_vocabulary)

@@ -140,10 +140,10 @@ def _load(model: Any, stored: StoredAdapter) -> Any:
     name = f"{stored.key}={stored.path}"
     remedy = "check its adapter_config.json, and that base_model_name_or_path there is the model that it was trained on"
     try:
-        config = LoraConfig.from_pretrained(stored.path)
+        config = LoraConfig.from_pretrained(stored.folder)
         config.inference_mode = False
         wrapper = PeftModel(model, config, TRAINED, autocast_adapter_dtype=False)
-        report = wrapper.load_adapter(stored.path, TRAINED, True, "cpu", autocast_adapter_dtype=False)
+        report = wrapper.load_adapter(stored.folder, TRAINED, True, "cpu", autocast_adapter_dtype=False)
     except (ValueError, TypeError, LookupError, NotImplementedError) as error:
         raise UserError(f"{name} does not fit {stored.base} ({first_line(error)}); {remedy}") from error
     except RuntimeError as error:
@@ -159,10 +159,10 @@ def _keep_start(wrapper: Any, stored: StoredAdapter) -> None:
     """Adds a frozen copy of the saved adapter."""
     from peft import LoraConfig
 
-    model, config = wrapper.get_base_model(), LoraConfig.from_pretrained(stored.path)
+    model, config = wrapper.get_base_model(), LoraConfig.from_pretrained(stored.folder)
     config.inference_mode, config.init_lora_weights = True, True  # PiSSA and its like would rewrite the base again
     wrapper.add_adapter(STARTING, config, autocast_adapter_dtype=False)
-    wrapper.load_adapter(stored.path, STARTING, False, "cpu", autocast_adapter_dtype=False)
+    wrapper.load_adapter(stored.folder, STARTING, False, "cpu", autocast_adapter_dtype=False)
     head = head_of(model)
     if TRAINED in (copies := getattr(head, "modules_to_save", ())) and STARTING not in copies:
         # PEFT ties the head to a trained copy of the embeddings only for the first adapter.

@@ -1,6 +1,7 @@
 """Writes a model as `from_pretrained` and vLLM load it. Rank 0 holds one file's worth of weights at a time."""
 
 import copy
+import itertools
 import json
 import shutil
 from collections.abc import Iterable, Iterator
@@ -20,8 +21,9 @@ from framework.errors import UserError
 from framework.model.merging import TRAINED, is_tied, set_tying, stock_modules
 from framework.model.runner import ModelRunner
 from framework.model.source import ModelSource
+from framework.model.stored_weights import read_weights
 from framework.system.disk import share_like_folder
-from framework.system.model_files import fetch_file
+from framework.system.model_files import fetch_file, split_revision
 
 _FILE_BYTES = 4 * 2**30
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
@@ -29,31 +31,39 @@ PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_p
 
 def export(policy: ModelRunner, vocabulary: Vocabulary, folder: Path, merge: bool = False) -> None:
     """Saves the policy and its tokenizer. Collective; the folder appears whole or not at all."""
-    writes = policy.mesh.rank == 0
+    partial = folder.with_name(f".{folder.name}.partial")
     if policy.source.classifier:  # an adapter's folder could not tell the stock class its outputs or its padding
         merge, vocabulary = True, with_score_padding(vocabulary)
-    partial = folder.with_name(f".{folder.name}.partial")
-    if writes:
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
-
-    if policy.adapter is not None and not merge:
+    as_adapter = policy.adapter is not None and not merge
+    if policy.mesh.rank == 0:
+        try:
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir(parents=True)
+            _write(policy, vocabulary, partial, as_adapter)
+            shutil.rmtree(folder, ignore_errors=True)
+            partial.rename(folder)
+        finally:  # on a full disk, half of a model would take the room that a restart needs
+            shutil.rmtree(partial, ignore_errors=True)
+    elif as_adapter:
         save_adapter(policy, partial)
-    elif writes:
-        write_weights(_file_weights(policy), partial)
-        _stock_config(policy, vocabulary).save_pretrained(partial)
     else:
         for _ in policy.weights():
             pass
-
-    if writes:
-        vocabulary.tokenizer.save_pretrained(partial)
-        _generation_config(policy, vocabulary).to_json_file(partial / "generation_config.json")
-        if policy.source.config is not policy.source.text_config:
-            _copy_processor(policy.source.path, partial)
-        shutil.rmtree(folder, ignore_errors=True)
-        partial.rename(folder)
     policy.mesh.world.barrier()
+
+
+def _write(policy: ModelRunner, vocabulary: Vocabulary, folder: Path, as_adapter: bool) -> None:
+    """Rank 0's part of an export. Weights that transformers does not load pass through unchanged."""
+    if as_adapter:
+        save_adapter(policy, folder)
+    else:
+        unloaded = read_weights(policy.source.key, policy.scorer.model.unloaded_weights)
+        write_weights(itertools.chain(_file_weights(policy), unloaded), folder)
+        _stock_config(policy, vocabulary).save_pretrained(folder)
+    vocabulary.tokenizer.save_pretrained(folder)
+    _generation_config(policy, vocabulary).to_json_file(folder / "generation_config.json")
+    if policy.source.config is not policy.source.text_config:
+        _copy_processor(policy.source.path, folder)
 
 
 def saves_adapter(source: ModelSource, peft: PeftConfig) -> bool:
@@ -78,8 +88,8 @@ def save_adapter(policy: ModelRunner, folder: Path) -> None:
     weights = policy.adapter.weights()
     if policy.mesh.rank == 0:
         config = copy.deepcopy(policy.adapter.wrapper.peft_config[TRAINED])
-        base = Path(policy.source.path)
-        config.base_model_name_or_path = str(base.resolve()) if base.is_dir() else policy.source.path
+        base, config.revision = split_revision(policy.source.path)
+        config.base_model_name_or_path = str(Path(base).resolve()) if Path(base).is_dir() else base
         config.inference_mode = True
         config.save_pretrained(str(folder))
         _save(weights, folder / "adapter_model.safetensors")
@@ -114,7 +124,7 @@ def write_weights(buckets: Iterable[dict[str, Tensor]], folder: Path) -> None:
     """Streams weights into safetensors files, which are named at the end, once their number is known."""
     files: list[list[str]] = []
     waiting: dict[str, Tensor] = {}
-    total = 0
+    total = written = 0
 
     def flush() -> None:
         _save(waiting, folder / f"{len(files)}.part")
@@ -122,8 +132,9 @@ def write_weights(buckets: Iterable[dict[str, Tensor]], folder: Path) -> None:
         waiting.clear()
 
     for bucket in buckets:
-        if sum(tensor.nbytes for tensor in waiting.values()) >= _FILE_BYTES:
+        if total - written >= _FILE_BYTES:
             flush()
+            written = total
         # Copied, because the pieces of a fused weight are views of one another's storage.
         waiting |= {k: v.to("cpu", copy=True, memory_format=torch.contiguous_format) for k, v in bucket.items()}
         total += sum(tensor.nbytes for tensor in bucket.values())

@@ -1,10 +1,12 @@
 """Loads a stock model's weights and makes it ready for packs."""
 
 import copy
+from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from framework.config.model import ModelConfig
 from framework.data.tokenize.vocabulary import Vocabulary
@@ -12,8 +14,9 @@ from framework.errors import UserError
 from framework.model import attention, liger
 from framework.model.merging import is_tied, set_tying
 from framework.model.source import ModelSource
-from framework.model.stored_weights import check_tie, misfit, other_shape, unreadable_weights
+from framework.model.stored_weights import check_tie, misfit, other_shape, stored_names, unreadable_weights
 from framework.model.zero3 import full_shape, gathered, is_sharded
+from framework.system.model_files import split_revision
 
 
 def resolve_dtype(model: ModelConfig, device: torch.device) -> torch.dtype:
@@ -41,6 +44,7 @@ def load_model(
     # An export reverses the conversions of names and shapes that loading applied. Under ZeRO-3 transformers also
     # keeps those that matched no weight, and reversing them would rename weights.
     model._weight_conversions = [one for one in getattr(model, "_weight_conversions", None) or () if one.was_used()]
+    model.unloaded_weights = {} if source.classifier else _unloaded(model, source)  # for an export to pass on
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             # Stop bitsandbytes from repacking the weights in a scoring pass, into a form that has no backward pass.
@@ -80,9 +84,11 @@ def _prepare(model: Any, source: ModelSource) -> None:
 
 def _pretrained(source: ModelSource, dtype: torch.dtype, quantization: dict[str, Any]) -> Any:
     """The stock model, with the config that it was described by. Every weight must come from its files."""
+    name, revision = split_revision(source.path)
     try:
         model, report = source.model_class.from_pretrained(
-            source.path,
+            name,
+            revision=revision,
             config=copy.deepcopy(source.config),
             dtype=dtype,
             attn_implementation=attention.register(),
@@ -107,6 +113,21 @@ def _pretrained(source: ModelSource, dtype: torch.dtype, quantization: dict[str,
             "random; check that it is a causal language model, and check model.config_overrides"
         )
     return model
+
+
+def _unloaded(model: Any, source: ModelSource) -> dict[str, Path]:
+    """The file of each stored weight that the stock class has no place for, such as those of `mtp.*`."""
+    places = dict.fromkeys([*model.state_dict(), *source.names_as_stored], True)
+    renamings, converters = (
+        [one for one in model._weight_conversions if isinstance(one, kind)]
+        for kind in (WeightRenaming, WeightConverter)
+    )
+    return {
+        name: file
+        for name, file in stored_names(source.key, source.path).items()
+        if name not in places
+        and rename_source_key(name, renamings, converters, model.base_model_prefix, places)[0] not in places
+    }
 
 
 def _quantization(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:

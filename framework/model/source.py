@@ -21,7 +21,7 @@ from framework.errors import UserError, first_line
 from framework.model import attention
 from framework.model.family import Family
 from framework.model.stored_adapter import StoredAdapter
-from framework.system.model_files import expanded, fetch_file
+from framework.system.model_files import expanded, fetch_file, split_revision
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin")
 _LOADER = 2  # raise it whenever the same files come to load as another model, so that cached log-probs are not used
@@ -33,10 +33,11 @@ class ModelSource:
     """A model as it is stored: where its weights are, its config and its family."""
 
     key: str  # the config key that named it
-    path: str  # of the full weights
+    path: str  # of the full weights: a folder, or a hub id that may end in @revision
     stored_adapter: StoredAdapter | None  # on top of them
     config: Any  # transformers', with the user's overrides
     family: Family
+    stored_config: Any  # as its files have it
     classifier: bool = False  # whether it is loaded with one score in place of an LM head
 
     @classmethod
@@ -47,21 +48,22 @@ class ModelSource:
 
         `group` is where the user gives the settings in `model`.
         """
-        path = path or model.path
+        path = path or model.pinned_path
         try:
             adapter = StoredAdapter.find(path := expanded(path), key)
-            config = AutoConfig.from_pretrained(path := adapter.base if adapter else path)
-            config.get_text_config()  # which fails where a model has several
+            name, revision = split_revision(path := adapter.base if adapter else path)
+            stored = AutoConfig.from_pretrained(name, revision=revision)
+            stored.get_text_config()  # which fails where a model has several
         except UserError:
             raise
         except Exception as error:  # configs validate with several libraries' exceptions
             raise UserError(
                 f"{key}={path} cannot be read ({first_line(error)}); give a model's folder or its hub id"
             ) from error
-        config = _overridden(config, model.config_overrides, f"{group}.config_overrides")
+        config = _overridden(stored, model.config_overrides, f"{group}.config_overrides")
         name = model.family or (config.model_type if config.model_type in registry.installed("models") else "default")
         family = registry.load("models", name, f"{group}.family")(config)
-        return cls(key, path, adapter, config, family)
+        return cls(key, path, adapter, config, family, stored)
 
     def as_classifier(self) -> "ModelSource":
         """The same model with one score. A language model gets a new layer for that."""
@@ -110,6 +112,12 @@ class ModelSource:
     def adapter_vocabulary(self) -> int | None:
         """The rows that the embeddings need under the adapter, if that says."""
         return None if self.stored_adapter is None else self.stored_adapter.vocabulary_rows(self.base_skeleton())
+
+    @cached_property
+    def names_as_stored(self) -> tuple[str, ...]:
+        """The weights of the stored model, if the overrides have cut layers off it. Those are not to be exported."""
+        ours, stored = (getattr(c.get_text_config(), "num_hidden_layers", 0) for c in (self.config, self.stored_config))
+        return tuple(replace(self, config=self.stored_config).base_skeleton().state_dict()) if ours < stored else ()
 
     @cached_property
     def position_limit(self) -> int | None:

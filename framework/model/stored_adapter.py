@@ -14,7 +14,7 @@ from torch import nn
 
 from framework.errors import UserError
 from framework.model.stored_weights import stored_shapes, unreadable_weights
-from framework.system.model_files import find_file
+from framework.system.model_files import at_revision, find_file
 
 _PREFIX = "base_model.model."
 _WRAPPERS = re.compile(r"\.(base_layer|token_adapter|original_module)(?=\.)")
@@ -29,6 +29,7 @@ class StoredAdapter:
 
     key: str  # the config key that named it
     path: str
+    folder: str  # where its files are: for a hub's adapter, in the cache
     settings: Mapping[str, Any]  # adapter_config.json
     shapes: Mapping[str, tuple[int, ...]]  # of the tensors, under their names in the file
 
@@ -44,11 +45,11 @@ class StoredAdapter:
         file = find_file(path, "adapter_model.safetensors") or find_file(path, "adapter_model.bin")
         if file is None:
             raise ValueError("it is an adapter, but has no adapter_model.safetensors")
-        return cls(key, path, settings, _shapes(file, key))
+        return cls(key, path, str(file.parent), settings, _shapes(file, key))
 
     @property
     def base(self) -> str:
-        return str(self.settings["base_model_name_or_path"])
+        return at_revision(str(self.settings["base_model_name_or_path"]), self.settings.get("revision"))
 
     @property
     def rewrites_base(self) -> bool:

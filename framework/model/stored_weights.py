@@ -1,13 +1,14 @@
-"""What the headers of a model's files say of its weights, and the refusals of weights that do not fit."""
+"""A model's weights as its files hold them, and the refusals of weights that do not fit."""
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from torch import nn
+from torch import Tensor, nn
+from transformers.modeling_utils import load_state_dict
 
 from framework.errors import UserError, first_line
 from framework.system.model_files import fetch_file
@@ -20,14 +21,44 @@ def stored_shapes(file: Path) -> dict[str, tuple[int, ...]]:
 
 def weight_files(key: str, path: str) -> dict[str, tuple[Path, tuple[int, ...]]]:
     """The file and the shape of each weight in a folder's safetensors. It is empty for any other kind of model."""
-    single, index = Path(path, "model.safetensors"), Path(path, "model.safetensors.index.json")
     try:
-        files = {single} if single.is_file() else set()
-        if not files and index.is_file():
-            files = {Path(path, name) for name in json.loads(index.read_text(encoding="utf-8"))["weight_map"].values()}
+        files = _files(Path(path), "model.safetensors")
         return {name: (file, shape) for file in files for name, shape in stored_shapes(file).items()}
     except (OSError, SafetensorError, ValueError, KeyError) as error:
         raise unreadable_weights(key, path, error) from error
+
+
+def stored_names(key: str, path: str) -> dict[str, Path]:
+    """The file of each weight of a model that has been loaded, in the format that transformers prefers."""
+    folder = fetch_file(path, "config.json").parent
+    found = {name: file for name, (file, _) in weight_files(key, str(folder)).items()}
+    return found or {
+        name: file for file in _files(folder, "pytorch_model.bin") for name in load_state_dict(file, "meta")
+    }
+
+
+def read_weights(key: str, files: Mapping[str, Path]) -> Iterator[dict[str, Tensor]]:
+    """These weights as they are stored, one at a time."""
+    for file in sorted(set(files.values())):
+        names = [name for name in files if files[name] == file]
+        try:
+            if file.suffix == ".safetensors":
+                with safe_open(file, framework="pt") as tensors:
+                    yield from ({name: tensors.get_tensor(name)} for name in names)
+            else:
+                mapped = load_state_dict(file)
+                yield from ({name: mapped[name]} for name in names)
+        except (OSError, SafetensorError) as error:
+            raise unreadable_weights(key, str(file), error) from error
+
+
+def _files(folder: Path, name: str) -> list[Path]:
+    """The file of this name, or else the shards that its index lists."""
+    if (folder / name).is_file():
+        return [folder / name]
+    index = folder / f"{name}.index.json"
+    shards = json.loads(index.read_text(encoding="utf-8"))["weight_map"].values() if index.is_file() else ()
+    return [folder / shard for shard in sorted(set(shards))]
 
 
 def check_fit(key: str, path: str, skeleton: nn.Module) -> None:

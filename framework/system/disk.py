@@ -1,6 +1,7 @@
 """Writing files on a disk that others share, and that may fill up."""
 
 import os
+import re
 import uuid
 import zlib
 from collections.abc import Iterator
@@ -25,7 +26,10 @@ def writing(path: Path) -> Iterator[None]:
     """Turns a full disk, or any other failure to write `path`, into a UserError."""
     try:
         yield
-    except (OSError, SafetensorError) as error:
+    except Exception as error:
+        # tokenizers raises a bare Exception, with Rust's words for the system's error.
+        if not isinstance(error, OSError | SafetensorError) and not re.search(r"\(os error \d+\)$", str(error)):
+            raise
         if isinstance(error, FileNotFoundError) and not path.parent.exists():
             raise deleted(path.parent) from error
         raise UserError(

@@ -19,7 +19,7 @@ from framework.distributed.mesh import Mesh, RankGroup
 from framework.errors import UserError
 from framework.job import Job
 from framework.loss import Completions, Terms
-from framework.model.export import export
+from framework.model.export import adapter_loading, export, saves_adapter
 from framework.model.source import ModelSource
 from framework.report.ownership import is_vacant
 from framework.report.run_folder import RunFolder
@@ -64,17 +64,20 @@ def run(config: Config) -> None:
     with writing(output):
         export(policy, job.vocabulary, output, job.config.peft.merge)
     say(f"saved step {checkpoint.step} as {output}")
+    if saves_adapter(job.source, job.config.peft):
+        say(f"it is an adapter; load it with\n{adapter_loading(str(output))}")
 
 
 def _job_of(checkpoint: Checkpoint, asked: Config) -> Job:
     """A job with the checkpoint's model and no data. The user may say where the model is now, and choose its dtype."""
     saved = _saved_settings(checkpoint, asked)
-    path = saved.model.path if asked.model.path == ModelConfig.path else asked.model.path
+    named = saved.model if asked.model.path == ModelConfig.path else asked.model
+    revision = asked.model.revision or (saved.model.revision if named.path == saved.model.path else None)
     dtype = checkpoint.manifest["dtype"] if asked.model.dtype == "auto" else asked.model.dtype
     config = replace(
         saved,
         algo=AlgoConfig(name="export", loss=f"{__name__}:_no_loss"),
-        model=replace(saved.model, path=path, dtype=dtype),
+        model=replace(saved.model, path=named.path, revision=revision, dtype=dtype),
         peft=replace(saved.peft, merge=saved.peft.merge or asked.peft.merge),
     )
     vocabulary, source = _vocabulary(checkpoint, config, asked), ModelSource.describe(config.model)
@@ -102,14 +105,14 @@ def _saved_settings(checkpoint: Checkpoint, asked: Config) -> Config:
 def _vocabulary(checkpoint: Checkpoint, config: Config, asked: Config) -> Vocabulary:
     """The vocabulary that the run trained with. Of a template's file, the first release stored only the name."""
     if "vocabulary" in checkpoint.manifest:
-        return restored_vocabulary(checkpoint.manifest["vocabulary"], config.model.path, config.data)
+        return restored_vocabulary(checkpoint.manifest["vocabulary"], config.model.pinned_path, config.data)
     data = config.data
     if data.chat_template is not None and not re.search(r"\{[{%]", data.chat_template):
         if asked.data.chat_template in (None, data.chat_template):
             _check_unedited(Path(data.chat_template).expanduser(), checkpoint, config)
         else:
             data = replace(data, chat_template=asked.data.chat_template)
-    return load_vocabulary(config.model.path, data)
+    return load_vocabulary(config.model.pinned_path, data)
 
 
 def _check_unedited(template: Path, checkpoint: Checkpoint, config: Config) -> None:

@@ -124,7 +124,8 @@ def _load(
         source.stored_adapter.check(
             continued=peft.name != "none", keep_start=keep_start, sharded=config.zero.stage == 3
         )
-    _ = source.adapter_vocabulary  # found on a skeleton, which cannot be built while parameters are being sharded
+    # These are found on a skeleton, which cannot be built while parameters are being sharded.
+    _ = source.adapter_vocabulary, source.names_as_stored
     sharding = functools.partial(
         loading_sharded, deepspeed_config(config.zero, dtype) if config.zero.stage == 3 else None
     )

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 
 from framework.errors import UserError
-from framework_plugins.generation.local import decoding
+from framework_plugins.generation.local import LocalGenerator, decoding
 from tests.runs import GRPO, Run, assert_identical, on_rank
 
 SHORT = (*GRPO, "train.steps=2")
@@ -15,6 +15,25 @@ def _with_wrong_scores(config):
     attention = decoding.masked_attention
     with mock.patch.object(decoding, "masked_attention", lambda q, *others: attention(-30 * q, *others)):
         return on_rank(config, {})
+
+
+def _without_the_adapter(config):
+    """Generates from the base model, as an engine that drops the adapters that it is sent."""
+    generate = LocalGenerator.generate
+
+    def from_the_base(self, *arguments):
+        with self.policy.adapter.as_started():
+            return generate(self, *arguments)
+
+    with mock.patch.object(LocalGenerator, "generate", from_the_base):
+        return on_rank(config, {})
+
+
+def test_a_generator_that_drops_the_adapter_is_found_out_once_the_adapter_has_moved(ranks, llama, tmp_path):
+    run = Run(llama, tmp_path / "run", (*GRPO, "train.steps=4", "peft=lora", "optim.lr=0.1", "schedule.warmup=1"))
+    with pytest.raises(UserError, match="log-probs differ from the trainer's"):
+        ranks(1).run(_without_the_adapter, run.config())
+    assert sum(line["lr"] > 0 for line in run.lines()) == 1
 
 
 def _unchecked(config):

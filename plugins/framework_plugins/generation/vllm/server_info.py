@@ -12,6 +12,7 @@ from transformers import AutoConfig
 from framework.errors import UserError
 from framework.model.merging import TRAINED, lora_layers
 from framework.model.runner import ModelRunner
+from framework.system.model_files import fetch_file, split_revision
 from framework_plugins.generation.vllm.client import Server
 from framework_plugins.generation.vllm.needs import RunNeeds
 from framework_plugins.generation.vllm.sampling import is_exact
@@ -33,6 +34,7 @@ class ServerInfo:
 
     name: str  # what requests call the model
     root: str  # what it was started from
+    revision: str | None  # of that, if it is a hub model
     version: str  # the label of its weights
     exact: bool  # it computes in float32
     logprobs_mode: str
@@ -51,6 +53,7 @@ class ServerInfo:
             info = cls(
                 name=card["id"],
                 root=card["root"],
+                revision=model.get("revision"),
                 version=server.get("/weight_info")["weight_version"],
                 exact=is_exact(model["dtype"], model["quantization"]),
                 logprobs_mode=model["logprobs_mode"],
@@ -66,7 +69,7 @@ class ServerInfo:
                 f"{server} does not describe itself as vLLM 0.32 does ({error!r}); check generation.url and its version"
             ) from error
 
-        _check_model(server, info.root, overrides, policy)
+        _check_model(server, info, overrides, policy)
         if info.logprobs_mode not in needs.logprobs_modes:
             raise UserError(
                 f"{server} gives {info.logprobs_mode}, and with this run's temperature, top_p, top_k and min_p those "
@@ -102,20 +105,25 @@ class ServerInfo:
             return "the adapter is trained on 4-bit weights, which the server does not have"
         if self.lora_rank is None or self.lora_rank < config.r:
             return f"the server needs `--enable-lora` and a `--max-lora-rank` of {config.r} or more"
+        name, revision = split_revision(policy.source.path)
+        if revision and self.root == name:
+            commit = fetch_file(policy.source.path, "config.json").parent.name
+            if (self.revision or "main") not in (revision, commit):
+                return f"the server needs `--revision {revision}`"
         if self.version != AS_LOADED:
             return "an earlier run has replaced the server's weights"
         return None
 
 
-def _check_model(server: Server, root: str, overrides: Mapping[str, Any], policy: ModelRunner) -> None:
+def _check_model(server: Server, info: ServerInfo, overrides: Mapping[str, Any], policy: ModelRunner) -> None:
     """Raises UserError if the server's model has another config than the policy.
 
     A server does not tell its config. If its model cannot be read from here, only the first rollout shows a mismatch.
     """
-    source = policy.source
-    ours, stored = _values(source.config), _values(AutoConfig.from_pretrained(source.path))
+    source, root = policy.source, info.root
+    ours, stored = _values(source.config), _values(source.stored_config)
     try:
-        known = _values(AutoConfig.from_pretrained(root, trust_remote_code=False))
+        known = _values(AutoConfig.from_pretrained(root, revision=info.revision, trust_remote_code=False))
     except (OSError, ValueError):
         known = None
     theirs = {**(known or stored), **overrides, **overrides.get("text_config", {})}

@@ -18,7 +18,8 @@ import torch.distributed as dist
 from framework.errors import UserError, first_line
 from framework.model.runner import ModelRunner
 from framework.system.cache import cache_dir
-from framework.system.disk import replace_text
+from framework.system.disk import replace_text, writing
+from framework.system.model_files import split_revision
 from framework_plugins.generation.vllm.sampling import RAW
 
 # Engine arguments that are not the user's to give, and the keys to use instead where there are some.
@@ -50,7 +51,9 @@ def start_engine(policy: ModelRunner, arguments: dict[str, Any]) -> Any:
     defaults: dict[str, Any] = {"dtype": str(policy.dtype).removeprefix("torch."), "skip_tokenizer_init": True}
     if policy.source.config is not policy.source.text_config:
         # vLLM's classes for multimodal checkpoints read the tokenizer even when only their text part runs.
-        defaults |= {"language_model_only": True, "skip_tokenizer_init": False, "tokenizer": policy.source.path}
+        name, revision = split_revision(policy.source.path)
+        defaults |= {"language_model_only": True, "skip_tokenizer_init": False}
+        defaults |= {"tokenizer": name, "tokenizer_revision": revision}
     if policy.mesh.device.type == "cpu":
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
         defaults |= _cpu_defaults(policy, arguments["max_model_len"])
@@ -112,7 +115,8 @@ def _config_folder(policy: ModelRunner) -> Path:
     folder = cache_dir(f"vllm/{hashlib.sha256(text.encode()).hexdigest()[:32]}")
     file = folder / "config.json"
     if not file.exists() or file.read_bytes() != text.encode():
-        replace_text(file, text)
+        with writing(file):
+            replace_text(file, text)
     return folder
 
 
