@@ -24,9 +24,9 @@ SMALL = (
     "model.gradient_checkpointing=false",
     "zero.persistence_threshold=40",
     "zero.bucket_size=200",
-    "generation.max_new_tokens=5",
-    f"reward.functions=['{tiny.__file__}:tiny_reward']",
 )
+ONLINE = "generation.max_new_tokens=5", f"reward.functions=['{tiny.__file__}:tiny_reward']"
+OFFLINE_ALGOS = "sft", "dpo", "ipo", "cpo", "simpo", "orpo", "kto", "reward", "distill_offline"
 GRPO = ("algo=grpo", "algo.num_generations=3", "algo.beta=0.1")
 
 
@@ -43,7 +43,9 @@ class Run:
         if not data.exists():
             data.write_text("".join(json.dumps(row) + "\n" for row in tiny_rows(kind)))
         paths = f"model.path='{self.model}'", f"data.path='{data}'", f"run.dir='{self.folder}'"
-        return list({text.partition("=")[0]: text for text in (*SMALL, *paths, *overrides)}.values())
+        algos = dict(text.partition("=")[::2] for text in overrides).get("algo", "dpo").split(",")
+        online = ONLINE * ("task=generate" in overrides or any(algo not in OFFLINE_ALGOS for algo in algos))
+        return list({text.partition("=")[0]: text for text in (*SMALL, *online, *paths, *overrides)}.values())
 
     def config(self, *more):
         return compose(self.arguments(*more))

@@ -35,6 +35,8 @@ class Objective:
     zero_without_advantage: bool
     sums_tokens: bool = False
     warnings: tuple[str, ...] = ()  # for the user, once in a run
+    # The defaults of a user's loss or advantages that give way to those of the algorithm.
+    displaced_defaults: Mapping[str, Any] = field(default_factory=dict)
     column_defaults: Mapping[str, float] = field(default_factory=dict)
     teacher: bool = False
     divergence: float | None = None
@@ -119,7 +121,7 @@ class Objective:
             sample_kl=bool(settled("sample_kl")),
             zero_without_advantage=online and bool(settled("zero_without_advantage")),
             sums_tokens=bool(settled("sums_tokens")),
-            warnings=tuple(_displaced_defaults(algo, [f for f in functions if f is not group_relative])),
+            displaced_defaults=dict(_displaced_defaults(algo, [f for f in functions if f is not group_relative])),
             column_defaults=dict(columns) if isinstance(columns, Mapping) else {},
             teacher=bool(settled("teacher")) or divergence is not None,
             divergence=divergence,
@@ -179,18 +181,14 @@ def _settled(need: Any, options: Mapping[str, Any], where: str) -> Any:
         raise UserError(f"{where} failed ({first_line(error)}); repair that function") from error
 
 
-def _displaced_defaults(algo: AlgoConfig, functions: Sequence[Callable[..., Any]]) -> Iterator[str]:
-    """A warning for each default of a user's loss that gives way to the default of the algorithm that it replaces."""
-    theirs = _defaults(algo) if algo.loss else {}
+def _displaced_defaults(algo: AlgoConfig, functions: Sequence[Callable[..., Any]]) -> Iterator[tuple[str, Any]]:
+    # A later key is null in the algorithm's file, so any value that it has is the user's.
+    theirs = {name: value for name, value in _defaults(algo).items() if not is_later_key("algo", algo.name, name)}
     own = {name: p.default for function in functions[::-1] for name, p in option_parameters(function, 1).items()}
     for name, default in own.items():
         inherited = name in theirs and name in algo.options and algo.options[name] == theirs[name]
         if inherited and name not in algo.params and default not in (inspect.Parameter.empty, theirs[name]):
-            used, written = ("null" if value is None else value for value in (theirs[name], default))
-            yield (
-                f"warning: algo.loss={algo.loss} gets {name}={used} from algo={algo.name}, and not its own default of "
-                f"{written}; set algo.params.{name}={written} to use that, or algo.params.{name}={used} to keep this"
-            )
+            yield name, default
 
 
 def _record_type(loss: Any, setting: str) -> type[Record]:

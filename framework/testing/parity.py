@@ -42,8 +42,8 @@ _PLAIN = (
     "model.gradient_checkpointing=false",
     "zero.persistence_threshold=0",  # or a tiny model is never sharded
     "zero.bucket_size=200",  # and ZeRO-3's limits with it, or a tiny model's weights are never released or prefetched
-    "generation.max_new_tokens=13",
 )
+_ONLINE = "generation.max_new_tokens=13", f"reward.functions=['{tiny.__file__}:tiny_reward']"
 # Metrics that may differ between layouts.
 _MEASUREMENTS = {
     "step_seconds",
@@ -70,7 +70,8 @@ def train(ranks: Ranks, model: Path, rows: Sequence[Mapping[str, Any]], folder: 
     data, run = folder / "rows.jsonl", folder / "run"
     data.write_text("".join(json.dumps(row) + "\n" for row in rows))
     paths = f"model.path='{model}'", f"data.path='{data}'", f"run.dir='{run}'"
-    ranks.run(_run, compose([*_PLAIN, f"reward.functions=['{tiny.__file__}:tiny_reward']", *paths, *overrides]))
+    config = compose([*_PLAIN, *_ONLINE, *paths, *overrides])
+    ranks.run(_run, config if Objective.load(config.algo).online else compose([*_PLAIN, *paths, *overrides]))
     metrics = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     before, after = _weights(model), _weights(run / "final")
     if (model / "adapter_config.json").exists():

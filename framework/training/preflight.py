@@ -7,7 +7,6 @@ import numpy as np
 import torch
 
 from framework.config import Config
-from framework.config.algo import TeacherConfig
 from framework.config.model import ModelConfig
 from framework.data.example import Continuation, Example
 from framework.data.tokenize.vocabulary import Vocabulary, load_vocabulary
@@ -29,6 +28,7 @@ from framework.step.records import RecordBuilder
 from framework.system import extras
 from framework.training.loss_check import check_loss
 from framework.training.size_check import check_size
+from framework.training.unread_keys import check_settings
 
 
 def check_job(job: Job) -> None:
@@ -57,17 +57,17 @@ def check_job(job: Job) -> None:
         check_agent(config, job.vocabulary)
     elif config.env.episodes:
         raise UserError(f"env={config.env.name} is set, but algo={config.algo.name} generates nothing; use algo=grpo")
-    if config.reference.path is not None:
-        if not objective.reference:
-            raise UserError(f"reference.path is set, but algo={config.algo.name} uses no reference here; remove it")
+    if objective.reference and config.reference.path is not None:
         check_model(job.reference_source(), config.model, job.longest_sequence)
         check_reference_vocabulary(config, config.reference.path, job.vocabulary)
-    _check_teachers(job)
+    if objective.teacher:
+        _check_teachers(job)
     configured_optimizer(config.optim)
     for pattern in config.model.freeze if config.peft.name == "none" else ():
         matching(trained_names(skeleton), pattern, "model.freeze")
     records = RecordBuilder(objective, config.algo, config.rollout_tokens)
     check_loss(records, across_packs=config.task.name != "verify")  # which is there to measure that
+    check_settings(job)
 
 
 def check_model(source: ModelSource, settings: ModelConfig, longest_sequence: int) -> torch.nn.Module:
@@ -105,10 +105,8 @@ def check_reference_vocabulary(config: Config, path: str, vocabulary: Vocabulary
 
 def _check_teachers(job: Job) -> None:
     config, sources = job.config, job.teacher_sources()
-    if job.objective.teacher and not sources:
+    if not sources:
         raise UserError(f"algo={config.algo.loss or config.algo.name} learns from a teacher; set teacher.path")
-    if not job.objective.teacher and config.teacher != TeacherConfig():
-        raise UserError(f"teacher is set, but algo={config.algo.name} uses none; remove its keys, or use algo=distill")
     ours, rows = job.vocabulary.tokenizer.get_vocab(), job.source.text_config.vocab_size
     for source in sources.values():
         check_model(source, config.teacher.settings(config.model), job.longest_sequence)

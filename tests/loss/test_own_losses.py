@@ -8,19 +8,15 @@ from tests.loss.test_objective import checked, own_loss
 GRADIENT = "return Terms(-rows.advantages * rows.mean_logp)"
 
 
-def test_a_default_that_gives_way_to_the_algorithms_is_warned_of(tmp_path):
+def test_a_default_that_gives_way_to_the_algorithms_is_known(tmp_path):
     loss = own_loss(tmp_path, GRADIENT, "rows: Rollouts, beta=0.04, epsilon=0.5, epsilon_high=None")
-    objective = checked("algo=grpo", loss)
-    assert objective.loss.keywords == {"beta": 0, "epsilon": 0.2, "epsilon_high": None}
-    beta, epsilon = objective.warnings
-    assert "gets beta=0.0 from algo=grpo, and not its own default of 0.04; set algo.params.beta=0.04" in beta
-    assert "epsilon=0.2" in epsilon
-    assert not checked("algo=grpo", loss, "algo.params.beta=0", "algo.epsilon=0.3").warnings
+    assert checked("algo=grpo", loss).displaced_defaults == {"beta": 0.04, "epsilon": 0.5}
+    assert not checked("algo=grpo", loss, "algo.params.beta=0", "algo.epsilon=0.3").displaced_defaults
 
 
 def test_dr_grpos_own_scaling_is_no_setting_of_the_users(tmp_path):
     loss = own_loss(tmp_path, GRADIENT, "rows: Rollouts", "@needs(advantages=lambda groups: groups.rewards)")
-    assert not checked("algo=dr_grpo", loss).warnings
+    assert not checked("algo=dr_grpo", loss).displaced_defaults
 
 
 @pytest.mark.parametrize(
