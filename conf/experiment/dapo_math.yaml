@@ -17,7 +17,7 @@ generation:
   max_new_tokens: 8192
 reward:
   functions: [math]
-  sample_timeout_seconds: 30  # an answer that the checker chokes on scores 0
+  sample_timeout_seconds: 30  # an answer that the checker chokes on is left unscored
 algo:
   num_generations: 16
   steps_per_generation: 4

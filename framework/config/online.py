@@ -1,7 +1,7 @@
 """The `generation` and `reward` groups."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from annotated_types import Ge, Gt, Le
 from pydantic import BeforeValidator
@@ -56,7 +56,8 @@ class RewardConfig:
     params: dict[str, dict[str, Any]] = field(default_factory=dict)
     timeout_seconds: Annotated[Seconds, Role.OPERATION] = 600
     sample_timeout_seconds: Annotated[Seconds | None, Role.OPERATION] = None
-    fallback: Annotated[float | None, Role.LAYOUT] = 0.0
+    fallback: Annotated[float | Literal["unscored"] | None, Role.LAYOUT] = "unscored"  # which null means too
+    retries: Annotated[int, Ge(0), Le(100), Role.OPERATION] = 3
 
     def __post_init__(self) -> None:
         if self.weights is not None and len(self.weights) != len(self.functions):

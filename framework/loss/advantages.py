@@ -14,7 +14,7 @@ from framework.data.example import Ids
 class Groups:
     """The rewards of the samples that were generated together, a row for each prompt; on the host, in float64."""
 
-    rewards: Tensor  # [prompts, samples]; NaN where no function scored the sample
+    rewards: Tensor  # [prompts, samples]; NaN where the sample is unscored. If it failed, so are `kl` and all `parts`
     kl: Tensor | None = None  # [prompts, samples]: old minus reference log-probs, summed; see `needs(sample_kl=)`
     # Each function's own reward, [prompts, samples] with NaN where it gave none, and its weight in `rewards`.
     parts: Mapping[str, Tensor] = field(default_factory=dict)

@@ -1,13 +1,50 @@
-"""Warns of a run that goes on without learning, and stops one that no reward scores."""
+"""Warns of a run that goes on without learning, and stops one that no reward scores or whose samples mostly fail."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from framework.errors import UserError
+from framework.errors import UserError, agreed
+from framework.online.groups import RolloutGroup
 from framework.online.rewards import SampleReward
+from framework.online.rewards.call import RowId
 from framework.system.terminal import printable
 
 _IDLE_STEPS = 8
+
+
+@dataclass
+class FailureAlarm:
+    """Counts batches in which samples failed. Its warning is repeated each time that the count doubles."""
+
+    warn: Callable[[str], None]
+    batches: int = 0
+
+    def observe(self, groups: Sequence[RolloutGroup]) -> None:
+        """Raises UserError if most of a batch's samples failed. Every rank calls it with the same groups."""
+        samples = [(group.example, rollout.score.failure) for group in groups for rollout in group.rollouts]
+        if not (failed := [(example, failure) for example, failure in samples if failure is not None]):
+            return
+        example, failure = failed[0]
+        found = f"{len(failed)} of {len(samples)} samples failed"
+        cause = f"first on {RowId(example.row, example.source_name)}: {failure}"
+        if 2 * len(failed) > len(samples):
+            raise agreed(UserError(f"{found}, which is too many to go on; {cause}"))
+        self.batches += 1
+        if self.batches.bit_count() == 1:
+            self.warn(f"warning: {found}, and are neither scored nor trained on; {cause}")
+
+
+def require_calls(groups: Sequence[RolloutGroup]) -> None:
+    """Raises UserError if no episode of the first step called the model."""
+    episodes = [rollout.episode for group in groups for rollout in group.rollouts]
+    if not any(episode.calls for episode in episodes):
+        remedy = "have the agent call `llm`, or give its client `llm.base_url`"
+        if any(episode.ending == "context" for episode in episodes):
+            remedy = "their first prompts do not fit, so raise data.max_length"
+        raise UserError(
+            f"the model answered in none of the {len(episodes)} episodes of the first step, so nothing would be "
+            f"learnt; {remedy}"
+        )
 
 
 @dataclass

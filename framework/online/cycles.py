@@ -1,19 +1,20 @@
 """Cycles of rollouts: the prompts of several steps are generated together, and then passed over."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
+from operator import attrgetter
 
 from framework.config.algo import AlgoConfig
 from framework.data.order import RowOrder
 from framework.errors import UserError
-from framework.online.alarms import Alarms
+from framework.online.alarms import Alarms, require_calls
 from framework.online.examples import ExampleBuilder
 from framework.online.generation import Sampling
 from framework.online.groups import RolloutGroup
 from framework.online.lines import group_lines
 from framework.online.metrics import logged_means, rollout_metrics
-from framework.online.rewards import TrainerState
+from framework.online.rewards import SampleReward, TrainerState
 from framework.online.rollouts import Pending, RolloutCollector
 from framework.step.feed import StepInput
 from framework.step.passes import Batch, with_logps
@@ -53,6 +54,7 @@ class CycleMaker:
     sampling: Sampling
     seed: int
     alarms: Alarms
+    observed: Callable[[SampleReward], float | None] = attrgetter("reward")  # what the sampler is told of a sample
 
     def start(self, numbers: range, state: TrainerState) -> Draw:
         """Begins to sample for these batches of prompts, from the weights of `state.global_step`."""
@@ -71,12 +73,14 @@ class CycleMaker:
         batches, logged = self._collect(draw)
         # Metrics describe what was first drawn: after refilling, rewards would no longer be the policy's own.
         metrics = [logged | rollout_metrics(batch) for batch in batches]
-        rewards = dict(zip(draw.numbers, map(_rewards, batches), strict=True))
+        rewards = dict(zip(draw.numbers, map(self._rewards, batches), strict=True))
         rounds = self._refill(batches, draw, rewards)
         if self.algo.dynamic_sampling_rounds:
             metrics = [values | {"dynamic_sampling/rounds": rounds} for values in metrics]
 
         groups = [group for batch in batches for group in batch]
+        if first_step == 1:
+            require_calls(groups)
         if first_step == 1 and self.builder.annotator.objective.rewards:
             self.alarms.observe_first([rollout.score for group in groups for rollout in group.rollouts])
         self.collector.release()
@@ -127,16 +131,15 @@ class CycleMaker:
             rounds += 1
             draw = self.start(range(draw.numbers.stop, draw.numbers.stop + len(batches)), draw.pending.state)
             drawn, _ = self._collect(draw)
-            rewards |= zip(draw.numbers, map(_rewards, drawn), strict=True)
+            rewards |= zip(draw.numbers, map(self._rewards, drawn), strict=True)
             fresh = [group for batch in drawn for group in compress(batch, kept(batch))]
             for (batch, place), group in zip(wanting, fresh, strict=False):
                 batch[place] = group
             wanting = wanting[len(fresh) :]
         return rounds
 
-
-def _rewards(batch: Sequence[RolloutGroup]) -> RowRewards:
-    return [[rollout.score.reward for rollout in group.rollouts] for group in batch]
+    def _rewards(self, batch: Sequence[RolloutGroup]) -> RowRewards:
+        return [[self.observed(rollout.score) for rollout in group.rollouts] for group in batch]
 
 
 def _require_logps(groups: Sequence[RolloutGroup]) -> None:

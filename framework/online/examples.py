@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 
 import numpy as np
 import torch
@@ -20,7 +21,7 @@ from framework.step.passes import with_logps
 
 @dataclass(frozen=True)
 class ExampleBuilder:
-    """Builds the examples of some groups. Each rollout is one entry of them, however many branches it has."""
+    """Builds the examples of some groups. Each trainable rollout is one entry, however many branches it has."""
 
     annotator: BatchAnnotator
     algo: AlgoConfig
@@ -32,17 +33,19 @@ class ExampleBuilder:
         With `rescore`, the weights will move first, so old log-probs are kept.
         """
         annotator, objective = self.annotator, self.annotator.objective
-        of_group = [self._unscored(group) for group in groups]
+        of_group = [self._unscored(group) if group.trainable else [] for group in groups]
         examples = annotator.with_reference([example for own in of_group for example in own])
         if rescore or objective.sample_kl:
             examples = with_logps(examples, "old_logp", annotator.passes.score(annotator.policy, examples))
 
-        kl = None
+        rollouts, kl = [rollout for group in groups for rollout in group.rollouts], None
+        trainable = [rollout.score.failure is None for rollout in rollouts]
         if objective.sample_kl:
             sums = [sum(map(_sample_kl, entry)) for example in examples for entry in example.entries]
-            kl = torch.tensor(sums, dtype=torch.float64).view(len(groups), -1)
-        turns = [rollout.episode.turn_of_token for group in groups for rollout in group.rollouts]
-        advantages = iter(advantages_of(objective, self.shaper.view(groups, kl), turns))
+            kl = torch.full((len(groups), len(groups[0].rollouts)), torch.nan, dtype=torch.float64)
+            kl.view(-1)[torch.tensor(trainable)] = torch.tensor(sums, dtype=torch.float64)
+        turns = [rollout.episode.turn_of_token for rollout in rollouts]
+        advantages = compress(advantages_of(objective, self.shaper.view(groups, kl), turns), trainable)
 
         def advantaged(example: Example) -> Example:
             entries = (with_advantage(entry, next(advantages)) for entry in example.entries)

@@ -13,7 +13,7 @@ from framework.online.groups import RolloutGroup
 def group_lines(group: RolloutGroup, examples: Sequence[Example] | None = None) -> list[dict[str, Any]]:
     """A line for each rollout. `examples` are those that were built from the group, and give the advantages."""
     example, prompt_ids = group.example, group.example.prompt.tolist()
-    advantages = [entry[0].advantage for built in examples or () for entry in built.entries]
+    trained = (entry[0].advantage for built in examples or () for entry in built.entries)
     return [
         {
             "row": example.row,
@@ -22,13 +22,14 @@ def group_lines(group: RolloutGroup, examples: Sequence[Example] | None = None) 
             "completion_ids": rollout.episode.ids.tolist(),
             "completion": rollout.text,
             "reward": rollout.score.reward,
-            **({"advantage": advantages[place]} if advantages else {}),
+            **({} if examples is None else {"advantage": 0.0 if rollout.score.failure else next(trained)}),
             "finished": rollout.episode.ending == "done",
             "rewards": rollout.score.parts,
             **({"extra": rollout.score.extras} if rollout.score.extras else {}),
             **(_of_episode(rollout.episode, prompt_ids) if group.by_agent else {}),
+            **({"error": rollout.episode.error or rollout.score.failure} if rollout.score.failure else {}),
         }
-        for place, rollout in enumerate(group.rollouts)
+        for rollout in group.rollouts
     ]
 
 

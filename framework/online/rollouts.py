@@ -11,6 +11,7 @@ from framework.data.example import Example
 from framework.distributed.agreement import on_all, stop_if_signalled
 from framework.distributed.mesh import RankGroup
 from framework.errors import Stopped
+from framework.online.alarms import FailureAlarm
 from framework.online.episodes.driver import Driver
 from framework.online.episodes.host import AgentHost
 from framework.online.episodes.live import Limits
@@ -43,6 +44,7 @@ class Pending:
     state: TrainerState
     shares: Shares
     driver: Driver
+    check: LogpCheck | None = None  # if its log-probs are to be compared with the trainer's
     # The work beside the trainer. It gives the rollouts, or else the first round that needs all ranks.
     background: Future[Scored | list[Asked] | None] | None = None
     result: tuple[list[RolloutGroup], Logged] | None = None
@@ -65,8 +67,9 @@ class RolloutCollector:
         check: LogpCheck | None = None,
     ) -> None:
         self._generator, self._host, self._scorer, self._limits, self._world = generator, host, scorer, limits, world
-        self._check = check  # until it has passed
+        self._check = check
         self._weights_of_step: int | None = None
+        self._failures = FailureAlarm(host.note)
         self.timings = Timings()
 
     @property
@@ -86,10 +89,10 @@ class RolloutCollector:
         """Begins `sample` with the policy's present weights. Collective.
 
         The work goes on in the background if the back end serves calls singly, and is done at once otherwise. So is
-        the first batch, whose log-probs are compared with the policy's before that moves.
+        a batch whose log-probs are compared with the policy's before that moves.
         """
         pending = self._begin(examples, seeds, count, sampling, state)
-        if self.overlaps and self._check is None:
+        if self.overlaps and pending.check is None:
             pending.background = in_background(lambda: self._beside_the_trainer(pending))
         else:
             self.finish(pending)
@@ -101,14 +104,14 @@ class RolloutCollector:
             return pending.result
         with self.timings.phase("generation"):
             scored = self._play(pending)
-        if (check := self._check) is not None:
-            self._check = None
-            self._compare(check, pending)
+        if pending.check is not None:
+            self._compare(pending.check, pending)
         with self.timings.phase("rewards"):
             results = on_all(self._world, lambda: scored or self._score(pending))
         found = _regrouped(pending.shares, [rollouts for rollouts, _ in results], len(pending.examples), pending.count)
         by_agent = self._host.agent is not None
         groups = [RolloutGroup(*pair, by_agent) for pair in zip(pending.examples, found, strict=True)]
+        self._failures.observe(groups)
         pending.result = with_env_rewards(groups), pooled([logged for _, logged in results])
         return pending.result
 
@@ -127,17 +130,19 @@ class RolloutCollector:
         state: TrainerState,
         one_turn: bool = False,
     ) -> Pending:
+        check = None
         if self._weights_of_step != state.global_step:
             with self.timings.phase("weight_sync"):
                 self._generator.update()
             self._weights_of_step = state.global_step
+            check = self._check if self._check is not None and self._check.is_due() else None
         whole = getattr(self._generator, "whole_groups", False)
         shares = _shares([len(example.prompt) for example in examples], count, self._world.size, whole)
         starts = [(examples[i], seeds[i] + n) for i, numbers in shares[self._world.index] for n in numbers]
         agent = None if one_turn else self._host.agent
         limits = Limits(self._limits.context) if agent is None else self._limits
         driver = Driver(self._host, agent, self._generator, starts, sampling, limits)
-        return Pending(examples, seeds, count, state, shares, driver)
+        return Pending(examples, seeds, count, state, shares, driver, check)
 
     def _beside_the_trainer(self, pending: Pending) -> Scored | list[Asked] | None:
         asked = pending.driver.next_round()

@@ -8,18 +8,18 @@ from typing import Any
 from framework.data.example import Example
 from framework.data.tokenize.control import control_ids
 from framework.data.tokenize.vocabulary import Vocabulary
-from framework.errors import UserError
 from framework.online.episodes.live import LiveEpisode
 from framework.online.episodes.record import Episode
 from framework.online.groups import Rollout, RolloutGroup
 from framework.online.rewards import Logged, Rewards, TrainerState
-from framework.online.rewards.call import RowId, plain
+from framework.online.rewards.call import plain
+from framework.system.redaction import masked
 
 ENV_REWARD = "env"
 
 
 class EpisodeScorer:
-    """Calls the reward functions on episodes. One whose agent raised is left unscored."""
+    """Calls the reward functions on episodes. One that failed, or never called the model, is left unscored."""
 
     def __init__(self, rewards: Rewards, vocabulary: Vocabulary) -> None:
         self._rewards, self._decode = rewards, vocabulary.tokenizer.decode
@@ -37,7 +37,7 @@ class EpisodeScorer:
             live: self._decode([token for token in record.last.tolist() if token not in self._control])
             for live, record in records.items()
         }
-        sound = [live for live in episodes if records[live].error is None]
+        sound = [live for live in episodes if records[live].failure is None and records[live].calls]
         scores, logged = self._rewards.score(
             [live.example for live in sound],
             [records[live].ids for live in sound],
@@ -55,40 +55,40 @@ class EpisodeScorer:
             Rollout(
                 replace(record, messages=plain(record.messages), tools=plain(record.tools)) if by_agent else record,
                 texts[live],
-                found.get(live, self._rewards.unscored),
+                found.get(live) or self._rewards.unscored.withheld(record.failure),
             )
             for live, record in records.items()
         ], logged
 
 
 def with_env_rewards(groups: Sequence[RolloutGroup]) -> list[RolloutGroup]:
-    """The groups with what their agents returned as one more reward. Raises UserError if most agents raised."""
-    rollouts = [(group.example, rollout.episode) for group in groups for rollout in group.rollouts]
-    failed = [(example, episode.error) for example, episode in rollouts if episode.error is not None]
-    if 2 * len(failed) > len(rollouts):
-        example, error = failed[0]
-        raise UserError(
-            f"the agent raised in {len(failed)} of {len(rollouts)} episodes, first on "
-            f"{RowId(example.row, example.source_name)}: {error}"
-        )
-    if all(episode.reward is None for _, episode in rollouts):
+    """The groups with what their agents returned as one more reward."""
+    if all(rollout.episode.reward is None for group in groups for rollout in group.rollouts):
         return list(groups)
 
-    def added(rollout: Rollout) -> Rollout:
-        score, own = rollout.score, rollout.episode.reward
-        given = [value for value in (score.reward, own) if value is not None]
+    def added(rollout: Rollout, others_have_one: bool) -> Rollout:
+        episode, score = rollout.episode, rollout.score
+        given = [value for value in (score.reward, episode.reward) if value is not None]
         total = math.fsum(given) if given else None
-        return replace(rollout, score=replace(score, reward=total, parts=score.parts | {ENV_REWARD: own}))
+        score = replace(score, reward=total, parts=score.parts | {ENV_REWARD: episode.reward})
+        # An agent that a limit stopped before it could return would otherwise be spared a negative reward.
+        lacking = score.failure is not None or not episode.calls or (others_have_one and not episode.returned)
+        return replace(rollout, score=score.withheld(score.failure) if lacking else score)
 
-    return [replace(group, rollouts=tuple(map(added, group.rollouts))) for group in groups]
+    def with_own(group: RolloutGroup) -> RolloutGroup:
+        any_has_one = any(rollout.episode.reward is not None for rollout in group.rollouts)
+        return replace(group, rollouts=tuple(added(rollout, any_has_one) for rollout in group.rollouts))
+
+    return list(map(with_own, groups))
 
 
 def _arguments(live: LiveEpisode, episode: Episode) -> dict[str, Any]:
     """What reward functions get of an episode beyond a single turn's arguments, or in their place."""
-    given: dict[str, Any] = {"messages": episode.messages or [], "environments": live.environment}
+    given: dict[str, Any] = {"messages": masked(episode.messages or []), "environments": live.environment}
+    given |= {"tools": plain(episode.tools)} if episode.tools else {}
     prompt = live.example.columns.get("prompt")
     if live.transcript is not None:
-        return given | {"prompts": live.transcript[0], "completions": live.transcript[1]}
+        return given | {"prompts": masked(live.transcript[0]), "completions": masked(live.transcript[1])}
     if episode.messages and isinstance(prompt, list):
         return given | {"completions": episode.messages[episode.prompt_messages :]}
     return given

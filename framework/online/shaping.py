@@ -70,5 +70,6 @@ class RewardShaper:
 
 def _added(rollout: Rollout, name: str, value: float) -> Rollout:
     score = rollout.score
-    reward = None if score.reward is None else score.reward + value
-    return replace(rollout, score=replace(score, reward=reward, parts=score.parts | {name: value}))
+    if score.reward is None:  # its part must not move the baseline of an advantage function that reads the parts
+        return replace(rollout, score=replace(score, parts=score.parts | {name: None}))
+    return replace(rollout, score=replace(score, reward=score.reward + value, parts=score.parts | {name: value}))

@@ -1,6 +1,7 @@
 """How episodes end, what is done about an agent's faults, and what rewards get of an episode."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -19,34 +20,47 @@ def acting(*acts):
     return [{"prompt_ids": [5 + place, 6], "act": act} for place, act in enumerate(acts)]
 
 
-def test_each_ending_is_marked_and_scored_unless_the_agent_raised(ranks, llama, tmp_path):
-    endings = {
-        **{"answer": "done", "silent": "done", "recover": "done", "raise": "error", "exit": "error"},
-        **{"sleep": "time", "hang": "time", "sleep and score": "time"},
-        **{"loop": "tokens", "overflow": "context", "turns": "turns"},
-    }
-    limits = "env.timeout_seconds=1.5", "env.max_tokens=20", "train.batch_size=11"
-    scored = f"reward.functions=['{tiny.__file__}:tiny_reward']"
-    (metrics,) = train(ranks(2), llama, acting(*endings), tmp_path, *SMALL, *agent("by_row"), *limits, scored).metrics
+def test_each_ending_is_marked_and_only_what_the_policy_did_is_scored(ranks, llama, tmp_path):
+    scored = {"answer": "done", "recover": "done", "sleep and score": "time", "turns": "turns"}
+    scored |= {"loop": "tokens", "overflow": "context", "pass a limit on": "context"}
+    failed = dict.fromkeys(("raise", "exit", "raise after a limit", "nan"), "error") | {"sleep": "time", "hang": "time"}
+    endings = scored | failed | {"silent": "done"}
+    limits = "env.timeout_seconds=1.5", "env.max_tokens=20", "train.batch_size=14"
+    reward = f"reward.functions=['{tiny.__file__}:tiny_reward']"
+    (metrics,) = train(ranks(2), llama, acting(*endings), tmp_path, *SMALL, *agent("by_row"), *limits, reward).metrics
     of_act = dict(zip(endings, lines(tmp_path)[::2], strict=True))
 
     assert {act: line["ending"] for act, line in of_act.items()} == endings
-    assert {act for act, line in of_act.items() if line["reward"] is None} == {"raise", "exit"}
+    assert {act for act, line in of_act.items() if line["reward"] is not None} == scored.keys()
+    assert {act for act, line in of_act.items() if line["error"]} == failed.keys()
     assert of_act["raise"]["advantage"] == 0
     assert of_act["raise"]["error"].startswith(f"KeyError: 'no such drawer' ({AGENTS}, line")
     assert len(of_act["loop"]["completion_ids"]) == 20
     assert of_act["silent"]["sequences"] == []
     late = of_act["sleep and score"]
     assert late["reward"] == 7 + sum(late["completion_ids"]) % 17 / 16
-    assert metrics["completions/clipped_ratio"] == pytest.approx(6 / 11)
-    assert metrics["episodes/ending/time"] == pytest.approx(3 / 11)
+    assert metrics["completions/clipped_ratio"] == pytest.approx(7 / 14)
+    assert metrics["episodes/ending/time"] == pytest.approx(3 / 14)
     assert metrics["episodes/calls"] == np.mean([line["calls"] for line in lines(tmp_path)])
+
+
+def test_an_episode_that_a_limit_spared_its_agents_penalty_is_not_scored(ranks, llama, tmp_path):
+    reward = f"reward.functions=['{tiny.__file__}:tiny_reward']"
+    train(ranks(1), llama, acting("overflow or pay"), tmp_path, *SMALL, *agent("by_row"), reward)
+    assert {line["ending"]: line["reward"] is None for line in lines(tmp_path)} == {"context": True, "done": False}
+
+
+def test_the_first_failure_is_shown_though_the_run_goes_on(ranks, llama, tmp_path):
+    train(ranks(1), llama, acting("answer", "raise"), tmp_path, *SMALL, *agent("by_row"))
+    log = (tmp_path / "run/logs/rank-0.log").read_text()
+    assert re.search(r"warning: 2 of 4 samples failed.* row 1: .*KeyError: 'no such drawer'", log)
 
 
 @pytest.mark.parametrize(
     ("acts", "message"),
     [
-        (("raise", "answer", "raise"), r"raised in 4 of 6 episodes, first on row 0: KeyError: 'no such drawer'"),
+        (("raise", "answer", "raise"), r"4 of 6 samples failed.* on row 0: .*KeyError: 'no such drawer'"),
+        (("silent", "silent"), "the model answered in none of the 4 episodes of the first step"),
         (("answer", "text"), r"the agent returned 'well done' for row 1; return its reward as a finite number"),
         (("answer", "words"), r"llm.generate\('hello'\); give a list of one or more token ids"),
         (("answer", "tools"), r"data.chat_template"),

@@ -8,6 +8,7 @@ import signal
 import threading
 import time
 from concurrent.futures import Future
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -111,6 +112,20 @@ async def by_row(row, llm):
                 await llm.generate([5])
         case "turns":
             llm.truncate("turns")
+        case "raise after a limit":
+            with suppress(EpisodeOver):
+                await llm.generate([5] * 600)
+            raise KeyError("no such drawer")
+        case "pass a limit on":
+            try:
+                await llm.generate([5] * 600)
+            except EpisodeOver as over:
+                raise RuntimeError(f"Error code: 400 - {over}") from None
+        case "nan":
+            return float("nan")
+        case "overflow or pay":
+            await llm.generate([5] * (600 if llm.seed % 2 else 1))
+            return -1.0
         case "text":
             return "well done"
         case "words":

@@ -77,6 +77,29 @@ async def raises_later(completions, **_):
     return raises(completions)
 
 
+_TURNS = asyncio.Semaphore(2)
+
+
+async def queues(completions, **_):
+    """A judge that takes two requests at a time."""
+    async with _TURNS:
+        await asyncio.sleep(1000 if "bad" in completions else 0.1)
+    return [1] * len(completions)
+
+
+class Flaky:
+    """Fails its first two calls. A sample's reward is the size of the call that scored it."""
+
+    def __init__(self, nan: bool = False):
+        self.nan, self.calls = nan, 0
+
+    def __call__(self, completions, **_):
+        self.calls += 1
+        if self.calls <= 2 and not self.nan:
+            raise ConnectionError("503 Service Unavailable")
+        return [len(completions) if self.calls > 2 else np.nan] * len(completions)
+
+
 class Meeting:
     """Two of these finish only if they run at the same time, on one loop that lasts."""
 

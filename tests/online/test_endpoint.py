@@ -1,9 +1,11 @@
 """The endpoint's protocol, through OpenAI's own client, in front of a model whose replies the test gives."""
 
+import os
 import queue
 import socket
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -183,6 +185,24 @@ def test_a_failed_call_is_an_error_that_the_client_does_not_retry(episode, fault
     episode.answer = fault
     error = episode.refused()
     assert (error.status_code, error.code, len(episode.calls)) == (status, code, 1)
+
+
+def test_an_overflow_is_told_in_the_words_that_harnesses_look_for(episode):
+    episode.answer = EpisodeOver("context")
+    message = episode.refused().body["message"]
+    assert message.startswith("prompt is too long")
+    assert "this model's maximum context length is" in message  # one of the phrases that LiteLLM knows
+
+
+def test_a_client_reaches_the_endpoint_past_the_users_proxy(monkeypatch):
+    with socket.socket() as proxy:  # bound, but it refuses all connections
+        proxy.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.setenv(name, "example.org")
+        with closing(Endpoint(print)) as own:
+            assert [model.id for model in Episode(own).client.models.list()] == ["policy"]
+    assert os.environ["no_proxy"].startswith("example.org,")
 
 
 def test_the_url_names_the_episode_and_wrong_foreign_and_ended_keys_are_refused(endpoint):

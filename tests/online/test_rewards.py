@@ -1,4 +1,6 @@
+import itertools
 import math
+import re
 from contextlib import closing
 from pathlib import Path
 
@@ -27,7 +29,7 @@ def is_in_file(name):
 def call(rewards, texts=TEXTS, prompt="p", **columns):
     examples = [
         Example(row, np.zeros(1, np.int32), columns={"prompt": prompt} | {k: v[i] for k, v in columns.items()})
-        for i, row in enumerate(ROWS[: len(texts)])
+        for i, row in zip(range(len(texts)), itertools.cycle(ROWS))
     ]
     return rewards.score(examples, [np.arange(len(text)) for text in texts], texts, TrainerState(0, 1, 0))
 
@@ -88,23 +90,20 @@ def test_async_functions_run_together_on_one_loop():
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        ("raises", r"`raises` failed on row 17: ZeroDivisionError.*functions.py, line \d+"),
-        ("raises_later", "`raises_later` failed on row 17: ZeroDivisionError"),
         ("drops", "`drops` gave 0 values for 1 samples of row 17"),
         ("sleeps", "`sleeps` did not finish row 17 within reward.timeout_seconds=0.3"),
         ("computes", "`computes` did not finish row 17"),
-        ("awaits", "`awaits` did not finish row 17"),
         ("given", "`given` takes `value`, which is no column of rows 40, 17, 5"),
     ],
 )
-def test_a_failure_names_the_function_and_the_row(function, message):
-    slow = function in ("sleeps", "computes", "awaits")
+def test_what_ends_the_run_names_the_function_and_the_row(function, message):
+    slow = function in ("sleeps", "computes")
     with pytest.raises(UserError, match=message):
         scores(function, f"reward.timeout_seconds={0.3 if slow else 60}")
 
 
-@pytest.mark.parametrize("value", [math.nan, math.inf, "1", [1], 10**400, 1j], ids=lambda value: repr(value)[:5])
-def test_what_is_no_finite_number_is_refused(value):
+@pytest.mark.parametrize("value", ["1", [1], 10**400, 1j], ids=lambda value: repr(value)[:5])
+def test_what_is_no_number_is_refused(value):
     with pytest.raises(UserError, match=r"`given` gave .* for row 17"):
         scores("given", value=[1, 1, value, 1])
 
@@ -116,17 +115,41 @@ def test_a_slow_sample_gets_the_fallback_and_the_others_their_scores(function, u
     assert [score.timed_out[function] for score in found] == [False, False, True, False]
 
 
-def test_a_function_may_have_a_time_out_and_a_fallback_of_its_own():
-    found = scores("awaits size", "reward.params.awaits={sample_timeout_seconds: 0.2, fallback: null}")
-    assert (found[2].reward, found[2].timed_out) == (3, {"awaits": True})
+@pytest.mark.parametrize("fallback", ["", ", fallback: null"])
+def test_a_sample_that_one_function_times_out_on_is_not_scored_by_the_others(fallback):
+    found = scores("awaits size", f"reward.params.awaits={{sample_timeout_seconds: 0.2{fallback}}}")
+    assert [score.reward for score in found] == [3, 4, None, 6]
+    assert (found[2].parts, found[2].timed_out) == ({"awaits": None, "size": None}, {"awaits": True})
+
+
+def test_waiting_for_a_turn_is_not_timed_even_behind_samples_that_hang():
+    found = scores("queues", "reward.sample_timeout_seconds=0.5", texts=["bad"] * 2 + ["good"] * 14)
+    assert [score.reward for score in found] == [None] * 2 + [1] * 14
+
+
+@pytest.mark.parametrize("nan", [False, True])
+def test_a_judge_that_fails_for_a_while_is_asked_again_with_whole_rows(nan):
+    found = scores("Flaky", f"reward.params.Flaky.nan={nan}", texts=["a", "b"])
+    assert [score.reward for score in found] == [2, 2]
 
 
 @pytest.mark.parametrize(
-    ("function", "message"), [("raises", "failed on row 17"), ("exits", "row 17, with exit code 7")]
+    ("function", "settings", "failure"),
+    [
+        ("raises", "", r"`raises` raised ZeroDivisionError.*functions.py, line \d+"),
+        ("raises_later", "", "raised ZeroDivisionError"),
+        ("raises_later", "reward.sample_timeout_seconds=60", "raised ZeroDivisionError"),
+        ("raises", "reward.sample_timeout_seconds=60 reward.fallback=0", "raised ZeroDivisionError"),
+        ("exits", "reward.sample_timeout_seconds=60 reward.retries=0", "ended its process, with exit code 7"),
+        ("awaits", "reward.timeout_seconds=1", "did not finish within reward.timeout_seconds=1"),
+        ("given", "", "`given` gave nan"),
+    ],
 )
-def test_a_workers_failure_is_an_error_and_not_a_fallback(function, message):
-    with pytest.raises(UserError, match=f"`{function}`.*{message}"):
-        scores(function, "reward.sample_timeout_seconds=60")
+def test_a_failure_that_stays_costs_only_its_own_sample_its_reward(function, settings, failure):
+    inputs = {"texts": ["a", "bad", "c"], "value": [1, math.nan, 1]}  # the first two are of one row
+    found = scores(function, "reward.retries=1", *settings.split(), **inputs)
+    assert [score.reward is None for score in found] == [False, True, False]
+    assert re.search(failure, found[1].failure)
 
 
 @pytest.mark.parametrize(

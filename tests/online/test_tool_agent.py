@@ -8,12 +8,15 @@ import subprocess
 import sys
 import time
 from contextlib import AsyncExitStack
+from pathlib import Path
 
+import psutil
 import pytest
+from transformers import AutoTokenizer
 
 from framework.config.data import DataConfig
 from framework.errors import UserError
-from framework.online.episodes.chat import ChatFormat
+from framework.online.episodes import ChatFormat
 from framework.testing import train
 from framework_plugins.agents.servers import ServerLost, connect
 from framework_plugins.agents.tools import ToolAgent
@@ -92,7 +95,7 @@ def test_an_environment_answers_ends_episodes_and_scores_those_that_meet_a_limit
         "turns": ("turns", 13, ["Not 1", "Not 2"]),
         "tokens": ("tokens", 11, ["Not " + "1" * 180]),
         "length": ("length", 10, []),
-        "time": ("time", 11, ["Not 1"]),
+        "time": ("time", None, ["Not 1"]),
         "context": ("context", 11, ["Not 1"]),
         "counts": ("turns", -0.5, ["1", "2"]),
     }
@@ -104,6 +107,55 @@ def test_an_environment_is_reused_but_only_after_its_episode_is_scored(play):
     first, second = ({line["reward"] for line in lines["a"] if line["step"] == step} for step in (1, 2))
     assert len(first) == 2
     assert first == second
+
+
+def test_an_environment_keeps_one_thread_and_a_failed_reset_is_tried_again(play):
+    _, lines = play({"a": [[called("query"), "Done"]]}, f"env.factory='{HERE}:Database'", "train.steps=2")
+    assert [(answers(line), line["rewards"]["env"]) for line in lines["a"]] == [(["42"], 42)] * 4
+
+
+@pytest.mark.parametrize("catch", [False, True])
+def test_a_tool_that_needs_the_main_thread_stops_the_run(play, catch):
+    with pytest.raises(UserError, match="only works in main thread"):
+        play({"a": [[called("alarmed", catch=catch), "Done"]]}, f"env.tools='{HERE}:alarmed'")
+
+
+def is_running(pid):
+    return psutil.pid_exists(pid) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+
+
+def sleepers(completions, **_):
+    """How many processes of the hung tools are left, while the run goes on."""
+    note = completions[0][0]["tool_calls"][0]["function"]["arguments"]["note"].replace("left", "hung")
+    return [sum(map(is_running, map(int, Path(note).read_text().split())))] * len(completions)
+
+
+def test_a_hung_tool_is_not_scored_and_no_tools_process_is_left(play, tmp_path):
+    notes = {name: tmp_path / name for name in ("hung", "left")}
+    scripts = {name: [[called("spawn", note=str(note), wait=name == "hung"), "Done"]] for name, note in notes.items()}
+    options = f"env.tools='{HERE}:spawn'", f"reward.functions=['{__file__}:sleepers']", "env.timeout_seconds=1"
+    _, lines = play(scripts, *options, "generation.max_new_tokens=400")
+    pids = [int(pid) for note in notes.values() for pid in note.read_text().split()]
+    _, alive = psutil.wait_procs([psutil.Process(pid) for pid in pids if is_running(pid)], timeout=1)
+    left = [process for process in alive if is_running(process.pid)]
+    for process in left:
+        process.kill()
+    assert (len(pids), left) == (4, [])
+    assert [(line["ending"], line["reward"]) for own in lines.values() for line in own[:1]] == [
+        ("time", None),
+        ("done", 0),
+    ]
+
+
+@pytest.mark.parametrize("agent", [f"env.tools='{HERE}:leak'", f"env=agent env.function='{HERE}:leaking_agent'"])
+def test_a_secret_of_the_environments_reaches_neither_the_model_nor_a_file(play, model, tmp_path, monkeypatch, agent):
+    monkeypatch.setenv("SEARCH_API_KEY", secret := "made-up-0123456789")
+    _, lines = play({how: [[called("leak", how=how), "Done"]] for how in ("raise", "return")}, *agent.split())
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    read = [tokenizer.decode(line["sequences"][0]["ids"]) for own in lines.values() for line in own]
+    assert ["api_key=<redacted>" in text for text in read] == [True] * 4
+    files = [path for path in (tmp_path / "run").rglob("*") if path.is_file()]
+    assert [path for path in files if secret.encode() in path.read_bytes()] == []
 
 
 def test_sixty_four_episodes_are_in_their_sync_tools_at_once(play):

@@ -8,7 +8,6 @@ import pytest
 from framework.cli.compose import compose
 from framework.data.tokenize.control import control_ids, note_added
 from framework.errors import UserError
-from framework.loss import Rollouts, Terms
 from framework.online.checks import check_online
 from framework.online.generation import Sample
 from framework.testing import train
@@ -72,19 +71,15 @@ def test_evaluation_keeps_logged_metrics_and_one_function_decides_a_pass(ranks, 
     assert (metrics["eval/seen"], metrics["eval/reward"], metrics["eval/pass@4"]) == (2, 1, 0)
 
 
-def own_epsilon(rows: Rollouts, epsilon=0.5):
-    return Terms(-rows.advantages * rows.sum_logp)
-
-
 def idle(completions, **_):
     return [None] * len(completions)
 
 
-def test_a_run_warns_of_a_displaced_default_an_idle_reward_and_a_pass_that_no_function_decides(ranks, llama, tmp_path):
-    functions = f"reward.functions=['{__file__}:idle',length] algo.loss='{__file__}:own_epsilon'"
+def test_a_run_warns_of_an_idle_reward_and_a_pass_that_no_function_decides(ranks, llama, tmp_path):
+    functions = f"reward.functions=['{__file__}:idle',length]"
     run(ranks(1), llama, tmp_path, f"{SAYS} {functions} data.eval_path={tmp_path}/rows.jsonl")
     warnings = [line for line in (tmp_path / "run/logs/rank-0.log").read_text().splitlines() if "warning: " in line]
-    for expected in ("gets epsilon=0.2 from algo=grpo", "set eval.pass_function", "`idle` gave None"):
+    for expected in ("set eval.pass_function", "`idle` gave None"):
         assert sum(expected in line for line in warnings) == 1, warnings
 
 

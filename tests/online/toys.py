@@ -1,8 +1,13 @@
 """Tools and environments for `env=tools`, and a generator that says what each row's script tells it to."""
 
 import asyncio
+import itertools
 import json
+import os
 import re
+import signal
+import sqlite3
+import subprocess
 import sys
 import threading
 from pathlib import Path
@@ -96,6 +101,74 @@ def leave(how: str) -> str:
     if how == "exit":
         sys.exit(2)
     return next(iter(())) if how == "stop" else {"list": ["a", 1], "blocks": [{"type": "text", "text": "Bye"}]}[how]
+
+
+def spawn(note: str, wait: bool) -> str:
+    """Starts a shell whose own child sleeps, and notes that child.
+
+    Args:
+        note: A file
+        wait: For it
+    """
+    shell = subprocess.Popen(["sh", "-c", 'sleep 100 & echo $! >> "$0"; wait', note])
+    return str(wait and shell.wait())
+
+
+def alarmed(catch: bool) -> str:
+    """Limits its time by a signal.
+
+    Args:
+        catch: Errors
+    """
+    try:
+        return str(signal.signal(signal.SIGALRM, signal.SIG_DFL))
+    except ValueError as error:
+        if catch:
+            return str(error)
+        raise
+
+
+def leak(how: str) -> str:
+    """Shows a secret.
+
+    Args:
+        how: Manner
+    """
+    text = f"429 for url: https://search.invalid/?api_key={os.environ['SEARCH_API_KEY']}"
+    if how == "raise":
+        raise RuntimeError(text)
+    return text
+
+
+async def leaking_agent(row, llm):
+    await llm.chat([*row["prompt"], {"role": "user", "content": leak("return")}])
+    return leak("raise") if llm.seed % 2 else 1.0
+
+
+def huge() -> str:
+    """Gives 3 MB."""
+    return "A line of a log.\n" * 180_000
+
+
+class Database:
+    """Its connection works in one thread alone, and the first reset of all fails."""
+
+    resets = itertools.count()
+
+    def __init__(self):
+        self.connection = sqlite3.connect(":memory:")
+
+    def reset(self, **row):
+        if not next(self.resets):
+            raise ConnectionError("503")
+        self.connection.execute("select 1")
+
+    def query(self) -> int:
+        """Asks."""
+        return self.connection.execute("select 6 * 7").fetchone()[0]
+
+    def get_reward(self):
+        return self.query()
 
 
 def untyped(a):

@@ -9,7 +9,8 @@ from typing import Any, cast
 from framework import registry
 from framework.config.env import EnvConfig
 from framework.config.section import bind_options
-from framework.errors import UserError, first_line
+from framework.errors import UserError
+from framework.online.failures import described
 from framework.online.rewards.spec import is_async
 
 Agent = Callable[[dict[str, Any], Any], Awaitable[Any]]
@@ -50,4 +51,4 @@ class AgentSpec:
         except UserError:
             raise
         except Exception as error:  # it is the user's code
-            raise UserError(f"{self.setting} could not be set up: {first_line(error)}") from error
+            raise UserError(f"{self.setting} could not be set up: {described(error)}") from error

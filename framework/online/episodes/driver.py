@@ -8,8 +8,8 @@ there wait for a round.
 import asyncio
 import copy
 import math
+import re
 import threading
-import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
@@ -20,7 +20,7 @@ from time import monotonic, sleep
 from typing import Any
 
 from framework.data.example import Example, Ids
-from framework.errors import UserError, first_line
+from framework.errors import UserError
 from framework.online.episodes.agents import Agent
 from framework.online.episodes.endpoint_address import without_address
 from framework.online.episodes.host import AgentHost
@@ -28,6 +28,7 @@ from framework.online.episodes.live import Call, EpisodeOver, Limits, LiveEpisod
 from framework.online.episodes.llm import LLM
 from framework.online.episodes.requests import Asked, requests_for
 from framework.online.episodes.watch import Watch
+from framework.online.failures import described, innermost
 from framework.online.generation import Generator, Sample, Sampling
 from framework.online.rewards.call import RowId
 from framework.online.samples import check_samples
@@ -163,14 +164,17 @@ class Driver:
             else:
                 row = {"prompt_ids": example.prompt.tolist()} | copy.deepcopy(dict(example.columns))
                 reward = _reward(await self._agent(row, llm), example)
-                episode.reward = None if episode.closed else reward
+                if reward is not None and not math.isfinite(reward):
+                    raise ValueError(f"it returned {reward} as its reward")
+                if not episode.closed:
+                    episode.reward, episode.returned = reward, True
         except UserError as error:
             self.fault = error
         except BaseException as error:
-            # After a limit, a harness passes on what the endpoint told it in an exception of its own.
-            if episode.limit is None and not episode.closed:
-                frame = traceback.extract_tb(error.__traceback__)[-1]
-                episode.error = without_address(f"{first_line(_cause(error))} ({frame.filename}, line {frame.lineno})")
+            if isinstance(over := innermost(error), EpisodeOver):
+                episode.limit = episode.limit or over.ending
+            elif not episode.closed and episode.limit != "time" and not _tells_of_limit(error, episode.limit):
+                episode.error = without_address(described(error))
 
     def _close(self, episode: LiveEpisode) -> None:
         with self.lock:
@@ -271,7 +275,7 @@ def _reward(value: Any, example: Example) -> float | None:
     if value is None:
         return None
     number = value.item() if getattr(value, "shape", None) == () else value
-    if isinstance(number, Real) and math.isfinite(number):
+    if isinstance(number, Real):
         return float(number)
     raise UserError(
         f"the agent returned {repr(value)[:80]} for {RowId(example.row, example.source_name)}; return its reward as a "
@@ -279,6 +283,13 @@ def _reward(value: Any, example: Example) -> float | None:
     )
 
 
-def _cause(error: BaseException) -> BaseException:
-    """The first exception inside a task group's."""
-    return _cause(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+def _tells_of_limit(error: BaseException | None, limit: str | None) -> bool:
+    """Whether a harness only passes on, in an exception of its own, that a call was refused for this limit.
+
+    An HTTP client quotes the endpoint's message, or at least its status.
+    """
+    if error is None or limit not in ("tokens", "context"):
+        return False
+    error = innermost(error)
+    quoted = str(EpisodeOver(limit)) in str(error) or re.search(r"\b400\b.*Bad Request", str(error))
+    return bool(quoted) or _tells_of_limit(error.__cause__, limit)

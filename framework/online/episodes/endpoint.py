@@ -1,8 +1,10 @@
 """The recording endpoint: an OpenAI-compatible server on loopback, whose requests become episodes' model calls."""
 
 import asyncio
+import os
 import socket
 import threading
+import urllib.request
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
@@ -18,7 +20,7 @@ from framework.online.episodes.chat import Reply
 from framework.online.episodes.endpoint_address import HOST, KEY_PREFIX, base_url, new_key, without_address
 from framework.online.episodes.endpoint_request import ChatRequest, Refusal, read_request
 from framework.online.episodes.endpoint_response import completion, event_stream
-from framework.online.episodes.live import EpisodeOver
+from framework.online.episodes.live import TOO_LONG, EpisodeOver
 from framework.online.generation import Sampling
 
 _MOST_BYTES = 2**28
@@ -71,6 +73,7 @@ class Endpoint:
             if self._closed.done():
                 raise RuntimeError("the endpoint is closed")
             if self._thread is None:
+                _bypass_proxies()
                 # Clients wait in the socket's backlog until the thread serves it.
                 listener = socket.create_server((HOST, 0), backlog=_BACKLOG)
                 self._port = listener.getsockname()[1]
@@ -147,6 +150,13 @@ class Endpoint:
         return web.json_response(completion(request, reply))
 
 
+def _bypass_proxies() -> None:
+    """Keeps clients, and programs that the agent starts, from sending their keys and prompts to the user's proxy."""
+    proxies = urllib.request.getproxies_environment()
+    if proxies and not urllib.request.proxy_bypass(HOST):
+        os.environ["no_proxy"] = os.environ["NO_PROXY"] = ",".join(filter(None, (proxies.get("no"), HOST)))
+
+
 async def _reply(episode: _Episode, request: ChatRequest, body: bytes) -> Reply:
     if earlier := episode.abandoned.get(body):
         call = earlier.pop(0)
@@ -185,7 +195,7 @@ def _as_refusal(error: Exception) -> Refusal:
     if isinstance(error, UserError | BadRow):
         return Refusal(str(error), "invalid_value")
     if isinstance(error, web.HTTPRequestEntityTooLarge):
-        return Refusal(f"the request is over {_MOST_BYTES:,} bytes; shorten it", "context_length_exceeded")
+        return Refusal(f"{TOO_LONG} far below a request of {_MOST_BYTES:,} bytes", "context_length_exceeded")
     return Refusal(first_line(error), "server_error", status=500)
 
 

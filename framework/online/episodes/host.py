@@ -3,18 +3,19 @@
 import asyncio
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from framework.config.data import DataConfig
 from framework.data.tokenize.vocabulary import Vocabulary
-from framework.errors import UserError, first_line
+from framework.errors import UserError
 from framework.online.episodes.agents import Agent, AgentSpec
 from framework.online.episodes.chat import ChatFormat
 from framework.online.episodes.task_tree import TaskTree
-from framework.system.threads import in_background
+from framework.online.episodes.threads import ThreadForEach, kill_agents_processes
+from framework.online.failures import described
 
 if TYPE_CHECKING:
     from framework.online.episodes.endpoint import Endpoint
@@ -27,14 +28,14 @@ class AgentHost:
     """What a rank's episodes share: the agent, its event loop, the chat format and the endpoint."""
 
     def __init__(self, vocabulary: Vocabulary, data: DataConfig, note: Callable[[str], None]) -> None:
-        self.vocabulary, self._data, self._note = vocabulary, data, note
+        self.vocabulary, self._data, self.note = vocabulary, data, note
         self.agent: Agent | None = None  # None for single turns
         self.blocks = False  # whether the agent has been seen to wait for the endpoint without yielding
         self.chat_lock = threading.RLock()
         self.tasks = TaskTree()
         self.loop = asyncio.new_event_loop()
         self.loop.set_task_factory(self.tasks)  # type: ignore[arg-type]
-        self.loop.set_default_executor(_ThreadForEach())
+        self.loop.set_default_executor(threads := ThreadForEach())
         self._said: set[str] = set()
         self._endpoint: Endpoint | None = None
         self._addresses: dict[LLM, tuple[str, str]] = {}
@@ -42,7 +43,7 @@ class AgentHost:
         self._closing = asyncio.Event()
         self._agent_life: Future[None] | None = None
         self._stopped = False
-        in_background(self._run_loop)
+        threads.submit(self._run_loop)
 
     def start(self, spec: AgentSpec, seconds: float) -> None:
         """Builds the agent on the loop, and waits until it is ready."""
@@ -61,7 +62,7 @@ class AgentHost:
     def warn_once(self, text: str) -> None:
         if text not in self._said:
             self._said.add(text)
-            self._note(text)
+            self.note(text)
 
     def address_of(self, llm: "LLM") -> tuple[str, str]:
         """An episode's URL and key. The server starts when the first is asked for."""
@@ -84,6 +85,7 @@ class AgentHost:
             wait([self._agent_life], _CLOSING_SECONDS)
         if self._endpoint is not None:
             self._endpoint.close()
+        kill_agents_processes()
         self.loop.call_soon_threadsafe(self._stop)
 
     async def _keep(self, spec: AgentSpec, ready: Future[Agent]) -> None:
@@ -98,7 +100,7 @@ class AgentHost:
         except UserError as error:
             ready.set_exception(error)
         except Exception as error:
-            ready.set_exception(UserError(f"{spec.setting} could not be set up: {first_line(error)}"))
+            ready.set_exception(UserError(f"{spec.setting} could not be set up: {described(error)}"))
         finally:
             if agent is not None and hasattr(agent, "aclose"):
                 await agent.aclose()
@@ -114,10 +116,3 @@ class AgentHost:
             with suppress(SystemExit):  # asyncio lets one out of any task, and the task's awaiter gets it too
                 self.loop.run_forever()
         self.loop.close()
-
-
-class _ThreadForEach(ThreadPoolExecutor):
-    """Runs each job in a new daemon thread, so that a tool that hangs holds up neither others nor the exit."""
-
-    def submit(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Future[Any]:
-        return in_background(lambda: function(*arguments, **keywords))

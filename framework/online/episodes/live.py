@@ -18,9 +18,11 @@ from framework.online.generation import Sample
 from framework.online.stop_strings import StopStrings
 
 _ENDING_TOKENS = 16
+# Anthropic's words and then OpenAI's. Harnesses, and LiteLLM, know an overflow by them and compact their context.
+TOO_LONG = "prompt is too long: this model's maximum context length is"
 _REASONS = {
     "tokens": "the episode has sampled all of its env.max_tokens",
-    "context": "the prompt leaves no room for a reply in the context, which data.max_length sets",
+    "context": f"{TOO_LONG} set by data.max_length, and the prompt leaves no room in it for a reply",
     "time": "the episode has run for longer than env.timeout_seconds",
 }
 
@@ -88,6 +90,7 @@ class LiveEpisode:
 
     # What the agent says of it.
     reward: float | None = None
+    returned: bool = False
     error: str | None = None
     environment: Any = None
     transcript: tuple[Any, Messages] | None = None  # the prompt, and the messages after it
@@ -121,13 +124,20 @@ class LiveEpisode:
 
     def room(self, call: Call) -> int:
         """The most tokens that a call may get now. Raises EpisodeOver if that is none."""
-        if self.closed or self.limit in ("tokens", "time"):
-            raise EpisodeOver(self.limit or "done")
         room, limit = self._tightest(call)
-        if room <= 0:
-            self.limit = limit
-            raise EpisodeOver(limit)
+        if room <= 0 or self._is_over:
+            raise self.refusal(limit)
         return min(room, call.max_new_tokens)
+
+    def refusal(self, limit: str) -> EpisodeOver:
+        """Notes that a call has met this limit, unless the episode is over already, and gives the exception for it."""
+        if not self._is_over:
+            self.limit = limit
+        return EpisodeOver(self.limit or "done")
+
+    @property
+    def _is_over(self) -> bool:
+        return self.closed or self.limit in ("tokens", "time")
 
     def answer(self, call: Call, sample: Sample) -> Sample:
         """Records a sample, cut to the call's limits and stop strings, and gives what is left of it."""
@@ -169,6 +179,7 @@ class LiveEpisode:
             ending="error" if self.error else self.limit or ("done" if last.finished else "length"),
             reward=self.reward,
             error=self.error,
+            returned=self.returned,
             messages=messages,
             prompt_messages=prompt_messages,
             tools=None if self.last_chat is None else self.last_chat[2],

@@ -21,6 +21,7 @@ from framework.online.episodes.live import Call, LiveEpisode
 from framework.online.episodes.record import Messages
 from framework.online.generation import Sample, Sampling
 from framework.online.stop_strings import StopStrings
+from framework.system.redaction import masked
 
 if TYPE_CHECKING:
     from framework.online.episodes.driver import Driver
@@ -156,6 +157,8 @@ class LLM:
     ) -> tuple[Call, Callable[[Sample], Reply]]:
         """Makes the call for some messages, and gives it with the function that parses its sample."""
         episode = self._episode
+        if (safe := masked(messages)) != messages:  # a session knows its replies best as the very same objects
+            messages = [given if given == own else own for given, own in zip(messages, safe, strict=True)]
         with self._host.chat_lock:
             if tools:
                 self._require_tools()

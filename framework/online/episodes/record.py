@@ -32,12 +32,22 @@ class Episode:
     # the agent names, such as "turns".
     ending: str
     reward: float | None = None  # what the agent returned
-    error: str | None = None
+    error: str | None = None  # what it raised
     messages: Messages | None = None  # the transcript
     prompt_messages: int = 0  # how many of those came before the model's first
     tools: Sequence[Any] | None = None  # those of the last chat call
     counts: Mapping[str, float] = field(default_factory=dict)
     turns: tuple[tuple[int, int], ...] = ()  # for each call in order: its branch, and how many tokens it sampled
+    returned: bool = True  # False if an exception or a limit cut the agent short
+
+    @property
+    def failure(self) -> str | None:
+        """What went wrong that was not the policy's doing. An agent may catch a time-out, and score it itself."""
+        if self.error is not None:
+            return f"the agent failed with {self.error}"
+        if self.ending == "time" and self.reward is None:
+            return "the episode ran for longer than env.timeout_seconds"
+        return None
 
     @property
     def turn_of_token(self) -> np.ndarray:

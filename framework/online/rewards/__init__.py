@@ -1,7 +1,7 @@
 """Scores samples with all of a run's reward functions.
 
 - `spec`: from the config to a function that can be called.
-- `function`: one function, run within its time limits.
+- `function`: one function, run within its time limits, and retried.
 - `call`: one call's arguments, and the checks on its result.
 - `deadline`, `worker`: interrupting a function on the main thread, or running it in a process that can be killed.
 """
@@ -9,7 +9,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from framework.config.online import RewardConfig
@@ -36,10 +36,16 @@ class TrainerState:
 class SampleReward:
     """The reward of one sample, with each function's part."""
 
-    reward: float | None  # the weighted sum of the parts; None if no function scored it
+    reward: float | None  # the weighted sum of the parts; None if no function scored it, or one failed
     parts: dict[str, float | None]
     extras: dict[str, Any] = field(default_factory=dict)  # from `log_extra`
     timed_out: dict[str, bool] = field(default_factory=dict)  # for the functions that have a limit for each sample
+    # What a judge, a server or the agent's code did wrong. Such a sample has no parts either, and is not trained on.
+    failure: str | None = None
+
+    def withheld(self, failure: str | None = None) -> "SampleReward":
+        """No reward, for a sample that lacks a part of it: the sum of the rest could rank it anywhere in its group."""
+        return replace(self, reward=None, parts=dict.fromkeys(self.parts), failure=failure)
 
 
 def completion_text(completion: Any) -> str:
@@ -61,7 +67,7 @@ class Rewards:
         with ExitStack() as stack:
             stack.callback((loop := EventLoop()).close)
             for spec in reward_specs(config):
-                self._functions.append(RewardFunction(spec, config.timeout_seconds, loop, apart))
+                self._functions.append(RewardFunction(spec, config, loop, apart))
                 stack.callback(self._functions[-1].close)
             self.close = stack.pop_all().close
 
@@ -118,7 +124,7 @@ class Rewards:
             (function.spec, reward_value) for function, reward_value in zip(self._functions, reward_values, strict=True)
         ]
         given = [spec.weight * reward_value.value for spec, reward_value in pairs if reward_value.value is not None]
-        return SampleReward(
+        total = SampleReward(
             reward=math.fsum(given) if given else None,
             parts={spec.name: reward_value.value for spec, reward_value in pairs},
             extras={name: value for reward_value in reward_values for name, value in reward_value.extras.items()},
@@ -126,3 +132,5 @@ class Rewards:
                 spec.name: reward_value.timed_out for spec, reward_value in pairs if spec.sample_timeout_seconds
             },
         )
+        failures = [reward_value.failure for reward_value in reward_values if reward_value.failure is not None]
+        return total.withheld(failures[0]) if failures else total

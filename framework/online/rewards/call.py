@@ -4,13 +4,15 @@ import functools
 import inspect
 import json
 import math
-import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from framework.errors import UserError, first_line
+from framework.errors import UserError
+from framework.online.failures import described
+from framework.system.redaction import masked
 
 
 class RowId(NamedTuple):
@@ -49,8 +51,11 @@ class RewardInputs:
     def each(self) -> list["RewardInputs"]:
         return [self.take([place]) for place in range(len(self.rows))]
 
-    def by_row(self) -> list["RewardInputs"]:
-        return [self.take([i for i, own in enumerate(self.rows) if own == row]) for row in dict.fromkeys(self.rows)]
+    def places_by_row(self) -> list[list[int]]:
+        places = defaultdict(list)
+        for place, row in enumerate(self.rows):
+            places[row].append(place)
+        return list(places.values())
 
     def __str__(self) -> str:
         rows = list(dict.fromkeys(self.rows))
@@ -66,6 +71,7 @@ class RewardValue:
     value: float | None
     extras: dict[str, Any] = field(default_factory=dict)
     timed_out: bool = False
+    failure: str | None = None  # why there is no value, unless the function chose to give none
 
 
 @dataclass(frozen=True)
@@ -76,6 +82,10 @@ class RewardValues:
     logged: dict[str, list[float]] = field(default_factory=dict)
 
     @classmethod
+    def failed(cls, samples: RewardInputs, failure: str) -> "RewardValues":
+        return cls([RewardValue(None, failure=failure)] * len(samples.rows))
+
+    @classmethod
     def joined(cls, parts: Iterable["RewardValues"]) -> "RewardValues":
         whole = cls([])
         for part in parts:
@@ -84,13 +94,26 @@ class RewardValues:
                 whole.logged.setdefault(name, []).extend(values)
         return whole
 
+    def worth_retrying(self) -> list[int]:
+        """The places of the samples that failed, but not by using up a time limit of their own."""
+        return [place for place, own in enumerate(self.samples) if own.failure is not None and not own.timed_out]
+
+    def mend(self, places: Sequence[int], again: "RewardValues") -> None:
+        """Takes a further call's results for those of its samples that had failed."""
+        if all(self.samples[place].failure is not None for place in places):  # or else its values are logged already
+            for name, values in again.logged.items():
+                self.logged.setdefault(name, []).extend(values)
+        for place, value in zip(places, again.samples, strict=True):
+            if self.samples[place].failure is not None:
+                self.samples[place] = value
+
 
 class BatchFault(UserError):
-    """A failure that does not show which of the call's rows caused it."""
+    """An error that ends the run, and does not show which of the call's rows caused it."""
 
 
 class RewardCall:
-    """One call of a reward function, with its failures put into words."""
+    """One call of a reward function. An exception or a NaN fails its samples; a misuse raises UserError."""
 
     def __init__(self, name: str, function: Callable[..., Any], samples: RewardInputs) -> None:
         self._name, self._function, self._samples = name, function, samples
@@ -103,7 +126,7 @@ class RewardCall:
             result = self._function(**arguments)
             result = list(result) if inspect.isgenerator(result) else result
         except (Exception, SystemExit) as error:
-            raise self._failure(error) from error
+            return self._failed(error)
         return self._reward_values(result)
 
     async def run_async(self) -> RewardValues:
@@ -111,7 +134,7 @@ class RewardCall:
         try:
             result = await self._function(**arguments)
         except (Exception, SystemExit) as error:
-            raise self._failure(error) from error
+            return self._failed(error)
         return self._reward_values(result)
 
     def _arguments(self) -> dict[str, Any]:
@@ -136,12 +159,10 @@ class RewardCall:
             return arguments
         return {parameter.name: arguments[parameter.name] for parameter in named if parameter.name in arguments}
 
-    def _failure(self, error: BaseException) -> BatchFault:
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        cause = (
-            error if isinstance(error, UserError) else f"{first_line(error)} ({frame.filename}, line {frame.lineno})"
-        )
-        return BatchFault(f"the reward `{self._name}` failed on {self._samples}: {cause}")
+    def _failed(self, error: BaseException) -> RewardValues:
+        if isinstance(error, UserError):
+            raise BatchFault(f"the reward `{self._name}` failed on {self._samples}: {error}") from error
+        return RewardValues.failed(self._samples, f"the reward `{self._name}` raised {described(error)}")
 
     def _reward_values(self, result: Any) -> RewardValues:
         name, samples = self._name, self._samples
@@ -158,19 +179,19 @@ class RewardCall:
                 "one for each, with None for a sample that it does not score"
             )
         reward_values = [
-            RewardValue(self._number(value, row), {key: own[i] for key, own in self._extras.items() if i < len(own)})
+            self._reward_value(value, row, {key: own[i] for key, own in self._extras.items() if i < len(own)})
             for i, (value, row) in enumerate(zip(values, samples.rows, strict=True))
         ]
         return RewardValues(reward_values, dict(self._logged))
 
-    def _number(self, value: Any, row: RowId) -> float | None:
+    def _reward_value(self, value: Any, row: RowId, extras: dict[str, Any]) -> RewardValue:
         if value is None:
-            return None
-        try:
-            if not isinstance(value, str | bytes) and math.isfinite(number := float(value)):
-                return number
-        except (OverflowError, RuntimeError, TypeError, ValueError):
-            pass
+            return RewardValue(None, extras)
+        with suppress(OverflowError, RuntimeError, TypeError, ValueError):
+            if not isinstance(value, str | bytes):
+                if math.isfinite(number := float(value)):
+                    return RewardValue(number, extras)
+                return RewardValue(None, extras, failure=f"the reward `{self._name}` gave {number}")
         raise UserError(
             f"the reward `{self._name}` gave {repr(value)[:80]} for {row}; return a finite number, or None to "
             "leave the sample unscored"
@@ -178,6 +199,6 @@ class RewardCall:
 
 
 def plain(values: Any) -> Any:
-    """Any values as JSON holds them, for rollouts.jsonl."""
+    """Any values as JSON holds them, less the environment's secrets, for rollouts.jsonl."""
     text = json.dumps(values, default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value))
-    return json.loads(text, parse_constant=lambda _: None)
+    return masked(json.loads(text, parse_constant=lambda _: None))

@@ -1,17 +1,23 @@
-"""Runs one reward function within its time limits, and finds the row that it fails on."""
+"""Runs one reward function within its time limits, and tries again where it fails."""
 
 import asyncio
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from itertools import count
 from time import monotonic
 from typing import Any
 
+from tenacity import Retrying, retry_if_result, stop_after_attempt
+
+from framework.config.online import RewardConfig
 from framework.errors import UserError
+from framework.online.failures import BACKOFF
 from framework.online.rewards.call import BatchFault, RewardCall, RewardInputs, RewardValue, RewardValues
 from framework.online.rewards.deadline import Overdue, deadline
 from framework.online.rewards.spec import RewardSpec, is_async
 from framework.online.rewards.worker import RewardWorker
+
+_Call = asyncio.Task[RewardValues]
 
 
 class EventLoop:
@@ -19,6 +25,7 @@ class EventLoop:
 
     def __init__(self) -> None:
         self._loop: asyncio.AbstractEventLoop | None = None
+        self.last_answer = 0.0  # when any function last finished a call; they may queue for the same judge
 
     def get(self) -> asyncio.AbstractEventLoop:
         if self._loop is None:
@@ -44,12 +51,12 @@ class RewardFunction:
     time limits, so a function that is not async then gets a process, unless it has environments to read.
     """
 
-    def __init__(self, spec: RewardSpec, timeout_seconds: float, loop: EventLoop, apart: bool = False) -> None:
-        self.spec, self._timeout, self._loop = spec, timeout_seconds, loop
+    def __init__(self, spec: RewardSpec, config: RewardConfig, loop: EventLoop, apart: bool = False) -> None:
+        self.spec, self._timeout, self._retries, self._loop = spec, config.timeout_seconds, config.retries, loop
         self._worker: RewardWorker | None = None
         self._function: Callable[..., Any] | None = None
         if (apart or spec.sample_timeout_seconds is not None) and not spec.is_async:
-            self._worker = RewardWorker(spec, timeout_seconds)
+            self._worker = RewardWorker(spec, self._timeout)
         else:
             self._function = spec.build()
 
@@ -60,13 +67,11 @@ class RewardFunction:
 
     def start(self, samples: RewardInputs) -> Callable[[], RewardValues]:
         """Begins to score, and gives a function that waits for the result. Only an async function starts at once."""
-        if (worker := self._worker) is not None and (seconds := self.spec.sample_timeout_seconds) is not None:
-            return lambda: RewardValues.joined(worker.score(one, seconds) or self._fallback() for one in samples.each())
         finish = self._begin(samples, self._timeout)
 
         def reward_values() -> RewardValues:
             try:
-                return finish()
+                return self._retried(samples, finish())
             except BatchFault as fault:
                 raise self._narrowed(fault, samples) from fault.__cause__
 
@@ -76,10 +81,45 @@ class RewardFunction:
         if self._worker is not None:
             self._worker.close()
 
+    def _retried(self, samples: RewardInputs, first: RewardValues) -> RewardValues:
+        """`first`, with what further attempts give for the samples that failed. These share one more time limit."""
+        found, end, numbers = RewardValues.joined([first]), monotonic() + self._timeout, count()
+
+        def attempt() -> bool:
+            if number := next(numbers):  # the first has been made
+                calls = self._calls_for(samples, found.worth_retrying(), alone=number == self._retries)
+                for places, finish in [(own, self._begin(samples.take(own), self._timeout)) for own in calls]:
+                    if monotonic() < end or is_async(self._function):  # whose calls have all begun
+                        found.mend(places, finish())
+            return monotonic() < end and bool(found.worth_retrying())
+
+        Retrying(
+            retry=retry_if_result(bool),
+            stop=stop_after_attempt(1 + self._retries),
+            wait=BACKOFF,
+            retry_error_callback=lambda _: None,
+        )(attempt)
+        return found
+
+    def _calls_for(self, samples: RewardInputs, failed: list[int], alone: bool) -> list[list[int]]:
+        """The places of the samples of each call in a further attempt.
+
+        A call has a whole row, since the function may compare a row's samples. In the last attempt each sample goes
+        `alone`, so that one which cannot be scored costs the others nothing.
+        """
+        if self.spec.sample_timeout_seconds is not None:  # `_begin` gives them singly, from one queue
+            return [failed]
+        if alone:
+            return [[place] for place in failed]
+        rows = {samples.rows[place] for place in failed}
+        return [places for places in samples.places_by_row() if samples.rows[places[0]] in rows]
+
     def _begin(self, samples: RewardInputs, seconds: float) -> Callable[[], RewardValues]:
+        if (worker := self._worker) is not None and (each := self.spec.sample_timeout_seconds) is not None:
+            return lambda: RewardValues.joined(worker.score(one, each) or self._timed_out() for one in samples.each())
         if self.needs_main_thread(samples.has_environments):
             return lambda: self._run(samples, seconds)
-        if (worker := self._worker) is not None:
+        if worker is not None:
             return lambda: self._run_apart(worker, samples, seconds)
         future, end = asyncio.run_coroutine_threadsafe(self._await(samples), self._loop.get()), monotonic() + seconds
 
@@ -88,7 +128,9 @@ class RewardFunction:
                 return future.result(max(end - monotonic(), 0))
             except TimeoutError:
                 future.cancel()
-                raise self._hung(samples) from None
+                return RewardValues.failed(
+                    samples, f"the reward `{self.spec.name}` did not finish within reward.timeout_seconds={seconds:g}"
+                )
 
         return finish
 
@@ -111,22 +153,53 @@ class RewardFunction:
         return RewardCall(self.spec.name, self._function, samples)
 
     async def _await(self, samples: RewardInputs) -> RewardValues:
-        if self.spec.sample_timeout_seconds is None:
-            return await self._call(samples).run_async()
-        return RewardValues.joined(await asyncio.gather(*map(self._await_one, samples.each())))
+        if (seconds := self.spec.sample_timeout_seconds) is None:
+            return await self._answer(samples)
+        calls = [asyncio.create_task(self._answer(one)) for one in samples.each()]
+        try:
+            late = await self._cancel_late(calls, seconds)
+            on_time = iter(await asyncio.gather(*(call for call in calls if call not in late)))
+            return RewardValues.joined(self._timed_out() if call in late else next(on_time) for call in calls)
+        finally:
+            for call in calls:
+                call.cancel()
 
-    async def _await_one(self, sample: RewardInputs) -> RewardValues:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(self.spec.sample_timeout_seconds):
-                return await self._call(sample).run_async()
-        return self._fallback()
+    async def _answer(self, samples: RewardInputs) -> RewardValues:
+        reward_values = await self._call(samples).run_async()
+        self._loop.last_answer = monotonic()
+        return reward_values
 
-    def _fallback(self) -> RewardValues:
-        return RewardValues([RewardValue(self.spec.fallback, timed_out=True)])
+    async def _cancel_late(self, calls: list[_Call], seconds: float) -> set[_Call]:
+        """Waits for the calls, and gives those that took too long.
+
+        A call may only be waiting for its turn at a judge, so the clock starts again whenever any call is answered.
+        When it runs out, the oldest call is cancelled, since the others may be queueing behind it. While that brings
+        no answer, the number of cancelled calls doubles each time.
+        """
+        late, since, in_a_row = set[_Call](), monotonic(), 0
+        while waiting := [call for call in calls if not call.done() and call not in late]:
+            if self._loop.last_answer > since:
+                since, in_a_row = self._loop.last_answer, 0
+            if (left := since + seconds - monotonic()) > 0:
+                await asyncio.wait(waiting, timeout=left)
+                continue
+            for call in waiting[: max(in_a_row, 1)]:
+                call.cancel()
+                late.add(call)
+                in_a_row += 1
+            since = monotonic()
+        return late
+
+    def _timed_out(self) -> RewardValues:
+        spec = self.spec
+        failure = (
+            f"the reward `{spec.name}` took longer than its sample_timeout_seconds={spec.sample_timeout_seconds:g}"
+        )
+        return RewardValues([RewardValue(spec.fallback, {}, True, failure if spec.fallback is None else None)])
 
     def _narrowed(self, fault: BatchFault, samples: RewardInputs) -> UserError:
         """The error of the first row that fails alone. The run is ending, so this may take as long again."""
-        rows, end = samples.by_row(), monotonic() + self._timeout
+        rows, end = [samples.take(places) for places in samples.places_by_row()], monotonic() + self._timeout
         for row in rows if len(rows) > 1 else ():
             left = end - monotonic()
             if left < self._timeout / 2:  # a row that overran what is left would not be shown to hang
@@ -140,5 +213,5 @@ class RewardFunction:
     def _hung(self, samples: RewardInputs) -> BatchFault:
         return BatchFault(
             f"the reward `{self.spec.name}` did not finish {samples} within reward.timeout_seconds={self._timeout:g}; "
-            "raise that, or set reward.sample_timeout_seconds to give a slow sample a fallback score"
+            "raise that, or set reward.sample_timeout_seconds to give up on a slow sample alone"
         )

@@ -9,8 +9,9 @@ from typing import Any
 from framework import registry
 from framework.config.online import RewardConfig
 from framework.config.section import bind_options, checked, unknown_key
-from framework.errors import UserError, first_line
+from framework.errors import UserError
 from framework.hooks import reward_names
+from framework.online.failures import described
 
 _SAMPLE_ARGUMENTS = {"prompts", "completions", "completion_ids", "environments"}
 _GIVEN = {*_SAMPLE_ARGUMENTS, "prompt_endings", "trainer_state", "log_metric", "log_extra"}
@@ -24,7 +25,7 @@ class RewardSpec:
     source: str  # what `registry.load` is given
     weight: float
     sample_timeout_seconds: float | None
-    fallback: float | None
+    fallback: float | None  # None leaves a sample that timed out unscored
     options: dict[str, Any] = field(default_factory=dict)
 
     def check(self) -> None:
@@ -65,7 +66,7 @@ class RewardSpec:
         except UserError:
             raise
         except Exception as error:
-            raise UserError(f"the reward `{self.name}` could not be set up: {first_line(error)}") from error
+            raise UserError(f"the reward `{self.name}` could not be set up: {described(error)}") from error
 
     def _plugin(self) -> Any:
         plugin = registry.load("rewards", self.source, "reward.functions")
@@ -109,7 +110,7 @@ def reward_specs(config: RewardConfig) -> list[RewardSpec]:
             checked(options.pop(own, getattr(config, own)), hints[own], f"{key}.{own}")
             for own in ("sample_timeout_seconds", "fallback")
         )
-        specs[name] = RewardSpec(name, source, weight, seconds, fallback, options)
+        specs[name] = RewardSpec(name, source, weight, seconds, None if fallback == "unscored" else fallback, options)
     if stray := sorted(config.params.keys() - specs.keys()):
         raise UserError(
             f"reward.params.{stray[0]} belongs to none of reward.functions ({', '.join(specs)}); add it there, or "

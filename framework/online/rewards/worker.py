@@ -26,6 +26,10 @@ serve(int(sys.argv[1]))
 """
 
 
+class _ProcessEnded(UserError):
+    """The worker has died. That ends the run only if it was still setting the function up."""
+
+
 class RewardWorker:
     """Scores samples within a time limit. After a time-out the process is replaced, which no sample's time pays for."""
 
@@ -38,9 +42,10 @@ class RewardWorker:
         """The function's values, or None after a time-out."""
         if self._process is None:
             self._start()
-        reward_values: RewardValues | None = self._ask(
-            (samples.for_another_process(), seconds), seconds, f"on {samples}"
-        )
+        try:
+            reward_values: RewardValues | None = self._ask((samples.for_another_process(), seconds), seconds)
+        except _ProcessEnded as ended:
+            return RewardValues.failed(samples, str(ended))
         return reward_values
 
     def close(self) -> None:
@@ -58,13 +63,13 @@ class RewardWorker:
             self._process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], start_new_session=True
             )
-        if not self._ask(self._spec, self._start_seconds, "as it was set up"):
+        if not self._ask(self._spec, self._start_seconds):
             raise UserError(
                 f"the reward `{self._spec.name}` was not set up within reward.timeout_seconds={self._start_seconds:g}; "
                 "raise that"
             )
 
-    def _ask(self, question: Any, seconds: float, when: str) -> Any:
+    def _ask(self, question: Any, seconds: float) -> Any:
         """Sends the process a question, and gives its answer, or None after a time-out."""
         assert self._process is not None
         process = self._process
@@ -76,8 +81,8 @@ class RewardWorker:
             answer = self._pipe.recv()
         except (EOFError, OSError):
             self.close()
-            raise UserError(
-                f"the reward `{self._spec.name}` ended its process {when}, with exit code {process.returncode}"
+            raise _ProcessEnded(
+                f"the reward `{self._spec.name}` ended its process, with exit code {process.returncode}"
             ) from None
         if isinstance(answer, UserError):
             self.close()

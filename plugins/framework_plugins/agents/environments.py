@@ -1,14 +1,34 @@
 """Environments as TRL's `environment_factory` has them: objects with `reset`, whose public methods are tools."""
 
+import copy
 import inspect
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
-from framework.errors import UserError, first_line
+from tenacity import retry, retry_if_exception, stop_after_attempt
+
+from framework.errors import UserError
+from framework.online.episodes.threads import AgentThread
+from framework.online.failures import BACKOFF, described
 from framework.registry import load
 from framework_plugins.agents.toolbox import Tool, call, function_tool
 
 COLUMN = "environment"  # chooses among several factories
+
+
+class Environment:
+    """An instance, with the thread that makes it and runs its methods, since a connection may be tied to one."""
+
+    def __init__(self) -> None:
+        self.thread = AgentThread()
+        self.instance: Any = None
+
+    async def call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        """What a method returns, or None if the instance lacks it."""
+        if not hasattr(self.instance, method):
+            return None
+        return await call(partial(getattr(self.instance, method), *args, **kwargs), self.thread)
 
 
 class Pool:
@@ -18,7 +38,7 @@ class Pool:
         if not callable(factory):
             raise UserError(f"{origin} is not callable; give a class, a function without arguments, or a dict of them")
         self._factory, self._origin = factory, origin
-        self._free: list[Any] = []
+        self._free: list[Environment] = []
         self._described: dict[type, dict[str, Tool]] = {}
 
     def declared_tools(self) -> list[Tool]:
@@ -28,21 +48,54 @@ class Pool:
     async def probe(self) -> list[Tool]:
         """The tools of a first instance, which stays in the pool."""
         try:
-            instance = await self.take()
+            environment = await self._take()
+        except UserError:
+            raise
         except Exception as error:
-            raise UserError(f"{self._origin} raised {first_line(error)}; it is called with no arguments") from error
-        self.give_back(instance)
-        return self.tools(instance)
+            raise UserError(f"{self._origin} raised {described(error)}; it is called with no arguments") from error
+        self.give_back(environment)
+        return self.tools(environment)
 
-    async def take(self) -> Any:
-        return self._free.pop() if self._free else await call(self._factory)
+    # The model has done nothing yet, so it is safe to try again with another instance.
+    @retry(
+        retry=retry_if_exception(lambda error: isinstance(error, Exception) and not isinstance(error, UserError)),
+        stop=stop_after_attempt(3),
+        wait=BACKOFF,
+        reraise=True,
+    )
+    async def reset(self, arguments: Mapping[str, Any]) -> tuple[Environment, Any]:
+        """An instance that has been reset for an episode, and what its `reset` returned."""
+        environment = await self._take()
+        try:
+            return environment, await environment.call("reset", **copy.deepcopy(arguments))
+        except BaseException:
+            environment.thread.close()
+            raise
 
-    def give_back(self, instance: Any) -> None:
+    def give_back(self, environment: Environment) -> None:
         """Any thread may call it."""
-        self._free.append(instance)
+        self._free.append(environment)
 
-    def tools(self, instance: Any) -> list[Tool]:
-        return [tool._replace(function=getattr(instance, name)) for name, tool in self._methods(type(instance)).items()]
+    def close(self) -> None:
+        while self._free:
+            self._free.pop().thread.close()
+
+    def tools(self, environment: Environment) -> list[Tool]:
+        return [
+            tool._replace(function=getattr(environment.instance, name), thread=environment.thread)
+            for name, tool in self._methods(type(environment.instance)).items()
+        ]
+
+    async def _take(self) -> Environment:
+        if self._free:
+            return self._free.pop()
+        environment = Environment()
+        try:
+            environment.instance = await call(self._factory, environment.thread)
+        except BaseException:
+            environment.thread.close()
+            raise
+        return environment
 
     def _methods(self, kind: type) -> dict[str, Tool]:
         """They are listed on the class, since listing an instance would evaluate its properties."""

@@ -1,6 +1,5 @@
 """`env=tools`: the model is called, the tools that it asks for are run, and it is called again, until it answers."""
 
-import asyncio
 import copy
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
@@ -14,9 +13,10 @@ from framework.data.rows.messages import Message
 from framework.errors import UserError
 from framework.online.episodes import LLM, ChatFormat, EpisodeOver, Reply
 from framework.system.extras import require
-from framework_plugins.agents.environments import Environments, load_named
+from framework.system.redaction import masked
+from framework_plugins.agents.environments import Environment, Environments, load_named
 from framework_plugins.agents.servers import ServerLost, connect
-from framework_plugins.agents.toolbox import Tool, by_name, call, function_tool
+from framework_plugins.agents.toolbox import WRONG_THREAD, Tool, WrongThread, by_name, call, function_tool
 
 __all__ = ["EndEpisode", "ToolAgent"]
 
@@ -71,6 +71,8 @@ class ToolAgent:
         self._feedback_role = chat.feedback_role
 
     async def aclose(self) -> None:
+        for pool in self._pools:
+            pool.close()
         await self._connections.aclose()
 
     def _check_tools(self, chat: ChatFormat, of_environments: list[list[Tool]]) -> None:
@@ -88,30 +90,36 @@ class ToolAgent:
             await self._episode(row, llm, self._shared, None).play(prompt)
             return None
         pool, arguments = self._environments.choose(row)
-        llm.environment = environment = await pool.take()
-        observation = await call(environment.reset, **copy.deepcopy(arguments))
-        episode = self._episode(row, llm, [*self._shared, *pool.tools(environment)], environment)
-        await episode.play(_observed(prompt, observation))
-        reward = await call(environment.get_reward) if hasattr(environment, "get_reward") else None
-        if not episode.interrupted:  # or one of its methods may still be running
-            llm.on_scored(partial(pool.give_back, environment))
+        environment, observation = await pool.reset(arguments)
+        llm.environment = environment.instance
+        try:
+            episode = self._episode(row, llm, [*self._shared, *pool.tools(environment)], environment)
+            await episode.play(_observed(prompt, observation))
+            reward = await environment.call("get_reward")
+        except BaseException:  # it is not reused, since it may be broken, or still be running a method
+            environment.thread.close()
+            raise
+        llm.on_scored(partial(pool.give_back, environment))
         return reward
 
-    def _episode(self, row: Mapping[str, Any], llm: LLM, tools: list[Tool], environment: Any) -> "_Episode":
-        user_turn = getattr(environment, USER_TURN, None)
-        return _Episode(llm, _offered(by_name(tools), row), user_turn, self._max_turns, self._feedback_role)
+    def _episode(
+        self, row: Mapping[str, Any], llm: LLM, tools: list[Tool], environment: Environment | None
+    ) -> "_Episode":
+        return _Episode(llm, _offered(by_name(tools), row), environment, self._max_turns, self._feedback_role)
 
 
 class _Episode:
     """The turns of one episode."""
 
-    def __init__(self, llm: LLM, tools: dict[str, Tool], user_turn: Any, max_turns: int | None, role: str) -> None:
-        self._llm, self._tools, self._user_turn = llm, tools, user_turn
+    def __init__(
+        self, llm: LLM, tools: dict[str, Tool], environment: Environment | None, max_turns: int | None, role: str
+    ) -> None:
+        self._llm, self._tools, self._environment = llm, tools, environment
         self._max_turns, self._feedback_role = max_turns, role
-        self._ended = self.interrupted = False
+        self._ended = False
 
     async def play(self, prompt: list[Message]) -> None:
-        """Returns at any limit too. Answers that the model never read stay out of the transcript, as in TRL."""
+        """Returns at any limit but time. Answers that the model never read stay out of the transcript, as in TRL."""
         later: list[Message] = []
         self._llm.transcript = (prompt, later)
         schemas, answers, turns = [tool.schema for tool in self._tools.values()] or None, list[Message](), 0
@@ -122,10 +130,9 @@ class _Episode:
                 turns += 1
                 answers = await self._answers(reply, last=turns == self._max_turns)
             later += answers
-        except EpisodeOver:
-            pass
-        except asyncio.CancelledError:  # out of time
-            self.interrupted = True
+        except EpisodeOver as over:
+            if over.ending == "time":
+                raise
 
     async def _answers(self, reply: Reply, last: bool) -> list[Message]:
         """The messages that answer a turn. The calls of the `last` one are not run, as in TRL."""
@@ -136,7 +143,7 @@ class _Episode:
         elif reply.malformed is not None:
             answers = [{"role": self._feedback_role, "content": _error(f"Malformed tool call: {reply.malformed}")}]
         elif not calls:
-            said = await call(self._user_turn, reply.message["content"]) if self._user_turn else None
+            said = await self._environment.call(USER_TURN, reply.message["content"]) if self._environment else None
             answers = [] if said is None else [{"role": "user", "content": _content(said)}]
             self._ended = said is None
         elif not last:
@@ -154,16 +161,20 @@ class _Episode:
         if name not in self._tools:
             self._llm.count("unknown_tools")
             return message | {"content": _error(f"Tool {name} not found.")}
+        tool = self._tools[name]
         try:
-            return message | {"content": _content(await call(self._tools[name].function, **arguments))}
+            content = _content(await call(partial(tool.function, **arguments), tool.thread))
         except EndEpisode as ending:
-            self._ended = True
-            return message | {"content": _content(ending)}
-        except ServerLost:
+            self._ended, content = True, _content(ending)
+        except (ServerLost, WrongThread):
             raise
         except Exception as error:
             self._llm.count("tool_errors")
-            return message | {"content": _error(str(error))}
+            content = _error(str(error))
+        # A tool may catch that exception and return its text. It may also only be quoting, so the run goes on.
+        if isinstance(content, str) and (found := WRONG_THREAD.search(content)):
+            raise RuntimeError(f"{name} answered '{found[0]}'; tools do not run in the main thread")
+        return message | {"content": content}
 
 
 def _listed(value: Any) -> list[Any]:
@@ -215,4 +226,4 @@ def _content(result: Any) -> str | list[Any]:
 
 
 def _error(text: str) -> str:
-    return str({"error": text})
+    return str({"error": masked(text)})  # first, since quoting may respell a secret
