@@ -12,12 +12,12 @@ eval_path: null  # one source, or {name: source, ...}
 eval_split: null  # null is validation, else test; without eval_path, it is that split of data.path
 eval_share: 0.0  # share of the training rows to hold out; rows with the same prompt stay together
 
-chat: auto  # put plain rows into the chat template: true, false, or auto (Alpaca and question/answer rows only)
+chat: auto  # put plain rows into the chat template: true, false, or auto (questions, which the answers do not continue)
 system_prompt: null  # for rows that have none; it turns chat on
 chat_template: null  # a Jinja file, Jinja text, trl:<name>, or a model to take it from; null is the model's own
 chat_template_kwargs: {}  # as in {enable_thinking: false}
 date: "2026-01-01"  # what a template that reads the clock is told, so that tokens do not change overnight
-special_tokens: []  # to add to the vocabulary
+special_tokens: []  # to add to the vocabulary; they stay tokens inside a message's text
 eos_token: null  # added to the vocabulary if it is new
 
 max_length: null  # prompt plus one continuation; null is the model's context

@@ -3,6 +3,7 @@
 import copy
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -137,12 +138,25 @@ class Splits:
     eval: Mapping[str, Dataset]  # a lone evaluation set has the name ""
 
 
-def prepare_data(data: DataConfig, vocabulary: Vocabulary, needs: DataNeeds, quiet: bool = False) -> Splits:
+def prepare_data(
+    data: DataConfig, vocabulary: Vocabulary, needs: DataNeeds, quiet: bool = False, resumed: str | None = None
+) -> Splits:
     """The sets that `data` describes, tokenized or found in the cache.
 
     Many processes may call it at once: one of them tokenizes, and all map the same files.
+
+    `resumed` is the digest of the training set of a run that is carried on. If only an earlier release's rules give
+    that digest, the run keeps those rules.
     """
     settings = _row_settings(data, needs)
+    for rules in (settings, replace(settings, earlier_rules=True)) if resumed else ():
+        with suppress(UserError):
+            if _prepared(data, vocabulary, needs, rules, quiet=True).train.fingerprint == resumed:
+                return _prepared(data, vocabulary, needs, rules, quiet)
+    return _prepared(data, vocabulary, needs, settings, quiet)
+
+
+def _prepared(data: DataConfig, vocabulary: Vocabulary, needs: DataNeeds, settings: RowSettings, quiet: bool) -> Splits:
     sources = _sources(data, needs.kind, quiet)  # all are found before any takes an hour to tokenize
     preparation = Preparation(vocabulary, data.workers, quiet)
     stores: dict[str | None, list[Store]] = {}

@@ -15,7 +15,7 @@ from transformers import GenerationConfig
 from transformers.core_model_loading import revert_weight_conversion
 
 from framework.config.model import PeftConfig
-from framework.data.tokenize.padding import with_score_padding
+from framework.data.tokenize.scoring import with_score_padding
 from framework.data.tokenize.vocabulary import Vocabulary
 from framework.errors import UserError
 from framework.model.merging import TRAINED, is_tied, set_tying, stock_modules

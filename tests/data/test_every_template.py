@@ -92,10 +92,20 @@ def judge(name, vocabulary, encode, mode, context, saying, thought):
     message = {"none": plain, "key": reasoned, "tags": tagged}[thought]
     row = {"prompt": before, "completion": [message], "tools": variables.get("tools")}
     outcome = encode(row | {"chat_template_kwargs": MODES[mode]})
+    if "no place for the row's tools" in (outcome.bad or ""):
+        assert "Tides" not in stock(name, before, True, variables)
+        variables = MODES[mode]
+        outcome = encode(row | {"tools": None, "chat_template_kwargs": variables})
 
     prompt, whole = stock(name, before, True, variables), stock(name, [*before, plain], False, variables)
     needed = ["QUESTION", *(["EARLIER", "RESULT"] if context == "result" else [])]
     said = "WORDS" if saying == "words" else "ARGUMENT"
+    if "leaves out the row's reasoning" in (outcome.bad or ""):
+        closed = squeezed(prompt).endswith(of_family(FRAMES, name)[1])
+        assert thought != "none"
+        assert mode != "off"
+        assert closed or "THOUGHT" not in stock(name, [*before, reasoned], False, variables)
+        return "refused"
     if outcome.bad:  # only what the template itself cannot write
         given = stock(name, [*before, message], False, variables)
         kept = said in given and (thought != "tags" or "THOUGHT" in given)
@@ -111,6 +121,7 @@ def judge(name, vocabulary, encode, mode, context, saying, thought):
     assert trained.endswith(stop)
 
     counted = REASONING_LEFT_OUT in outcome.notes
+    assert mode == "off" or not counted
     assert trained.count("THOUGHT") == (thought != "none" and not counted)
     opening, closing, lead, tail = of_family(FRAMES, name)
     reasoning, text = "THOUGHT" * ("THOUGHT" in trained), squeezed(trained.removesuffix(stop))

@@ -65,7 +65,13 @@ ROWS = {
             "rejected": turns(1, size // count // 2),
         },
     ),
-    "episode": lambda size: ("completions", {"messages": episode(count := min(size // 2000, 990), size // count // 2)}),
+    "episode": lambda size: (
+        "completions",
+        {
+            "messages": episode(count := min(size // 2000, 990), size // count // 2),
+            "chat_template_kwargs": {"thinking": False},  # Qwen2.5 has no place for its reasoning
+        },
+    ),
     "result": lambda size: ("completions", {"messages": result([{"n": prose(40)}] * (size // 50))}),
 }
 

@@ -24,7 +24,7 @@ def test_a_bos_comes_only_from_the_tokenizer_or_the_text_and_never_twice(tmp_pat
 def test_a_completion_ends_in_one_trained_eos_though_it_is_the_pad_token(model, ending):
     assert model.tokenizer.pad_token_id == model.tokenizer.eos_token_id
     row = {"prompt": "Q", "chosen": f"A{ending}", "rejected": f"B{ending}"}
-    assert model.shown([row], "pairs") == [["Q", "«A<|im_end|>»", "«B<|im_end|>»"]]
+    assert model.shown([row], "pairs", chat=False) == [["Q", "«A<|im_end|>»", "«B<|im_end|>»"]]
 
 
 def test_a_completion_that_ends_in_another_stop_token_gets_no_eos(tmp_path):
@@ -59,4 +59,4 @@ def test_a_tokenizer_with_no_eos_asks_for_one(tmp_path):
 def test_truncation_left_in_the_tokenizer_does_not_cut_rows(tmp_path):
     model = Model(tmp_path)
     model.tokenizer("Hello", truncation=True, max_length=2, padding="max_length")
-    assert model.shown([{"prompt": "One two three", "completion": "4"}]) == [["One two three", "«4<|im_end|>»"]]
+    assert model.shown([{"prompt": "One two three", "completion": " 4"}]) == [["One two three", "« 4<|im_end|>»"]]

@@ -30,7 +30,8 @@ def read(tmp_path_factory):
 
 @pytest.mark.parametrize("name", ["reasoning", "think_tags"])
 def test_a_prompt_that_closes_the_thought_is_followed_by_the_answer_alone(read, name):
-    outcome, prompt, answer = read("gemma4_v10", case(name))
+    assert "leaves out the row's reasoning" in read("gemma4_v10", case(name))[0].bad  # its thinking is off by default
+    outcome, prompt, answer = read("gemma4_v10", case(name) | {"chat_template_kwargs": {"enable_thinking": False}})
     assert prompt.endswith("<|channel>thought\n<channel|>")
     assert answer == "Four.<turn|>"
     assert outcome.notes == {REASONING_LEFT_OUT}

@@ -9,7 +9,7 @@ from transformers.utils import chat_template_utils
 
 from framework.data.tokenize.answers import NO_TERMINATOR, REASONING_LEFT_OUT
 from framework.data.tokenize.encoder import SPLIT
-from framework.data.tokenize.turns import AS_HISTORY, TOOLS_LEFT_OUT
+from framework.data.tokenize.turns import AS_HISTORY
 from framework.errors import UserError
 from tests.data.vocabularies import CHATML, Model, assistant, template, user
 
@@ -155,7 +155,12 @@ def test_a_side_of_several_turns_is_one_sequence(family, name):
 @pytest.mark.parametrize("name", TOOLS)
 def test_tool_calls_are_trained_and_results_and_schemas_are_not(family, name):
     model = family(name)
-    [example] = model.prepare([TOOL_ROW])
+    row = TOOL_ROW
+    if not re.search(r"\btools\b", template(name)):
+        with pytest.raises(UserError, match="no place for the row's tools"):
+            model.prepare([row])
+        row = row | {"tools": None}
+    [example] = model.prepare([row])
     shown = model.show(example)
 
     assert [markers(span) for span in spans(shown)] == [["CALL1"], ["ANSWER1"], ["ANSWER2"]]
@@ -164,7 +169,7 @@ def test_tool_calls_are_trained_and_results_and_schemas_are_not(family, name):
     assert "\\" not in spans(shown)[0]
     stops = model.tokenizer.convert_ids_to_tokens(list(model.vocabulary.stop_ids))
     assert all(sum(map(span.count, stops)) == 1 and span.endswith(tuple(stops)) for span in spans(shown))
-    assert ("SCHEMA0" in shown[0]) != (TOOLS_LEFT_OUT in model.prepare([TOOL_ROW]).summaries[0].notes)
+    assert ("SCHEMA0" in shown[0]) == (row is TOOL_ROW)
 
 
 @pytest.mark.parametrize("name", sorted(set(FAMILIES) - set(TOOLS)))
@@ -211,9 +216,12 @@ def test_a_later_turn_sees_history_without_its_reasoning_as_in_generation(family
     assert dataset.summaries[0].notes == {SPLIT: 1}
 
 
-def test_reasoning_that_cannot_be_trained_is_reported(family):
+def test_reasoning_that_cannot_be_trained_makes_a_bad_row_unless_thinking_is_turned_off(family):
     row = {"messages": [user("USER1"), assistant("ANSWER1", reasoning_content="THOUGHT1")]}
-    assert family("llama3_1").prepare([row]).summaries[0].notes == {REASONING_LEFT_OUT: 1}
+    with pytest.raises(UserError, match="line 1: the chat template leaves out the row's reasoning"):
+        family("llama3_1").prepare([row])
+    without = family("llama3_1").prepare([row], chat_template_kwargs={"enable_thinking": False})
+    assert without.summaries[0].notes == {REASONING_LEFT_OUT: 1}
 
     dataset = family("qwen3").prepare([row], chat_template_kwargs={"enable_thinking": False})
     prompt, answer = family("qwen3").show(dataset[0])
@@ -223,7 +231,12 @@ def test_reasoning_that_cannot_be_trained_is_reported(family):
 
     side = [row["messages"][1], user("USER2"), assistant("ANSWER2")]
     pair = {"prompt": [user("USER1")], "chosen": side, "rejected": [assistant("ANSWER3")]}
-    assert family("qwen3").prepare([pair], "pairs").summaries[0].notes == {REASONING_LEFT_OUT: 1, AS_HISTORY: 1}
+    with pytest.raises(UserError, match="drops the reasoning of a side's earlier turns") as refusal:
+        family("qwen3").prepare([pair], "pairs")
+    remedy = re.search(r"trl:\w+", str(refusal.value))[0]
+    assert "THOUGHT1" in spans(family("qwen3").shown([pair], "pairs", chat_template=remedy)[0])[0]
+    side[0] = assistant("ANSWER1")
+    assert family("qwen3").prepare([pair], "pairs").summaries[0].notes == {AS_HISTORY: 1}
 
 
 def test_a_rows_template_arguments_win_over_the_runs(family):

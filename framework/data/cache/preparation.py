@@ -86,7 +86,8 @@ class Preparation:
 
         def blocks() -> Iterator[tuple[Block, bytes, DigestPart]]:
             raw_rows = source.raw_rows(header_names(settings), summary.remarks)
-            chunks = encode_all(raw_rows, RowEncoder(self._vocabulary, settings), self._workers)
+            encoder = RowEncoder(self._vocabulary, settings)
+            chunks = encode_all(encoder.surveyed(raw_rows), encoder, self._workers)
             with closing(chunks), self._display.rows(f"Tokenizing {source.name}") as show:
                 for block, hashes, digest, part, done in chunks:
                     summary.add(part)

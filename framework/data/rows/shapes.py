@@ -49,6 +49,7 @@ class Shapes:
     chat: Literal["auto"] | bool
     system_prompt: str | None
     has_template: bool
+    questions: bool = False  # whether this source's plain prompts are questions, which their answers do not continue
 
     def read(self, fields: Fields) -> Row:
         columns.refuse_media(fields)
@@ -185,7 +186,8 @@ class Shapes:
         asked = self.chat is True or self.system_prompt is not None
         instruction = shape.startswith(("Alpaca", "question"))
         if isinstance(prompt, str) and all(isinstance(side, str) for side in sides):
-            if not (asked or (instruction and self.chat == "auto" and self.has_template)):
+            question = instruction or (self.questions and shape != IMPLICIT)
+            if not (asked or (question and self.chat == "auto" and self.has_template)):
                 if instruction:
                     system = columns.system_column(fields)
                     prompt = "\n\n".join([*([system] if system else []), prompt, ""])

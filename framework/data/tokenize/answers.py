@@ -17,10 +17,12 @@ from typing import Any, NamedTuple, Protocol
 
 from framework.data.read.raw_row import BadRow
 from framework.data.rows.messages import END_THINK, THINK, Message, common_start, inline_thought, starts_with_thought
+from framework.data.tokenize.letters import Letters
 from framework.data.tokenize.template import MARK, Template, any_of
 from framework.data.tokenize.thoughts import TAG, Markers, learn_markers
+from framework.data.tokenize.vocabulary import Vocabulary, special_tokens
 
-REASONING_LEFT_OUT = "have reasoning that the chat template leaves out (see data.chat_template_kwargs)"
+REASONING_LEFT_OUT = "have reasoning that is left out, since thinking is turned off"
 TAGS_AS_WORDS = f"have {THINK} tags, which are trained as part of the answer, since the chat template has no thoughts"
 NO_TERMINATOR = "have a turn that the chat template ends with no stop token, so one was added (see data.special_tokens)"
 
@@ -43,21 +45,25 @@ class Turn(NamedTuple):
 
 
 class Answers:
-    """The writer of an assistant's turns, for one template and its stop tokens."""
+    """The writer of an assistant's turns, for one vocabulary and template."""
 
-    def __init__(self, template: Template, stops: Sequence[str], special: Sequence[str]) -> None:
-        self._template, self._stops = template, stops
-        self._stop, self.special = any_of(stops), any_of({*special, *stops})
+    def __init__(self, vocabulary: Vocabulary, template: Template) -> None:
+        self._template, self.letters = template, Letters(vocabulary, template)
+        self.stops: list[str] = vocabulary.tokenizer.convert_ids_to_tokens(list(vocabulary.stop_ids))
+        self._stop, self.special = any_of(self.stops), any_of({*special_tokens(vocabulary.tokenizer), *self.stops})
 
     @cached_property
     def markers(self) -> Markers | None:
         return learn_markers(self._template)
 
     def tidied(self, message: Message) -> Message:
-        """`message` without a terminator, and without an inline thought that the template would take for words."""
+        """`message` as the template is given it, with its text kept as text.
+
+        An assistant's loses its terminator, and any inline thought that the template would take for words.
+        """
         if message["role"] != "assistant":
-            return message
-        message = message | {"content": without_stops(message["content"], self._stops)}
+            return self.letters.message(message)
+        message = self.letters.message(message | {"content": without_stops(message["content"], self.stops)})
         if END_THINK not in message["content"] or self.markers is None:
             return message
         reasoning, content = inline_thought(message["content"])
@@ -177,7 +183,7 @@ class Answers:
     def _terminated(self, answer: str, message: Message, notes: set[str]) -> str:
         """`answer` up to the first of the stop tokens that close it."""
         if stops := list(self._stop.finditer(answer)):
-            body = without_stops(answer[: stops[-1].end()], self._stops)
+            body = without_stops(answer[: stops[-1].end()], self.stops)
             if holds(body, self.parts(message)[1]):
                 return answer[: next(stop.end() for stop in stops if stop.start() >= len(body))]
         # GLM's turns end at the token that opens the next one.
@@ -185,10 +191,10 @@ class Answers:
         following = self._template.ending(calls, followed=True).removeprefix(self._template.ending(calls))
         if stop := self._stop.match(following):
             return answer + stop[0]
-        if not self._stops:
+        if not self.stops:
             raise BadRow("the model has no token to end a turn with; set data.eos_token")
         notes.add(NO_TERMINATOR)
-        return answer + self._stops[0]
+        return answer + self.stops[0]
 
 
 def without_stops(text: str, stops: Sequence[str]) -> str:

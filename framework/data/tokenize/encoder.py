@@ -3,7 +3,8 @@
 import hashlib
 import itertools
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -12,14 +13,16 @@ import numpy as np
 from framework.data.example import Continuation, Example, Ids, RowKind
 from framework.data.read.raw_row import BLANK, TOO_LONG, BadRow, Dropped, RawRow, folded
 from framework.data.rows.fields import Fields
-from framework.data.rows.shapes import KNOWN_COLUMNS, Row, Shapes
+from framework.data.rows.shapes import IMPLICIT, KNOWN_COLUMNS, Row, Shapes
 from framework.data.tokenize.abridged import HUGE, Abridger, characters
+from framework.data.tokenize.foreign_ids import OwnIds
 from framework.data.tokenize.lengths import in_pieces, sequence_length, trimmed, truncated
-from framework.data.tokenize.padding import score_padding
-from framework.data.tokenize.template import Template, any_of
+from framework.data.tokenize.questions import Seams
+from framework.data.tokenize.scoring import score_padding
+from framework.data.tokenize.template import Template
 from framework.data.tokenize.text import Openings, TextEncoder
 from framework.data.tokenize.turns import SequenceText, Turns
-from framework.data.tokenize.unread import Unread
+from framework.data.tokenize.unread import chat_columns, refuse_losses, unused_keys
 from framework.data.tokenize.vocabulary import Vocabulary, special_tokens
 from framework.data.trie import common_length
 
@@ -28,6 +31,9 @@ EMPTY_SIDE = "have a side with no text, which is trained as its stop token alone
 TRUNCATED = "were truncated"
 CUT = "were cut into pieces"
 SPLIT = "became several sequences, because earlier turns read differently in a later turn's prompt"
+
+# How much of a source's start decides whether its plain prompts are questions.
+_SURVEYED_ROWS, _SURVEYED_CHARACTERS = 1000, 2**24
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,9 @@ class RowSettings:
     scored: bool = False  # each side is a whole text, whose last token is marked as trained
     defaults: Mapping[str, float] = field(default_factory=dict)  # of the numeric columns that a row may lack
     choices: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # columns that must hold one of these names
+    # For a stored run that began under them: plain prompts and the ids of any tokenizer are taken as they are, a
+    # message's text may hold any token, and what the template leaves out is only counted.
+    earlier_rules: bool = False
 
 
 @dataclass
@@ -75,18 +84,48 @@ class RowEncoder:
         self._size = max(len(tokenizer), vocabulary.embeddings)
         self._text = TextEncoder(vocabulary)
         self._shapes = Shapes(settings.kind, settings.chat, settings.system_prompt, bool(tokenizer.chat_template))
-        template = Template(tokenizer, settings.template_kwargs, settings.date)
-        self._turns = Turns(template, self._text.stops, special_tokens(tokenizer))
-        sanitizes = getattr(tokenizer, "sanitize_control_tokens", False)
-        self._forbidden = any_of(tokenizer.all_special_tokens) if sanitizes else None
-        self._unread = Unread(vocabulary, template, self._text.stops)
+        self._template = Template(tokenizer, settings.template_kwargs, settings.date)
+        if settings.earlier_rules:
+            vocabulary = replace(vocabulary, kept=tuple(special_tokens(tokenizer)))
+        self._turns, self._own_ids = Turns(vocabulary, self._template), OwnIds(tokenizer)
         self._padding = score_padding(vocabulary) if settings.scored else None
         self._limit = None if settings.max_length is None else settings.max_length - settings.reserve
+
+    def surveyed(self, raw_rows: Iterable[RawRow]) -> Iterator[RawRow]:
+        """A source's rows, once its first have decided whether all of its plain prompts get the chat template."""
+        rows, first, size = iter(raw_rows), [], 0
+        if self.settings.chat == "auto" and self._shapes.has_template and not self.settings.earlier_rules:
+            while len(first) < _SURVEYED_ROWS and size < _SURVEYED_CHARACTERS and (raw := next(rows, None)) is not None:
+                first.append(raw)
+                size += raw.size
+            self._shapes = replace(self._shapes, questions=self._are_questions(first))
+        return itertools.chain(first, rows)
+
+    def _are_questions(self, raw_rows: list[RawRow]) -> bool:
+        """Whether most plain answers do not continue their prompts, or a plain prompt has a system prompt or tools."""
+        seams, votes = Seams(special_tokens(self._tokenizer)), 0
+        for raw in raw_rows:
+            with suppress(BadRow, Dropped):
+                fields = self._fields(raw)
+                row = self._shapes.read(fields)
+                if row.form != "plain" or not row.prompt or row.shape == IMPLICIT:
+                    continue
+                if chat_columns(row, fields):
+                    return True
+                # Online, a file reads as it did in SFT or DPO. A reference answer is no continuation, and says nothing.
+                sides = row.sides or [fields.peek(role) for role in ("completion", "chosen", "rejected")]
+                if sides := [side for side in sides if isinstance(side, str) and side]:
+                    votes += -1 if seams.continues(row.prompt, sides) else 1
+        return votes > 0
+
+    def _fields(self, raw: RawRow) -> Fields:
+        fields = Fields(raw, self.settings.columns)
+        return fields if self.settings.earlier_rules else self._own_ids.of(fields)
 
     def shape(self, raw: RawRow) -> str | None:
         """The name of a raw row's shape, or None if it is bad or dropped."""
         try:
-            return self._shapes.read(Fields(raw, self.settings.columns)).shape
+            return self._shapes.read(self._fields(raw)).shape
         except (BadRow, Dropped):
             return None
 
@@ -94,7 +133,7 @@ class RowEncoder:
         """The outcome of the source's row number `index`. A bad row is returned, not raised."""
         outcome = Outcome()
         try:
-            fields = Fields(raw, self.settings.columns)
+            fields = self._fields(raw)
             if fields.empty:
                 raise Dropped(BLANK)
             row = self._shapes.read(fields)
@@ -104,8 +143,9 @@ class RowEncoder:
             if self.settings.kind != "prompts":
                 outcome.unused = tuple(name for name in fields.values if name not in fields.read)
             example = self._example(index, row, columns, raw, outcome)
-            outcome.notes |= self._unread.notes(row, fields)
-            outcome.unused_keys = self._unread.keys(row, fields)
+            if not self.settings.earlier_rules:
+                refuse_losses(row, fields, outcome.notes, self._template)
+            outcome.unused_keys = unused_keys(row, fields, self._template)
             outcome.examples = self._fitted(example, row, outcome.notes)
         except Dropped as reason:
             outcome.dropped = str(reason)
@@ -206,8 +246,6 @@ class RowEncoder:
 
     def _chat(self, row: Row, notes: set[str]) -> tuple[list[int] | Ids, list[Continuation]]:
         """The ids that all of a conversation's sequences start with, and the rest of each sequence."""
-        if self._forbidden and (found := self._forbidden.search(str([row.prompt, row.sides, row.tools]))):
-            raise BadRow(f"a message holds {found[0]}, which this tokenizer reads as text in generation; remove it")
         if not row.sides:
             return self._text.single_bos(self._text.ids(self._turns.prompt(row, notes))), []
         single = self.settings.kind != "completions"

@@ -5,6 +5,7 @@ import json
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -15,15 +16,24 @@ from framework.errors import UserError, first_line
 MARK = "\ue000mark\ue000"  # private-use characters: no template trims them and no real text holds them
 
 QUESTION: Message = {"role": "user", "content": "Hello"}
-_ANSWER: Message = {"role": "assistant", "content": MARK}
-_CALL = {"id": "call00001", "type": "function", "function": {"name": "probe", "arguments": {"key": MARK}}}
-CALLING: Message = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+ANSWER: Message = {"role": "assistant", "content": MARK}
 RESULT: Message = {"role": "tool", "name": "probe", "tool_call_id": "call00001", "content": "Done"}
+_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}, "required": ["key"]}
+TOOLS = [{"type": "function", "function": {"name": "probe", "description": "A trial", "parameters": _PARAMETERS}}]
 # Arguments of `apply_chat_template` itself, which a template never sees.
 _RESERVED = (
     *("conversation", "messages", "tools", "chat_template", "add_generation_prompt", "continue_final_message"),
     *("tokenize", "return_dict", "return_assistant_tokens_mask", "sanitize_control_tokens"),
 )
+
+
+def calling(value: str) -> Message:
+    """A trial message that calls the trial tool with `value`."""
+    call = {"id": "call00001", "type": "function", "function": {"name": "probe", "arguments": {"key": value}}}
+    return {"role": "assistant", "content": "", "tool_calls": [call]}
+
+
+CALLING = calling(MARK)
 
 
 class _Style(NamedTuple):
@@ -107,6 +117,11 @@ class Template:
             ]
         return styled
 
+    def thinking_is_off(self, kwargs: Mapping[str, Any]) -> bool:
+        """Whether the run's variables, or a row's `kwargs`, turn thinking off."""
+        variables = {**self._kwargs, **kwargs}
+        return any(variables.get(name) is False for name in ("enable_thinking", "thinking"))
+
     def attempt(self, messages: Sequence[Message], kwargs: Mapping[str, Any] | None = None) -> str:
         """The text of `messages`, or nothing if the template refuses them."""
         try:
@@ -120,11 +135,11 @@ class Template:
             return False
         if (role, key) not in self._read_keys:
             trials = {
-                "user": [QUESTION, _ANSWER],
-                "assistant": [QUESTION, _ANSWER],
+                "user": [QUESTION, ANSWER],
+                "assistant": [QUESTION, ANSWER],
                 "tool": [QUESTION, CALLING, RESULT],
             }
-            messages = trials.get(role, [QUESTION | {"role": role}, QUESTION, _ANSWER])
+            messages = trials.get(role, [QUESTION | {"role": role}, QUESTION, ANSWER])
             texts = {
                 self.attempt([message | {key: value} if message["role"] == role else message for message in messages])
                 for value in ("one", "other", False)
@@ -160,7 +175,7 @@ class Template:
     @cached_property
     def adds_thought(self) -> bool:
         """Whether it writes a thought of its own before content that already starts with one."""
-        thought = _ANSWER | {"content": "<think>\nSo\n</think>\n\nYes"}
+        thought = ANSWER | {"content": "<think>\nSo\n</think>\n\nYes"}
         written = self._trial([QUESTION | {"content": MARK}, thought]).rpartition(MARK)[2]
         return written.count("</think>") > 1
 
@@ -170,16 +185,25 @@ class Template:
         return "Words" in self._trial([QUESTION, CALLING | {"content": "Words"}], self._style).partition(MARK)[2]
 
     @cached_property
+    def writes_tools(self) -> bool:
+        """Whether it has a place for the schemas of tools."""
+        for messages in ([QUESTION], [QUESTION | {"role": "system"}, QUESTION]):
+            with suppress(BadRow):
+                if "probe" in self.render(messages, True, TOOLS):
+                    return True
+        return False
+
+    @cached_property
     def writes_stray_results(self) -> bool:
         """Whether it writes a tool's result after a message that has no call."""
         result = {"role": "tool", "content": MARK}
-        return MARK in self._trial([QUESTION, _ANSWER | {"content": "Words"}, result], self._style, prompt=True)
+        return MARK in self._trial([QUESTION, ANSWER | {"content": "Words"}, result], self._style, prompt=True)
 
     @cached_property
     def most_earlier_calls(self) -> float:
         """How many calls of one message it writes into a later prompt: none, one or any number."""
         for calls in (1, 2):
-            messages = [QUESTION, CALLING | {"tool_calls": [_CALL] * calls}, *[RESULT] * calls]
+            messages = [QUESTION, CALLING | {"tool_calls": CALLING["tool_calls"] * calls}, *[RESULT] * calls]
             if (text := self._trial(messages, self._style, prompt=True)) and text.count(MARK) < calls:
                 return calls - 1
         return math.inf
@@ -187,9 +211,9 @@ class Template:
     def ending(self, calls: int = 0, followed: bool = False) -> str:
         """What it writes after the last of an assistant's words or arguments, with or without a next message."""
         if not calls:
-            return self._trial([QUESTION, _ANSWER, *[QUESTION] * followed]).partition(MARK)[2]
-        calling = CALLING | {"tool_calls": [_CALL] * calls}
-        return self._trial([QUESTION, calling, *[RESULT] * followed], self._style).partition(MARK)[2]
+            return self._trial([QUESTION, ANSWER, *[QUESTION] * followed]).partition(MARK)[2]
+        message = CALLING | {"tool_calls": CALLING["tool_calls"] * calls}
+        return self._trial([QUESTION, message, *[RESULT] * followed], self._style).partition(MARK)[2]
 
     def terminators(self, special: Iterable[str], known: Iterable[str]) -> list[str]:
         """Those of the `special` tokens that end an assistant's turn and that the model does not declare."""

@@ -1,13 +1,16 @@
 """Text to ids, a piece at a time, so that no token straddles the end of a prompt."""
 
 import bisect
-from collections.abc import Sequence
+import json
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 
 from framework.data.example import Ids
 from framework.data.read.raw_row import BadRow, quoted
+from framework.data.tokenize.letters import BREAK
 from framework.data.tokenize.vocabulary import Vocabulary
 from framework.errors import UserError
 
@@ -38,23 +41,62 @@ class TextEncoder:
             if not (token.normalized or token.single_word or token.lstrip or token.content[:1].isspace())
             if not getattr(self._backend, "encode_special_tokens", False)
         }
-        self.longest_added = max((len(token.content) for token in whole.values()), default=0)
+        self._whole: dict[int, str] = {number: token.content for number, token in whole.items()}
+        self.longest_added = max(map(len, self._whole.values()), default=0)
 
     def ids(self, text: str) -> list[int]:
-        """The ids of `text` alone, with no special token added."""
+        """The ids of `text` alone, with no special token added. A token with a `BREAK` in it gets its letters' ids."""
         _check_characters(text)
-        if self._backend is not None:
-            return list(self._backend.encode(text, add_special_tokens=False).ids)
-        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        if self._backend is None:  # a tokenizer in Python cannot be told to drop the break, so the text is cut there
+            first, *others = text.split(BREAK)
+            ids = list(self._tokenizer.encode(first, add_special_tokens=False, verbose=False))
+            return ids + [token for piece in others for token in self.following("\n", piece)[0]]
+        if BREAK in text:
+            return [token for token, _ in self._spelt(text)]
+        return list(self._backend.encode(text, add_special_tokens=False).ids)
+
+    def _spelt(self, text: str) -> Iterator[tuple[int, int]]:
+        """Each id of a text that has breaks, with the place where it starts."""
+        encoding = self._mending.encode(text, add_special_tokens=False)
+        for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            whole = self._whole.get(token)
+            if whole and BREAK in text[start:end] and whole in text[start:end].replace(BREAK, ""):
+                # A Unigram model has its special tokens among its pieces, and makes them of letters too.
+                yield from ((piece.id, start) for letter in whole for piece in self._mending.model.tokenize(letter))
+            else:
+                yield token, start
+
+    @cached_property
+    def _mending(self) -> Any:
+        """A copy of the backend that drops each `BREAK` after it has cut the text at whole tokens."""
+        rules = json.loads(self._backend.to_str())
+        dropping = {"type": "Replace", "pattern": {"String": BREAK}, "content": ""}
+        rules["normalizer"] = {"type": "Sequence", "normalizers": [dropping, *filter(None, [rules["normalizer"]])]}
+        rules["added_tokens"] = [token | {"normalized": False} for token in rules["added_tokens"]]
+        return self._backend.from_str(json.dumps(rules | {"truncation": None, "padding": None}))
+
+    def exceeds(self, text: str, limit: int) -> bool:
+        """Whether the start of `text` shows that it has more than `limit` tokens. At most half of it is tokenized."""
+        size = 4 * (limit + _CONTEXT)
+        while 2 * size <= len(text):
+            if len(self.ids(text[:size])) > limit + _CONTEXT:  # the cut may have made a few more
+                return True
+            size *= 2
+        return False
 
     def divided(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
         """The ids of `text`, and the place of each divider in the text and among the ids."""
         if not self.dividers:
             return self.ids(text), []
         _check_characters(text)
-        encoding = self._backend.encode(text, add_special_tokens=False)
-        ids = encoding.ids
-        found = ((encoding.token_to_chars(at)[0], at) for at, token in enumerate(ids) if token in self.dividers)
+        if BREAK in text:
+            spelt = list(self._spelt(text))
+            ids = [token for token, _ in spelt]
+            found = [(start, at) for at, (token, start) in enumerate(spelt) if token in self.dividers]
+        else:
+            encoding = self._backend.encode(text, add_special_tokens=False)
+            ids = encoding.ids
+            found = [(encoding.token_to_chars(at)[0], at) for at, token in enumerate(ids) if token in self.dividers]
         # The id of the unknown token also stands for other text.
         return ids, [(start, at) for start, at in found if text.startswith(self.dividers[ids[at]], start)]
 

@@ -6,7 +6,6 @@ as those that drop earlier reasoning do, a new sequence starts.
 """
 
 import re
-from collections.abc import Sequence
 from functools import cached_property, partial
 
 from framework.data.read.raw_row import BadRow
@@ -26,8 +25,10 @@ from framework.data.tokenize.answers import (
     without_stops,
 )
 from framework.data.tokenize.template import MARK, Template, any_of
+from framework.data.tokenize.vocabulary import Vocabulary
 
 TOOLS_LEFT_OUT = "have tool schemas that the chat template leaves out"
+EARLIER_REASONING_LEFT_OUT = "have a side whose earlier turns lose their reasoning"
 AS_HISTORY = "have a side whose earlier turns are scored as the chat template rewrites them, not as they were generated"
 
 SequenceText = list[str]  # a sequence's text: untrained, trained, untrained, trained...
@@ -36,9 +37,9 @@ SequenceText = list[str]  # a sequence's text: untrained, trained, untrained, tr
 class Turns:
     """Cuts conversations into the text that a model is given and the text that it is trained to write."""
 
-    def __init__(self, template: Template, stops: Sequence[str], special: Sequence[str]) -> None:
-        self._template, self._stops = template, stops
-        self._answers = Answers(template, stops, special)
+    def __init__(self, vocabulary: Vocabulary, template: Template) -> None:
+        self._template, self._answers = template, Answers(vocabulary, template)
+        self._stops, self._letters = self._answers.stops, self._answers.letters
 
     def prompt(self, row: Row, notes: set[str]) -> str:
         """The text to generate from. A last message of the assistant's is continued."""
@@ -49,15 +50,18 @@ class Turns:
         else:
             text = render(messages, True)
         self._check_context(render, messages, 0, text)
-        _check_tools(row, text, notes)
+        self._check_tools(row, text, notes)
         return text
 
     def whole(self, row: Row, side: list[Message], notes: set[str]) -> str:
         """The prompt and a side, just as the template renders them."""
-        render, messages = self._renderer(row), [*row.prompt, *side]
+        render, messages = self._renderer(row), list(map(self._letters.message, [*row.prompt, *side]))
         text = render(messages, False)
+        reasonings = (message.get("reasoning_content", "") for message in messages[len(row.prompt) :])
+        if not all(holds(text, reasoning) for reasoning in reasonings):
+            notes.add(REASONING_LEFT_OUT)
         self._check_context(render, messages, 0, text)
-        _check_tools(row, text, notes)
+        self._check_tools(row, text, notes)
         return text
 
     def sequences(self, row: Row, side: list[Message], single: bool, notes: set[str]) -> list[SequenceText]:
@@ -78,7 +82,7 @@ class Turns:
                 checked = index
                 turns.append(self._after(render, messages[:index], seamed, turn) if seamed and index == start else turn)
         if turns:
-            _check_tools(row, turns[0].prompt, notes)
+            self._check_tools(row, turns[0].prompt, notes)
 
         sequences: list[SequenceText] = []
         so_far = None
@@ -91,7 +95,7 @@ class Turns:
         return [self._as_history(turns, notes)] if single and len(sequences) > 1 else sequences
 
     def _renderer(self, row: Row) -> Render:
-        return partial(self._template.render, tools=row.tools, kwargs=row.template_kwargs)
+        return partial(self._template.render, tools=self._letters.tools(row.tools), kwargs=row.template_kwargs)
 
     def _check_context(self, render: Render, context: list[Message], start: int, prompt: str) -> None:
         """Refuses a row whose prompt lacks a message: many templates pass over a role that they do not know."""
@@ -104,6 +108,13 @@ class Turns:
                 trial = [*context[:index], marked(message), *context[index + 1 :]]
                 if MARK not in render(trial, True):
                     raise left_out(context, index)
+
+    def _check_tools(self, row: Row, prompt: str, notes: set[str]) -> None:
+        """Notes a row whose prompt lacks one of its tool schemas. A question may well hold a tool's name."""
+        functions = [tool["function"] for tool in row.tools or () if isinstance(tool.get("function"), dict)]
+        names = (str(function.get("name", "")) for function in functions)
+        if row.tools and not (self._template.writes_tools and all(name in prompt for name in names)):
+            notes.add(TOOLS_LEFT_OUT)
 
     def _after(self, render: Render, context: list[Message], seamed: Message, turn: Turn) -> Turn:
         """Moves the words that the prompt supplies out of the answer. `seamed` has a mark where they end."""
@@ -141,7 +152,7 @@ class Turns:
             if (text[:start], answer) != (turn.prompt, turn.answer):
                 notes.add(AS_HISTORY)
             if not has_reasoning(answer, reasoning, content):
-                notes.add(REASONING_LEFT_OUT)
+                notes.add(EARLIER_REASONING_LEFT_OUT)
             pieces += [text[done:start], answer]
             done = start + len(answer)
         return [*pieces, text[done:], turns[-1].answer]
@@ -151,10 +162,3 @@ def _is_begun(row: Row, side: list[Message]) -> bool:
     """Whether the prompt ends with the first words of the side's first message, as TRL has it."""
     last = row.prompt[-1] if row.prompt else {}
     return row.begun and last.keys() == {"role", "content"} and last["role"] == side[0]["role"] == "assistant"
-
-
-def _check_tools(row: Row, prompt: str, notes: set[str]) -> None:
-    """Notes a row whose prompt lacks one of its tool schemas."""
-    functions = [tool["function"] for tool in row.tools or () if isinstance(tool.get("function"), dict)]
-    if not all(str(function.get("name", "")) in prompt for function in functions):
-        notes.add(TOOLS_LEFT_OUT)

@@ -1,51 +1,57 @@
-"""What in a kept row does not reach the model, or reaches it as something other than text."""
+"""What in a row would not reach the model. Keys of messages are named in the summary; all else makes a bad row."""
 
 import itertools
 
+from framework.data.read.raw_row import BadRow, quoted
 from framework.data.rows.fields import Fields
-from framework.data.rows.messages import END_THINK, MESSAGE_KEYS, THINK, Message
+from framework.data.rows.messages import MESSAGE_KEYS
 from framework.data.rows.shapes import Row
-from framework.data.tokenize.answers import without_stops
-from framework.data.tokenize.template import Template, any_of
-from framework.data.tokenize.vocabulary import Vocabulary
-
-CONTROL_TOKENS = "have a control token in a message's text, where the model reads it as that token and not as text"
-CHAT_ONLY = "have a system prompt or tools, which plain text has no place for (see data.chat)"
+from framework.data.tokenize.answers import REASONING_LEFT_OUT
+from framework.data.tokenize.template import Template
+from framework.data.tokenize.turns import EARLIER_REASONING_LEFT_OUT, TOOLS_LEFT_OUT
 
 _RESULT_KEYS = MESSAGE_KEYS | {"name", "tool_call_id"}  # many templates match results to calls by order alone
 
 
-class Unread:
-    """The finder of what the summary should say about a row, beyond its tokens."""
+def chat_columns(row: Row, fields: Fields) -> list[str]:
+    """The columns beside a plain prompt that only a conversation has a place for."""
+    given = filter(fields.filled, fields.among(("system", "tools"))) if row.form == "plain" and row.prompt else ()
+    return [str(fields.name(role)) for role in given if fields.name(role) not in fields.read]
 
-    def __init__(self, vocabulary: Vocabulary, template: Template, stops: list[str]) -> None:
-        self._template, self._stops = template, stops
-        # Data is meant to hold thought tags, and the tokens that the user has added for it.
-        special = {
-            token.content
-            for number, token in vocabulary.tokenizer.added_tokens_decoder.items()
-            if token.special and token.content.strip()
-            if number not in vocabulary.added_ids or token.content in template.source
-        }
-        self._control = any_of({*special, *stops} - {THINK, END_THINK})
 
-    def notes(self, row: Row, fields: Fields) -> set[str]:
-        if row.form == "chat":
-            return {CONTROL_TOKENS} if any(map(self._has_control, itertools.chain(row.prompt, *row.sides))) else set()
-        given = filter(fields.filled, fields.among(("system", "tools"))) if row.form == "plain" and row.prompt else ()
-        return {CHAT_ONLY for role in given if fields.name(role) not in fields.read}
+def refuse_losses(row: Row, fields: Fields, notes: set[str], template: Template) -> None:
+    """Raises BadRow if the row's tokens lack a part of it. `notes` are those that making the tokens gave."""
+    if columns := chat_columns(row, fields):
+        raise BadRow(
+            f"plain text has no place for column {quoted(columns[0])}; use a chat template with data.chat=true, or "
+            f"set the column aside with data.columns.unused={columns[0]}"
+        )
+    if TOOLS_LEFT_OUT in notes:
+        raise BadRow(
+            "the chat template has no place for the row's tools; set data.chat_template to one that has, such as "
+            f"trl:qwen2_5, or set them aside with data.columns.unused={fields.name('tools') or 'functions'}"
+        )
+    if template.thinking_is_off(row.template_kwargs):
+        return
+    if REASONING_LEFT_OUT in notes:
+        raise BadRow(
+            "the chat template leaves out the row's reasoning; set data.chat_template_kwargs.enable_thinking to true "
+            "if the template needs that, or to false to train without the reasoning, or set data.chat_template"
+        )
+    if EARLIER_REASONING_LEFT_OUT in notes:
+        raise BadRow(
+            "the chat template drops the reasoning of a side's earlier turns; move those turns into the prompt, or set "
+            "data.chat_template to one that keeps it, such as trl:qwen3_training"
+        )
 
-    def keys(self, row: Row, fields: Fields) -> tuple[str, ...]:
-        """The keys of messages that neither we nor the template read."""
-        if row.form != "chat":
-            return ()
-        keys = set(fields.ignored_keys)
-        for message in itertools.chain(row.prompt, *row.sides):
-            for key in message.keys() - (_RESULT_KEYS if message["role"] == "tool" else MESSAGE_KEYS):
-                if message[key] not in ("", [], {}) and not self._template.reads(message["role"], key):
-                    keys.add(key)
-        return tuple(sorted(keys))
 
-    def _has_control(self, message: Message) -> bool:
-        said = without_stops(message["content"], self._stops) if message["role"] == "assistant" else message["content"]
-        return bool(self._control.search(f"{said} {message.get('reasoning_content')} {message.get('tool_calls')}"))
+def unused_keys(row: Row, fields: Fields, template: Template) -> tuple[str, ...]:
+    """The keys of messages that neither we nor the template read."""
+    if row.form != "chat":
+        return ()
+    keys = set(fields.ignored_keys)
+    for message in itertools.chain(row.prompt, *row.sides):
+        for key in message.keys() - (_RESULT_KEYS if message["role"] == "tool" else MESSAGE_KEYS):
+            if message[key] not in ("", [], {}) and not template.reads(message["role"], key):
+                keys.add(key)
+    return tuple(sorted(keys))

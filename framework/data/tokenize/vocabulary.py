@@ -12,7 +12,7 @@ from framework.data.read.paths import is_hub_id
 from framework.data.tokenize.control import note_added
 from framework.data.tokenize.template import Template
 from framework.errors import UserError, first_line
-from framework.system.model_files import expanded, find_file
+from framework.system.model_files import at_revision, expanded, find_file, split_revision
 
 _OF_TRL = "trl:"
 
@@ -25,6 +25,7 @@ class Vocabulary:
     stop_ids: tuple[int, ...]  # every token that ends a generation; the EOS comes first
     added_ids: tuple[int, ...] = ()  # tokens that the user added, whose embeddings are untrained
     embeddings: int = 0  # rows in the model's table as it is stored, which may have more than the tokenizer uses
+    kept: tuple[str, ...] = ()  # data.special_tokens, which stay tokens inside a message's text
 
     def fingerprint(self) -> str:
         """A digest that changes with anything that changes how text is tokenized."""
@@ -35,7 +36,7 @@ class Vocabulary:
         settings = [
             *(type(tokenizer).__name__, sample, tokenizer.chat_template, tokenizer.special_tokens_map),
             *(getattr(tokenizer, name, None) for name in ("split_special_tokens", "sanitize_control_tokens")),
-            *(self.stop_ids, self.embeddings),
+            *(self.stop_ids, self.embeddings, self.kept),
         ]
         return hashlib.sha256((rules + json.dumps(settings, sort_keys=True)).encode()).hexdigest()
 
@@ -67,7 +68,8 @@ def load_vocabulary(model_path: str, data: DataConfig, key: str = "model.path") 
         template = Template(tokenizer, data.chat_template_kwargs, data.date)
         found = template.terminators(special_tokens(tokenizer), tokenizer.convert_ids_to_tokens(stops))
         stops += tokenizer.convert_tokens_to_ids(found)
-    return Vocabulary(tokenizer, tuple(dict.fromkeys(stops)), added, config.get("vocab_size") or 0)
+    embeddings = config.get("vocab_size") or 0
+    return Vocabulary(tokenizer, tuple(dict.fromkeys(stops)), added, embeddings, tuple(data.special_tokens))
 
 
 def special_tokens(tokenizer: Any) -> list[str]:
@@ -80,15 +82,17 @@ def _load_tokenizer(path: str, key: str) -> tuple[Any, list[str]]:
     from transformers import AutoTokenizer
 
     home = expanded(path)
-    if not (Path(home).is_dir() or is_hub_id(home)):
+    name, revision = split_revision(home)
+    if not (Path(home).is_dir() or is_hub_id(name)):
         raise UserError(f"{key}={path} is not a folder; give a model's folder or its hub id")
     try:
         homes = [home]
-        if base := _json(home, "adapter_config.json", key).get("base_model_name_or_path"):
-            homes.append(base)
+        adapter = _json(home, "adapter_config.json", key)
+        if base := adapter.get("base_model_name_or_path"):
+            homes.append(base := at_revision(base, adapter.get("revision")))
             if not _json(home, "tokenizer_config.json", key):
                 return _load_tokenizer(base, f"{key}={path} is an adapter, and its base_model_name_or_path")[0], homes
-        tokenizer = AutoTokenizer.from_pretrained(home, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
     except UserError:
         raise
     except Exception as error:  # the hub's client and each tokenizer's loader raise their own kinds
@@ -124,6 +128,8 @@ def _why_not(error: BaseException, local: bool) -> str:
         return "is gated; accept its terms on the hub, then run `hf auth login` or set HF_TOKEN"
     if "RepositoryNotFoundError" in causes:
         return "is neither a folder nor a model on the hub; check its spelling, or run `hf auth login` if it is private"
+    if "RevisionNotFoundError" in causes:
+        return "has no such revision on the hub; give one of its branches, tags or commits"
     return (
         f"is not a folder, and did not load from the hub ({first_line(error)}); "
         "check its spelling, the connection and HF_HUB_OFFLINE"

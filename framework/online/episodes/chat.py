@@ -9,7 +9,7 @@ import json
 import threading
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from framework.config.data import DataConfig
@@ -26,6 +26,14 @@ from framework.online.episodes.chat_prompts import Conversation, PromptWriter, S
 from framework.online.generation import Sample
 
 Tools = Sequence[Mapping[str, Any]] | None
+
+
+class PromptTooLong(ValueError):
+    """Says that a call's messages are far beyond its limit. `tokens` is only a lower bound: they were not all read."""
+
+    def __init__(self, limit: int) -> None:
+        super().__init__(f"prompt is too long: it has more than {limit:,} tokens")
+        self.tokens = limit + 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +53,7 @@ class ChatFormat:
         self._template = template = Template(vocabulary.tokenizer, data.chat_template_kwargs, data.date)
         self._writer = PromptWriter(vocabulary, template)
         self.stop_ids = self._writer.stop_ids  # the vocabulary's, and those that end a turn by opening the next
-        self._parser = ReplyParser(vocabulary.tokenizer, template, self.stop_ids, data.chat_template is None)
+        self._parser = ReplyParser(replace(vocabulary, stop_ids=self.stop_ids), template, data.chat_template is None)
 
     def require_tools(self) -> None:
         """Raises UserError unless the chat template can write tool use, and the model's calls can be read."""
@@ -88,14 +96,21 @@ class ChatSession:
         self._lock = threading.Lock()
 
     def prompt(
-        self, messages: Sequence[Message], tools: Tools, template_kwargs: Mapping[str, Any] | None = None
+        self,
+        messages: Sequence[Message],
+        tools: Tools,
+        template_kwargs: Mapping[str, Any] | None = None,
+        limit: int | None = None,
     ) -> Ids:
-        """The ids from which the model answers `messages`. A last message of the assistant's is continued."""
+        """The ids from which the model answers `messages`. A last message of the assistant's is continued.
+
+        Raises PromptTooLong rather than tokenize many times `limit`. A prompt that is given may still be longer.
+        """
         if tools:
             self._chat.require_tools()
         try:
             with self._lock:
-                call, ids = self._prompt(messages, tools, template_kwargs or {})
+                call, ids = self._prompt(messages, tools, template_kwargs or {}, limit)
                 self._calls[_digest(ids)].append(call)
                 return ids
         except BadRow as fault:
@@ -114,14 +129,18 @@ class ChatSession:
             self._replies[call.settings, entries[-1].key].append(_Known(entries, turn, message))
             return Reply(message, prompt, sample, malformed)
 
-    def _prompt(self, messages: Sequence[Message], tools: Tools, variables: Mapping[str, Any]) -> tuple[_Call, Ids]:
+    def _prompt(
+        self, messages: Sequence[Message], tools: Tools, variables: Mapping[str, Any], limit: int | None
+    ) -> tuple[_Call, Ids]:
         entries = self._reader.read(messages)
         settings = json.dumps([read_tools(list(tools)) if tools else None, dict(variables)], default=str)
         known = self._latest_reply(settings, entries, messages)
+        later = entries[len(known.entries) :] if known else entries
+        if limit is not None and self._writer.exceed([entry.message for entry in later], limit):
+            raise PromptTooLong(limit)
         if known is None:
             conversation = Conversation([entry.message for entry in entries], json.loads(settings)[0], dict(variables))
             return _Call(settings, entries, conversation), self._writer.rendered(conversation)
-        later = entries[len(known.entries) :]
         conversation, ids = self._writer.extended(known.turn, [entry.message for entry in later])
         return _Call(settings, [*known.entries, *later], conversation), ids
 

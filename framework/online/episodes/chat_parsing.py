@@ -13,14 +13,14 @@ from framework.data.read.raw_row import BadRow
 from framework.data.rows.messages import END_THINK, THINK, Message, read_messages
 from framework.data.tokenize.answers import Answers
 from framework.data.tokenize.control import control_ids
-from framework.data.tokenize.template import CALLING, MARK, QUESTION, RESULT, Template, any_of
+from framework.data.tokenize.letters import unmarked
+from framework.data.tokenize.template import CALLING, MARK, QUESTION, RESULT, TOOLS, Template, any_of, calling
 from framework.data.tokenize.thoughts import TAG
-from framework.data.tokenize.vocabulary import special_tokens
+from framework.data.tokenize.vocabulary import Vocabulary
 from framework.errors import first_line
+from framework.online.episodes.chat_calls import CallSyntax, call_syntax, with_structures
 from framework.online.generation import Sample
 
-_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}, "required": ["key"]}
-_TOOLS = [{"type": "function", "function": {"name": "probe", "description": "A trial", "parameters": _PARAMETERS}}]
 _THOUGHT_TAGS = (THINK, END_THINK)
 _HEADER = 64  # tokens; more than any template writes between the last message and the first sampled token
 
@@ -28,12 +28,13 @@ _HEADER = 64  # tokens; more than any template writes between the last message a
 class ReplyParser:
     """The reader of a model's samples. `own_template` says that the chat template is the one that it came with."""
 
-    def __init__(self, tokenizer: Any, template: Template, stop_ids: tuple[int, ...], own_template: bool) -> None:
+    def __init__(self, vocabulary: Vocabulary, template: Template, own_template: bool) -> None:
+        tokenizer, stop_ids = vocabulary.tokenizer, vocabulary.stop_ids
         self._tokenizer, self._template, self._own_template = tokenizer, template, own_template
         self._stop_ids, self._control = stop_ids, control_ids(tokenizer, stop_ids)
         # A template finds a thought in a message's text by these, so they stay there even if they are special.
         self._thought_ids = {i for i, token in tokenizer.added_tokens_decoder.items() if token.content in _THOUGHT_TAGS}
-        self._answers = Answers(template, tokenizer.convert_ids_to_tokens(list(stop_ids)), special_tokens(tokenizer))
+        self._answers = Answers(vocabulary, template)
 
     def parse(self, prompt: Ids, sample: Sample, tools: list[dict[str, Any]] | None) -> tuple[Message, str | None]:
         """A sample's message, and why its tool call cannot be read, if so. Without `tools`, a call is only text."""
@@ -49,8 +50,6 @@ class ReplyParser:
                 malformed = first_line(fault) if tools else None
         words = [token for token in ids if token not in self._control or token in self._thought_ids]
         text = self._tokenizer.decode(words, clean_up_tokenization_spaces=False)
-        if not self._template.attempt([QUESTION, {"role": "assistant", "content": text}]):
-            text = self._answers.special.sub("", text)  # gpt-oss's template refuses text that spells its tokens
         return {"role": "assistant", "content": text}, malformed
 
     def _message(self, prefix: list[int], ids: list[int], tools: list[dict[str, Any]] | None) -> Message:
@@ -62,9 +61,10 @@ class ReplyParser:
         if reasoning := parsed.get("reasoning_content") or parsed.get("thinking") or parsed.get("reasoning"):
             message["reasoning_content"] = sampled.sub("", reasoning)
         if calls := parsed.get("tool_calls"):
-            message["tool_calls"] = list(map(_checked_call, calls))
+            message["tool_calls"] = [with_structures(_checked_call(call), tools or []) for call in calls]
         elif tools and self._call_tag.search(content + self._tokenizer.decode(ids[-1:])):
             raise ValueError("it is not in the form that was asked for")
+        message = unmarked(message)
         json.dumps(message, ensure_ascii=False).encode()  # JSON's escapes can spell half of a character
         read_messages(message, "the reply", set())
         self._template.render([QUESTION, self._answers.tidied(message)])
@@ -74,11 +74,15 @@ class ReplyParser:
         """A response template may know only one of the tokens that end a call: Llama's lacks `<|eom_id|>`."""
         assert self._schema is not None
         fields = {name: field for name, field in self._schema["fields"].items() if tools or name != "tool_calls"}
+        if syntax := self._syntax if tools else None:
+            fields["tool_calls"] = syntax.field
         schema, body = self._schema | {"fields": fields}, ids[:-1] if ids[-1] in self._stop_ids else ids
+        decode = self._answers.letters.decode  # a tag that the model spelt out of other tokens is only text
         faults = []
         for attempt in (ids, *([*body, stop] for stop in self._stop_ids if stop != ids[-1])):
             try:
-                parsed = self._tokenizer.parse_response(attempt, schema, prefix=prefix, tools=tools)
+                text = syntax.standard(decode(attempt)) if syntax else decode(attempt)
+                parsed = self._tokenizer.parse_response(text, schema, prefix=decode(prefix), tools=tools)
             except (ValueError, TypeError, LookupError, RecursionError) as fault:
                 faults.append(fault)
             else:
@@ -95,18 +99,23 @@ class ReplyParser:
         from trl.chat_template_utils import add_response_schema
 
         # The tokenizer is saved with the model, so it is not TRL's to change.
-        holder: Any = SimpleNamespace(chat_template=self._tokenizer.get_chat_template(None, _TOOLS))
+        holder: Any = SimpleNamespace(chat_template=self._tokenizer.get_chat_template(None, TOOLS))
         with suppress(ValueError):
             return dict(add_response_schema(holder).response_template)
         return own
+
+    @cached_property
+    def _syntax(self) -> CallSyntax | None:
+        field = (self._schema or {}).get("fields", {}).get("tool_calls")
+        return call_syntax(field, self._template) if field else None
 
     @cached_property
     def _call_tag(self) -> re.Pattern[str]:
         """A pattern for the tags that the template writes only around a call."""
         answer: Message = {"role": "assistant", "content": "Yes", "reasoning_content": "So"}
         plain = self._template.attempt([QUESTION, answer, QUESTION, answer])
-        calling = self._template.attempt([QUESTION, CALLING])
-        tags = {*self._answers.special.findall(calling), *TAG.findall(calling)}
+        call = self._template.attempt([QUESTION, CALLING])
+        tags = {*self._answers.special.findall(call), *TAG.findall(call)}
         return any_of(tag for tag in tags if tag not in plain)
 
     @cached_property
@@ -128,11 +137,10 @@ class ReplyParser:
         if not self._tokenizer.chat_template:
             return False
         try:
-            offered = self._template.render([QUESTION], True, _TOOLS)
-            used = self._template.render([QUESTION, CALLING, RESULT | {"content": MARK}], True, _TOOLS)
+            used = self._template.render([QUESTION, CALLING, RESULT | {"content": MARK}], True, TOOLS)
         except BadRow:
             return False
-        return "probe" in offered and used.count(MARK) > 1
+        return self._template.writes_tools and used.count(MARK) > 1
 
     def _reads_calls(self) -> bool:
         """Whether a call that the template has written is read back."""
@@ -140,13 +148,14 @@ class ReplyParser:
             return False
 
         def render(messages: Any, prompt: bool = False) -> str:
-            return self._template.render(messages, prompt, _TOOLS)
+            return self._template.render(messages, prompt, TOOLS)
 
+        message = calling("value")  # not `MARK`, by which `turn` finds the end of the question
         with suppress(ValueError, BadRow):
-            turn = self._answers.turn(render, [QUESTION], CALLING, set())
+            turn = self._answers.turn(render, [QUESTION], message, set())
             prefix, ids = (self._tokenizer.encode(text, add_special_tokens=False) for text in turn[:2])
-            calls = self._message(prefix, ids, _TOOLS).get("tool_calls", ())
-            return [call["function"] for call in calls] == [call["function"] for call in CALLING["tool_calls"]]
+            calls = self._message(prefix, ids, TOOLS).get("tool_calls", ())
+            return [call["function"] for call in calls] == [call["function"] for call in message["tool_calls"]]
         return False
 
 

@@ -52,21 +52,26 @@ class PromptWriter:
     """The writer of prompts, for one vocabulary and template."""
 
     def __init__(self, vocabulary: Vocabulary, template: Template) -> None:
-        self._tokenizer = tokenizer = vocabulary.tokenizer
+        tokenizer = vocabulary.tokenizer
         self._template, self._text = template, TextEncoder(vocabulary)
         special, stops = special_tokens(tokenizer), self._text.stops
         openers = template.openers(special, stops) if tokenizer.chat_template else []
         self.stop_ids: tuple[int, ...] = (*vocabulary.stop_ids, *tokenizer.convert_tokens_to_ids(openers))
         self._stop = any_of([*stops, *openers])
         self._special_ids = np.array(tokenizer.convert_tokens_to_ids([*special, *stops]), np.int32)
-        self._turns, self._answers = Turns(template, stops, special), Answers(template, stops, special)
-        sanitizes = getattr(tokenizer, "sanitize_control_tokens", False)
-        self._forbidden = any_of(tokenizer.all_special_tokens) if sanitizes else None
+        self._turns, self._answers = Turns(vocabulary, template), Answers(vocabulary, template)
+
+    def exceed(self, messages: list[Message], limit: int) -> bool:
+        """Whether a part of `messages` shows that they have more than `limit` tokens. It costs about that many."""
+        given = (
+            message["content"] for message in messages if message["role"] != "assistant"
+        )  # thoughts may be dropped
+        return self._text.exceeds("".join(str(content).strip() for content in given), limit)
 
     def rendered(self, conversation: Conversation) -> Ids:
         """The prompt that a row with this conversation has."""
         messages, tools, variables = conversation
-        self._check_text([messages, tools])
+        _check_text([messages, tools])
         text = self._turns.prompt(Row("chat", "chat", messages, tools=tools, template_kwargs=variables), set())
         return np.array(self._text.single_bos(self._text.ids(text)), np.int32)
 
@@ -82,7 +87,7 @@ class PromptWriter:
     def extended(self, turn: SampledTurn, later: list[Message]) -> tuple[Conversation, Ids]:
         """The conversation of a sampled turn and the messages after it, and its prompt."""
         conversation = turn.conversation._replace(messages=[*turn.conversation.messages, *later])
-        self._check_text(later)
+        _check_text(later)
         if not later:
             return conversation, np.concatenate([turn.prompt, self._without_stop(turn.sampled)], dtype=np.int32)
         try:
@@ -105,7 +110,7 @@ class PromptWriter:
         before, after = prompt_after(), prompt_after(said, *later)
         if not after.startswith(before):
             return self._branched(turn.prompt, before, after)
-        text = self._decode(turn.sampled)
+        text = self._answers.letters.decode(turn.sampled.tolist())
         if after.startswith(text, len(before)) and not turn.begun:
             return self._with_text([turn.prompt, turn.sampled], text or before, after[len(before) + len(text) :])
         outline, marks = self._outline(said, text, turn.sampled)
@@ -124,7 +129,7 @@ class PromptWriter:
         if back > min(len(tokens), len(places)):
             return None
         token, place = tokens[-back], places[-back]
-        if self._decode(prompt[place:]) != before[token.start() :]:
+        if self._answers.letters.decode(prompt[place:].tolist()) != before[token.start() :]:
             return None
         return self._with_text([prompt[: place + 1]], token[0], after[token.end() :])
 
@@ -164,21 +169,11 @@ class PromptWriter:
         """`parts`, whose text ends in `before`, and then the ids of `text`."""
         return np.concatenate([*parts, np.array(self._text.following(before, text)[0], np.int32)], dtype=np.int32)
 
-    def _decode(self, ids: Ids) -> str:
-        return str(self._tokenizer.decode(ids.tolist(), clean_up_tokenization_spaces=False))
-
     def _has_stop(self, sampled: Ids) -> bool:
         return len(sampled) > 0 and int(sampled[-1]) in self.stop_ids
 
     def _without_stop(self, sampled: Ids) -> Ids:
         return sampled[:-1] if self._has_stop(sampled) else sampled
-
-    def _check_text(self, value: Any) -> None:
-        """Raises ValueError at what would make a row bad. It is no misuse: a tool may have written it."""
-        text = json.dumps(value, ensure_ascii=False, default=str)
-        text.encode()  # half of a character cannot be tokenized
-        if self._forbidden and (found := self._forbidden.search(text)):
-            raise ValueError(f"a message holds {found[0]}, which this tokenizer reads as text in generation; remove it")
 
     @cached_property
     def _is_local(self) -> bool:
@@ -190,6 +185,11 @@ class PromptWriter:
             if len({self._template.attempt(trial).partition(_WORDS)[2] for trial in trials}) > 1:
                 return False
         return True
+
+
+def _check_text(value: Any) -> None:
+    """Raises ValueError at half of a character, which cannot be tokenized. A tool may have written it."""
+    json.dumps(value, ensure_ascii=False, default=str).encode()
 
 
 def _recent(messages: list[Message], later: Sequence[Message]) -> list[Message]:

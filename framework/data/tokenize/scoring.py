@@ -1,13 +1,36 @@
-"""The padding token of a reward model.
+"""What a reward model's tokenizer is saved with: a padding token, and how the model's rows were rendered.
 
 The stock classifier reads the last token that is not padding. So padding must be a token that ends no sequence, which
 rules out the EOS that many tokenizers pad with.
 """
 
 import copy
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
+from framework.config.data import DataConfig
 from framework.data.tokenize.vocabulary import Vocabulary
+
+SCORING = "longrein_scoring"  # the key in tokenizer_config.json
+
+
+def note_scoring(tokenizer: Any, data: DataConfig, shapes: Sequence[str]) -> None:
+    """Keeps in the tokenizer the `data` settings with which a sample reads as the training rows of `shapes` did."""
+    forms = {shape.rpartition(" (")[2] for shape in shapes}
+    tokenizer.init_kwargs[SCORING] = {
+        "chat": "chat template)" in forms and "plain text)" not in forms,
+        "system_prompt": data.system_prompt,
+        "chat_template_kwargs": data.chat_template_kwargs,
+        "date": data.date,
+        "special_tokens": data.special_tokens,
+    }
+
+
+def scoring_settings(tokenizer: Any) -> DataConfig:
+    """The settings that `note_scoring` kept. Any other model has the defaults."""
+    noted = tokenizer.init_kwargs.get(SCORING, {})
+    return DataConfig(**noted | {"chat": noted.get("chat") or "auto"})
 
 
 def score_padding(vocabulary: Vocabulary) -> int | None:

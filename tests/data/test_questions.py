@@ -1,0 +1,97 @@
+"""Which plain sources get the chat template, and what makes a row bad that the template would drop."""
+
+import pytest
+
+from framework.config.data import DataConfig
+from framework.data.dataset import DataNeeds, prepare_data
+from framework.data.tokenize.foreign_ids import OwnIds
+from framework.errors import UserError
+from tests.data.test_every_template import TOOLS
+from tests.data.vocabularies import Model, assistant, user, write_rows
+
+END = "<|im_end|>"
+PAIR = {"prompt": "Name a prime above 10.", "chosen": "11.", "rejected": "12."}
+SPACED = {"prompt": "The capital is", "chosen": " Lima.", "rejected": " Cusco."}
+
+
+def asked(question):
+    return f"<|im_start|>user\n{question}{END}\n<|im_start|>assistant\n"
+
+
+def prompts(model, rows, kind="pairs", **settings):
+    return [shown[0] for shown in model.shown(rows, kind, **settings)]
+
+
+@pytest.mark.parametrize("kind", ["pairs", "completions", "labelled", "prompts"])
+def test_answers_that_do_not_continue_their_prompts_get_the_template(model, kind):
+    assert prompts(model, [PAIR], kind) == [asked(PAIR["prompt"])]
+    assert prompts(model, [PAIR], kind, chat=False) == [PAIR["prompt"]]
+
+
+def test_rewards_still_get_such_a_prompt_as_text(model):
+    assert model.prepare([PAIR], "prompts")[0].columns == PAIR
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        SPACED,
+        {"prompt": "Name a prime:\n"},
+        {"prompt": "Q: Name a prime.\nA:"},
+        {"prompt": "Name a prime.\n\n### Response:"},
+        {"prompt": "\n\nHuman: Name a prime.\n\nAssistant: Take"},
+        {"prompt": "[INST] Name a prime. [/INST]"},
+        {"prompt": "<|user|>Name a prime.<|assistant|>"},
+    ],
+)
+def test_a_blank_at_the_seam_or_turn_markers_keep_a_source_plain(model, change):
+    assert prompts(model, [PAIR | change]) == [change["prompt"]]
+
+
+def test_the_source_decides_and_not_the_row(model):
+    assert prompts(model, [SPACED, PAIR, PAIR]) == [asked(row["prompt"]) for row in (SPACED, PAIR, PAIR)]
+    assert prompts(model, [PAIR, SPACED, SPACED]) == [row["prompt"] for row in (PAIR, SPACED, SPACED)]
+    late = model.prepare([PAIR] * 2600 + [SPACED] * 600, "pairs", workers=2)
+    assert model.show(late[-1])[0] == asked(SPACED["prompt"])
+
+
+def test_prompts_without_continuations_and_models_without_templates_stay_plain(model, tmp_path):
+    assert prompts(model, [{"prompt": "Two and two make", "answer": "4"}], "prompts") == ["Two and two make"]
+    assert prompts(Model(tmp_path, chat_template=None), [PAIR]) == [PAIR["prompt"]]
+
+
+@pytest.mark.parametrize("kind", ["pairs", "prompts"])
+def test_a_system_prompt_beside_plain_text_brings_the_template_or_makes_a_bad_row(model, kind):
+    row = SPACED | {"system": "S"}
+    assert prompts(model, [row], kind) == [f"<|im_start|>system\nS{END}\n{asked(row['prompt'])}"]
+    with pytest.raises(UserError, match=r"line 1: plain text has no place .* data\.columns\.unused=system"):
+        model.prepare([row], kind, chat=False)
+    assert prompts(model, [row], kind, columns={"unused": "system"}) == [row["prompt"]]
+
+
+@pytest.mark.parametrize("question", ["When?", "When is the tide?"])
+def test_tools_that_the_template_has_no_place_for_make_a_bad_row(model, question):
+    row = {"prompt": [user(question)], "tools": TOOLS, "chosen": [assistant("A")], "rejected": [assistant("B")]}
+    with pytest.raises(UserError, match=r"line 1: .*no place for the row's tools.*data\.columns\.unused=tools"):
+        model.prepare([row], "pairs")
+    assert prompts(model, [row], columns={"unused": "tools"}) == [asked(question)]
+
+
+def test_a_run_that_began_under_the_earlier_rules_keeps_its_tokens(model, tmp_path):
+    chat = {"prompt": [user(f"Q{END}")], "tools": TOOLS, "chosen": "A", "rejected": "B"}
+    data, needs = DataConfig(path=write_rows(tmp_path / "rows.jsonl", [PAIR, chat])), DataNeeds("pairs", None)
+    digest = model.prepare([PAIR, chat | {"tools": None}], "pairs", chat=False, special_tokens=[END]).fingerprint
+    resumed = prepare_data(data, model.vocabulary, needs, True, digest).train
+    assert [example.prompt.tolist() for example in resumed] == [
+        model.tokenizer.encode(text) for text in (PAIR["prompt"], asked(f"Q{END}"))
+    ]
+    with pytest.raises(UserError, match="no place for the row's tools"):
+        prepare_data(data, model.vocabulary, needs, True, "another run's")
+
+
+def test_a_generated_rows_ids_serve_only_the_tokenizer_that_they_are_for(model):
+    row = {"prompt": [user("Q")], "completion": [assistant(f"A{END}.")], "prompt_ids": [5], "completion_ids": [6]}
+    own, foreign = model.prepare([row | {"ids_for": mark} for mark in (OwnIds(model.tokenizer).digest, "tokenizer-0")])
+    assert (own.prompt.tolist(), own.continuations[0].ids.tolist()) == ([5], [6])
+    assert model.show(foreign) == [asked("Q"), f"«A{END}.{END}»"]
+    assert foreign.continuations[0].ids.tolist().count(model.tokenizer.eos_token_id) == 1
