@@ -11,6 +11,7 @@ from framework.config import Config
 from framework.config.section import Choice, bind_options
 from framework.data.dataset import DataNeeds, Splits, prepare_data
 from framework.data.order import AdaptiveOrder, EpochOrder, RowOrder
+from framework.data.tokenize.scoring import note_scoring
 from framework.data.tokenize.vocabulary import Vocabulary, load_vocabulary
 from framework.errors import UserError
 from framework.model.source import ModelSource
@@ -82,8 +83,8 @@ class Job:
         return max(dataset.longest_sequence for dataset in (self.splits.train, *self.splits.eval.values()))
 
 
-def load_job(config: Config, quiet: bool = False) -> Job:
-    """Loads the loss, the tokenizer and the model's config, and prepares the data."""
+def load_job(config: Config, quiet: bool = False, resumed: str | None = None) -> Job:
+    """Loads the loss, the tokenizer and the model's config, and prepares the data. `resumed` is `prepare_data`'s."""
     objective = Objective.load(config.algo)
     if config.model.revision and config.model.pinned_path == config.model.path:
         raise UserError(
@@ -103,7 +104,11 @@ def load_job(config: Config, quiet: bool = False) -> Job:
             raise UserError("data.eval_path is set, but data.path is not; set it, or use task=eval")
         first = data.eval_path if isinstance(data.eval_path, str) else next(iter(data.eval_path.values()))
         data = replace(data, path=[first], split=data.eval_split)  # in place of the generated task
-    return Job(config, objective, source, vocabulary, prepare_data(data, vocabulary, needs, quiet))
+    splits = prepare_data(data, vocabulary, needs, quiet, resumed)
+    if objective.scores:
+        shapes = [shape for summary in splits.train.summaries for shape in summary.shapes]
+        note_scoring(vocabulary.tokenizer, data, shapes)
+    return Job(config, objective, source, vocabulary, splits)
 
 
 def policy_source(config: Config, objective: Objective) -> ModelSource:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from framework.config.data import DataConfig
+from framework.data.tokenize.scoring import SCORING
 from framework.data.tokenize.vocabulary import Vocabulary, load_vocabulary
 
 
@@ -15,7 +16,7 @@ def stored_vocabulary(vocabulary: Vocabulary) -> dict[str, Any]:
         "chat_template": tokenizer.chat_template,
         "added_tokens": tokenizer.convert_ids_to_tokens(list(vocabulary.added_ids)),
         "stop_ids": vocabulary.stop_ids,
-    }
+    } | {key: value for key, value in tokenizer.init_kwargs.items() if key == SCORING}
 
 
 def restored_vocabulary(stored: Mapping[str, Any], model_path: str, data: DataConfig) -> Vocabulary:
@@ -25,4 +26,6 @@ def restored_vocabulary(stored: Mapping[str, Any], model_path: str, data: DataCo
     tokens = [*data.special_tokens, *stored["added_tokens"]]
     vocabulary = load_vocabulary(model_path, replace(data, chat_template=inline, special_tokens=tokens))
     vocabulary.tokenizer.chat_template = template
+    if SCORING in stored:
+        vocabulary.tokenizer.init_kwargs[SCORING] = stored[SCORING]
     return replace(vocabulary, stop_ids=tuple(stored["stop_ids"]))
