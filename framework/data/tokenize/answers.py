@@ -22,7 +22,7 @@ from framework.data.tokenize.template import MARK, Template, any_of
 from framework.data.tokenize.thoughts import TAG, Markers, learn_markers
 from framework.data.tokenize.vocabulary import Vocabulary, special_tokens
 
-REASONING_LEFT_OUT = "have reasoning that is left out, since thinking is turned off"
+REASONING_LEFT_OUT = "have reasoning that the chat template leaves out"
 TAGS_AS_WORDS = f"have {THINK} tags, which are trained as part of the answer, since the chat template has no thoughts"
 NO_TERMINATOR = "have a turn that the chat template ends with no stop token, so one was added (see data.special_tokens)"
 

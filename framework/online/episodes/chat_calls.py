@@ -15,10 +15,12 @@ from typing import Any, NamedTuple
 from framework.data.tokenize.template import MARK, QUESTION, Template, calling
 
 _QUOTE = '<|"|>'  # Gemma's
-_GEMMA_CALL = re.compile(r"<\|tool_call>call:([^\s{]+)(.*?)<tool_call\|>", re.DOTALL)
+_GEMMA_CALL = re.compile(r"<\|tool_call>call:([^\s{<]+)((?:(?!<\|tool_call>).)*?)<tool_call\|>", re.DOTALL)
 _GEMMA_KEY = re.compile(r"(?<=[{,])\s*([^{}\[\],:]+):")
 
-_PYTHON_CALLS = re.compile(r"<\|tool_call_start\|>\s*\[(.*?)\]\s*<\|tool_call_end\|>", re.DOTALL)
+_PYTHON_CALLS = re.compile(
+    r"<\|tool_call_start\|>\s*\[((?:(?!<\|tool_call_start).)*?)\]\s*<\|tool_call_end\|>", re.DOTALL
+)
 _FUNCTION = re.compile(r"\s*([\w.-]+)\(")
 _KEYWORD = re.compile(r"\s*([\w.-]+)\s*=\s*")
 _CLOSING = re.compile(r"\s*\)\s*,?\s*")
@@ -159,4 +161,4 @@ def _literal(text: str) -> Any:
     try:
         return json.loads(json.dumps(ast.literal_eval(source)))
     except (SyntaxError, TypeError, MemoryError, RecursionError):
-        raise ValueError(f"{text[:40]} is not a value") from None
+        raise ValueError("an argument is neither a string in quotes, a number, a list nor an object") from None

@@ -47,7 +47,7 @@ class ReplyParser:
                 if len(message) > 2 or message["content"]:
                     return message, None
             except (ValueError, BadRow) as fault:
-                malformed = first_line(fault) if tools else None
+                malformed = unmarked(first_line(fault)) if tools else None
         words = [token for token in ids if token not in self._control or token in self._thought_ids]
         text = self._tokenizer.decode(words, clean_up_tokenization_spaces=False)
         return {"role": "assistant", "content": text}, malformed
