@@ -38,7 +38,9 @@ AWKWARD = [
     "\x01",
 ]
 WORDS = ["a", "1", "None", "true", "</parameter>", "</arg_value>", "<think>", "</think>", "<|im_end|>", '<|"|>']
-TEXTS = st.lists(st.sampled_from(AWKWARD + WORDS), max_size=5).map("".join)
+# LFM2.5's first templates escape nothing, so they write such a string just as they write two arguments or two calls.
+AMBIGUOUS = re.compile(r"""['"](,\s*\w+=|\),\s*\w+\()""")
+TEXTS = st.lists(st.sampled_from(AWKWARD + WORDS), max_size=5).map("".join).filter(lambda t: not AMBIGUOUS.search(t))
 KEYS = st.sampled_from(["a", "from", "two words", "x-y", "é"])
 SCALARS = TEXTS | st.integers(-(2**40), 2**40) | st.floats(-1e9, 1e9) | st.booleans() | st.none()
 NESTED = st.recursive(SCALARS, lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner, max_size=2))
