@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from framework.config.parallel import ZeroConfig
 from framework.config.training import OptimConfig
 from framework.engine.fetching import fetching_config, manage_fetching
+from framework.engine.lockstep import Lockstep
 from framework.engine.optimizer import OWN_LR, WHOLE, build_optimizer
 from framework.engine.partition import Partition
 from framework.engine.whole_matrices import apply_whole_updates
@@ -86,6 +87,7 @@ class Engine:
         self._norm: Tensor | None = None
         if zero.stage == 0:
             self.optimizer.register_step_pre_hook(self._clip)
+        self.lockstep = Lockstep(policy.scorer, zero.stage, policy.mesh.world)
         config = deepspeed_config(zero, policy.dtype, optim.max_grad_norm)
         with quiet_prints():
             self._engine, *_ = deepspeed.initialize(model=policy.scorer, optimizer=self.optimizer, config=config)
@@ -110,6 +112,7 @@ class Engine:
 
         `schedule` is the factor on `lr`, or on a group's own learning rate.
         """
+        self.lockstep.compare()
         for group in self.optimizer.param_groups:
             group["lr"] = schedule * (lr if group[OWN_LR] is None else group[OWN_LR])
         self._engine.step()

@@ -3,8 +3,10 @@
 The layer's norms run in the same way, since each would keep a float32 copy of its input, and its result twice.
 
 Backward runs each chunk again. Under gradient checkpointing that takes the place of the layer's own second run of the
-MLP, so it costs only the last projection. The module is entered once however many chunks a rank has, and ZeRO-3 fetches
-all of its weights then, so all ranks run the same collectives.
+MLP, so it costs only the last projection.
+
+A rank's number of tokens must not show outside the module, since ZeRO relies on the order of hooks. So the module is
+entered once, when ZeRO-3 fetches all of its weights, and a shard of one short chunk takes the same path as a long one.
 """
 
 from collections.abc import Callable
@@ -47,8 +49,9 @@ def chunk_mlps(body: nn.Module, tokens: int) -> None:
 
 def in_chunks(module: Any, hidden: Tensor, *more: Any, **keywords: Any) -> Tensor:
     flat = hidden.flatten(0, -2)
-    no_way_back = torch.is_grad_enabled() and not hidden.requires_grad  # `_Held` would keep nothing
-    if len(flat) <= module.chunk_tokens or more or keywords or no_way_back:
+    # Without gradient no hook runs inside. With it, an input that has none would not be kept by `_Held`.
+    whole = not hidden.requires_grad if torch.is_grad_enabled() else len(flat) <= module.chunk_tokens
+    if whole or more or keywords:
         return module.whole_forward(hidden, *more, **keywords)
     trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
     return _Chunked.apply(module.whole_forward, module.chunk_tokens, _Held.apply(flat), *trained).view_as(hidden)
@@ -74,6 +77,8 @@ class _Chunked(torch.autograd.Function):
     def forward(ctx: Any, forward: Callable[[Tensor], Tensor], size: int, hidden: Tensor, *trained: Tensor) -> Tensor:
         ctx.run, ctx.size, ctx.held, ctx.trained = forward, size, hidden.grad_fn, trained
         first = forward(hidden[:size])
+        if len(hidden) <= size:
+            return first
         out = first.new_empty(hidden.shape)  # a norm may give another dtype than it gets
         out[:size] = first
         for part, chunk in zip(out[size:].split(size), hidden[size:].split(size), strict=True):

@@ -60,7 +60,7 @@ def run_on_rank(job: Job, mesh: Mesh) -> dict[str, float]:
             f"verify failed: this layout differs from the plain way by {differences[0]:.1e} in the loss and "
             f"{differences[1]:.1e} in the gradient"
         )
-    display.note("verify passed")
+    display.note("verify passed, with all ranks' hooks and collectives in the same order")
     return {"loss_difference": differences[0], "gradient_difference": differences[1]}
 
 
@@ -72,7 +72,8 @@ def _gradient(engine: Engine, run: Callable[[], Any]) -> tuple[Any, list[Tensor]
         parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
         pieces.extend(parameter.grad.to("cpu", copy=True) for parameter in parameters if parameter.grad is not None)
 
-    result = run()
-    with engine.optimizer.register_step_pre_hook(keep):
+    with engine.lockstep.with_collectives(), engine.optimizer.register_step_pre_hook(keep):
+        result = run()
         engine.step(0.0)
+    engine.lockstep.compare()
     return result, pieces
