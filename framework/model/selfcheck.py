@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from framework.distributed.agreement import on_first
 from framework.distributed.mesh import Mesh
 from framework.errors import UserError, first_line
 from framework.model.attention import as_stock
@@ -34,9 +35,9 @@ def check_against_stock(policy: ModelRunner) -> None:
 
     Rounding hides all but gross differences in bfloat16, so there a narrow twin in float32 must pass as well.
     """
-    if policy.dtype != torch.float32 and (difference := _twin_difference(policy)) > _TOLERANCE[torch.float32]:
-        raise _other_logits(policy, difference)
     difference = _compare(policy, seed=0)
+    if policy.dtype != torch.float32:
+        on_first(policy.mesh.world, lambda: _check_twin(policy))
     if not difference <= _TOLERANCE[policy.dtype]:
         raise _other_logits(policy, difference, "" if policy.dtype == torch.float32 else _IF_ROUNDING)
 
@@ -56,15 +57,19 @@ def check_balancing_loss(policy: ModelRunner) -> None:
         raise UserError(f"{_name(policy)} defines the routers' loss in a way that is not handled; {TURN_OFF}")
 
 
-def _twin_difference(policy: ModelRunner) -> float:
-    """The twin's difference, or 0 if this family's config cannot be narrowed: then the model's own check decides."""
+def _check_twin(policy: ModelRunner) -> None:
     try:
         twin = build_twin(policy.source)
-        difference = _compare(twin, seed=0)
         # A near tie may send a token to another expert in one draw. A fault shows in every draw.
-        return min(difference, _compare(twin, seed=1)) if difference > _TOLERANCE[torch.float32] else difference
-    except Exception:  # a config or a plugin may depend on the real sizes in any way
-        return 0.0
+        passed = any((difference := _compare(twin, seed)) <= _TOLERANCE[torch.float32] for seed in range(2))
+    except Exception as error:  # a config or a plugin may depend on the real sizes in any way
+        raise UserError(
+            f"{_name(policy)} cannot be checked in bfloat16, whose rounding would hide a fault, since its narrow twin "
+            f"in float32 fails ({first_line(error)}); run it once with model.dtype=float32, and if that starts, set "
+            "model.startup_check=false"
+        ) from error
+    if not passed:
+        raise _other_logits(policy, difference)
 
 
 def _compare(policy: ModelRunner, seed: int) -> float:

@@ -16,7 +16,7 @@ from framework.model.runner import ModelRunner
 from framework.model.scorer import Scorer
 from framework.model.source import ModelSource
 
-_HEADS, _VOCABULARY, _MOST_PARAMETERS = 2, 256, 100_000_000
+_HEADS, _VOCABULARY, _MOST_PARAMETERS = 2, 256, 1_000_000_000
 # The largest value of each size in a config. A size that is missed only makes the twin larger.
 _LARGEST = {
     r"index\w*_n_heads": 16,  # with fewer, scores tie at zero

@@ -178,3 +178,9 @@ def test_a_head_that_is_stored_apart_is_not_tied_whatever_the_config_says(ranks,
         train(ranks(2), model, tiny_rows("completions"), tmp_path / "refused", "algo=sft", "zero=stage3")
     layout = "zero=stage3 model.config_overrides.tie_word_embeddings=false"
     check(ranks(2), model, tmp_path, "sft", layout, stock=reference.load(model))
+
+
+def test_in_bfloat16_a_twin_that_cannot_run_is_no_pass(llama, monkeypatch):
+    monkeypatch.setattr("framework.model.twin._MOST_PARAMETERS", 0)
+    with pytest.raises(UserError, match=r"cannot be checked in bfloat16.*too large.*model\.dtype=float32"):
+        selfcheck.check_against_stock(plain_policy(ModelConfig(path=str(llama), dtype="bfloat16")))
