@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from framework.distributed.mesh import RankGroup
-from framework.errors import RankError, Stopped, UserError
+from framework.errors import RankError, Stopped, UserError, agreed
 from framework.system.signals import requested
 
 T = TypeVar("T")
@@ -13,7 +13,7 @@ T = TypeVar("T")
 def on_all(world: RankGroup, action: Callable[[], T]) -> list[T]:
     """Runs `action` on every rank, and gives each rank's result.
 
-    If any fails, all raise the first error. Collective.
+    If any fails, all raise the first error, marked as `agreed`. Collective.
     """
     try:
         mine: Any = action(), None
@@ -22,7 +22,7 @@ def on_all(world: RankGroup, action: Callable[[], T]) -> list[T]:
     outcomes = world.gather_objects(mine)
     for _, failure in outcomes:
         if failure is not None:
-            raise failure
+            raise agreed(failure)
     return [result for result, _ in outcomes]
 
 

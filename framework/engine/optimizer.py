@@ -1,7 +1,6 @@
 """The torch optimizer that DeepSpeed wraps: its plugin, its options and its groups of parameters."""
 
-import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -30,15 +29,6 @@ def configured_optimizer(optim: OptimConfig) -> "partial[torch.optim.Optimizer]"
     taken = option_parameters(plugin, 1)
     given = {name: getattr(optim, name) for name in _FIELDS if name in taken} | optim.options
     return partial(plugin, **bind_options(plugin, given, "optim", skip=1))
-
-
-def displaced_defaults(optim: OptimConfig) -> Iterator[str]:
-    """A warning for each default of an optimizer that gives way to that of a key which the user has left alone."""
-    plain, parameters = OptimConfig(), option_parameters(configured_optimizer(optim).func, 1)
-    for name in ("betas", "eps", "momentum"):
-        own, used = getattr(parameters.get(name), "default", inspect.Parameter.empty), getattr(optim, name)
-        if used == getattr(plain, name) and own not in (inspect.Parameter.empty, used):
-            yield f"warning: the optimizer gets optim.{name}={used}, and not its own default of {own}"
 
 
 def state_bytes(optim: OptimConfig) -> float:

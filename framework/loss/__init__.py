@@ -10,7 +10,7 @@ from framework.bounds import BelowOne, NonNegative, Positive
 from framework.loss.advantages import Groups, PerToken, PerTurn, group_relative
 from framework.loss.needs import Statistic, needs
 from framework.loss.records import Completions, Labelled, Pairs, Rollouts, ScoredPairs, Sequences
-from framework.loss.terms import Mean, Term, Terms, Weight
+from framework.loss.terms import Mean, Term, Terms, Weight, wins
 
 __all__ = [
     "BelowOne",
@@ -32,4 +32,5 @@ __all__ = [
     "Weight",
     "group_relative",
     "needs",
+    "wins",
 ]

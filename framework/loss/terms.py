@@ -47,3 +47,11 @@ class Terms:
     loss: Tensor | Term | Mapping[str, Term]
     # Each is logged as its mean over the whole step.
     metrics: Mapping[str, Tensor | Mean] = field(default_factory=dict)
+
+
+def wins(margin: Tensor, size: Tensor | float) -> Tensor:
+    """Whether a margin is above 0 by more than float32's rounding, so that a tie is no win in any layout.
+
+    `size` is that of the numbers whose difference it is, such as the sum of two sequences' absolute log-probs.
+    """
+    return margin > 1e-5 * size

@@ -9,7 +9,6 @@ from framework.data.order import RowOrder
 from framework.model.runner import ModelRunner
 from framework.step.objective import Objective
 from framework.step.passes import Batch, Passes
-from framework.step.records import scored_sequences
 from framework.step.reference import Reference
 
 
@@ -63,7 +62,7 @@ class BatchAnnotator:
         if statistic is None:
             return Batch(examples)
         probes = self.with_reference(statistic.probes(examples, self.max_length))
-        return Batch(examples, statistic.value(scored_sequences(probes, self.passes.score(self.policy, probes))))
+        return Batch(examples, self.passes.records.statistic(probes, self.passes.read(self.policy, probes)))
 
     def to_be_scored(self, examples: Sequence[Example]) -> Iterator[Sequence[Example]]:
         """All that the reference will be asked about for this batch."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from framework.data.example import Example, Logps
 from framework.distributed.mesh import Mesh
 from framework.loss import Rollouts
-from framework.model.head import LOGP, ReadOut
+from framework.model.head import COLUMNS, ENTROPY, LOGP, ReadOut
 from framework.model.routers import balancing_loss
 from framework.model.runner import ModelRunner
 from framework.packing.collator import collate
@@ -21,6 +21,8 @@ from framework.parallel.variant import Variant
 from framework.step.records import RecordBuilder
 from framework.step.tally import Tally
 from framework.step.totals import Totals
+
+_UP_TO_ENTROPY = slice(ENTROPY + 1)
 
 
 @dataclass(frozen=True)
@@ -56,14 +58,31 @@ class Passes:
     temperature: float
     teachers: Teachers | None = None
     balancing: float = 0.0  # the weight of the routers' load-balancing loss in training
+    check: Callable[[Batch], None] | None = None  # of each batch, for a loss that start-up could not check
     _deals: Deals = field(default_factory=Deals, init=False, repr=False, compare=False)
 
     def score(self, policy: ModelRunner, examples: Sequence[Example], starting: bool = False) -> list[list[Logps]]:
         """The log-probs of each continuation's trained tokens, on every rank."""
+        return self._read(policy, examples, ReadOut(self.temperature), LOGP, starting)
+
+    def read(self, policy: ModelRunner, examples: Sequence[Example]) -> Tensor:
+        """The head's columns up to the entropy, for all trained tokens in order: on the host, and on every rank."""
+        tables = self._read(policy, examples, ReadOut(self.temperature, self.records.objective.entropy), _UP_TO_ENTROPY)
+        empty = np.zeros((0, _UP_TO_ENTROPY.stop), np.float32)
+        return torch.from_numpy(np.concatenate([empty, *(table for own in tables for table in own)]))
+
+    def _read(
+        self,
+        policy: ModelRunner,
+        examples: Sequence[Example],
+        read_out: ReadOut,
+        columns: int | slice,
+        starting: bool = False,
+    ) -> list[list[Logps]]:
         mine = []
         with policy.frozen(starting):
             for contents, _, shard in self._shards(examples, prompts=False):
-                mine.append((contents, policy.read(shard, ReadOut(self.temperature))[:, LOGP]))
+                mine.append((contents, policy.read(shard, read_out)[:, columns]))
         found: dict[tuple[int, int], Logps] = {}
         for contents, values in mine if self.mesh.sp.index == 0 else ():
             origins = [origin for piece in contents.pieces for origin in piece.origins]
@@ -71,11 +90,13 @@ class Passes:
             found |= dict(zip(origins, np.split(values.cpu().numpy(), ends)[:-1], strict=True))
         for theirs in self.mesh.world.gather_objects(found):
             found |= theirs
-        nothing = np.zeros(0, dtype=np.float32)
+        nothing = np.zeros((0, len(COLUMNS)), np.float32)[:, columns]
         return [[found.get((e, c), nothing) for c in range(len(x.continuations))] for e, x in enumerate(examples)]
 
     def train(self, policy: ModelRunner, batch: Batch, backward: Callable[[Tensor], None]) -> Tally:
         """Runs forward and backward. The gradient of the step's loss is left spread over the ranks, to be summed."""
+        if self.check is not None:
+            self.check(batch)
         tally = self._tally(batch)
         routed = self._routed(policy, batch, tally) if self.balancing else None
         idle = self.records.objective.zero_without_advantage and routed is None

@@ -63,6 +63,16 @@ class RecordBuilder:
                 context |= _group_context(entries, owners, device)
         return objective.record(**fields, **whole)
 
+    def statistic(self, probes: Sequence[Example], values: Tensor) -> Tensor:
+        """The objective's statistic, from the head's values for its probes, which are on the host."""
+        objective = self.objective
+        assert objective.statistic is not None
+        counts = [sum(int(c.trained.sum()) for c in entry) for example in probes for entry in example.entries]
+        fields = _Targets(values, counts, ["entropy"] * objective.entropy).fields(range(len(counts)))
+        if objective.reference:
+            fields["asked"]["ref_logp"] = _joined([c.ref_logp for e in probes for c in e.continuations], values.device)
+        return objective.statistic.value(Sequences(**fields))
+
     def _rollout_fields(self, entries: Sequence[Sequence[Continuation]], sequences: Sequences) -> dict[str, Any]:
         device, continuations = sequences.logp.device, [c for entry in entries for c in entry]
         # Old log-probs are not scored ahead when the weights have not changed since the rollout.
@@ -101,21 +111,6 @@ def _group_context(
     return {"group_places": to_device(places, device), "rewards": _tensor(rewards, device)}
 
 
-def scored_sequences(examples: Sequence[Example], logps: Sequence[Sequence[Any]]) -> Sequences:
-    """`Sequences` on the host, from log-probs that were scored without gradient."""
-    host = torch.device("cpu")
-    flat = [logp for group in logps for logp in group]
-    reference = [c.ref_logp for example in examples for c in example.continuations]
-    logp = _joined(flat, host)
-    lengths = [sum(int(c.trained.sum()) for c in entry) for example in examples for entry in example.entries]
-    return Sequences(
-        logp=logp,
-        is_greedy=torch.zeros_like(logp),
-        lengths=torch.tensor(lengths, dtype=torch.long),
-        asked={} if any(values is None for values in reference) else {"ref_logp": _joined(reference, host)},
-    )
-
-
 class _Targets:
     """A pack's targets, as runs that can be selected.
 
@@ -123,7 +118,7 @@ class _Targets:
     """
 
     def __init__(self, values: Tensor, lengths: Sequence[int], asked: Sequence[str]) -> None:
-        self._values, self._lengths, self._asked = values, np.array(lengths), asked
+        self._values, self._lengths, self._asked = values, np.array(lengths, dtype=int), asked
         self._starts = self._lengths.cumsum() - self._lengths
 
     def fields(self, runs: Sequence[int]) -> dict[str, Any]:

@@ -4,12 +4,12 @@ import itertools
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
 from framework.data.dataset import Dataset
 from framework.data.order import RowOrder
 from framework.distributed.mesh import Mesh
 from framework.engine.deepspeed import Engine, serve_frozen, start_deepspeed
-from framework.engine.optimizer import displaced_defaults
 from framework.engine.optimizer_check import check_optimizer
 from framework.job import Job
 from framework.model.routers import balancing_weight
@@ -26,9 +26,9 @@ from framework.step.passes import Passes
 from framework.step.records import RecordBuilder
 from framework.system.display import Display
 from framework.system.garbage_collection import resume_full_collections
-from framework.system.terminal import printable
 from framework.training.evaluation import Evaluation, Evaluator, LossEvaluator, batches_of
 from framework.training.kernel_choice import choose_kernel
+from framework.training.loss_check import check_batch, check_loss
 from framework.training.meter import Meter
 from framework.training.models import load_policy, load_reference, load_teachers
 
@@ -86,8 +86,6 @@ def open_session(
         if job.objective.teacher:
             passes = replace(passes, teachers=load_teachers(job, policy))
         display.note(_summary(job, policy, passes, engine.partition.stage if engine else config.zero.stage))
-        for warning in (*job.objective.warnings, *displaced_defaults(config.optim)):
-            display.note(printable(warning))
 
         annotator = BatchAnnotator(job.objective, policy, passes, None, job.max_length)
         if job.objective.reference and (steps or not (job.objective.online and job.objective.rewards)):
@@ -119,6 +117,8 @@ def build_passes(job: Job, mesh: Mesh, kernel: str = DEFAULT_KERNEL) -> Passes:
         groups=mesh.dp_size,
         pairs_per_token=6 * job.source.text_config.hidden_size,
     )
+    records = RecordBuilder(job.objective, config.algo, config.rollout_tokens)
+    checked = config.task.name != "train" or check_loss(records)
     return Passes(
         mesh=mesh,
         variant=Variant(
@@ -130,9 +130,10 @@ def build_passes(job: Job, mesh: Mesh, kernel: str = DEFAULT_KERNEL) -> Passes:
             dealer.budget // mesh.sp.size,
         ),
         dealer=dealer,
-        records=RecordBuilder(job.objective, config.algo, config.rollout_tokens),
+        records=records,
         temperature=config.generation.temperature if job.objective.online else 1.0,
         balancing=balancing_weight(job.source.text_config),
+        check=None if checked else partial(check_batch, records),
     )
 
 

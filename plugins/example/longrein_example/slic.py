@@ -1,4 +1,4 @@
-from framework.loss import NonNegative, Pairs, Term, Terms
+from framework.loss import NonNegative, Pairs, Term, Terms, wins
 
 
 def slic(pairs: Pairs, delta: NonNegative = 1.0, likelihood_weight: NonNegative = 0.1) -> Terms:
@@ -9,5 +9,5 @@ def slic(pairs: Pairs, delta: NonNegative = 1.0, likelihood_weight: NonNegative 
             "hinge_loss": Term((delta - margin).relu(), per="pairs"),
             "nll_loss": Term(-pairs.chosen.logp, per="chosen_tokens", weight=likelihood_weight),
         },
-        metrics={"rewards/margins": margin, "rewards/accuracies": margin > 0},
+        metrics={"rewards/margins": margin, "rewards/accuracies": wins(margin, 1 - pairs.chosen.sum_logp)},
     )

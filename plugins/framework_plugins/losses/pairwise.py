@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from framework.loss import Pairs, Term
+from framework.loss import Pairs, Term, wins
 
 
 def logistic(margin: Tensor, label_smoothing: float) -> Term:
@@ -19,14 +19,14 @@ def with_likelihood(preference: Term | dict[str, Term], pairs: Pairs, weight: fl
     return named | {"nll_loss": Term(-pairs.chosen.logp, per="chosen_tokens", weight=weight)}
 
 
-def pair_metrics(rewards: tuple[Tensor, Tensor], logps: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
+def pair_metrics(rewards: tuple[Tensor, Tensor], logps: tuple[Tensor, Tensor], beta: float) -> dict[str, Tensor]:
     """TRL's metrics for pairs, from the (chosen, rejected) implicit rewards and log-probs."""
     chosen, rejected = rewards
     return {
         "rewards/chosen": chosen,
         "rewards/rejected": rejected,
         "rewards/margins": chosen - rejected,
-        "rewards/accuracies": chosen > rejected,
+        "rewards/accuracies": wins(chosen - rejected, beta * (1 - logps[0] - logps[1])),
         "logps/chosen": logps[0],
         "logps/rejected": logps[1],
     }

@@ -5,7 +5,7 @@ from math import inf, nan
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from framework.loss import BelowOne, Mean, NonNegative, Pairs, Positive, Rollouts, Sequences, Term, Terms, needs
+from framework.loss import BelowOne, Mean, NonNegative, Pairs, Positive, Rollouts, Sequences, Term, Terms, needs, wins
 from framework_plugins.losses.dpo_types import LossType, PairLosses, check_types
 from framework_plugins.losses.pairwise import pair_metrics, with_likelihood
 
@@ -33,7 +33,7 @@ def dpo(
     terms = {f"{kind}_loss": losses.term(kind, weight) for kind, weight in zip(kinds, weights, strict=True)}
     return Terms(
         loss=with_likelihood(terms if len(terms) > 1 else terms.popitem()[1], pairs, rpo_alpha),
-        metrics=pair_metrics((chosen, rejected), (pairs.chosen.sum_logp, pairs.rejected.sum_logp)),
+        metrics=pair_metrics((chosen, rejected), (pairs.chosen.sum_logp, pairs.rejected.sum_logp), beta),
     )
 
 
@@ -44,7 +44,7 @@ def ipo(pairs: Pairs, beta: Positive = 0.1) -> Terms:
     margin = chosen / pairs.chosen.lengths - rejected / pairs.rejected.lengths
     return Terms(
         loss=(margin - 1 / (2 * beta)).square(),
-        metrics=pair_metrics((beta * chosen, beta * rejected), (pairs.chosen.sum_logp, pairs.rejected.sum_logp)),
+        metrics=pair_metrics((beta * chosen, beta * rejected), (pairs.chosen.sum_logp, pairs.rejected.sum_logp), beta),
     )
 
 
@@ -54,9 +54,10 @@ def online_dpo(rollouts: Rollouts, beta: Positive = 0.1) -> Terms:
     rewards, implicit = rollouts.by_group(rollouts.rewards, nan), rollouts.by_group(beta * _log_ratio(rollouts))
     best, worst = rewards.nan_to_num(-inf).max(1, keepdim=True), rewards.nan_to_num(inf).min(1, keepdim=True)
     margin, decided = implicit.gather(1, best.indices) - implicit.gather(1, worst.indices), best.values > worst.values
+    size = beta * (1 - rollouts.by_group(rollouts.sum_logp).amin(1, keepdim=True))
     return Terms(
         loss=Term(-logsigmoid(margin) * decided, per="groups"),
-        metrics={"rewards/margins": Mean(margin, decided), "rewards/accuracies": Mean(margin > 0, decided)},
+        metrics={"rewards/margins": Mean(margin, decided), "rewards/accuracies": Mean(wins(margin, size), decided)},
     )
 
 

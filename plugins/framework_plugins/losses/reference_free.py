@@ -14,7 +14,7 @@ def cpo(pairs: Pairs, beta: Positive = 0.1, label_smoothing: BelowOne = 0.0, cpo
     preference = logistic(beta * (chosen - rejected), label_smoothing)
     return Terms(
         loss=with_likelihood(preference, pairs, cpo_alpha),
-        metrics=pair_metrics((beta * chosen, beta * rejected), (chosen, rejected)),
+        metrics=pair_metrics((beta * chosen, beta * rejected), (chosen, rejected), beta),
     )
 
 
@@ -30,7 +30,7 @@ def simpo(
     preference = logistic(beta * (chosen - rejected) - simpo_gamma, label_smoothing)
     return Terms(
         loss=with_likelihood(preference, pairs, cpo_alpha),
-        metrics=pair_metrics((beta * chosen, beta * rejected), (chosen, rejected)),
+        metrics=pair_metrics((beta * chosen, beta * rejected), (chosen, rejected), beta),
     )
 
 
@@ -45,7 +45,8 @@ def orpo(pairs: Pairs, beta: NonNegative = 0.1) -> Terms:
     likelihood = Term(-torch.cat([pairs.prompt.logp, pairs.chosen.logp]), per=("prompt_tokens", "chosen_tokens"))
     return Terms(
         loss={"nll_loss": likelihood, "log_odds_ratio": Term(logsigmoid(log_odds), per="pairs", weight=-beta)},
-        metrics=pair_metrics((beta * chosen, beta * rejected), (chosen, rejected)) | {"log_odds_chosen": log_odds},
+        metrics=pair_metrics((beta * chosen, beta * rejected), (chosen, rejected), beta)
+        | {"log_odds_chosen": log_odds},
     )
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch.nn.functional import logsigmoid
 
-from framework.loss import NonNegative, ScoredPairs, Term, Terms, needs
+from framework.loss import NonNegative, ScoredPairs, Term, Terms, needs, wins
 
 
 @needs(columns={"margin": 0.0})
@@ -13,5 +13,9 @@ def reward(pairs: ScoredPairs, center_rewards_coefficient: NonNegative = 0.0) ->
     loss = -logsigmoid(gap - pairs.columns["margin"]) + center_rewards_coefficient * total.square()
     return Terms(
         loss=Term(loss, per="pairs"),
-        metrics={"accuracy": gap > 0, "margin": gap, "mean_reward": torch.cat([pairs.chosen, pairs.rejected])},
+        metrics={
+            "accuracy": wins(gap, 1 + total.abs()),
+            "margin": gap,
+            "mean_reward": torch.cat([pairs.chosen, pairs.rejected]),
+        },
     )
