@@ -15,8 +15,9 @@ async def agent(row, llm):
     return float(second.ids.sum() % 5)
 
 
-def mostly_tied(completion_ids, **_):
-    return [float(sum(ids) % 4 == 0) for ids in completion_ids]
+def half_tied(completion_ids, **_):
+    """Of two groups of three samples, the first ties and the second does not, whatever was drawn."""
+    return [float(place == 3) for place in range(len(completion_ids))]
 
 
 def varied(completion_ids, **_):

@@ -101,7 +101,7 @@ def test_a_signal_saves_at_once_with_a_batch_in_flight_and_the_run_resumes_exact
 
 
 def test_in_longer_cycles_no_save_evaluation_or_signal_changes_a_batch_or_its_refills(ranks, llama, tmp_path):
-    refills = "algo.dynamic_sampling_rounds=2", f"reward.functions=['{lagged.__file__}:mostly_tied']"
+    refills = "algo.dynamic_sampling_rounds=2", f"reward.functions=['{lagged.__file__}:half_tied']"
     overrides = *LAGGED, *refills, "algo.num_iterations=2", "train.steps=6", "data.eval_share=0.1"
     plain, busy = (Run(llama, tmp_path / name, overrides) for name in ("plain", "busy"))
     train(plain, ranks(1), "checkpoint.export_every=2", server=(server := Watched(str(llama))))
