@@ -7,5 +7,6 @@ num_generations: null
 max_new_tokens: null
 temperature: null  # 0 is greedy
 top_p: null
-pass_reward: 1.0  # for pass@k, a sample passes if its reward is at least this
-pass_function: null  # the reward function that decides that, by name; null is the weighted sum of all
+# What counts as solved, for pass@k, sampler=unsolved and task.keep.
+pass_function: null  # the reward that decides, by name, or a list of them; null is the only one
+pass_reward: ${demo:0.9,1.0}  # its own score, before any weight, must be at least this

@@ -78,4 +78,4 @@ class EvalConfig:
     temperature: Factor | None = None
     top_p: Share | None = None
     pass_reward: float = 1.0
-    pass_function: str | None = None
+    pass_function: str | list[str] | None = None

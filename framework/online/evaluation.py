@@ -15,8 +15,10 @@ from framework.online.lines import group_lines
 from framework.online.metrics import logged_means, pass_at_k, rollout_metrics
 from framework.online.rewards import TrainerState
 from framework.online.rollouts import RolloutCollector, pooled
+from framework.online.solved import Solved, Undecided
 from framework.step.tally import Sums
 from framework.system.seeds import first_seed
+from framework.system.terminal import printable
 
 
 @dataclass(frozen=True)
@@ -26,8 +28,8 @@ class RewardEvaluator:
     collector: RolloutCollector
     sampling: Sampling
     samples: int
-    pass_reward: float
-    pass_function: str | None
+    solved: Solved
+    note: Callable[[str], None]
     seed: int
     steps: int
     steps_per_epoch: int
@@ -49,8 +51,10 @@ class RewardEvaluator:
             if self.builder is not None:
                 sums.add(self._measured(self.builder, sampled))
         metrics = logged_means(pooled(logs)) | rollout_metrics(groups)
-        if self.builder is None or "reward" in metrics:
-            metrics |= pass_at_k(groups, self.pass_reward, self.pass_function)
+        try:
+            metrics |= pass_at_k(groups, self.solved)
+        except Undecided as cause:
+            self.note(printable(f"warning: pass@k is left out: {cause}"))
         return metrics if self.builder is None else sums.means() | metrics
 
     def _measured(self, builder: ExampleBuilder, groups: Sequence[RolloutGroup]) -> Sums:

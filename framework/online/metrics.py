@@ -8,6 +8,7 @@ import numpy as np
 from framework.online.episodes.record import Episode
 from framework.online.groups import RolloutGroup
 from framework.online.rewards import Logged
+from framework.online.solved import Solved
 
 _ENDINGS = ("done", "turns", "tokens", "context", "time", "length", "error")
 
@@ -55,17 +56,18 @@ def logged_means(logged: Logged) -> dict[str, float]:
     return {name: float(np.mean(values)) for name, values in logged.items()}
 
 
-def pass_at_k(groups: Sequence[RolloutGroup], pass_reward: float, function: str | None = None) -> dict[str, float]:
+def pass_at_k(groups: Sequence[RolloutGroup], solved: Solved) -> dict[str, float]:
     """The unbiased estimate (Chen et al., 2021) for k = 1, 2, 4, ... and the group's size.
 
-    What must reach `pass_reward` is the unweighted score of `function`, or else the weighted sum of all.
+    Only scored samples count. A row that has fewer than k goes by those that it has, and one with none is left out.
     """
     size = len(groups[0].rollouts)
-    scores = [[r.score.reward if function is None else r.score.parts.get(function) for r in g.rollouts] for g in groups]
-    failures = [sum(score is None or score < pass_reward for score in group) for group in scores]
+    verdicts = ([solved(rollout.score) for rollout in group.rollouts] for group in groups)
+    rows = [(own.count(False), scored) for own in verdicts if (scored := len(own) - own.count(None))]
     return {
-        f"pass@{k}": float(np.mean([1 - math.comb(failed, k) / math.comb(size, k) for failed in failures]))
+        f"pass@{k}": float(np.mean([1 - math.comb(failed, min(k, n)) / math.comb(n, min(k, n)) for failed, n in rows]))
         for k in sorted({size, *(2**power for power in range(size.bit_length()))})
+        if rows
     }
 
 

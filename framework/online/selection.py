@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from framework.data.tokenize.foreign_ids import IDS_FOR
+from framework.online.rewards import SampleReward
+from framework.online.solved import Solved
 
 Line = Mapping[str, Any]
 
@@ -22,6 +24,7 @@ _OUTCOMES = {
     "cut_off": "kept with a sample that was cut off",
     "as_messages": "kept as messages alone, since a pair of ids cannot hold tool results",
     "unscored": "left out with too few scored samples",
+    "unsolved": "left out with no sample solved",
     "too_low": "left out below task.min_reward",
     "equal": "left out with no sample worse than the best",
     "unlike": "left out since the episodes have no one prompt, or no whole transcripts",
@@ -34,6 +37,7 @@ class Selection:
 
     pairs: bool
     min_reward: float | None = None
+    solved: Solved = field(default_factory=Solved)
     counts: Counter[str] = field(default_factory=Counter)
 
     def rows(self, lines: Iterable[Line]) -> Iterator[dict[str, Any]]:
@@ -42,15 +46,30 @@ class Selection:
             scored = [line for line in group if line["reward"] is not None and _sequences(line)]
             # Among equal rewards, a finished sample comes before one that was cut off, and then the first drawn.
             ranked = sorted(scored, key=lambda line: (-line["reward"], not line["finished"]))
+            eligible = self._eligible(ranked)
             if len(ranked) < 1 + self.pairs:
                 self.counts["unscored"] += 1
-            elif self.min_reward is not None and ranked[0]["reward"] < self.min_reward:
+            elif not eligible:
+                self.counts["unsolved"] += 1
+            elif self.min_reward is not None and eligible[0]["reward"] < self.min_reward:
                 self.counts["too_low"] += 1
             else:
-                yield from self._pair(ranked) if self.pairs else self._best(ranked)
+                yield from self._pair(eligible, ranked) if self.pairs else self._best(eligible)
 
     def summary(self) -> str:
         return "; ".join(f"{self.counts[name]:,} {words}" for name, words in _OUTCOMES.items() if self.counts[name])
+
+    def _eligible(self, ranked: Sequence[Line]) -> Sequence[Line]:
+        """The samples that may be a row's best.
+
+        Until the user says what solves a row, a reward may be a grade with no pass mark, as a reward model's is. Being
+        better than another sample, or reaching `min_reward`, is then enough.
+        """
+        if not self.solved.chosen and (self.pairs or self.min_reward is not None):
+            return ranked
+        solved = [line for line in ranked if self.solved(SampleReward(line["reward"], line.get("rewards", {})))]
+        graded = not self.solved.chosen and len({line["reward"] for line in ranked}) > 1
+        return ranked if graded else solved
 
     def _best(self, ranked: Sequence[Line]) -> Iterator[dict[str, Any]]:
         """One row; or, for an episode that branched, one for each branch, of which the first has the transcript."""
@@ -69,14 +88,14 @@ class Selection:
             yield _origin(best) | {"reward": best["reward"]} | texts | tokens | {IDS_FOR: best[IDS_FOR]}
             texts = {}
 
-    def _pair(self, ranked: Sequence[Line]) -> Iterator[dict[str, Any]]:
+    def _pair(self, eligible: Sequence[Line], ranked: Sequence[Line]) -> Iterator[dict[str, Any]]:
         """The best sample with the worst that can stand beside it, if any can."""
-        best = ranked[0]
+        best = eligible[0]
         worse = [line for line in ranked if line["reward"] < best["reward"] and _sequences(line) != _sequences(best)]
         for worst in sorted(worse, key=lambda line: line["reward"]):
             texts, tokens = _paired_texts(best, worst), _paired_tokens(best, worst)
             if tokens or (texts and not (_ends_inside_a_turn(best) or _ends_inside_a_turn(worst))):
-                self._count_kept(ranked, best, worst)
+                self._count_kept(eligible, best, worst)
                 self.counts["as_messages"] += not tokens
                 rewards = {"chosen_reward": best["reward"], "rejected_reward": worst["reward"]}
                 yield _origin(best) | rewards | texts | tokens

@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 from framework import registry
 from framework.data.order import RowOrder
 from framework.distributed.agreement import on_all
-from framework.hooks import reward_names
 from framework.job import Job
 from framework.online.alarms import Alarms
 from framework.online.checks import configured_generator
@@ -27,10 +26,10 @@ from framework.online.rewards.spec import reward_specs
 from framework.online.rollouts import RolloutCollector
 from framework.online.scoring import EpisodeScorer
 from framework.online.shaping import RewardShaper
+from framework.online.solved import Solved, sampler_goes_by_solved
 from framework.online.stop_strings import StopStrings
 from framework.step.feed import BatchAnnotator
 from framework.system.display import Display
-from framework.system.terminal import printable
 
 
 @contextmanager
@@ -41,12 +40,7 @@ def open_online(
     config, evaluation, sampling = job.config, job.config.eval, sampling_of(job)
     own = {name: getattr(evaluation, name) for name in ("max_new_tokens", "temperature", "top_p")}
     whole_passes = config.train.steps is None and steps == job.steps(order)
-    names = reward_names(config.reward.functions)
-    if job.splits.eval and len(names) > 1 and evaluation.pass_function is None:
-        display.note(
-            "warning: eval/pass@k goes by the sum of all rewards, so a wrong answer may pass; set eval.pass_function "
-            f"to the one that decides: {printable(' or '.join(names))}"
-        )
+    solved = Solved.of(config)
     weights = {spec.name: spec.weight for spec in reward_specs(config.reward)}
     builder = ExampleBuilder(annotator, config.algo, RewardShaper(job.objective, weights, config.rollout_tokens))
     with open_collector(job, annotator, display) as collector:
@@ -54,8 +48,8 @@ def open_online(
             collector=collector,
             sampling=replace(sampling, **{name: value for name, value in own.items() if value is not None}),
             samples=evaluation.num_generations or config.algo.num_generations,
-            pass_reward=evaluation.pass_reward,
-            pass_function=evaluation.pass_function,
+            solved=solved,
+            note=cache(display.note),  # once, and not at each evaluation
             seed=config.train.seed,
             steps=steps,
             steps_per_epoch=order.batches_per_epoch * config.algo.num_iterations,
@@ -64,6 +58,8 @@ def open_online(
         # The generated task cuts rambling samples off on purpose, and has no setting for the user to mend.
         alarms = Alarms(display.note if config.data.path else lambda warning: None, config.env.episodes)
         maker = CycleMaker(order, collector, builder, config.algo, sampling, config.train.seed, alarms)
+        if sampler_goes_by_solved(config):
+            maker = replace(maker, observed=solved.score)
         with closing(OnlineFeed(maker, steps, whole_passes)) as feed:
             yield feed, evaluator
 
@@ -98,7 +94,7 @@ def open_collector(job: Job, annotator: BatchAnnotator, display: Display) -> Ite
             on_all(policy.mesh.world, lambda: host.start(spec, env.timeout_seconds))
         with closing(configured_generator(config)(policy, job.longest_sequence)) as generator:
             gap = getattr(generator, "max_logp_gap", None)
-            check = None if gap is None else LogpCheck(partial(passes.score, policy), passes.temperature, gap)
+            check = None if gap is None else LogpCheck(partial(passes.score, policy), passes.temperature, gap, policy)
             limits = Limits(job.longest_sequence, config.rollout_tokens, env.timeout_seconds, env.concurrency)
             scorer = EpisodeScorer(rewards, job.vocabulary)
             yield RolloutCollector(generator, host, scorer, limits, policy.mesh.world, check)

@@ -10,7 +10,7 @@ from typing import Any
 from framework.checkpoint.identity import Identity
 from framework.config import Config
 from framework.config.algo import AlgoConfig
-from framework.config.training import TrainConfig
+from framework.config.training import EvalConfig, TrainConfig
 from framework.data.example import Example
 from framework.data.rows.fields import as_structure
 from framework.data.tokenize.foreign_ids import IDS_FOR, OwnIds
@@ -24,6 +24,7 @@ from framework.online.groups import RolloutGroup
 from framework.online.lines import group_lines
 from framework.online.rewards import TrainerState
 from framework.online.selection import TEMPLATE_COLUMNS, Selection
+from framework.online.solved import Solved
 from framework.report.ownership import is_foreign, refuse_foreign
 from framework.report.run_folder import RunFolder
 from framework.report.samples_file import Progress, SamplesFile
@@ -32,7 +33,7 @@ from framework.system.display import Display
 from framework.system.seeds import first_seed, seed_globals
 from framework.training.session import open_session
 
-_TRAINING_GROUPS = ("reference", "teacher", "sampler", "optim", "schedule", "callbacks", "eval")
+_TRAINING_GROUPS = ("reference", "teacher", "sampler", "optim", "schedule", "callbacks")
 
 
 def unused_loss(rollouts: Rollouts) -> Terms:
@@ -51,6 +52,7 @@ def settings(config: Config) -> Config:
     return replace(
         config,
         algo=AlgoConfig(name="generate", loss=f"{__name__}:unused_loss", num_generations=config.algo.num_generations),
+        eval=EvalConfig(pass_function=config.eval.pass_function, pass_reward=config.eval.pass_reward),
         run=replace(config.run, dir=str(config.run_dir)),
         **{group: getattr(plain, group) for group in _TRAINING_GROUPS},
     )
@@ -64,6 +66,7 @@ def check(job: Job) -> None:
             raise UserError(f"task.keep={keep} chooses samples by their rewards; set reward.functions")
         if keep == "pairs" and config.algo.num_generations < 2:
             raise UserError("task.keep=pairs needs two samples for each row; raise algo.num_generations")
+        Solved.of(config)
         refuse_foreign(filter(is_foreign, [folder.path / f"{keep}.jsonl"]))
     folder.check_free()
     _earlier_progress(job, _identity(job, loaded=False))
@@ -74,7 +77,7 @@ def run_on_rank(job: Job, mesh: Mesh) -> dict[str, float]:
     file = SamplesFile(config.run_dir)
     with ExitStack() as stack:
         on_first(world, lambda: stack.enter_context(RunFolder(config.run_dir).locked()))
-        progress = on_first(world, lambda: _earlier_progress(job, _identity(job, loaded=False), display))
+        progress = on_first(world, lambda: _earlier_progress(job, _identity(job, loaded=False)))
         if progress is None or progress.rows < len(job.splits.train):
             progress = _generate(job, mesh, file, display)
         metrics = progress.metrics()
@@ -143,13 +146,14 @@ def _prompt_columns(job: Job, example: Example) -> dict[str, Any]:
 
 def _select(config: Config, file: SamplesFile, display: Display) -> dict[str, float]:
     """Writes the rows that `task.keep` asks for, and gives their counts."""
-    selection, name = Selection(config.task.keep == "pairs", config.task.min_reward), f"{config.task.keep}.jsonl"
+    selection = Selection(config.task.keep == "pairs", config.task.min_reward, Solved.of(config))
+    name = f"{config.task.keep}.jsonl"
     with RunFolder(config.run_dir).replacing(name) as rows:
         rows.writelines(json.dumps(row) + "\n" for row in selection.rows(file.lines()))
         if not selection.counts["kept"]:
             raise UserError(
                 f"task.keep={config.task.keep} finds no row to keep ({selection.summary()}); look at the rewards in "
-                f"{file.path}, which is complete"
+                f"{file.path}, which is complete, or lower the bar with task.min_reward"
             )
     display.note(f"{config.run_dir / name}: {selection.summary()}")
     return {f"keep/{outcome}": count for outcome, count in selection.counts.items()}
@@ -162,7 +166,7 @@ def _identity(job: Job, loaded: bool) -> Identity:
     return Identity.of(replace(job, config=replace(config, algo=algo, train=train)), loaded)
 
 
-def _earlier_progress(job: Job, identity: Identity, display: Display | None = None) -> Progress | None:
+def _earlier_progress(job: Job, identity: Identity) -> Progress | None:
     """How far the folder's samples have come, if it has any. Raises UserError if other settings drew them."""
     file = SamplesFile(job.config.run_dir)
     if (progress := file.progress()) is None:
@@ -171,7 +175,4 @@ def _earlier_progress(job: Job, identity: Identity, display: Display | None = No
     if changes := identity.changes_from(saved):
         listed = "".join(f"\n  {key}: {how}" for key, how in changes.items())
         raise UserError(f"{file.path} holds samples of other settings:{listed}\nchoose a new run.dir, or move it away")
-    if display is not None:
-        for warning in identity.warnings_from(saved):
-            display.note(warning)
     return progress

@@ -16,6 +16,8 @@ class Unsolved:
     still comes with the chance `revisit`, in case the model has forgotten it. Solved rows also fill a short batch.
     """
 
+    goes_by_solved = True  # so `observe` gets the scores of `eval.pass_function`, and not the sums of all rewards
+
     def __init__(
         self,
         dataset: Dataset,

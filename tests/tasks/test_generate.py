@@ -162,6 +162,34 @@ def test_the_best_episode_trains_just_what_it_sampled_in_every_branch(ranks, lla
     assert len(found) == 2
 
 
+def test_a_row_that_no_sample_solves_is_not_kept(ranks, llama):
+    rows = [{"prompt": word, "answer": "123456789"} for word in "ab"]
+    with pytest.raises(UserError, match=r"no row to keep \(2 left out with no sample solved"):
+        generate(ranks(1), llama, "reward.functions=[math]", "task.keep=best", rows=rows)
+    assert not Path("run/best.jsonl").exists()
+
+
+def right(prompts, completion_ids, **_):
+    """Row `a` is never solved, and `b` by its samples with an odd sum."""
+    return [float(prompt == "b" and sum(ids) % 2) for prompt, ids in zip(prompts, completion_ids, strict=True)]
+
+
+def style(completion_ids, **_):
+    return [5.0 - 3 * (sum(ids) % 2) for ids in completion_ids]
+
+
+def test_of_several_rewards_the_named_one_says_which_samples_may_be_kept(ranks, llama):
+    given = f"reward.functions=['{__file__}:right','{__file__}:style']", "task.keep=best", "algo.num_generations=24"
+    rows = [{"prompt": word} for word in "ab"]
+    with pytest.raises(UserError, match=r"task\.keep=best .*eval\.pass_function"):
+        generate(ranks(1), llama, *given, rows=rows)
+    assert not Path("run/samples.jsonl").exists()
+    generate(ranks(1), llama, *given, "eval.pass_function=right", rows=rows)
+    assert [(row["prompt"], row["reward"]) for row in read("run/best.jsonl")] == [("b", 3)]
+    generate(ranks(1), llama, *given, "task.min_reward=0", rows=rows)
+    assert [(row["prompt"], row["reward"]) for row in read("run/best.jsonl")] == [("a", 5), ("b", 5)]
+
+
 def line(row, reward, ids, finished=True):
     texts = {"prompt": "p", "completion": str(ids), "ids_for": "t"}
     return {"row": row, "reward": reward, "prompt_ids": [9], "completion_ids": [ids], "finished": finished} | texts
