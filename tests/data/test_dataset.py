@@ -20,7 +20,7 @@ PUBLIC = Path(__file__).parents[3] / "shared" / "data"
 
 
 def rows_of(*prompts):
-    return [{"prompt": str(prompt), "completion": "A"} for prompt in prompts]
+    return [{"prompt": str(prompt), "completion": " A"} for prompt in prompts]
 
 
 def prompts(model, dataset):
@@ -129,7 +129,7 @@ def test_a_missing_source_is_named_before_any_is_tokenized(model, tokenized, pat
 
 def test_several_sources_follow_one_another_each_with_its_own_columns(model, tmp_path):
     first = write_rows(tmp_path / "a.jsonl", rows_of("a0", "a1"))
-    second = write_rows(tmp_path / "b.jsonl", [{"ask": "b0", "completion": "A"}])
+    second = write_rows(tmp_path / "b.jsonl", [{"ask": "b0", "completion": " A"}])
     renamed = SourceConfig(path=second, columns={"prompt": "ask"})
     splits = model.splits((first, renamed), eval_path={"one": first, "two": renamed})
 

@@ -73,7 +73,7 @@ SAVED = {
 def test_a_file_gives_the_same_examples_however_it_was_saved(model, tmp_path, name):
     for way, save in SAVED.items():
         (tmp_path / name).write_bytes(save(TEXTS[name]))
-        dataset = model.prepare(tmp_path / name, encoding=way if way == "cp1252" else None)
+        dataset = model.prepare(tmp_path / name, encoding=way if way == "cp1252" else None, chat=False)
         assert [model.show(example) for example in dataset] == EXPECTED, way
         assert [example.row for example in dataset] == [0, 1, 2], way
 
@@ -83,7 +83,8 @@ def test_parquet_and_arrow_give_the_same_examples(model, tmp_path):
     pyarrow.parquet.write_table(rows, tmp_path / "rows.parquet")
     with pyarrow.ipc.new_file(tmp_path / "rows.arrow", rows.schema) as file:
         file.write(rows)
-    assert model.shown(tmp_path / "rows.parquet") == model.shown(tmp_path / "rows.arrow") == EXPECTED
+    for name in ("rows.parquet", "rows.arrow"):
+        assert model.shown(tmp_path / name, chat=False) == EXPECTED
 
 
 @pytest.mark.parametrize("as_json", [False, True])
@@ -126,7 +127,7 @@ def test_what_was_guessed_about_a_file_is_said(model, tmp_path):
 
 def test_a_tsv_with_no_quoting_keeps_its_quotes(model, tmp_path):
     (tmp_path / "rows.tsv").write_text('prompt\tcompletion\n"Hi" she said\tA "b"\n')
-    assert model.shown(tmp_path / "rows.tsv") == [['"Hi" she said', '«A "b"<|im_end|>»']]
+    assert model.shown(tmp_path / "rows.tsv", chat=False) == [['"Hi" she said', '«A "b"<|im_end|>»']]
 
 
 def test_rows_that_cross_the_readers_blocks_are_whole(model, tmp_path):
@@ -140,14 +141,14 @@ def test_rows_that_cross_the_readers_blocks_are_whole(model, tmp_path):
 @pytest.mark.parametrize("name", ["lines.jsonl", "plain.csv"])
 def test_a_byte_that_is_not_in_the_files_encoding_spoils_only_its_row(model, tmp_path, name):
     (tmp_path / name).write_bytes(TEXTS[name].encode().replace(b"NA", b"N\xe9"))
-    dataset = model.prepare(tmp_path / name, encoding="utf-8", skip_bad_rows=True, max_dropped=0.5)
+    dataset = model.prepare(tmp_path / name, encoding="utf-8", skip_bad_rows=True, max_dropped=0.5, chat=False)
     assert [model.show(example) for example in dataset] == EXPECTED[::2]
     assert "bytes that are not valid" in "".join(dataset.summaries[0].lines())
 
 
 def test_data_encoding_overrules_the_guess(model, tmp_path):
     (tmp_path / "rows.csv").write_bytes("prompt,completion\nDobrý večer,Ahoj\n".encode("cp1250"))
-    assert model.shown(tmp_path / "rows.csv", encoding="cp1250") == [["Dobrý večer", "«Ahoj<|im_end|>»"]]
+    assert model.shown(tmp_path / "rows.csv", encoding="cp1250", chat=False) == [["Dobrý večer", "«Ahoj<|im_end|>»"]]
     with pytest.raises(UserError, match=r"data\.encoding='czech' is not a text encoding"):
         model.prepare(tmp_path / "rows.csv", encoding="czech")
 

@@ -19,11 +19,11 @@ WHOLE = {"chosen": [user("Q"), assistant("A")], "rejected": [user("Q"), assistan
     ("row", "expected"),
     [
         ({"text": "QA"}, ["Q", A]),
-        ({"prompt": "Q", "completion": "A"}, ["Q", A]),
-        ({"prompt": "Q", "response": "A"}, ["Q", A]),
-        ({"prompt": "Q", "completion": 42}, ["Q", f"«42{END}»"]),
-        ({"prompt": "Q", "completion": "A", "label": True}, ["Q", A]),
-        ({"prompt": "Q", "chosen": "A", "rejected": "B"}, ["Q", A]),
+        ({"prompt": "Q", "completion": "A"}, [ASKED, A]),
+        ({"prompt": "Q", "response": "A"}, [ASKED, A]),
+        ({"prompt": "Q", "completion": 42}, [ASKED, f"«42{END}»"]),
+        ({"prompt": "Q", "completion": "A", "label": True}, [ASKED, A]),
+        ({"prompt": "Q", "chosen": "A", "rejected": "B"}, [ASKED, A]),
         (WHOLE, [ASKED, A]),
         ({"messages": [user("Q"), assistant("A")], "prompt": "Q"}, [ASKED, A]),
         ({"messages": json.dumps([user("Q"), assistant("A")])}, [ASKED, A]),
@@ -48,7 +48,7 @@ def test_a_row_for_sft_needs_no_settings(model, row, expected):
 @pytest.mark.parametrize(
     ("row", "expected"),
     [
-        ({"prompt": "Q", "chosen": "A", "rejected": "B"}, ["Q", A, B]),
+        ({"prompt": "Q", "chosen": "A", "rejected": "B"}, [ASKED, A, B]),
         ({"chosen": "It is blue", "rejected": "It is black"}, ["It is", f"« blue{END}»", f"« black{END}»"]),
         ({"chosen": "It is", "rejected": "It is not"}, ["It", f"« is{END}»", f"« is not{END}»"]),
         ({"chosen": "天空是蓝色", "rejected": "天空是绿色"}, ["天空是", f"«蓝色{END}»", f"«绿色{END}»"]),
@@ -67,7 +67,7 @@ def test_a_pair_needs_no_settings_and_serves_as_two_labelled_sides(model, row, e
     [pair], [labelled] = model.prepare([row], "pairs"), model.prepare([row], "labelled")
     assert model.show(pair) == model.show(labelled) == expected
     assert [side.label for side in (*pair.continuations, *labelled.continuations)] == [None, None, True, False]
-    assert model.shown([row], "prompts") == [[row["prompt"] if row.get("prompt") == "Q" else expected[0]]]
+    assert model.shown([row], "prompts") == [["Q" if row == WHOLE | {"prompt": "Q"} else expected[0]]]
 
 
 def test_labels_are_read_in_their_usual_spellings(model):
@@ -115,11 +115,11 @@ def test_instructions_stay_plain_for_a_model_with_no_template(tmp_path):
 
 def test_columns_can_be_renamed_and_then_win_over_those_that_would_be_found(model):
     row = {"ask": "Q", "Reply": "A", "completion": "B", "messages": [user("no"), assistant("no")]}
-    assert model.shown([row], columns={"prompt": "ask", "completion": "reply"}) == [["Q", A]]
+    assert model.shown([row], columns={"prompt": "ask", "completion": "reply"}) == [[ASKED, A]]
     assert model.shown([row | {"body": "QA"}], columns={"text": "body"}) == [["Q", A]]
     swapped = {"chosen": "rejected", "rejected": "chosen"}
-    assert model.shown([{"prompt": "Q", "chosen": "A", "rejected": "B"}], "pairs", columns=swapped) == [["Q", B, A]]
-    assert model.shown([{"text": "Q", "answer": "A"}], columns={"prompt": "text"}) == [["Q", A]]
+    assert model.shown([{"prompt": "Q", "chosen": "A", "rejected": "B"}], "pairs", columns=swapped) == [[ASKED, B, A]]
+    assert model.shown([{"text": "Q", "answer": "A"}], columns={"prompt": "text"}) == [[ASKED, A]]
     with pytest.raises(UserError, match=r"as in data\.columns\.prompt=ask"):
         model.prepare([{"ask": "Q", "completion": "A"}], columns={"ask": "prompt"})
 
@@ -136,14 +136,14 @@ def test_the_losss_columns_are_floats(model):
 
 def test_an_empty_chosen_side_is_labelled_and_is_nothing_for_sft_to_learn(model):
     rows = [{"prompt": "Q", "chosen": chosen, "rejected": "B"} for chosen in ("", "A")]
-    assert model.shown(rows, "labelled")[0] == ["Q", f"«{END}»", B]
+    assert model.shown(rows, "labelled")[0] == [ASKED, f"«{END}»", B]
     assert model.prepare(rows, max_dropped=0.5).summaries[0].dropped == {"an empty completion": 1}
 
 
 def test_empty_and_identical_sides_are_kept_and_reported(model):
     rows = [{"prompt": "Q", "chosen": "A", "rejected": rejected} for rejected in ("B", "", "A")]
     dataset = model.prepare(rows, "pairs")
-    assert model.show(dataset[1]) == ["Q", A, f"«{END}»"]
+    assert model.show(dataset[1]) == [ASKED, A, f"«{END}»"]
     assert dataset.summaries[0].notes == {EMPTY_SIDE: 1, IDENTICAL: 1}
     assert dataset.summaries[0].first[IDENTICAL].endswith("line 3")
 
