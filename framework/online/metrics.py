@@ -29,6 +29,7 @@ def rollout_metrics(groups: Sequence[RolloutGroup]) -> dict[str, float]:
         "completions/clipped_ratio": float(np.mean([rollout.episode.truncated for rollout in rollouts])),
         "frac_reward_zero_std": float(np.mean([is_tied(group) for group in groups])),
         "frac_unscored": float(np.mean([rollout.score.reward is None for rollout in rollouts])),
+        "frac_failed": float(np.mean([rollout.score.failure is not None for rollout in rollouts])),
     }
     metrics |= _moments([rollout.score.reward for rollout in rollouts], "reward", "reward_std")
     for name in dict.fromkeys(name for rollout in rollouts for name in rollout.score.parts):
