@@ -157,7 +157,7 @@ def prepare_data(
 
 
 def _prepared(data: DataConfig, vocabulary: Vocabulary, needs: DataNeeds, settings: RowSettings, quiet: bool) -> Splits:
-    sources = _sources(data, needs.kind, quiet)  # all are found before any takes an hour to tokenize
+    sources = _sources(data, settings, quiet)  # all are found before any takes an hour to tokenize
     preparation = Preparation(vocabulary, data.workers, quiet)
     stores: dict[str | None, list[Store]] = {}
     for name, source, columns in sources:
@@ -209,7 +209,9 @@ def _row_settings(data: DataConfig, needs: DataNeeds) -> RowSettings:
     )
 
 
-def _sources(data: DataConfig, kind: RowKind, quiet: bool) -> list[tuple[str | None, DataSource, Mapping[str, str]]]:
+def _sources(
+    data: DataConfig, settings: RowSettings, quiet: bool
+) -> list[tuple[str | None, DataSource, Mapping[str, str]]]:
     """Each source, with the evaluation set that it belongs to (None for training) and its column names."""
     paths = [data.path] if isinstance(data.path, str) else data.path or []
     wanted: list[tuple[str | None, str | SourceConfig]] = [(None, path) for path in paths]
@@ -222,7 +224,9 @@ def _sources(data: DataConfig, kind: RowKind, quiet: bool) -> list[tuple[str | N
     if data.eval_share and any(name == HELD_OUT for name, _ in wanted):
         raise UserError(f"data.eval_path.{HELD_OUT} has the name of the set that data.eval_share makes; rename it")
 
-    sources: list[tuple[str | None, DataSource, Mapping[str, str]]] = [] if paths else [(None, DemoSource(kind), {})]
+    sources: list[tuple[str | None, DataSource, Mapping[str, str]]] = (
+        [] if paths else [(None, DemoSource(settings.kind), {})]
+    )
     for name, path in wanted:
         given = SourceConfig(path=path) if isinstance(path, str) else path
         # A subset and a revision belong to one data set, so another that is evaluated on does not inherit them.
@@ -237,7 +241,7 @@ def _sources(data: DataConfig, kind: RowKind, quiet: bool) -> list[tuple[str | N
             sample_by=given.sample_by or data.sample_by,
         )
         key = "data.path" if name is None or not data.eval_path else f"data.eval_path.{name}".rstrip(".")
-        source = find_source(given, key, name is not None, quiet)
+        source = find_source(given, key, name is not None, quiet, settings.earlier_rules)
         sources.append((name, source, data.columns if given.columns is None else given.columns))
     return sources
 

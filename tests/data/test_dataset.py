@@ -101,6 +101,14 @@ def test_a_folder_whose_splits_are_plain_needs_no_settings(model, tmp_path, name
     assert prompts(model, model.prepare(folder_of(tmp_path / "parts", *names))) == [names[0]]
 
 
+def test_a_stored_run_keeps_the_files_and_rows_that_it_began_with(model, tmp_path):
+    parts = folder_of(tmp_path / "parts", "more.jsonl", "notes.txt")
+    write_rows(parts / "train.jsonl", [{"question": "Q", "context": "C", "answer": "A"}])
+    stored = model.prepare([{"question": "Q", "answer": "A"}]).fingerprint
+    splits = prepare_data(DataConfig(path=str(parts)), model.vocabulary, DataNeeds("completions", None), True, stored)
+    assert splits.train.fingerprint == stored
+
+
 def test_a_revision_of_local_files_is_refused(model, folder):
     for path in (folder, folder / "test.jsonl"):
         with pytest.raises(UserError, match=r"has no revisions; remove data\.revision"):

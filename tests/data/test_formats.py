@@ -328,6 +328,11 @@ def test_a_question_is_not_trained_without_what_it_asks_about(model, beside):
         assert "Q\n\nC" in model.shown([row], columns={"instruction": "question"})[0][0]
 
 
+def test_an_answer_to_an_empty_message_makes_a_bad_row(model):
+    with pytest.raises(UserError, match="line 1: the prompt is empty"):
+        model.prepare([{"messages": [user(" "), assistant("A")]}])
+
+
 def test_a_system_column_that_differs_from_the_system_message_makes_a_bad_row(model):
     messages = [{"role": "system", "content": "S"}, user("Q"), assistant("A")]
     with pytest.raises(UserError, match=r"line 2: .*two system prompts"):

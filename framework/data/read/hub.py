@@ -15,6 +15,7 @@ from framework.data.read.arrow import BATCH_ROWS, read_batches
 from framework.data.read.raw_row import RawRow
 from framework.errors import UserError, first_line
 from framework.system.cache import cache_dir
+from framework.system.disk import writing
 
 _TRUST_SECONDS = 600  # so that the ranks of one run ask the hub once between them
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -57,7 +58,7 @@ class HubSource:
 
         given = self._given
         memo = cache_dir("hub") / hashlib.sha256(f"{given.path}@{given.revision}".encode()).hexdigest()
-        with FileLock(f"{memo}.lock"):
+        with writing(memo), FileLock(f"{memo}.lock"):
             noted = memo.read_text(errors="replace") if memo.exists() else ""
             known = noted if _COMMIT.fullmatch(noted) else None  # or the memo is damaged
             if known and time.time() - memo.stat().st_mtime < _TRUST_SECONDS:

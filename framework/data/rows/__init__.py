@@ -7,5 +7,6 @@
 - `tools`: tool schemas and tool calls, likewise.
 - `columns`: the columns beside a prompt: system prompt, tools, history and media.
 - `pretokenized`: rows that hold token ids.
+- `checks`: what makes a row bad though it fits a shape.
 - `shapes`: recognises the shape, and builds the `Row`.
 """

@@ -2,7 +2,6 @@
 
 import contextlib
 import mimetypes
-from collections.abc import Sequence
 from typing import Any
 
 from framework.data.read.raw_row import BadRow, quoted
@@ -42,40 +41,14 @@ def _is_media(value: Any, role: str, fields: Fields) -> bool:
     return marked or kind.startswith(("image/", "audio/", "video/")) or value.startswith(("http://", "https://"))
 
 
-def refuse_context(fields: Fields, prompt: str | list[Message]) -> None:
-    """Refuses a question beside the passage or the choices that it asks about, which the model would never get."""
-    if "prompt" in fields.renamed:
-        return
-    for role in fields.among(("context", "input", "choices", "options")):
-        value, name = fields.peek(role), fields.name(role)
-        if name in fields.read or not value:
-            continue
-        asked = prompt if isinstance(prompt, str) else "".join(str(message["content"]) for message in prompt)
-        if not all(str(part).strip() in asked for part in (value if isinstance(value, list) else [value])):
-            joined = role in ("context", "input") and isinstance(value, str)
-            question = next(filter(None, map(fields.name, ("question", "problem", "query", "input"))))
-            remedy = f"set data.columns.instruction={question} to join them" if joined else "write it into the question"
-            raise BadRow(
-                f"column {quoted(name)} would not be shown with the question; {remedy}, or set "
-                f"data.columns.unused={name} if the question stands without it"
-            )
-
-
-def system_column(fields: Fields, messages: Sequence[Message] = ()) -> str | None:
-    """The row's system prompt, which Anthropic's format may give as parts. `messages` may only repeat it."""
+def system_column(fields: Fields) -> str | None:
+    """The row's system prompt, which Anthropic's format may give as parts."""
     if not fields.filled("system"):
         return None
     if isinstance(fields.peek("system"), list):
-        message = {"role": "system", "content": fields.structure("system")}
-        system = str(read_messages(message, "system", fields.ignored_keys)[0]["content"])
-    else:
-        system = fields.text("system")
-    if messages and messages[0]["role"] in ("system", "developer") and system.strip() not in messages[0]["content"]:
-        raise BadRow(
-            f"the row has two system prompts, in its first message and in column {quoted(fields.name('system'))}; "
-            f"keep one, or set data.columns.unused={fields.name('system')}"
-        )
-    return system
+        system = {"role": "system", "content": fields.structure("system")}
+        return str(read_messages(system, "system", fields.ignored_keys)[0]["content"])
+    return fields.text("system")
 
 
 def tools_column(fields: Fields) -> list[dict[str, Any]] | None:

@@ -42,7 +42,30 @@ def read_messages(value: Any, column: str, ignored: set[str]) -> list[Message]:
             messages.append(message)
             previous = speaker
     _check_count(messages, column)
-    return _with_results_in_order(messages, column)
+    return messages
+
+
+def with_results_in_order(messages: list[Message]) -> list[Message]:
+    """`messages` with each turn's results in the order of its calls, which is all that most templates match them by."""
+    ordered: list[Message] = []
+    calls: list[dict[str, Any]] = []
+    earlier: set[str] = set()  # the ids of the calls before those
+    for role, run in itertools.groupby(messages, lambda message: message["role"]):
+        turn = list(run)
+        if role == "assistant":
+            earlier.update(str(call["id"]) for call in calls if "id" in call)
+            calls = [call for message in turn for call in message.get("tool_calls") or ()]
+        elif role == "tool" and (places := _places(turn, calls, earlier)):
+            if sorted(places) != list(range(len(turn))):
+                raise BadRow(
+                    f"the tool results {quoted([result['content'] for result in turn])} do not match the calls before them; "
+                    "give one result for each call, before the assistant's next turn"
+                )
+            turn = [turn[places.index(place)] for place in range(len(turn))]
+            earlier.update(str(call["id"]) for call in calls[: len(turn)] if "id" in call)
+            calls = calls[len(turn) :]
+        ordered += turn
+    return ordered
 
 
 def is_trained(message: Message) -> bool:
@@ -69,29 +92,6 @@ def common_start(*texts: str) -> str:
 def _check_count(messages: list[Any], column: str) -> None:
     if len(messages) > MAX_MESSAGES:
         raise BadRow(f"{column} has {len(messages):,} messages, more than the limit of {MAX_MESSAGES:,}")
-
-
-def _with_results_in_order(messages: list[Message], column: str) -> list[Message]:
-    """`messages` with each turn's results in the order of its calls, which is all that most templates match them by."""
-    ordered: list[Message] = []
-    calls: list[dict[str, Any]] = []
-    earlier: set[str] = set()  # the ids of the calls before those
-    for role, run in itertools.groupby(messages, lambda message: message["role"]):
-        turn = list(run)
-        if role == "assistant":
-            earlier.update(str(call["id"]) for call in calls if "id" in call)
-            calls = [call for message in turn for call in message.get("tool_calls") or ()]
-        elif role == "tool" and (places := _places(turn, calls, earlier)):
-            if sorted(places) != list(range(len(turn))):
-                raise BadRow(
-                    f"the tool results after message {len(ordered)} of {column} do not match the calls before them; "
-                    "give one result for each call, before the assistant's next turn"
-                )
-            turn = [turn[places.index(place)] for place in range(len(turn))]
-            earlier.update(str(call["id"]) for call in calls[: len(turn)] if "id" in call)
-            calls = calls[len(turn) :]
-        ordered += turn
-    return ordered
 
 
 def _places(results: list[Message], calls: list[dict[str, Any]], earlier: set[str]) -> list[int] | None:

@@ -5,23 +5,22 @@ from typing import Any, Literal
 
 from framework.data.example import RowKind
 from framework.data.read.raw_row import BadRow, Dropped, quoted
-from framework.data.rows import columns
+from framework.data.rows import checks, columns
 from framework.data.rows.envelopes import holds_replies
 from framework.data.rows.fields import Fields, as_flag
-from framework.data.rows.messages import Message, common_start, is_trained, read_messages
+from framework.data.rows.messages import Message, common_start, is_trained, read_messages, with_results_in_order
 from framework.data.rows.pretokenized import TOKENIZED_COLUMNS, read_pretokenized
-from framework.data.rows.spellings import CUT_OFF
+from framework.data.rows.spellings import QUESTIONS
 
 IMPLICIT = "preference with an implicit prompt"
 INPUT_ALONE = "question/answer in input"
 UNDESIRABLE = "labelled undesirable"
 
-_QUESTIONS = ("question", "problem", "query")
 _ANSWERS = ("output", "response", "answer", "solution", "target")
 _CONVERSATIONS = ("messages", "conversations", "conversation")
 _LABELS = ("label", "kto_tag")
 _STANDARD = ("text", "prompt", "completion", "chosen", "rejected", "instruction", "input", "system", "tools")
-KNOWN_COLUMNS = frozenset((*_STANDARD, *_QUESTIONS, *_ANSWERS, *_CONVERSATIONS, *_LABELS, *TOKENIZED_COLUMNS))
+KNOWN_COLUMNS = frozenset((*_STANDARD, *QUESTIONS, *_ANSWERS, *_CONVERSATIONS, *_LABELS, *TOKENIZED_COLUMNS))
 
 Text = str | list[Message]
 
@@ -50,6 +49,7 @@ class Shapes:
     system_prompt: str | None
     has_template: bool
     questions: bool = False  # whether this source's plain prompts are questions, which their answers do not continue
+    earlier_rules: bool = False  # as in `RowSettings`
 
     def read(self, fields: Fields) -> Row:
         columns.refuse_media(fields)
@@ -66,11 +66,23 @@ class Shapes:
         else:
             row = self._single(fields)
         row = self._labelled(row, fields)
-        if self.kind != "prompts" and row.shape.startswith("question"):
-            columns.refuse_context(fields, row.prompt)
-        if self.kind == "completions" and row.form == "chat":
-            _refuse_cut_off(row.sides[0])
-        return row
+        return row if self.earlier_rules else self._checked(row, fields)
+
+    def _checked(self, row: Row, fields: Fields) -> Row:
+        """`row` with its tool results in order. Raises BadRow if it lacks what its answer depends on."""
+        checks.check_instruction(fields)
+        if row.sides and row.shape.startswith("question") and "prompt" not in fields.renamed:
+            checks.check_context(fields, row.prompt)  # online, rewards and agents get those columns
+        if row.form != "chat":
+            return row
+        checks.check_system(fields, row.prompt)
+        if row.sides:  # online, an environment may add the question
+            checks.check_asked(row.prompt, row.sides)
+        if self.kind == "completions":
+            checks.check_finished(row.sides[0])
+        return replace(
+            row, prompt=with_results_in_order(row.prompt), sides=tuple(map(with_results_in_order, row.sides))
+        )
 
     def _prefer_renamed(self, fields: Fields) -> None:
         """Hides the columns that would compete with an answer that the user has named."""
@@ -155,7 +167,8 @@ class Shapes:
             # A log of a request holds the reply beside it, and the request's own answers are only history.
             if holds_replies(fields.peek("choices")) and not fields.has("response"):
                 fields.spread("choices", {"response": {"choices": fields.peek("choices")}})
-            if turns and not (fields.filled("response") and messages[-1]["role"] != "assistant"):
+            replied = fields.filled("response") and messages[-1]["role"] != "assistant" and not self.earlier_rules
+            if turns and not replied:
                 start = turns[-1] if self.kind == "labelled" else turns[0]  # a label judges the last answer
                 return self._row(shape, messages[:start], [messages[start:]], fields)
             if not any(map(fields.has, _ANSWERS)):
@@ -169,7 +182,7 @@ class Shapes:
                 return self._row(shape, prompt, [_text(fields, role)], fields)
         if fields.name("text") and self.kind == "completions":
             return Row("text", "plain", "", (fields.text("text"),))
-        for role in (*_CONVERSATIONS, "prompt", "instruction", *_QUESTIONS):
+        for role in (*_CONVERSATIONS, "prompt", "instruction", *QUESTIONS):
             if fields.name(role):
                 raise BadRow(f"column {quoted(fields.name(role))} has no value")
         if fields.has("completion"):
@@ -196,7 +209,7 @@ class Shapes:
                 raise BadRow("plain text with no prompt column cannot be cut into turns; leave data.chat off")
 
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        system_prompt = columns.system_column(fields, messages) or self.system_prompt
+        system_prompt = columns.system_column(fields) or self.system_prompt
         if system_prompt and not (messages and messages[0]["role"] in ("system", "developer")):
             messages = [{"role": "system", "content": system_prompt}, *messages]
         return Row(
@@ -209,13 +222,6 @@ class Shapes:
             begun=shape in ("prompt-completion", "preference"),
             written=prompt if isinstance(prompt, str) and not asked else None,
         )
-
-
-def _refuse_cut_off(side: list[Message]) -> None:
-    """Refuses to teach a reply that its API cut off, since the template would end it with a stop token."""
-    for message in filter(is_trained, side):
-        if key := next((key for key, reasons in CUT_OFF.items() if message.get(key) in reasons), None):
-            raise BadRow(f"an answer has {key}={quoted(message[key])}, so it was cut off; remove it, or set weight=0")
 
 
 def _text(fields: Fields, role: str) -> Text:
@@ -245,16 +251,12 @@ def _prompt(fields: Fields, standard: str) -> tuple[str, Text | None]:
     if conversation := next(filter(fields.filled, _CONVERSATIONS), None):
         return _conversation(fields, conversation)
     if fields.has("instruction"):
-        if fields.origin == "table" and not fields.filled("instruction"):  # a table has no other way to leave a gap
-            raise fields.missing("instruction")
         parts = [fields.text(role) for role in ("instruction", "input", "context") if fields.has(role)]
         prompt = "\n\n".join(part for part in parts if part.strip())
         return "Alpaca", columns.with_history(prompt, fields, required=True)
-    if role := _only(fields, _QUESTIONS, "prompt"):
+    if role := _only(fields, QUESTIONS, "prompt"):
         return "question/answer", _asked(fields, role)
     if fields.has("input"):
-        if "input" not in fields.renamed and (gaps := fields.among(("prompt", "instruction", *_QUESTIONS))):
-            raise fields.missing(gaps[0])
         return INPUT_ALONE, _asked(fields, "input")
     return standard, None
 

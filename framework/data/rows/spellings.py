@@ -46,6 +46,7 @@ ARGUMENTS = ("arguments", "parameters", "args", "input")
 ABOUT_A_CALL = ("name", "id", "call_id", "type", "index", "function", "status", "cache_control")
 
 # A row's columns.
+QUESTIONS = ("question", "problem", "query")
 COLUMNS = {
     "chosen": ("preferred_output", "chosen_messages"),
     "rejected": ("non_preferred_output", "rejected_messages", "rejected_response"),
