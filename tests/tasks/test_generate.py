@@ -59,9 +59,9 @@ def test_the_manuals_three_commands_train_on_each_rows_best_sample(ranks, llama)
     page = (Path(__file__).parents[2] / "docs/sampling.md").read_text()
     commands = [shlex.split(line)[3:] for line in re.search(r"```bash\n(.*?)```", page, re.DOTALL)[1].splitlines()]
     write("problems.jsonl", [{"question": word} for word in ("a", "bc", "def")])
-    small = f"model.path='{llama}'", "generation.max_new_tokens=6"
     for command in commands:
-        ranks(1).run(on_rank, compose([*command, *small]), {})
+        short = ["generation.max_new_tokens=6"] * ("task=generate" in command)
+        ranks(1).run(on_rank, compose([*command, f"model.path='{llama}'", *short]), {})
     assert len(commands) == 3
 
     samples = read("runs/samples/samples.jsonl")

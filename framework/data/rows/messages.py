@@ -58,8 +58,8 @@ def with_results_in_order(messages: list[Message]) -> list[Message]:
         elif role == "tool" and (places := _places(turn, calls, earlier)):
             if sorted(places) != list(range(len(turn))):
                 raise BadRow(
-                    f"the tool results {quoted([result['content'] for result in turn])} do not match the calls before them; "
-                    "give one result for each call, before the assistant's next turn"
+                    f"the tool results {quoted([result['content'] for result in turn])} do not match the calls before "
+                    "them; give one result for each call, before the assistant's next turn"
                 )
             turn = [turn[places.index(place)] for place in range(len(turn))]
             earlier.update(str(call["id"]) for call in calls[: len(turn)] if "id" in call)
