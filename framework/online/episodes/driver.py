@@ -174,7 +174,7 @@ class Driver:
             if isinstance(over := innermost(error), EpisodeOver):
                 episode.limit = episode.limit or over.ending
             elif not episode.closed and episode.limit != "time" and not _tells_of_limit(error, episode.limit):
-                episode.error = without_address(described(error))
+                episode.error = described(error, without_address)
 
     def _close(self, episode: LiveEpisode) -> None:
         with self.lock:
