@@ -7,8 +7,9 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 import pytest
@@ -16,13 +17,13 @@ from transformers import AutoTokenizer
 
 from framework.config.data import DataConfig
 from framework.errors import UserError
-from framework.online.episodes import ChatFormat
+from framework.online.episodes import ChatFormat, EpisodeOver
 from framework.testing import train
 from framework_plugins.agents.servers import ServerLost, connect
 from framework_plugins.agents.tools import ToolAgent
 from tests.data.stand_ins import stand_in
 from tests.data.vocabularies import user
-from tests.online.toys import HERE, called, scripted, tool_model
+from tests.online.toys import HERE, called, huge, scripted, tool_model
 
 SERVER = f"{sys.executable} {HERE.with_name('mcp_server.py')}"
 
@@ -156,6 +157,26 @@ def test_a_secret_of_the_environments_reaches_neither_the_model_nor_a_file(play,
     assert ["api_key=<redacted>" in text for text in read] == [True] * 4
     files = [path for path in (tmp_path / "run").rglob("*") if path.is_file()]
     assert [path for path in files if secret.encode() in path.read_bytes()] == []
+
+
+async def tokenized_of_a_huge_result(row, llm):
+    """Its reward is the number of characters that the tokenizer was given."""
+    kind, sizes = type(llm.tokenizer), []
+    encode = kind._encode_plus
+
+    def counting(self, text, *args, **kwargs):
+        sizes.append(len(text if isinstance(text, str) else "".join(text)))
+        return encode(self, text, *args, **kwargs)
+
+    messages = [*row["prompt"], await llm.chat(row["prompt"]), user(huge())]
+    with patch.object(kind, "_encode_plus", counting), suppress(EpisodeOver):
+        await llm.chat(messages)
+    return sum(sizes)
+
+
+def test_a_huge_message_ends_its_episode_by_its_length_and_is_not_tokenized_whole(play):
+    _, lines = play({"a": [["Hello"]]}, "env=agent", f"env.function='{__file__}:tokenized_of_a_huge_result'")
+    assert [(line["ending"], 0 < line["rewards"]["env"] < 300_000) for line in lines["a"]] == [("context", True)] * 2
 
 
 def test_sixty_four_episodes_are_in_their_sync_tools_at_once(play):

@@ -16,7 +16,7 @@ from framework.data.read.raw_row import RawRow
 from framework.data.rows.columns import template_variables
 from framework.data.rows.fields import Fields
 from framework.errors import UserError
-from framework.online.episodes.chat import ChatSession, Reply
+from framework.online.episodes.chat import ChatSession, PromptTooLong, Reply
 from framework.online.episodes.live import Call, LiveEpisode
 from framework.online.episodes.record import Messages
 from framework.online.generation import Sample, Sampling
@@ -159,10 +159,14 @@ class LLM:
         episode = self._episode
         if (safe := masked(messages)) != messages:  # a session knows its replies best as the very same objects
             messages = [given if given == own else own for given, own in zip(messages, safe, strict=True)]
-        with self._host.chat_lock:
-            if tools:
-                self._require_tools()
-            prompt = self._session.prompt(messages, tools, self._template_variables)
+        try:
+            with self._host.chat_lock:
+                if tools:
+                    self._require_tools()
+                prompt = self._session.prompt(messages, tools, self._template_variables, episode.limits.context)
+        except PromptTooLong:
+            with self._driver.lock:
+                raise episode.refusal("context") from None
         # The agent may change its messages while the call waits, or after it.
         messages = copy.deepcopy(list(messages))
         call = self._call(prompt, limit, stop, task)
