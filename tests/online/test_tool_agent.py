@@ -16,6 +16,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from framework.config.data import DataConfig
+from framework.data.tokenize.text import TextEncoder
 from framework.errors import UserError
 from framework.online.episodes import ChatFormat, EpisodeOver
 from framework.testing import train
@@ -161,17 +162,10 @@ def test_a_secret_of_the_environments_reaches_neither_the_model_nor_a_file(play,
 
 async def tokenized_of_a_huge_result(row, llm):
     """Its reward is the number of characters that the tokenizer was given."""
-    kind, sizes = type(llm.tokenizer), []
-    encode = kind._encode_plus
-
-    def counting(self, text, *args, **kwargs):
-        sizes.append(len(text if isinstance(text, str) else "".join(text)))
-        return encode(self, text, *args, **kwargs)
-
     messages = [*row["prompt"], await llm.chat(row["prompt"]), user(huge())]
-    with patch.object(kind, "_encode_plus", counting), suppress(EpisodeOver):
+    with patch.object(TextEncoder, "ids", autospec=True, side_effect=TextEncoder.ids) as ids, suppress(EpisodeOver):
         await llm.chat(messages)
-    return sum(sizes)
+    return sum(len(call.args[1]) for call in ids.call_args_list)
 
 
 def test_a_huge_message_ends_its_episode_by_its_length_and_is_not_tokenized_whole(play):
