@@ -93,7 +93,7 @@ class RowEncoder:
 
     def surveyed(self, raw_rows: Iterable[RawRow]) -> Iterator[RawRow]:
         """A source's rows, once its first have decided whether all of its plain prompts get the chat template."""
-        rows, first, size = iter(raw_rows), [], 0
+        rows, first, size = iter(raw_rows), list[RawRow](), 0
         if self.settings.chat == "auto" and self._shapes.has_template and not self.settings.earlier_rules:
             while len(first) < _SURVEYED_ROWS and size < _SURVEYED_CHARACTERS and (raw := next(rows, None)) is not None:
                 first.append(raw)
