@@ -129,15 +129,17 @@ def test_a_hub_data_set_loads_follows_its_commits_and_stays_available_offline(se
     server.commit, server.files["main-train.jsonl"] = "b" * 40, json.dumps({"prompt": "revised"})
     assert play("online", (model.path, main)) == [[["revised"], ["main-test"]]]
 
-    prepared, pinned, older, unknown, never_seen, no_model = play(
+    prepared, pinned, older, unknown, other_subset, never_seen, no_model = play(
         "offline",
         (model.path, main),
         *((model.path, main | {"revision": revision, "date": "2026-02-02"}) for revision in ("b" * 40, "a" * 40, "v1")),
+        (model.path, {"path": "acme/rows"}),
         (model.path, {"path": "a/b"}),
         ("a/b", {}),
     )
     assert prepared == pinned == [["revised"], ["main-test"]]
     assert f"is of commit {'b' * 40}, and not {'a' * 40}" in older
+    assert "the subset 'main', which is not the default" in other_subset
     assert "data.revision=v1 cannot be looked up" in unknown
     assert "did not load from the hub" in never_seen
     assert "HF_HUB_OFFLINE" in no_model

@@ -53,7 +53,7 @@ class HubSource:
     @cached_property
     def _commit(self) -> str | None:
         """The revision's commit now or, where the hub cannot be asked, when it last could."""
-        from huggingface_hub import HfApi, try_to_load_from_cache
+        from huggingface_hub import HfApi
         from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
 
         given = self._given
@@ -75,9 +75,7 @@ class HubSource:
             except Exception:  # offline, or any of the HTTP client's errors
                 commit = known
                 if not commit and (revision := given.revision):
-                    # `datasets` fetches the card of each revision that it loads, into a folder named for the commit.
-                    card = try_to_load_from_cache(given.path, "README.md", revision=revision, repo_type="dataset")
-                    commit = Path(card).parent.name if isinstance(card, str) else revision
+                    commit = card.parent.name if (card := self._cached_card(revision)) else revision
                     if not _COMMIT.fullmatch(commit):
                         raise UserError(
                             f"{self._setting}: data.revision={revision} cannot be looked up while the hub is out of "
@@ -108,11 +106,29 @@ class HubSource:
                 datasets.enable_progress_bars()
         if not given.split:
             rows = rows[choose_split(list(rows), None, self._evaluation, self._setting)]
-        # Without the hub, `datasets` gives its latest copy, whatever was asked for. A copy's folder names its commit.
-        for file in rows.cache_files if commit else ():
-            if _COMMIT.fullmatch(found := Path(file["filename"]).parent.name) and found != commit:
-                raise UserError(
-                    f"{self._setting}: the hub is out of reach, and the copy here is of commit {found}, and not "
-                    f"{commit}; run task=prepare where it can be reached, or set data.revision={found}"
-                )
+        self._check_copy(rows)
         return rows
+
+    def _check_copy(self, rows: Any) -> None:
+        """Without the hub, `datasets` gives its latest copy, whatever was asked for. Raises UserError for another."""
+        from huggingface_hub import DatasetCard
+
+        found = Path(rows.cache_files[0]["filename"]).parent.name if rows.cache_files else ""
+        if not _COMMIT.fullmatch(found):
+            return
+        copy = f"{self._setting}: the hub is out of reach, and the copy here is of"
+        remedy = "run task=prepare where it can be reached"
+        if self._commit not in (None, found):
+            raise UserError(f"{copy} commit {found}, and not {self._commit}; {remedy}, or set data.revision={found}")
+        if not self._given.subset and (card := self._cached_card(found)):
+            subsets, name = DatasetCard.load(card).data.get("configs") or [], rows.config_name
+            defaults = ["default", *(subset["config_name"] for subset in subsets if subset.get("default"))]
+            if len(subsets) > 1 and name not in defaults:
+                raise UserError(f"{copy} the subset {name!r}, which is not the default; {remedy}, or set data.subset")
+
+    def _cached_card(self, revision: str) -> Path | None:
+        """The card that `datasets` fetched when it loaded this revision. Its folder is named for the commit."""
+        from huggingface_hub import try_to_load_from_cache
+
+        card = try_to_load_from_cache(self._given.path, "README.md", revision=revision, repo_type="dataset")
+        return Path(card) if isinstance(card, str) else None
