@@ -16,6 +16,8 @@ from typing import Any
 
 from framework.errors import UserError, first_line
 
+_FILE_PREFIX = "_framework_file_"
+
 
 def registered(kind: str) -> EntryPoints:
     """The entry points in the group `framework.<kind>`.
@@ -55,6 +57,15 @@ def load(kind: str, name: str, key: str) -> Any:
     return getattr(module, attribute)
 
 
+def forget_edited_files() -> None:
+    """Has the next `load` import anew each file that has changed. One process may make several runs."""
+    for name in [name for name in sys.modules if name.startswith(_FILE_PREFIX)]:
+        module = sys.modules[name]
+        with suppress(OSError):
+            if Path(str(module.__file__)).read_bytes() != module.__imported_source__:
+                del sys.modules[name]
+
+
 def _load_from_module(name: str, key: str) -> Any:
     try:
         return pkgutil.resolve_name(name)
@@ -89,7 +100,7 @@ def _load_registered(kind: str, name: str, key: str) -> Any:
 
 def _import_file(path: Path, setting: str) -> ModuleType:
     """Imports a file once, under a name made from its path, so that files of one name do not collide."""
-    name = f"_framework_file_{hashlib.sha256(str(path).encode()).hexdigest()[:16]}"
+    name = f"{_FILE_PREFIX}{hashlib.sha256(str(path).encode()).hexdigest()[:16]}"
     if name in sys.modules:
         return sys.modules[name]
     spec = importlib.util.spec_from_file_location(name, path) if path.is_file() else None
@@ -100,7 +111,9 @@ def _import_file(path: Path, setting: str) -> ModuleType:
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
     try:
-        spec.loader.exec_module(module)
+        # From the source, since cached bytecode misses an edit of the same length within the same second.
+        source = vars(module)["__imported_source__"] = path.read_bytes()
+        exec(compile(source, path, "exec", dont_inherit=True), vars(module))
     except Exception as error:
         del sys.modules[name]
         raise UserError(f"{setting}: {path} cannot be imported ({first_line(error)}); repair that file") from error

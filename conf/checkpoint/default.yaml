@@ -5,4 +5,4 @@ at_end: true  # after the last step too, so that run.resume_from can take the ru
 keep: 2  # older ones are deleted
 export_every: null  # steps between models in <run.dir>/exports, which are never deleted
 best_metric: null  # keep the model with the best value, as of eval/loss, in <run.dir>/best
-best_mode: auto  # min or max; auto is min for a name with "loss" and for teacher_kl, and max for any other
+best_mode: auto  # min or max; auto goes by the name, as loss, kl, reward or accuracy, and refuses one that does not say

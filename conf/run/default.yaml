@@ -1,5 +1,7 @@
 dir: null  # null is runs/<algo>-<hash of the config>
-resume_from: null  # a checkpoint or a run's folder, to branch from into this run's folder
+resume_from: null  # a checkpoint or a run's folder, to branch from; its settings hold unless you give others
+allow_edits: false  # go on with a run although your code, or an option that is stored as a digest, has changed
+demo: false  # with no data.path, use the generated task for your own model.path or env too
 metric: loss  # its last value is what a job gives to Hydra's sweeper
 sweep: null  # the name that groups runs in a tracker; a sweep sets it
 notes: null  # your own words on the run, for its report and the tracker

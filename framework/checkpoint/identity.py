@@ -7,16 +7,25 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from framework.checkpoint.migrate import todays_defaults
 from framework.checkpoint.user_code import code_digests, option_defaults
 from framework.config import Config, dotted
 from framework.config.roles import Role
+from framework.data.tokenize.vocabulary import Vocabulary
 from framework.job import Job
 from framework.model.source import ModelSource
 from framework.system.disk import samples
 from framework.system.model_files import fetch_file
-from framework.system.redaction import may_equal, stored_settings
+from framework.system.redaction import may_equal, stored_settings, without_digests
 
 _SHAPING_EXAMPLES = ("model.path", "algo.name", "algo.loss", "generation.max_new_tokens")
+# These shape episodes, made-up rows and the saved model too, so equal examples do not make up for a change.
+_BEYOND_EXAMPLES = ("max_length", "chat_template", "chat_template_kwargs", "date", "special_tokens", "eos_token")
+_CHANGED_DATA = {
+    "data.": {"data.path": "its rows or their tokens have changed"},
+    "data.chat_template": {"data.chat_template": "its text has changed"},
+}
+_TO_GO_ON = " (run.allow_edits=true goes on with it anyway)"
 _SAMPLES = 64
 _UNSET = object()
 
@@ -29,7 +38,7 @@ class Identity:
     # Digests of what a key, or a group of keys, stands for. Where both sides have one, it counts instead of the
     # settings: files may move, but not change.
     contents: Mapping[str, str] = field(default_factory=dict)
-    # Digests of the user's own Python files. An edit may be a repair, so it brings only a warning.
+    # Digests of the user's own code. An edit may be a repair, so `run.allow_edits` lets a run go on with it.
     code: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
@@ -46,37 +55,38 @@ class Identity:
         """A job's identity. A hub model's weights count only once they are `loaded`, as they may not be here before."""
         digests = digests_of([job.source, *job.frozen_sources()], loaded)
         contents = {key: digest for key, digest in digests.items() if digest}
-        return replace(cls.of_config(job.config), contents=contents | {"data.": job.splits.train.fingerprint})
+        contents |= {"data.": job.splits.train.fingerprint, "data.chat_template": template_digest(job.vocabulary)}
+        return replace(cls.of_config(job.config), contents=contents)
 
     def changes_from(self, old: "Identity") -> dict[str, str]:
-        """Each key of the experiment that differs, and how."""
-        changes = {
-            key: f"was {_shown(before)}, is {_shown(now)}"
-            for key, (before, now) in self._settings_beside(old).items()
-            if not may_equal(before, now)
-        }
-        for prefix in sorted(self.contents.keys() & old.contents.keys(), reverse=True):  # the data last
-            explained = [key for key in changes if key.startswith(prefix)]
+        """Each key of the experiment that differs, and each piece of code that was edited, and how."""
+        allow_edits, changes = self.config["run"].get("allow_edits"), {}
+        for key, (before, now) in self._settings_beside(old).items():
+            if not may_equal(before, now):
+                only_hidden = may_equal(without_digests(before), without_digests(now))
+                if not (only_hidden and allow_edits):
+                    changes[key] = f"was {_shown(before)}, is {_shown(now)}" + _TO_GO_ON * only_hidden
+        for prefix in sorted(self.contents.keys() & old.contents.keys(), reverse=True):  # the examples last
             if self.contents[prefix] == old.contents[prefix]:
-                changes = {key: how for key, how in changes.items() if key not in explained}
-            elif not explained and prefix != "data.":
+                changes = {key: how for key, how in changes.items() if not _is_covered(key, prefix)}
+            elif any(key.startswith(prefix) for key in changes):
+                continue
+            elif not prefix.startswith("data."):
                 changes[prefix] = "its weights have changed"
-            elif not explained and not any(key.startswith(_SHAPING_EXAMPLES) for key in changes):
-                changes["data.path"] = "its rows or their tokens have changed"
-        return changes
+            elif not any(key.startswith(_SHAPING_EXAMPLES) for key in changes):
+                changes |= _CHANGED_DATA[prefix]
+        return changes | dict.fromkeys(() if allow_edits else self.edited_since(old), f"has been edited{_TO_GO_ON}")
 
-    def warnings_from(self, old: "Identity") -> list[str]:
-        """A warning for each of the user's Python files that has been edited since `old`."""
-        return [
-            f"warning: {file} has been edited since this run used it; to start again with it, choose a new run.dir"
-            for file, digest in self.code.items()
-            if old.code.get(file, digest) != digest
-        ]
+    def edited_since(self, old: "Identity") -> list[str]:
+        """The user's files and objects whose code has changed."""
+        return [name for name, digest in self.code.items() if old.code.get(name, digest) != digest]
 
     def _settings_beside(self, old: "Identity") -> dict[str, tuple[Any, Any]]:
         """Each key of the experiment, with its old value and ours. A side that lacks it has its default."""
         ours = dotted(self.config)
         theirs = {key: value for key, value in Config.defaults_for(ours).items() if key in ours} | dotted(old.config)
+        # A default that has changed since is no change of the user's.
+        theirs |= {key: value for key, value in todays_defaults(old.config).items() if ours.get(key) == value}
         pairs = {}
         for key in filter(lambda key: Config.role(key) is Role.EXPERIMENT, ours | theirs):
             group = key.partition(".")[0]
@@ -86,6 +96,18 @@ class Identity:
                 default = option_defaults(group, self.config.get(group, {})).get(key, _UNSET)
                 pairs[key] = theirs.get(key, default), ours.get(key, default)
         return pairs
+
+
+def template_digest(vocabulary: Vocabulary) -> str:
+    """A digest of the chat template's text, wherever that came from."""
+    return hashlib.sha256(json.dumps(vocabulary.tokenizer.chat_template, sort_keys=True).encode()).hexdigest()
+
+
+def _is_covered(key: str, prefix: str) -> bool:
+    """Whether the digest of this entry of `contents` stands for the setting."""
+    if prefix == "data.":
+        return key.startswith(prefix) and key.removeprefix(prefix) not in _BEYOND_EXAMPLES
+    return key == prefix
 
 
 def digests_of(sources: Iterable[ModelSource], loaded: bool) -> dict[str, str | None]:

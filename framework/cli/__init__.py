@@ -2,6 +2,7 @@
 
 - `compose`: from overrides to the typed `Config`, with Hydra's errors reworded;
 - `user_file`: a user's own YAML file;
+- `branch`: the settings that `run.resume_from` brings with it;
 - `hydra_folder`: `hydra.run.dir` and `hydra.sweep.dir` in the place of `run.dir`;
 - `free_form`: settings such as `algo.params`, which take any key;
 - `completion`: what the tab key offers;
@@ -13,6 +14,7 @@ Nothing here imports torch, so a mistake in the settings is reported at once.
 import os
 import re
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -61,6 +63,11 @@ the signal's number after a stop."""
 def run(config: Config) -> Any:
     """Runs a config as the command line would, and gives the task's result: for training, each metric's last value."""
     quiet_libraries()
+    registry.forget_edited_files()
+    try:
+        tempfile.gettempdir()  # or importing torch's libraries would end in a traceback
+    except OSError as error:
+        raise UserError(f"{error.strerror}; make room there, or set TMPDIR to another folder") from error
     # torch then asks for huge pages for large host tensors, whose page faults slow a step on a CPU.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     rank_env = RankEnv.find()

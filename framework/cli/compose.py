@@ -6,7 +6,7 @@ import itertools
 import re
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -22,12 +22,15 @@ from omegaconf import DictConfig, OmegaConf, flag_override
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from framework import registry
+from framework.checkpoint.migrate import earlier_folder, is_earlier
+from framework.cli.branch import given_settings, inherited
 from framework.cli.free_form import with_free_keys
 from framework.cli.hydra_folder import chosen_folder, moved_to
 from framework.cli.user_file import MOST_DEPTH, TEXTS, with_files
 from framework.config import Config
 from framework.config.section import unknown_key
 from framework.errors import UserError, first_line
+from framework.report.run_folder import RunFolder
 from framework.system.redaction import lost_keys
 
 CONFIG_MODULE = "framework.conf"
@@ -38,12 +41,15 @@ def compose(overrides: Sequence[str] = ()) -> Config:
     """The config that `python -m framework *overrides` would run."""
     prepare_hydra()
     with hydra_errors():
-        overrides = for_hydra(overrides)
-        with hydra.initialize_config_module(CONFIG_MODULE, version_base="1.3"):
-            # Hydra's own node is slow to compose, and only an override or a user's file can put a folder there.
-            with_hydra = any(re.match(r"\+*(hydra\.|experiment=)", text) for text in overrides)
-            composed = hydra.compose("config", overrides, return_hydra_config=with_hydra)
-            return _placed(_checked(composed), composed.get("hydra"))
+        return _composed(for_hydra(overrides))
+
+
+def _composed(overrides: list[str]) -> Config:
+    with hydra.initialize_config_module(CONFIG_MODULE, version_base="1.3"):
+        # Hydra's own node is slow to compose, and only an override or a user's file can put a folder there.
+        with_hydra = any(re.match(r"\+*(hydra\.|experiment=)", text) for text in overrides)
+        composed = hydra.compose("config", overrides, return_hydra_config=with_hydra)
+        return _placed(_checked(composed), composed.get("hydra"))
 
 
 def typed(composed: DictConfig) -> Config:
@@ -53,6 +59,7 @@ def typed(composed: DictConfig) -> Config:
 
 
 def _placed(config: Config, hydra_node: Any) -> Config:
+    config = moved_to(earlier_folder(config), config)
     if hydra_node is None or config.run.dir is not None:
         return config
     return moved_to(chosen_folder(hydra_node, "run"), config)
@@ -115,9 +122,45 @@ def prepare_hydra() -> None:
 def for_hydra(overrides: Sequence[str]) -> list[str]:
     """The user's arguments in Hydra's grammar: files become options, `${` in texts is escaped, free keys get `++`.
 
-    A sweep's folder is named for the result, so a command that works must always be rewritten in the same way.
+    A branch gets its run's settings in front of its own. A sweep's folder is named for the result, so a command that
+    works must always be rewritten in the same way.
     """
-    overrides = list(map(_in_grammar, with_files(overrides, config_groups)))
+    overrides = _rewritten(with_files(overrides, config_groups))
+    if not (taken := inherited_overrides(overrides)) or _began_without(overrides):
+        return overrides
+    # Flags may come before the overrides or after them, but not between them.
+    first = next(place for place, text in enumerate(overrides) if "=" in text and not text.startswith("-"))
+    return [*overrides[:first], *taken, *overrides[first:]]
+
+
+def inherited_overrides(overrides: Sequence[str]) -> list[str]:
+    """The settings that a branch takes from its run, in Hydra's grammar. A command that is no branch has none."""
+    if not any(re.match(r"\+*(run\.resume_from|experiment)=", text) for text in overrides):
+        return []
+    given = given_settings(overrides, _recipe)
+    is_branch = given.get("run.resume_from") and given.get("task", "train") != "export"
+    return _rewritten(inherited(given)) if is_branch else []
+
+
+def _began_without(overrides: list[str]) -> bool:
+    """Whether an earlier release began this branch, with the command's own settings alone."""
+    with suppress(UserError), hydra_errors():
+        stored = RunFolder(_composed([text for text in overrides if not text.startswith("-")]).run_dir).config()
+        return stored is not None and is_earlier(stored)
+    return False
+
+
+def _recipe(name: str) -> Any:
+    """The contents of an option of `experiment`, which may be a user's file."""
+    running = GlobalHydra.instance().is_initialized()
+    with nullcontext() if running else hydra.initialize_config_module(CONFIG_MODULE, version_base="1.3"):
+        path = f"experiment/{name}"
+        source = next((s for s in GlobalHydra.instance().config_loader().get_sources() if s.is_config(path)), None)
+        return {} if source is None else OmegaConf.to_container(source.load_config(path).config)
+
+
+def _rewritten(overrides: Sequence[str]) -> list[str]:
+    overrides = list(map(_in_grammar, overrides))
     # Quoted, `zero=3` is an unknown option, and gets the list of the known ones.
     overrides = [re.sub(r"^(\w+)=([\d.]+|true|false|null)$", r"\1='\2'", text) for text in overrides]
     is_text = [text.lstrip("+").partition("=")[0] in TEXTS for text in overrides]

@@ -36,7 +36,7 @@ def _names_the_hub(config: Config) -> bool:
     names += [getattr(source, "path", source) for source in sources]
     # Asking a plugin for its `model_options` would import it, and torch with it. So the convention `path` stands in.
     names += [options.get("path") for options in (config.generation.options, *config.reward.params.values())]
-    return any(is_hub_id(name) for name in names if isinstance(name, str))
+    return any(is_hub_id(name.partition("@")[0]) for name in names if isinstance(name, str))
 
 
 def _hub_answers() -> bool:

@@ -122,9 +122,16 @@ class Config:
         group, _, name = key.partition(".")
         section = _sections().get(group)
         own = declared_roles(section).get(name) if section else None
-        if section and issubclass(section, Choice) and name not in section.__dataclass_fields__:
+        if section and cls.is_plugin_option(key):
             own = section.option_role(name)
         return own or declared_roles(Config).get(group, Role.EXPERIMENT)
+
+    @staticmethod
+    def is_plugin_option(key: str) -> bool:
+        """Whether `group.name` is an option of the plugin that the group names, and no field of its own."""
+        group, _, name = key.partition(".")
+        section = _sections().get(group)
+        return bool(section and issubclass(section, Choice) and name not in section.__dataclass_fields__)
 
     @classmethod
     def defaults_for(cls, settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The command line that gives a config's experiment and layout, however that config was put together."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from framework.config import Config, dotted
@@ -11,17 +11,19 @@ from framework.config.roles import Role
 _OPTIONLESS = {"generation": "custom"}  # the option beneath a plugin that has none, where that is not the default
 
 
-def overrides_for(config: Config) -> list[str]:
-    """The options and keys that differ from the defaults. Those that only say how the run is operated are left out."""
+def _names_the_run(key: str) -> bool:
+    return Config.role(key) is not Role.OPERATION
+
+
+def overrides_for(config: Config, wanted: Callable[[str], bool] = _names_the_run) -> list[str]:
+    """The options and `wanted` keys that differ from the defaults: all but those that only operate the run."""
     settings, unset = dotted(config.to_dict()), dotted(Config().to_dict())
     in_files = file_defaults(settings)
     choices = dict(_choices(settings, unset, in_files))
-    words = [f"{group}={option}" for group, option in choices.items()]
+    words = [f"{group}={option}" for group, option in choices.items() if wanted(f"{group}.name")]
     for key, value in settings.items():
-        if key == "algo.name" or Config.role(key) is Role.OPERATION:
-            continue
         defaults = in_files if key in in_files else unset
-        if key not in defaults or value != defaults[key]:
+        if key != "algo.name" and wanted(key) and (key not in defaults or value != defaults[key]):
             words.append(f"{'' if key in in_files or key.endswith('.name') else '++'}{key}={_spelt(value)}")
     return words
 
@@ -31,7 +33,7 @@ def _choices(settings: Mapping[str, Any], unset: Mapping[str, Any], in_files: Ma
     yield "algo", settings["algo.name"]
     for key, name in settings.items():
         group, _, field = key.partition(".")
-        if field != "name" or group == "algo" or name == unset[key] or Config.role(key) is Role.OPERATION:
+        if field != "name" or group == "algo" or name == unset[key]:
             continue
         if in_files.get(key) == name:
             yield group, name

@@ -72,20 +72,20 @@ def _chosen_files(settings: Settings) -> Iterator[tuple[str, str, Settings]]:
     groups = dict.fromkeys(key.partition(".")[0] for key in settings)
     for group in sorted(groups, key=lambda group: group == "algo"):  # an algorithm's file overrides the others'
         option = f"stage{settings['zero.stage']}" if group == "zero" else settings.get(f"{group}.name", "default")
-        if not _option_file(group, option):
+        if not option_file(group, option):
             option = _BENEATH_A_PLUGIN.get(group, option)
-        values = _option_file(group, option)
+        values = option_file(group, option)
         yield group, option, {key: _resolved(value, settings, on_demo) for key, value in values.items()}
 
 
 def is_later_key(group: str, option: str, name: str) -> bool:
     """Whether a key has been added to one of the first release's options since."""
     first = _COUNTED_IN_FILE.get(f"{group}/{option}")
-    return first is not None and name not in first.split() and f"{group}.{name}" in _option_file(group, option)
+    return first is not None and name not in first.split() and f"{group}.{name}" in option_file(group, option)
 
 
 @cache
-def _option_file(group: str, option: str) -> Settings:
+def option_file(group: str, option: str) -> Settings:
     """The keys of `conf/<group>/<option>.yaml` and of the files that it builds on; none for a user's own plugin."""
     file = files("framework.conf") / group / f"{option}.yaml"
     if not (option.isidentifier() and file.is_file()):
@@ -95,7 +95,7 @@ def _option_file(group: str, option: str) -> Settings:
     bases = [name for name in values.pop("defaults", ()) if isinstance(name, str)]
     groups = values if text.startswith("# @package _global_") else {group: values}
     own = {f"{name}.{key}": value for name, section in groups.items() for key, value in section.items()}
-    return {key: value for base in bases for key, value in _option_file(group, base).items()} | own
+    return {key: value for base in bases for key, value in option_file(group, base).items()} | own
 
 
 def _resolved(value: Any, settings: Settings, on_demo: bool) -> Any:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from annotated_types import Le
+from pydantic import AfterValidator
 
 from framework.bounds import (
     MAX_NODE_RANKS,
@@ -24,6 +25,15 @@ from framework.config.roles import Role
 from framework.errors import UserError
 
 _NodeRanks = Annotated[PositiveInt, Le(MAX_NODE_RANKS)]
+# `eval_loss`, as transformers and TRL spell it, is `eval/loss`.
+MetricName = Annotated[str, AfterValidator(lambda name: re.sub(r"^eval_", "eval/", name))]
+# The words that tell which way a metric is better. Of several in a name, the last counts.
+_SIGNS = {
+    **dict.fromkeys(("loss", "kl", "nll", "perplexity", "error", "errors", "seconds", "time", "memory"), -1),
+    **dict.fromkeys(("reward", "rewards", "accuracy", "accuracies", "margin", "margins", "pass", "solved"), 1),
+    **dict.fromkeys(("score", "match", "f1"), 1),
+    **dict.fromkeys(("std", "rejected", "length"), 0),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +73,9 @@ class RunConfig:
 
     dir: str | None = None
     resume_from: Annotated[str | None, Role.LAYOUT] = None
-    metric: str = "loss"
+    allow_edits: bool = False
+    demo: bool = False
+    metric: MetricName = "loss"
     sweep: str | None = None
     notes: str | None = None
     tags: list[str] = field(default_factory=list)
@@ -86,14 +98,20 @@ class CheckpointConfig:
     at_end: bool = True
     keep: PositiveInt = 2
     export_every: NonNegativeInt | None = None
-    best_metric: str | None = None
+    best_metric: MetricName | None = None
     best_mode: Literal["auto", "min", "max"] = "auto"
+
+
+def usual_sign(metric: str) -> int:
+    """1 if the metric's name says that higher is better, -1 if it says lower, and 0 if it does not say."""
+    if re.search(r"(^|/)rewards/.+/mean$", metric):  # a reward function may have any name
+        return 1
+    return next((_SIGNS[word] for word in reversed(re.split("[^a-z0-9]", metric.lower())) if word in _SIGNS), 0)
 
 
 def better_sign(metric: str, mode: str) -> int:
     """1 if higher values of the metric are better, and -1 if lower ones are."""
-    lower = ("loss" in metric or metric.endswith("teacher_kl")) if mode == "auto" else mode == "min"
-    return -1 if lower else 1
+    return {"min": -1, "max": 1}.get(mode) or usual_sign(metric) or 1
 
 
 @dataclass(frozen=True, kw_only=True)

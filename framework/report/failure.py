@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from framework.config import Config
 from framework.errors import RankError, UserError, first_line
 from framework.hooks import plugin_memory_keys
-from framework.system.redaction import redacted
+from framework.system.redaction import redacted, secret_values, without
 from framework.system.terminal import say
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|_ALLOC_FAILED", re.IGNORECASE)
@@ -27,7 +27,7 @@ class Failure:
     def of(cls, error: BaseException, config: Config, rank: int) -> "Failure":
         """Words an exception: with advice if memory ran out or a rank timed out, and with a traceback for a fault."""
         if isinstance(error, UserError | RankError):
-            return cls(redacted(str(error)), isinstance(error, UserError))
+            return cls(without_secrets(str(error), config), isinstance(error, UserError))
         said = str(error) if isinstance(error, RuntimeError) else ""
         if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(said):
             notes = "\n".join(getattr(error, "__notes__", ()))
@@ -39,7 +39,7 @@ class Failure:
                 f"rank {rank} waited {config.run.timeout_seconds} seconds for another rank and gave up. Each rank's "
                 f"stack is in {config.run_dir / 'logs'}; if one was only slow, raise run.timeout_seconds.\n{trace}"
             )
-        return cls(redacted(f"rank {rank} failed:\n{trace}"))
+        return cls(without_secrets(f"rank {rank} failed:\n{trace}", config))
 
     @property
     def code(self) -> int:
@@ -52,6 +52,11 @@ class Failure:
     def error(self) -> Exception:
         """The exception that `framework.run` raises for it."""
         return UserError(self.text) if self.mistake else RankError(self.text)
+
+
+def without_secrets(message: str, config: Config) -> str:
+    """A message less the secrets of the environment and of the config, and less what looks like one."""
+    return str(redacted(without(message, secret_values(config.to_dict()))))
 
 
 def memory_advice(config: Config) -> str:

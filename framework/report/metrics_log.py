@@ -11,9 +11,9 @@ from framework.job import Job
 from framework.report.leading import MetricNames
 from framework.report.rollout_lines import as_logged
 from framework.report.run_folder import EVAL_ROLLOUTS, RunFolder
+from framework.report.sharing import shared_settings
 from framework.report.tracking import Log, RolloutLines, TrackedRun, tracking
 from framework.system.display import Display
-from framework.system.redaction import redacted
 
 
 @dataclass
@@ -25,7 +25,6 @@ class MetricsLog:
     show: Callable[[Mapping[str, float]], None]
     track: Log
     names: MetricNames
-    awaited: dict[str, str]  # config key -> the metric that it names, until that has had its chance to appear
     as_logged: Callable[[RolloutLines], Iterable[Mapping[str, Any]]] = iter
     _rollouts: RolloutLines = ()
 
@@ -50,11 +49,6 @@ class MetricsLog:
         if line:
             self.track(step, line, self._rollouts)
         self._rollouts = ()
-        for key, name in list(self.awaited.items()):
-            if peers := (evaluated if name.startswith("eval/") else metrics):
-                del self.awaited[key]
-                if name not in peers:
-                    self.display.note(f"warning: {key}={name} is not among this run's metrics: {', '.join(peers)}")
 
 
 @contextmanager
@@ -64,9 +58,9 @@ def open_metrics_log(
     """Starts the tracker and the progress display, and gives the log that feeds them."""
     config, start = job.config, None
     if folder.writes and config.logger.name != "none":
-        settings, decode = redacted(config.to_dict()), job.vocabulary.tokenizer.decode
+        settings, decode = shared_settings(config.to_dict()), job.vocabulary.tokenizer.decode
         run = TrackedRun(folder.path, folder.identifier(), config.run.sweep, settings, first_step, decode)
         start = partial(job.plugin("logger", "loggers", 1), run)
     with tracking(start, display.note) as track, display.steps(steps, max(first_step - 1, 0)) as show:
         names = MetricNames.of(config.to_dict())
-        yield MetricsLog(folder, display, show, track, names, config.chosen_metrics, partial(as_logged, job))
+        yield MetricsLog(folder, display, show, track, names, partial(as_logged, job))

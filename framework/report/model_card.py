@@ -9,13 +9,15 @@ from framework.config import Config
 from framework.config.command import overrides_for
 from framework.data.read.paths import is_hub_id
 from framework.job import Job
-from framework.system.redaction import redacted, stored_settings
+from framework.model.export import adapter_loading, saves_adapter
+from framework.report.sharing import shared_settings
+from framework.system.redaction import redacted
 
 CARD = "README.md"
 
 
 def model_card(job: Job, steps: int) -> str:
-    """The card, with the metadata that the Hugging Face hub reads. It holds no secret that config.yaml would not."""
+    """The card, with the metadata that the Hugging Face hub reads."""
     config, rows = job.config, job.splits.train
     sources = [summary.name for summary in rows.summaries]
     paths = [config.data.path] if isinstance(config.data.path, str) else config.data.path or []
@@ -26,14 +28,17 @@ def model_card(job: Job, steps: int) -> str:
         "tags": ["longrein", config.algo.name, *config.run.tags],
     }
     heading = yaml.safe_dump({key: value for key, value in metadata.items() if value}, allow_unicode=True)
-    command = shlex.join(
-        ["python", "-m", "framework", *overrides_for(Config.from_dict(stored_settings(config.to_dict())))]
-    )
+    words = overrides_for(Config.from_dict(shared_settings(config.to_dict())))
+    command = shlex.join(["python", "-m", "framework", *words])
+    loading = ""
+    if saves_adapter(job.source, config.peft):
+        code = adapter_loading("path/to/this/folder")
+        loading = f"It is a LoRA adapter. Load it with its own stop tokens:\n\n```python\n{code}\n```\n\n"
     fence = _ticks(command, least=3)
     return redacted(
         f"---\n{heading}---\n\n"
         f"# Model card\n\n"
-        f"This is {_code(config.model.path)} after training with Longrein.\n\n"
+        f"This is {_code(config.model.pinned_path)} after training with Longrein.\n\n{loading}"
         f"- Objective: {_code(config.algo.loss or config.algo.name)}\n"
         f"- Data: {', '.join(map(_code, sources))}\n"
         f"- Examples: {len(rows):,}\n"

@@ -14,10 +14,9 @@ from typing import IO, Any
 
 from framework.config import Config
 from framework.errors import Stopped, UserError
-from framework.report.failure import Failure
+from framework.report.failure import Failure, without_secrets
 from framework.report.run_folder import RunFolder
 from framework.system.disk import replace_text, writing
-from framework.system.redaction import redacted
 
 _STATUS = "status.json"
 _FAILED = "logs/.failed"  # made by the first rank to fail; the others' failures are only its echo
@@ -33,7 +32,7 @@ class RankLog:
 
     def note(self, text: str) -> None:
         with suppress(OSError):
-            self._log.write(f"{now()} {redacted(text)}\n".encode(errors="backslashreplace"))
+            self._log.write(f"{now()} {without_secrets(text, self._config)}\n".encode(errors="backslashreplace"))
 
     def enter(self, phase: str, step: int) -> None:
         """Notes that a phase begins. `step` is the last one that is complete."""

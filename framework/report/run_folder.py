@@ -10,7 +10,7 @@ import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -168,18 +168,21 @@ class RunFolder:
             yield lambda lines: None
             return
         self._create()
-        with ExitStack() as stack:
+        with writing(self.path / name):
+            held = tempfile.TemporaryFile(dir=self.path)  # noqa: SIM115 (closed below)
+
+        def add(lines: Iterable[Mapping[str, Any]]) -> None:
             with writing(self.path / name):
-                held = stack.enter_context(tempfile.TemporaryFile(dir=self.path))
+                held.writelines(json_line(line).encode() for line in lines)
 
-            def add(lines: Iterable[Mapping[str, Any]]) -> None:
-                with writing(self.path / name):
-                    held.writelines(json_line(line).encode() for line in lines)
-
+        try:
             yield add
             with writing(self.path / name), (self.path / name).open("ab") as file:
                 held.seek(0)
                 shutil.copyfileobj(held, file)
+        finally:
+            with suppress(OSError):  # on a full disk, it would try again to write what has failed
+                held.close()
 
     def read(self, name: str) -> Iterator[dict[str, Any]]:
         """The whole lines of a log, which may be absent."""

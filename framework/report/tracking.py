@@ -27,7 +27,7 @@ class TrackedRun:
     folder: Path
     id: str  # the same after a resume
     sweep: str | None
-    config: Mapping[str, Any]  # without secrets
+    config: Mapping[str, Any]  # with a plugin's text options by name alone
     first_step: int  # what was logged from here on before a resume is void
     decode: Callable[[Sequence[int]], str]
 

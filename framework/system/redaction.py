@@ -1,18 +1,27 @@
-"""Keeps tokens and keys out of all that a run writes or sends to a tracker.
+"""Keeps tokens and keys out of what a run writes.
 
-`redacted` is for what is only shown. `stored_settings` is for what is read back, and so leaves a user's texts alone.
+- `masked` takes the environment's secrets out of a text that must otherwise stay as it is.
+- `redacted` is for messages and logs, and also takes out what looks like a secret.
+- `stored_settings` is for a config that is read back, and so leaves a user's texts alone.
+
+These go by names and patterns. What is made to be shared does not rely on that: see `framework.report.sharing`.
 """
 
 import fnmatch
 import glob
+import hashlib
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
 from typing import Any
+from urllib.parse import quote
 
+NOT_SHOWN = "<not shown>"  # in the place of a whole value
 _HIDDEN = "<redacted>"  # a user's own text may say this too
 _LOST = "<redacted secret>"  # this is always ours
 _EITHER = re.compile(f"{_HIDDEN}|{_LOST}")
+_DIGEST = re.compile(r"<redacted, digest [0-9a-f]{8}>")
 _TEXT_GROUPS = ("data", "model", "peft", "reference", "run", "task")
 _TEXT_KEY = re.compile(
     r"(?:.*_)?(?:prompt|template|text|pattern|regex|rubric|instruction|column|function|loss|name|stop)s?"
@@ -23,7 +32,16 @@ _NAME = (
     r"|(?:hf|hub|api|auth|access|bearer|github|session)[_-]?token)"
 )
 _SECRET_KEY = re.compile(rf"(?:.*[_.-])?{_NAME}|token", re.IGNORECASE)
-_SECRET_VARIABLE = re.compile(r"(?:\w+_)?(?:KEY|TOKEN|SECRET|PASSWORD)")
+# `openai_key` is a secret, and `answer_key` a setting whose change must be noticed. Both are stored as a digest.
+_PERHAPS_SECRET_KEY = re.compile(
+    r"(?!(?:bos|eos|pad|stop|special)_)(?:.*(?:key|token|secret|auth|cookie|header|pwd|passphrase)s?|(?:.*_)?pass)",
+    re.IGNORECASE,
+)
+_SECRET_VARIABLE = re.compile(r"(?:\w+_)?(?:(?:API)?KEYS?|TOKEN|SECRET|PASSWORD|PASSWD)(?:_\d+)?")
+# A command's flag, or a header.
+_PERHAPS_IN_TEXT = re.compile(
+    r"(?<!\S)--[\w-]*(?:key|token|secret|password)[ =]|\b(?:authorization|\w+-(?:key|token)):", re.IGNORECASE
+)
 _IN_TEXT = (
     re.compile(r"(://)[^/\s@]+(?=@)"),
     re.compile(rf"((?:(?i:{_NAME})|\b[A-Z_]*(?:TOKEN|KEY)|[?&](?:token|key))=)(?:\"[^\"]*\"|'[^']*'|[^\s&;]+)"),
@@ -32,30 +50,57 @@ _IN_TEXT = (
 )
 
 
+def masked(value: Any) -> Any:
+    """A copy of a text or of plain values, less the values of the environment's secret variables."""
+    known = _known_secrets()
+    return map_texts(value, lambda text, keys: without(text, known))
+
+
 def redacted(value: Any) -> Any:
     """A copy of plain values, less what is named like a secret, looks like one, or is one of the environment's."""
-    return _mapped(value, lambda text, keys: _HIDDEN if text and _is_secret(keys) else _scrubbed(text))
-
-
-def masked(text: str) -> str:
-    """The text less the values of the environment's secret variables, and otherwise as it is."""
-    return _without_known(text, _HIDDEN)
+    return map_texts(masked(value), lambda text, keys: _HIDDEN if text and _is_secret(keys) else _scrubbed(text))
 
 
 def stored_settings(settings: Mapping[str, Any]) -> Any:
     """A config's values as a run stores them. A text or a path loses only the environment's own secrets."""
+    known = _known_secrets()
 
     def stored(text: str, keys: tuple[str, ...]) -> str:
         if text and _is_secret(keys):
             return _HIDDEN
-        return _without_known(text, _LOST) if _is_text(keys) else _scrubbed(text)
+        if _is_text(keys):
+            return without(text, known, _LOST)
+        text = _scrubbed(without(text, known))
+        perhaps = _may_be_secret(keys) or _PERHAPS_IN_TEXT.search(text)
+        return _digest(text) if perhaps and text not in ("", _HIDDEN) else text
 
-    return _mapped(settings, stored)
+    return map_texts(settings, stored)
+
+
+def secret_values(settings: Mapping[str, Any]) -> list[str]:
+    """The texts that `stored_settings` keeps back whole."""
+
+    def kept_back(text: str, keys: tuple[str, ...]) -> bool:
+        return _is_secret(keys) or (not _is_text(keys) and bool(_may_be_secret(keys) or _PERHAPS_IN_TEXT.search(text)))
+
+    return texts_where(settings, kept_back)
+
+
+def without(text: str, secrets: Iterable[str], mark: str = _HIDDEN) -> str:
+    """The text with `mark` in the place of each secret. One of a few letters is left, as it may be a common word."""
+    for secret in sorted((secret for secret in secrets if len(secret) >= 8), key=len, reverse=True):
+        text = text.replace(secret, mark)
+    return text
+
+
+def without_digests(value: Any) -> Any:
+    """Stored settings in which a value that was stored as a digest may equal any other."""
+    return map_texts(value, lambda text, keys: _DIGEST.sub(_LOST, text))
 
 
 def marked(settings: Mapping[str, Any], texts_too: bool) -> Any:
     """Stored settings, with their gaps made plain to `lost_keys`. The first release redacted `texts_too`."""
-    return _mapped(
+    return map_texts(
         settings, lambda text, keys: text.replace(_HIDDEN, _LOST) if texts_too or not _is_text(keys) else text
     )
 
@@ -65,11 +110,11 @@ def lost_keys(settings: Mapping[str, Any]) -> list[str]:
     lost = []
 
     def look(text: str, keys: tuple[str, ...]) -> str:
-        if _LOST in text or (text == _HIDDEN and _is_secret(keys)):
+        if _LOST in text or text == NOT_SHOWN or _DIGEST.fullmatch(text) or (text == _HIDDEN and _is_secret(keys)):
             lost.append(".".join(keys))
         return text
 
-    _mapped(settings, look)
+    map_texts(settings, look)
     return list(dict.fromkeys(lost))
 
 
@@ -85,17 +130,38 @@ def may_equal(one: Any, other: Any) -> bool:
 
 
 def _fits(text: str, gappy: str) -> bool:
+    if _DIGEST.fullmatch(gappy):
+        return _digest(text) == gappy
     parts = _EITHER.split(gappy)
     return len(parts) > 1 and fnmatch.fnmatchcase(text, "*".join(map(glob.escape, parts)))
 
 
-def _mapped(value: Any, change: Callable[[str, tuple[str, ...]], str], keys: tuple[str, ...] = ()) -> Any:
+def map_texts(value: Any, change: Callable[[str, tuple[str, ...]], str], keys: tuple[str, ...] = ()) -> Any:
     """A copy of plain values, in which `change` has had each string, with the keys that lead to it."""
     if isinstance(value, Mapping):
-        return {name: _mapped(inner, change, (*keys, str(name))) for name, inner in value.items()}
+        return {name: map_texts(inner, change, (*keys, str(name))) for name, inner in value.items()}
     if isinstance(value, list | tuple):
-        return [_mapped(inner, change, keys) for inner in value]
+        return [map_texts(inner, change, keys) for inner in value]
     return change(value, keys) if isinstance(value, str) else value
+
+
+def texts_where(value: Any, wanted: Callable[[str, tuple[str, ...]], bool]) -> list[str]:
+    """The strings in plain values for which `wanted` holds, given each with the keys that lead to it."""
+    found = []
+
+    def look(text: str, keys: tuple[str, ...]) -> str:
+        if wanted(text, keys):
+            found.append(text)
+        return text
+
+    map_texts(value, look)
+    return found
+
+
+def _may_be_secret(keys: tuple[str, ...]) -> bool:
+    """Whether an option, or a mapping that it is in, is named as a secret may be. A plugin's name does not count."""
+    options = keys[3:] if keys[:2] in (("reward", "params"), ("callbacks", "params")) else keys[1:]
+    return keys[0] not in _TEXT_GROUPS and any(map(_PERHAPS_SECRET_KEY.fullmatch, options))
 
 
 def _is_secret(keys: tuple[str, ...]) -> bool:
@@ -107,14 +173,21 @@ def _is_text(keys: tuple[str, ...]) -> bool:
 
 
 def _scrubbed(text: str) -> str:
-    text = _without_known(text, _HIDDEN)
     for pattern in _IN_TEXT:
         text = pattern.sub(rf"\1{_HIDDEN}", text)
     return text
 
 
-def _without_known(text: str, mark: str) -> str:
-    for name in filter(_SECRET_VARIABLE.fullmatch, os.environ):
-        if len(secret := os.environ[name]) >= 12:
-            text = text.replace(secret, mark)
-    return text
+def _known_secrets() -> set[str]:
+    """The values of the environment's secret variables, also as a URL spells them."""
+    values = [value for name, value in os.environ.items() if _SECRET_VARIABLE.fullmatch(name) and len(value) >= 12]
+    return {*values, *(quote(value, safe="", errors="surrogateescape") for value in values)}
+
+
+@cache
+def _digest(text: str) -> str:
+    """A mark that changes with the text. It is too short to give a key away, and slow to guess a password from."""
+    if _DIGEST.fullmatch(text):
+        return text
+    digest = hashlib.scrypt(text.encode(errors="surrogatepass"), salt=b"longrein", n=2**14, r=8, p=1, dklen=4)
+    return f"<redacted, digest {digest.hex()}>"

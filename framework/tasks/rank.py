@@ -12,18 +12,22 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from framework.checkpoint.identity import Identity
 from framework.config import Config
+from framework.config.model import ModelConfig
 from framework.distributed.mesh import Mesh, share_cores_with_gloo
 from framework.distributed.placement import settle
 from framework.errors import Stopped, UserError
 from framework.job import Job, load_job
 from framework.report.failure import Failure
+from framework.report.samples_file import SamplesFile
 from framework.system import signals
 from framework.system.quiet import quiet_weight_bars
 from framework.system.signals import exit_now
 from framework.tasks import task_module
 from framework.training.lag_check import check_lag
 from framework.training.preflight import check_job
+from framework.training.resume import origin_identity, saved_identity
 
 _POLL_SECONDS = 0.5
 _JOINING_SECONDS = 1800  # at least, since a node may have data to prepare first
@@ -32,13 +36,42 @@ _JOINING_SECONDS = 1800  # at least, since a node may have data to prepare first
 def checked_job(config: Config, ranks: int, quiet: bool = False) -> Job:
     """Loads the job and runs all checks that need no weights. Launchers call it first, to report a mistake once."""
     config.sp.degrees(ranks)
-    task = task_module(config)
-    job = load_job(task.settings(config) if hasattr(task, "settings") else config, quiet)
+    begun = _begun_with(config)
+    _check_demo(config, begun)
+    task, carried_on = task_module(config), begun or origin_identity(config)
+    # A run goes on with the tokens that it began with, even if a later release reads its rows otherwise.
+    examples = carried_on.contents.get("data.") if carried_on else None
+    job = load_job(task.settings(config) if hasattr(task, "settings") else config, quiet, examples)
     check_job(job)
     check_lag(job)
     if hasattr(task, "check"):
         task.check(job)
     return job
+
+
+def _check_demo(config: Config, begun: Identity | None) -> None:
+    """Raises UserError if the generated task would stand in for the data of a user's model, run or environment."""
+    own = {
+        f"model.path={config.model.path}": config.model.path != ModelConfig.path,
+        f"run.resume_from={config.run.resume_from}": config.run.resume_from is not None,
+        f"env={config.env.name}": config.env.episodes,
+    }
+    on_demo = config.data.path is None and config.data.eval_path is None
+    if not (on_demo and any(own.values())) or config.run.demo or config.task.name not in ("train", "eval", "generate"):
+        return
+    if config.task.name == "eval" or begun is None or begun.config["data"]["path"] is not None:
+        raise UserError(
+            f"{next(filter(own.get, own))} is set, but data.path is not; give your rows as data.path, or add "
+            "run.demo=true to use the generated task of small sums"
+        )
+
+
+def _begun_with(config: Config) -> Identity | None:
+    """The identity of the training run, or of the samples, that this command would go on with."""
+    if config.task.name != "generate":
+        return saved_identity(config)
+    progress = SamplesFile(config.run_dir).progress()
+    return progress and Identity.from_stored(progress.identity)
 
 
 def run_rank(config: Config, job: Job | None = None, report: Callable[[Failure], None] = Failure.show) -> Any:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from typing import Any
 
 from framework.checkpoint.identity import Identity
 from framework.config import Config
@@ -11,6 +12,7 @@ from framework.distributed.agreement import on_all, on_first
 from framework.distributed.mesh import Mesh, RankGroup
 from framework.errors import UserError
 from framework.job import Job
+from framework.model.export import adapter_loading, saves_adapter
 from framework.report.html.pages import write_run_report
 from framework.report.metrics_log import open_metrics_log
 from framework.report.rank_log import RankLog, open_rank_log, wrote_status
@@ -22,6 +24,7 @@ from framework.system.terminal import printable
 from framework.training import resume
 from framework.training.callbacks import Callbacks, configured_callbacks
 from framework.training.checkpointer import Checkpointer
+from framework.training.chosen_metrics import check_mode
 from framework.training.inputs import check_finished
 from framework.training.loop import Loop
 from framework.training.loop_state import LoopState
@@ -44,11 +47,14 @@ def check(job: Job) -> None:
     """Raises UserError for mistakes in the settings of logging and resuming, and for a folder that is not free."""
     config = job.config
     if config.logger.name != "none":
-        job.plugin("logger", "loggers", 1)
+        logger: Any = job.plugin("logger", "loggers", 1)
+        if hasattr(logger.func, "check"):
+            logger.func.check(config, logger.keywords)
     configured_callbacks(job)
     for key, name in config.chosen_metrics.items():
         if name.startswith("eval/") and not job.splits.eval:
             raise UserError(f"{key}={name} needs an evaluation set; set data.eval_path or data.eval_share")
+    check_mode(config, config.checkpoint.best_metric, config.checkpoint.best_mode, "checkpoint.best_mode")
     folder = RunFolder(config.run_dir, online=job.objective.online)
     folder.check_free()
     if not folder.finished:
@@ -85,8 +91,8 @@ def _train(job: Job, mesh: Mesh, folder: RunFolder, rank_log: RankLog, callbacks
             origin = None if resume.is_own(start, config) else start.run_folder or start.path
             folder.begin(config, state.logged_steps(), origin)
             display.note(f"resuming after step {state.step}, from {start.path}")
-            for warning in identity.warnings_from(Identity.from_stored(start.manifest)) if origin is None else ():
-                display.note(warning)
+            for name in identity.edited_since(Identity.from_stored(start.manifest)):
+                display.note(f"{name} has been edited since step {state.step}")
 
         checkpointer = Checkpointer(session, folder, rank_log, identity, callbacks, state.step)
         first_step = state.step + state.recorded
@@ -98,6 +104,8 @@ def _train(job: Job, mesh: Mesh, folder: RunFolder, rank_log: RankLog, callbacks
             rank_log.enter("reporting", state.step)
             on_first(mesh.world, lambda: write_run_report(folder, job.vocabulary.tokenizer.decode))
     display.note(f"saved {folder.final}, and {folder.path / 'report.html'}")
+    if saves_adapter(job.source, config.peft):
+        display.note(f"it is an adapter; load it with\n{adapter_loading(str(folder.final))}")
 
 
 @contextmanager

@@ -21,7 +21,7 @@ from framework.system.plugin_state import plugin_state
 __all__ = ["Progress"]
 
 _HOOKS = ("after_step", "after_evaluation", "on_phase")
-_MEMBERS = (*_HOOKS, "check", "state_dict", "load_state_dict")
+_MEMBERS = (*_HOOKS, "check", "watched_metric", "state_dict", "load_state_dict")
 
 
 @dataclass
@@ -78,6 +78,18 @@ class Callbacks:
         self._named = {name: _guarded(name, build) for name, build in configured_callbacks(job).items()}
         self._all = self._named | {type(callback).__name__: callback for callback in job.callbacks}
         self.state_dict()  # a state that cannot be saved is refused now
+
+    @property
+    def watched(self) -> dict[str, str]:
+        """The metric that each callback goes by, if it names one as `watched_metric`, under words for a message."""
+        named = ((name, getattr(callback, "watched_metric", None)) for name, callback in self._named.items())
+        return {f"the metric of the callback `{name}`": metric for name, metric in named if metric}
+
+    @property
+    def may_log(self) -> bool:
+        """Whether a callback may add metrics. One that has a `watched_metric` only watches."""
+        adding = (c for c in self._all.values() if hasattr(c, "after_step") or hasattr(c, "after_evaluation"))
+        return any(not hasattr(callback, "watched_metric") for callback in adding)
 
     def on_phase(self, phase: str, step: int) -> None:
         """Says that this rank begins a phase. It is not collective."""

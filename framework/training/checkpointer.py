@@ -2,7 +2,6 @@
 
 import json
 import math
-import shutil
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -134,12 +133,8 @@ class Checkpointer:
                     replace_text(new / name, text)
                 model_folder.promote(path)
 
-        try:
-            with writing(path):
-                export(self._session.policy, job.vocabulary, new, job.config.peft.merge)
-        finally:
-            if self._folder.writes:  # on a full disk, half of a model would take the room that a restart needs
-                shutil.rmtree(new.with_name(f".{new.name}.partial"), ignore_errors=True)
+        with writing(path):
+            export(self._session.policy, job.vocabulary, new, job.config.peft.merge)
         on_first(self._world, promote)
 
     def _position(self) -> dict[str, Any]:

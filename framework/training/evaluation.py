@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, Protocol
 
 from framework.data.dataset import Dataset
@@ -31,15 +32,17 @@ class Evaluation:
     batch_size: int
     evaluator: Evaluator
 
-    def run(self, step: int, log: Callable[[Lines], None] = lambda lines: None) -> dict[str, float]:
+    def run(
+        self, step: int, log: Callable[[Lines], None] = lambda lines: None, most: int | None = None
+    ) -> dict[str, float]:
         """The metrics of all sets, as `eval/<metric>`, or `eval/<set>/<metric>` for named sets. Collective.
 
-        `log` gets the lines of eval_rollouts.jsonl.
+        `log` gets the lines of eval_rollouts.jsonl. `most` limits the batches of each set.
         """
 
         def measured(name: str, dataset: Dataset) -> dict[str, float]:
             where = {"step": step, **({"set": name} if name else {})}
-            batches = batches_of(dataset, self.batch_size)
+            batches = islice(batches_of(dataset, self.batch_size), most)
             return self.evaluator.metrics(batches, step, lambda lines: log([where | line for line in lines]))
 
         return {

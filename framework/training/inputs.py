@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from framework.checkpoint.identity import Identity, digests_of, is_local, weights_digest
+from framework.checkpoint.identity import Identity, digests_of, is_local, template_digest, weights_digest
 from framework.config import Config
 from framework.data.tokenize.vocabulary import load_vocabulary
 from framework.errors import UserError
@@ -27,19 +27,21 @@ def check_finished(config: Config, note: Callable[[str], None]) -> None:
             "model.path": _weights_digest(config, config.model.path),
             "reference.path": _weights_digest(config, config.reference.path),
             "teacher.path": _teachers_digest(config),
-            "data.": data_digest(config, note),
+            "data.": data_digest(config, note, saved.contents.get("data.")),
+            "data.chat_template": _template_digest(config),
         }
         identity = replace(identity, contents={key: digest for key, digest in digests.items() if digest})
     resume.refuse(identity.changes_from(saved), config)
-    for warning in identity.warnings_from(saved):
-        note(warning)
 
 
-def data_digest(config: Config, note: Callable[[str], None]) -> str | None:
-    """The digest of the training data, or None with a warning if something that it is made from is gone."""
+def data_digest(config: Config, note: Callable[[str], None], resumed: str | None = None) -> str | None:
+    """The digest of the training data, or None with a warning if something that it is made from is gone.
+
+    `resumed` is the digest that the run has stored, as `load_job` takes it.
+    """
     training = replace(config, data=replace(config.data, eval_path=None, eval_split=None))
     try:
-        return load_job(training, quiet=True).splits.train.fingerprint
+        return load_job(training, quiet=True, resumed=resumed).splits.train.fingerprint
     except UserError as error:
         if _has_all_inputs(config):  # then the files hold something else, which is not even rows
             raise
@@ -50,12 +52,18 @@ def data_digest(config: Config, note: Callable[[str], None]) -> str | None:
 def _has_all_inputs(config: Config) -> bool:
     try:
         Objective.load(config.algo)
-        load_vocabulary(config.model.path, config.data)
+        load_vocabulary(config.model.pinned_path, config.data)
         ModelSource.describe(config.model)
     except UserError:
         return False
     sources = [config.data.path] if isinstance(config.data.path, str) else config.data.path or []
     return all(Path(source if isinstance(source, str) else source.path).expanduser().is_file() for source in sources)
+
+
+def _template_digest(config: Config) -> str | None:
+    with suppress(UserError):
+        return template_digest(load_vocabulary(config.model.pinned_path, config.data))
+    return None
 
 
 def _weights_digest(config: Config, path: str | None) -> str | None:

@@ -20,6 +20,7 @@ from framework.step.totals import Totals
 from framework.system.seeds import seed_globals
 from framework.training.callbacks import Callbacks
 from framework.training.checkpointer import Checkpointer
+from framework.training.chosen_metrics import UnseenMetrics
 from framework.training.loop_state import LoopState
 from framework.training.meter import profiling
 from framework.training.session import Session
@@ -41,10 +42,14 @@ class Loop:
 
         `state` changes only once a phase is whole, so it can be saved wherever all ranks stop or fail together.
         """
+        unseen = UnseenMetrics(self.session, self.callbacks, self.metrics_log.folder)
         try:
+            if state.step or not self.session.job.config.eval.at_start:
+                unseen.try_evaluation(state.step)
             while True:
                 if not state.recorded:
                     state = self._record(state)
+                    unseen.check(state)
                 saved = self.checkpointer.save_if_due(state)
                 if state.is_last(self.session.steps):
                     self.checkpointer.export_final(state)

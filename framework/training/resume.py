@@ -86,6 +86,14 @@ def saved_identity(config: Config) -> Identity | None:
     return Identity(settings) if folder.begun and (settings := folder.config()) else None
 
 
+def origin_identity(config: Config) -> Identity | None:
+    """What the run that a new branch comes from was trained with."""
+    for path in candidates(config) if config.run.resume_from else ():
+        with suppress(Damaged):
+            return Identity.from_stored(Checkpoint.open(path).manifest)
+    return None
+
+
 def choose_start(job: Job, world: RankGroup, note: Callable[[str], None]) -> Checkpoint | None:
     """The checkpoint to start from, if any. Collective.
 

@@ -44,10 +44,13 @@ def submit(launcher: Any, settings: Mapping[str, Any], jobs: Mapping[int, Sequen
     executor.update_parameters(**named)
     calls = [(list(jobs[number]), "hydra.sweep.dir", number, str(number), Singleton.get_state()) for number in jobs]
     try:
-        return dict(zip(jobs, executor.map_array(launcher, *zip(*calls, strict=True)), strict=True))
+        queued = executor.map_array(launcher, *zip(*calls, strict=True))
     except (FailedJobError, FailedSubmissionError) as error:
         reason = " ".join(str(error).split())
         raise UserError(f"SLURM has refused the job ({reason}); check the keys of `launcher`") from error
+    for job in queued:  # the file from which a job reads its settings has their secrets too, until the job ends
+        job.paths.submitted_pickle.chmod(0o600)
+    return dict(zip(jobs, queued, strict=True))
 
 
 def _check_directives(settings: Mapping[str, Any]) -> None:
@@ -69,7 +72,7 @@ def outcomes(jobs: Mapping[int, Any]) -> Iterator[tuple[int, Any]]:
             for number, job in list(waiting.items()):
                 outcome = _outcome(job, asked - gone.get(number, asked))
                 if outcome is not None:
-                    del waiting[number]
+                    waiting.pop(number).paths.submitted_pickle.unlink(missing_ok=True)
                     yield number, outcome
     except KeyboardInterrupt:
         if ids := [job.job_id for job in waiting.values() if isinstance(job, submitit.SlurmJob)]:

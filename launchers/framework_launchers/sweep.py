@@ -7,7 +7,9 @@ import copy
 import hashlib
 import math
 import re
+import shutil
 import sys
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -21,12 +23,14 @@ from hydra.core.utils import JobReturn, JobStatus
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf, flag_override
 
-from framework.cli.compose import hydra_errors, typed
+from framework.cli.compose import hydra_errors, inherited_overrides, typed
 from framework.cli.hydra_folder import chosen_folder, moved_to
 from framework.config import Config
 from framework.errors import UserError
 from framework.report.failure import Failure
 from framework.report.ownership import is_foreign, refuse_foreign
+from framework.report.sharing import shared_override
+from framework.system.disk import writing
 from framework.system.quiet import quiet_libraries
 from framework.system.rank_env import RankEnv
 from framework.system.terminal import say
@@ -53,6 +57,12 @@ class Sweeps(Callback):
             self.sweep = Sweep(copy.deepcopy(config), chosen)
             del config.hydra["launcher"]
             config.hydra.launcher = {"_target_": _LAUNCHER}
+            # A sweeper saves the whole command as multirun.yaml, keys and all, so it gets a folder that nobody keeps.
+            OmegaConf.resolve(config.hydra.sweeper)
+            config.hydra.sweep.dir = self.sweep.scratch.name
+
+    def on_job_end(self, config: DictConfig, job_return: JobReturn, **_: Any) -> None:
+        job_return.cfg = job_return.hydra_cfg = job_return.overrides = None  # a queued job's result is a file
 
     def on_multirun_end(self, config: DictConfig, **_: Any) -> None:
         self.sweep.end()
@@ -96,7 +106,7 @@ class Sweep:
 
     def __init__(self, config: DictConfig, home: Path | None = None) -> None:
         """`home` is where the user wants the jobs that have no run.dir."""
-        self._home = home
+        self._home, self.scratch = home, tempfile.TemporaryDirectory(prefix="longrein-")
         self._config, self._runner, self._trials = config, JobRunner(), list[Trial]()
         self._folder = Path(config.hydra.sweep.dir)
         sweeper = config.hydra.sweeper
@@ -110,6 +120,7 @@ class Sweep:
 
     def launch(self, job_overrides: Sequence[Sequence[str]]) -> list[JobReturn]:
         """Runs a batch of jobs to their ends. Hydra is told that each completed, or it would stop the sweep."""
+        Path(self.scratch.name, "multirun.yaml").unlink(missing_ok=True)
         quiet_libraries()
         batch = {n: self._composed(overrides, n) for n, overrides in enumerate(job_overrides, len(self._trials))}
         self._trials += batch.values()
@@ -122,6 +133,10 @@ class Sweep:
             batch[0].config = moved_to(chosen_folder(self._config.hydra, "run") or home, config)
         configs = {number: trial.config for number, trial in batch.items() if trial.config is not None}
         self._runner.configs = configs
+        if self._is_sweep and self._in_one_batch and configs:
+            from framework.training.unread_keys import refuse_unread  # slow, since it imports torch
+
+            refuse_unread(list(configs.values()))
         for number in batch.keys() - configs.keys():
             self._settle(number, batch[number].outcome)
 
@@ -144,6 +159,11 @@ class Sweep:
 
     def end(self) -> None:
         """Prints a summary, and exits with an error's code if any job has failed."""
+        with self.scratch, writing(self._folder):
+            if is_first():  # the sweeper's own results
+                self._folder.mkdir(parents=True, exist_ok=True)
+                for file in filter(Path.is_file, Path(self.scratch.name).iterdir()):
+                    shutil.copy(file, self._folder)
         failures = [trial.outcome for trial in self._trials if isinstance(trial.outcome, Failure)]
         if self._is_sweep:
             lines = [f"{len(self._trials) - len(failures)} of {len(self._trials)} jobs finished"]
@@ -162,7 +182,8 @@ class Sweep:
     def _composed(self, overrides: Sequence[str], number: int) -> Trial:
         try:
             with hydra_errors():
-                composed = self._loader.load_sweep_config(self._config, list(overrides))
+                taken = inherited_overrides(overrides)  # if the sweep is over run.resume_from, or over a group
+                composed = self._loader.load_sweep_config(self._config, [*taken, *overrides])
                 composed.hydra.job.id, composed.hydra.job.num = str(number), number
                 HydraConfig.instance().set_config(composed)
                 settings: Any = OmegaConf.to_container(composed.hydra.launcher, resolve=True)
@@ -249,7 +270,10 @@ class Sweep:
     def _labels(self) -> list[str]:
         """For each job, the overrides that not all jobs have."""
         common = set.intersection(*(set(trial.overrides) for trial in self._trials))
-        labels = (" ".join(text for text in trial.overrides if text not in common) for trial in self._trials)
+        labels = []
+        for trial in self._trials:
+            settings = (trial.config or Config()).to_dict()
+            labels.append(" ".join(shared_override(text, settings) for text in trial.overrides if text not in common))
         return [re.sub(r"\\(\W)", r"\1", label) for label in labels]  # without Hydra's escapes
 
 

@@ -6,9 +6,10 @@ from typing import Any, Literal
 
 from framework.bounds import NonNegative, PositiveInt
 from framework.config import Config
-from framework.config.run import better_sign
+from framework.config.run import MetricName, better_sign
 from framework.errors import UserError
 from framework.training.callbacks import Progress
+from framework.training.chosen_metrics import check_mode
 
 _KEY = "callbacks.params.early_stopping"
 
@@ -21,12 +22,12 @@ class EarlyStopping:
 
     def __init__(
         self,
-        metric: str | None = None,
+        metric: MetricName | None = None,
         patience: PositiveInt = 3,
         min_delta: NonNegative = 0.0,
         mode: Literal["auto", "min", "max"] = "auto",
     ) -> None:
-        self._metric, self._patience, self._min_delta, self._mode = metric, patience, min_delta, mode
+        self.watched_metric, self._patience, self._min_delta, self._mode = metric, patience, min_delta, mode
         self._best: float | None = None
         self._misses = 0
 
@@ -35,10 +36,14 @@ class EarlyStopping:
         data = config.data
         if not (config.eval.every and (data.eval_path or data.eval_split or data.eval_share)):
             raise UserError("early stopping goes by evaluations; set eval.every, and data.eval_path or data.eval_share")
+        check_mode(config, options["metric"], options["mode"], f"{_KEY}.mode")
+        if options["metric"] is None and isinstance(data.eval_path, dict):
+            example = f"eval/{next(iter(data.eval_path), '')}/loss"
+            raise UserError(f"data.eval_path names its sets, so say which decides; set {_KEY}.metric, as to {example}")
 
     def after_evaluation(self, progress: Progress) -> None:
         metrics = progress.metrics
-        name = self._metric or ("eval/loss" if "eval/loss" in metrics else "eval/reward")
+        name = self.watched_metric or ("eval/loss" if "eval/loss" in metrics else "eval/reward")
         if name not in metrics:
             if not (progress.step or name.startswith("eval/")):
                 return  # no step has been taken yet

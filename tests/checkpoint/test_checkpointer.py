@@ -39,7 +39,8 @@ def test_by_default_time_alone_brings_a_checkpoint_when_any_rank_finds_it_due(ra
 @pytest.mark.parametrize(("metric", "choose"), [("eval/loss", min), ("grad_norm", max)])
 def test_the_best_model_is_kept_across_a_resume(ranks, llama, tmp_path, metric, choose):
     settings = "data.eval_share=0.3", "eval.every=1", "eval.at_start=false", "train.steps=4", "optim.lr=0.05"
-    run = Run(llama, tmp_path / "run", (*settings, "checkpoint.export_every=1", f"checkpoint.best_metric={metric}"))
+    best = f"checkpoint.best_metric={metric}", f"checkpoint.best_mode={'max' if choose is max else 'auto'}"
+    run = Run(llama, tmp_path / "run", (*settings, "checkpoint.export_every=1", *best))
     run.stop(ranks(1), 3)
     run.train(ranks(1))
     best = choose(run.lines(), key=lambda line: line[metric])
@@ -49,9 +50,7 @@ def test_the_best_model_is_kept_across_a_resume(ranks, llama, tmp_path, metric, 
     torch.testing.assert_close(run.weights("best"), run.weights(f"exports/step-{best['step']:06d}"), rtol=0, atol=0)
 
 
-def test_a_metric_that_will_never_come_is_pointed_out(ranks, llama, tmp_path):
+def test_a_metric_of_evaluations_needs_an_evaluation_set(llama, tmp_path):
     run = Run(llama, tmp_path / "run", ("train.steps=1",))
     with pytest.raises(UserError, match="best_metric=eval/loss needs an evaluation set"):
         checked_job(run.config("checkpoint.best_metric=eval/loss"), 1, quiet=True)
-    run.train(ranks(1), "run.metric=los")
-    assert "run.metric=los is not among this run's metrics: step, loss" in (run.folder / "logs/rank-0.log").read_text()

@@ -67,6 +67,21 @@ def test_a_key_that_a_checkpoint_is_too_old_to_hold_is_taken_to_have_had_its_def
     assert changes == {"schedule.min_lr_ratio": "was 0.0, is 0.1"}
 
 
+@pytest.mark.parametrize(
+    ("setting", "refused"),
+    [
+        *[("data.max_length=30", True), ("data.chat_template_kwargs.brief=true", True), ("data.eos_token=a", True)],
+        *[("data.path=moved.jsonl", False), ("data.skip_bad_rows=true", False)],
+    ],
+)
+def test_equal_examples_make_up_only_for_how_the_rows_are_read(setting, refused):
+    old, new = (
+        Identity(compose(["data.path=a", "data.max_length=400", *more]).to_dict(), {"data.": "same"})
+        for more in ([], [setting])
+    )
+    assert bool(new.changes_from(old)) == refused
+
+
 def test_files_may_move_but_not_change(ranks, llama, tmp_path):
     run = Run(shutil.copytree(llama, tmp_path / "model"), tmp_path / "run")
     run.stop(ranks(1), 1)

@@ -3,11 +3,14 @@
 import json
 import os
 import shutil
+import sys
+import types
 import zlib
 from pathlib import Path
 
 import pytest
 
+from framework import registry
 from framework.checkpoint.identity import Identity
 from framework.cli import run as run_task
 from framework.cli.compose import compose
@@ -88,17 +91,58 @@ def test_a_final_folder_without_a_whole_model_is_not_finished(ranks, llama, tmp_
         (run.folder / "final/model.safetensors").unlink()
 
 
-def test_an_edited_loss_is_named_on_a_resume_and_on_a_repeat(ranks, llama, tmp_path, capsys):
-    run, warning = own_run(llama, tmp_path), f"warning: {tmp_path}/mine.py has been edited"
+def test_an_edited_loss_is_refused_on_a_resume_and_on_a_repeat_until_edits_are_allowed(ranks, llama, tmp_path):
+    run, refusal = own_run(llama, tmp_path), rf"{tmp_path}/mine.py: has been edited \(run.allow_edits=true"
     run.stop(ranks(1), 1)
     (tmp_path / "mine.py").write_text(LOSS + "# once")
-    run.train(ranks(1))
-    assert (run.folder / "logs/rank-0.log").read_text().count(warning) == 1
-    earlier_result(run.config())
-    assert warning not in capsys.readouterr().err
+    with pytest.raises(UserError, match=refusal):
+        run.train(ranks(1))
+    run.train(ranks(1), "run.allow_edits=true")
+    assert "mine.py has been edited since step 1" in (run.folder / "logs/rank-0.log").read_text()
+    assert earlier_result(run.config()) == run.lines()[1]
     (tmp_path / "mine.py").write_text(LOSS + "# twice")
-    earlier_result(run.config())
-    assert warning in capsys.readouterr().err
+    with pytest.raises(UserError, match=refusal):
+        earlier_result(run.config())
+
+
+@pytest.mark.parametrize("line", ["import helper", "from helper import a", "from parts import inner"])
+def test_a_file_that_a_users_file_imports_is_watched_too(tmp_path, line):
+    (tmp_path / "parts").mkdir()
+    (tmp_path / "parts/inner.py").write_text("import helper")
+    (tmp_path / "helper.py").write_text("a = 1")
+    (tmp_path / "mine.py").write_text(f"import json\n{line}")
+    config = compose([f"reward.functions=['{tmp_path}/mine.py:f']"])
+    before = Identity.of_config(config)
+    (tmp_path / "helper.py").write_text("a = 2")
+    assert list(Identity.of_config(config).changes_from(before)) == [f"{tmp_path}/helper.py"]
+
+
+@pytest.mark.parametrize(
+    ("cell", "edited"),
+    [
+        ("score = lambda completions, **_: [-sign * size(c) for c in completions]", True),
+        ("sign = -1", True),
+        ("def size(text): return len(text) % 5", True),
+        ("\n\nscore = lambda completions, **_: [sign * size(c) for c in completions]", False),
+        ("score(['a']); unrelated = 3", False),
+    ],
+)
+def test_what_a_notebook_defines_anew_is_an_edit_and_what_it_only_runs_again_is_not(monkeypatch, cell, edited):
+    notebook = types.ModuleType("__main__")
+    monkeypatch.setitem(sys.modules, "__main__", notebook)
+    first = "sign, seen = 1, []\ndef size(text): return seen.append(text) or len(text)\n"
+    exec(first + "score = lambda completions, **_: [sign * size(c) for c in completions]", vars(notebook))
+    config = compose(["reward.functions=[__main__:score]"])
+    before = Identity.of_config(config)
+    exec(cell, vars(notebook))
+    assert list(Identity.of_config(config).changes_from(before)) == ["__main__:score"] * edited
+
+
+def test_a_second_run_in_one_process_loads_a_file_as_it_is_now(tmp_path):
+    for value in (1, 2):
+        (tmp_path / "mine.py").write_text(f"value = {value}")
+        run_task(compose(["task=cache"]))
+        assert registry.load("rewards", f"{tmp_path}/mine.py:value", "key") == value
 
 
 @pytest.mark.parametrize(
@@ -115,8 +159,7 @@ def test_each_file_of_a_users_code_is_watched(tmp_path, monkeypatch, setting):
     config = compose(setting.format(file).split())
     before = Identity.of_config(config)
     file.write_text("a = 2")
-    (warning,) = Identity.of_config(config).warnings_from(before)
-    assert str(file) in warning
+    assert list(Identity.of_config(config).changes_from(before)) == [str(file)]
 
 
 @pytest.mark.parametrize(

@@ -75,7 +75,8 @@ def test_a_copy_of_a_runs_config_and_a_link_to_a_users_file_are_the_users(tmp_pa
 
 
 def test_what_a_user_has_added_to_a_run_outlasts_its_resume(ranks, llama, tmp_path):
-    run = Run(llama, tmp_path / "run", ("checkpoint.every=1", "checkpoint.keep=1", "checkpoint.best_metric=step"))
+    latest_is_best = "checkpoint.best_metric=step", "checkpoint.best_mode=max"
+    run = Run(llama, tmp_path / "run", ("checkpoint.every=1", "checkpoint.keep=1", *latest_is_best))
     run.stop(ranks(1), 2)
     names = "notes.md", "logs/slurm-1.out", "best/README.md", "final/README.md", "checkpoints/step-1/a", "config.yaml"
     mine = dict.fromkeys(names, "algo: dpo\n")

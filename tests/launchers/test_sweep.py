@@ -77,6 +77,14 @@ def test_under_submitit_a_failure_on_the_last_task_fails_its_job_alone(llama, tm
     assert sorted(states) == ["failed", "finished"]
 
 
+def test_a_key_that_no_job_of_a_sweep_reads_is_refused_before_any_runs(llama, tmp_path):
+    run = Run(llama, tmp_path / "runs")
+    sweep = Command(tmp_path, "-m", *run.arguments("algo=dpo,simpo", "eval.temperature=0.5"))
+    assert sweep.wait() == 2
+    assert "eval.temperature is set, but" in sweep.output
+    assert not run.folder.exists()
+
+
 # Recorded from db095f4.
 @pytest.mark.parametrize(
     ("command", "name"),

@@ -1,10 +1,14 @@
 import json
 import shutil
 import socket
+from collections import defaultdict
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
 from framework.errors import UserError
+from framework.report.tracking import TrackedRun
 from framework.system.redaction import redacted
 from framework.tasks.rank import checked_job
 from tests.runs import GRPO, Run
@@ -83,6 +87,49 @@ def test_wandb_gets_config_metrics_and_rollouts_in_one_run_across_a_resume(fresh
     for path in filter(lambda path: path.is_file(), run.folder.rglob("*")):
         assert KEY.encode() not in path.read_bytes(), path
         assert TOKEN.encode() not in path.read_bytes(), path
+
+
+@pytest.mark.parametrize("kept", [2, 0])
+def test_wandb_loses_the_steps_that_a_crash_lost(fresh, llama, tmp_path, kept):
+    run = Run(llama, tmp_path / "run", ("logger=wandb", "train.steps=4", f"checkpoint.every={kept}"))
+    run.stop(fresh, 3)
+    fresh.close()
+    shutil.rmtree(run.folder / "checkpoints/step-000003")
+    run.train(fresh)
+    attempts = records(run)
+    first, second = (next(record.run for record in attempt if record.HasField("run")) for attempt in attempts)
+    if kept:
+        assert (second.run_id, second.branch_point.run, second.branch_point.value) == (first.run_id, first.run_id, 2)
+    else:
+        assert second.run_id != first.run_id
+    assert [row["_step"] for row in history(attempts[1:])] == [1, 2, 3, 4][kept:]
+
+
+def test_where_wandb_may_not_rewind_a_new_run_gets_the_steps_that_were_kept(tmp_path):
+    import wandb
+
+    from framework_plugins.loggers.wandb import Wandb
+
+    sent = defaultdict(list)
+
+    def init(id=None, resume_from=None, **_):
+        if resume_from:
+            raise wandb.errors.CommError("rewinding is not enabled")
+        return SimpleNamespace(id=id, log=lambda values, step, commit: sent[id].append((step, values["loss"])))
+
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1, "loss": 1.0}\n')
+    with mock.patch.object(wandb, "init", init):
+        for first_step, losses in ((0, [0.0, 1.0, 9.0]), (2, [2.0]), (3, [3.0])):
+            tracker = Wandb(TrackedRun(tmp_path, "first", None, {}, first_step, str))
+            for step, loss in enumerate(losses, first_step):
+                tracker.log(step, {"loss": loss}, ())
+    assert list(sent.values()) == [[(0, 0.0), (1, 1.0), (2, 9.0)], [(1, 1.0), (2, 2.0), (3, 3.0)]]
+
+
+@pytest.mark.parametrize("setting", ["logger.project=lab/mine", f"logger.tags=[{'a' * 65}]", "run.tags=['']"])
+def test_a_project_or_tag_that_wandb_refuses_is_refused_before_training(llama, tmp_path, setting):
+    with pytest.raises(UserError, match=f"wandb refuses {setting.partition('=')[0]} "):
+        checked_job(Run(llama, tmp_path / "run").config("logger=wandb", setting), 1, quiet=True)
 
 
 def test_when_wandb_is_down_the_run_is_logged_offline(fresh, llama, tmp_path):

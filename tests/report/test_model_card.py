@@ -33,15 +33,15 @@ def test_a_command_names_only_what_was_changed():
     assert overrides_for(config) == ["algo=grpo", "sp=zigzag", "algo.beta=0.1"]
 
 
-def test_the_final_model_has_a_card_that_the_hub_reads_with_its_command_and_no_secret(ranks, llama, tmp_path):
-    own = "algo=sft", "train.steps=1", "data.system_prompt='a ``` b'", "run.tags=[mine]", "reward.params.x.api_key=k3y"
-    run = Run(llama, tmp_path / "run", own)
+def test_the_final_model_has_a_card_that_the_hub_reads_with_its_command_and_how_to_load_it(ranks, llama, tmp_path):
+    own = "algo=sft", "train.steps=1", "data.system_prompt='a ``` b'", "run.tags=[mine]"
+    run = Run(llama, tmp_path / "run", (*own, "peft=lora"))
     run.train(ranks(1))
     card = ModelCard.load(run.folder / "final/README.md")
     assert card.data.to_dict() == {"tags": ["longrein", "sft", "mine"]}  # a folder is no hub id
     assert f"`{llama}`" in card.text
     assert f"`{tmp_path / 'completions.jsonl'}`" in card.text
-    assert "k3y" not in card.text
+    assert "AutoPeftModelForCausalLM.from_pretrained(folder, generation_config=" in card.text
     words = shlex.split(re.search(r"````bash\npython -m framework (.*)\n````", card.text)[1])
-    again = compose([word for word in words if "api_key" not in word])
+    again = compose(words)
     assert (again.data, again.train, again.optim) == (run.config().data, run.config().train, run.config().optim)

@@ -63,7 +63,7 @@ def test_one_ranks_callback_ends_the_run_properly_and_a_signal_in_its_last_evalu
     assert (unbroken.folder / "report.html").exists()
     run.stop(ranks(2), 1)
     run.train(ranks(2), at={("evaluating", 3): signal_last_rank})
-    assert not run.weights()
+    assert run.status()["state"] == "stopped"
     run.train(ranks(2))
     assert_identical(run, unbroken)
 

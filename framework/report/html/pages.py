@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+import yaml
 
 from framework.config import Config
 from framework.report import ownership
@@ -21,8 +22,8 @@ from framework.report.html.samples import sample_groups
 from framework.report.leading import MetricNames, set_label
 from framework.report.rank_log import read_status
 from framework.report.run_folder import RunFolder
+from framework.report.sharing import shared_message, shared_settings
 from framework.system.disk import replace_text, writing
-from framework.system.redaction import redacted
 from framework.system.terminal import printable
 
 _SHOWN_CHARACTERS = 3000
@@ -46,14 +47,15 @@ def write_run_report(folder: RunFolder, decode: Decode) -> None:
     for name, points in sorted(curves.items(), key=lambda item: item[0].startswith("eval/")):
         metric, on = names.split(name)
         metrics[metric][sets.index(on)] = points
-    leading = names.leading(curves)
+    leading, status = names.leading(curves), {"state": "finished"} if folder.finished else read_status(folder.path)
+    shown = config and shared_settings(config)
     _write(
         folder.path,
         "run.html.jinja",
         title=folder.path.resolve().name,
-        config=config,
-        config_text=folder.config_file.read_text("utf-8", "replace") if config else "",
-        status={"state": "finished"} if folder.finished else read_status(folder.path),
+        config=shown,
+        config_text=yaml.safe_dump(shown, sort_keys=False, allow_unicode=True) if shown else "",
+        status=status | {"cause": config and shared_message(status.get("cause") or "", config)},
         labels=[set_label(name) for name in sets],
         last={name: {number: points[-1][1] for number, points in metrics[name].items()} for name in leading},
         gallery=Gallery.of(metrics, leading),
@@ -69,7 +71,8 @@ def write_sweep_report(folder: Path, name: str, entries: Sequence[SweepEntry]) -
     for number, entry in enumerate(entries):
         run = entry.config and RunFolder(entry.config.run_dir)
         curves, status = (read_curves(run), read_status(run.path)) if run else ({}, {})
-        names = MetricNames.of(entry.config.to_dict() if entry.config else {})
+        settings = (entry.config or Config()).to_dict()
+        names = MetricNames.of(settings)
         for metric, points in curves.items():
             metrics[metric][number] = points
         for wanted in names.leading(curves):
@@ -79,7 +82,7 @@ def write_sweep_report(folder: Path, name: str, entries: Sequence[SweepEntry]) -
             {
                 "folder": run.path if run else "",
                 "state": "failed" if entry.failure else status.get("state", "finished" if curves else "waiting"),
-                "failure": entry.failure,
+                "failure": entry.failure and shared_message(entry.failure, settings),
                 "steps": status.get("step", ""),
             }
         )
@@ -88,7 +91,7 @@ def write_sweep_report(folder: Path, name: str, entries: Sequence[SweepEntry]) -
         "sweep.html.jinja",
         title=name,
         rows=rows,
-        labels=[redacted(entry.label) for entry in entries],
+        labels=[entry.label for entry in entries],
         columns=ranking.columns(figures, [row["state"] == "finished" for row in rows]),
         gallery=Gallery.of(metrics, list(leading)),
     )

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from framework.config.run import usual_sign
 from framework.report.html.costs import Costs
 from framework.report.html.curves import Curves
 from framework.report.leading import MetricNames, widest_pass
@@ -42,7 +43,7 @@ def columns(jobs: Sequence[Mapping[str, float]], finished: Sequence[bool]) -> li
     for name in sorted(dict.fromkeys(name for job in jobs for name in job), key=lambda n: (n == _MEMORY, n == _SPEED)):
         values = {number: job[name] for number, job in enumerate(jobs) if name in job}
         rivals = {number: float(f"{value:.4g}") for number, value in values.items() if finished[number]}  # as shown
-        choose = min if name == _MEMORY or "loss" in name or name.endswith("kl") else max
+        choose = min if name == _MEMORY or usual_sign(name) < 0 else max
         best = {number for number, value in rivals.items() if value == choose(rivals.values())}
         result.append(Column(name, values, frozenset(best if len(best) < len(rivals) else ())))
     return result

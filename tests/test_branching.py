@@ -1,0 +1,118 @@
+"""A branch starts from its run's settings, and the generated task is used only where it is asked for."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from framework.checkpoint.identity import Identity
+from framework.cli.compose import compose
+from framework.errors import UserError
+from framework.report.run_folder import RunFolder
+from framework.tasks.rank import checked_job
+from tests.commands import Command
+from tests.runs import Run
+
+FIRST = (
+    "algo=grpo algo.num_generations=3 algo.scale_rewards=none model.path=mine data.path=rows.jsonl train.steps=9 "
+    "peft=lora peft.r=2 sp=zigzag sp.degree=2 logger=tensorboard checkpoint.every=2 reward.functions=[math,length] "
+    r"reward.params.math.column='\${gold}' data.system_prompt='${a}'"
+)
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def saved(command, folder="first"):
+    """As much of a checkpoint as holds its settings."""
+    checkpoint = Path(folder, "checkpoints/step-000002")
+    checkpoint.mkdir(parents=True)
+    settings = compose([*command.split(), f"run.dir={folder}", "launcher.nproc=2"]).to_dict()
+    (checkpoint / "checkpoint.json").write_text(json.dumps({"config": settings, "vocabulary": {}}))
+
+
+def less(*keys):
+    return [word for word in FIRST.split() if not word.startswith(keys)]
+
+
+@pytest.mark.parametrize("origin", ["first", "first/checkpoints/step-000002", "first/checkpoints/step-000001"])
+def test_a_branch_is_its_runs_command_and_then_its_own(origin):
+    saved(FIRST)
+    own = [f"run.resume_from={origin}", "optim.lr=1e-4", "peft.dropout=0.1", "reward.params.length.target=3"]
+    assert compose(own) == compose([*FIRST.split(), *own])
+
+
+@pytest.mark.parametrize(
+    ("change", "left_behind"),
+    [
+        ("algo=sft", ("algo",)),
+        ("algo=dapo", ("algo=",)),
+        ("sp=none", ("sp",)),
+        ("train.epochs=2", ("train.steps",)),
+        ("reward.functions=[length]", ("reward",)),
+    ],
+)
+def test_a_branch_leaves_behind_what_its_own_settings_replace(change, left_behind):
+    saved(FIRST)
+    own = ["run.resume_from=first", change]
+    assert compose(own) == compose([*less(*left_behind), *own])
+
+
+def test_a_file_may_name_the_run_and_its_keys_win_over_the_runs():
+    saved(FIRST)
+    Path("a.yaml").write_text("algo: dapo\nrun: {resume_from: first}\npeft: {r: 4}\n")
+    assert compose(["a.yaml"]) == compose([*less("algo="), "algo=dapo", "peft.r=4", "run.resume_from=first"])
+
+
+def test_a_branch_that_an_earlier_release_began_keeps_the_settings_of_its_command():
+    own = ["run.resume_from=first", "algo=sft", "data.path=rows.jsonl"]
+    config = compose(own)
+    folder = RunFolder(config.run_dir)
+    folder.begin(config)
+    folder.config_file.write_text(folder.config_file.read_text().replace("  demo: false\n", ""))
+    saved(FIRST)
+    assert compose(own) == config
+
+
+def test_a_default_that_has_changed_loses_no_run_of_an_earlier_release():
+    command = ["algo=grpo", "sampler=unsolved"]
+    stored = compose([*command, "reward.fallback=0", "eval.pass_reward=1"]).to_dict()
+    del stored["run"]["demo"]
+    folder = compose(command).run_dir
+    assert compose([*command, "reward.fallback=0"]).run_dir != folder
+    folder.mkdir(parents=True)
+    (folder / "config.yaml").write_text(json.dumps(stored))
+    assert compose([*command, "reward.fallback=0"]).run_dir == folder
+    assert Identity.of_config(compose(command)).changes_from(Identity(stored)) == {}
+    assert Identity.of_config(compose([*command, "sampler.solved_reward=2"])).changes_from(Identity(stored))
+
+
+def test_a_stopped_sft_run_goes_on_as_sft_on_its_own_rows_in_each_job_of_a_sweep(ranks, llama, tmp_path):
+    first = Run(llama, tmp_path / "first", ("algo=sft", "train.steps=2"))
+    first.stop(ranks(1), 1)
+    Command(tmp_path, "-m", "run.resume_from=first", "optim.lr=1e-4", "hydra/launcher=basic").succeeds()
+    (folder,) = Path("runs").iterdir()
+    branch, expected = compose([str(folder / "config.yaml")]), first.config("optim.lr=1e-4")
+    assert replace(branch, run=expected.run) == expected
+    assert [line["step"] for line in Run(llama, folder).lines()] == [1, 2]
+
+
+@pytest.mark.parametrize("own", ["model.path=mine", "algo=grpo env=tools", "run.resume_from=first data.path=null"])
+def test_the_generated_task_is_refused_for_a_users_model_environment_or_run(own):
+    saved("algo=sft data.path=rows.jsonl")
+    with pytest.raises(UserError, match=r"is set, but data\.path is not; .* or add run\.demo=true"):
+        checked_job(compose(own.split()), 1, quiet=True)
+
+
+def test_the_generated_task_serves_a_users_model_that_asks_for_it_or_has_begun_on_it(llama):
+    own = [f"model.path='{llama}'", "algo=sft"]
+    asking = compose([*own, "run.demo=true"])
+    assert len(checked_job(asking, 1, quiet=True).splits.train) == 80
+    RunFolder(asking.run_dir).begin(asking)
+    RunFolder(asking.run_dir).identifier()
+    assert len(checked_job(compose(own), 1, quiet=True).splits.train) == 80
+    saved(" ".join(own))
+    assert compose(["run.resume_from=first"]).run.demo
