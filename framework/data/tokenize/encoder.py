@@ -55,7 +55,7 @@ class RowSettings:
     defaults: Mapping[str, float] = field(default_factory=dict)  # of the numeric columns that a row may lack
     choices: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # columns that must hold one of these names
     # For a stored run that began under them: plain prompts and the ids of any tokenizer are taken as they are, a
-    # message's text may hold any token, and what the template leaves out is only counted.
+    # message's text may hold any token, what the template leaves out is only counted, and rows are checked less.
     earlier_rules: bool = False
 
 
@@ -83,7 +83,13 @@ class RowEncoder:
         self._tokenizer = tokenizer = vocabulary.tokenizer
         self._size = max(len(tokenizer), vocabulary.embeddings)
         self._text = TextEncoder(vocabulary)
-        self._shapes = Shapes(settings.kind, settings.chat, settings.system_prompt, bool(tokenizer.chat_template))
+        self._shapes = Shapes(
+            settings.kind,
+            settings.chat,
+            settings.system_prompt,
+            bool(tokenizer.chat_template),
+            earlier_rules=settings.earlier_rules,
+        )
         self._template = Template(tokenizer, settings.template_kwargs, settings.date)
         if settings.earlier_rules:
             vocabulary = replace(vocabulary, kept=tuple(special_tokens(tokenizer)))
