@@ -58,8 +58,23 @@ def _update(
     for step, own in enumerate(gradients):
         if resume and step == _STEPS // 2:
             states = {parameter: stored_state(state, parameter) for parameter, state in optimizer.state.items()}
-            (optimizer := new()).state.update(states)
+            optimizer = new()
+            for parameter, state in states.items():
+                optimizer.state[parameter] = _restored(optimizer, parameter, state)
         for parameter, gradient in zip(parameters, own, strict=True):
             parameter.grad = gradient.clone()
         optimizer.step()
     return torch.cat([(now.detach() - before).flatten() for now, before in zip(parameters, start, strict=True)])
+
+
+def _restored(optimizer: Any, parameter: Tensor, stored: dict[str, Tensor]) -> dict[str, Any]:
+    """The state that a checkpoint gives an optimizer: where it has `empty_state`, only those slots, in their form."""
+    if not hasattr(optimizer, "empty_state"):
+        return stored
+    state = optimizer.empty_state(optimizer.param_groups[0], parameter)
+    for slot in state.keys() & stored.keys():
+        if isinstance(state[slot], Tensor):
+            state[slot].copy_(stored[slot])
+        else:
+            state[slot].encode(0, stored[slot].flatten())
+    return dict(state) | {slot: value for slot, value in stored.items() if slot == "step"}

@@ -59,7 +59,7 @@ class AdamW8bit(torch.optim.Optimizer):
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
             for weight in (weight for weight in group["params"] if weight.grad is not None):
-                state = self.state[weight] = self._encoded(self.state[weight], group, weight)
+                state = self.state[weight] = self.state[weight] or self.empty_state(group, weight)
                 state["step"] = int(state.get("step", 0)) + 1
                 for start, stop in _chunks(weight):
                     mean, square = (state[slot].decoded(start, stop) for slot in _SIGNED)
@@ -71,15 +71,6 @@ class AdamW8bit(torch.optim.Optimizer):
     @staticmethod
     def empty_state(group: dict[str, Any], weight: Tensor) -> dict[str, Any]:
         return {slot: Bytes(weight, signed) for slot, signed in _SIGNED.items()}
-
-    def _encoded(self, state: dict[str, Any], group: dict[str, Any], weight: Tensor) -> dict[str, Any]:
-        """A weight's state, with its moments as bytes. The trial at start-up gives them in float32."""
-        if isinstance(state.get("exp_avg"), Bytes):
-            return state
-        encoded = self.empty_state(group, weight)
-        for slot in encoded.keys() & state.keys():
-            encoded[slot].encode(0, state[slot].view(-1))
-        return state | encoded
 
 
 def _chunks(weight: Tensor) -> Iterator[tuple[int, int]]:
