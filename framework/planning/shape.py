@@ -105,10 +105,10 @@ def _attach(model: Any, source: ModelSource, peft: PeftConfig, added_tokens: boo
     from peft import LoraConfig, get_peft_model
 
     with torch.device("meta"):
-        if source.adapter is None:
+        if source.stored_adapter is None:
             Adapter.attach(model, source, peft, added_tokens, keep_start=False)
         else:
-            get_peft_model(model, LoraConfig.from_pretrained(source.adapter, inference_mode=False))
+            get_peft_model(model, LoraConfig.from_pretrained(source.stored_adapter.folder, inference_mode=False))
 
 
 def _layer_shape(layer: nn.Module, index: int, text: Any, hidden: int) -> LayerShape:
