@@ -15,6 +15,7 @@ from framework.online.episodes.chat import ChatFormat
 from framework.online.generation import Generator
 from framework.online.rewards.spec import reward_specs
 from framework.online.scoring import ENV_REWARD
+from framework.online.solved import Solved
 from framework.system.terminal import say
 
 _OPTIONAL_METHODS = ("configure", "release", "device_bytes", "submit", "end_episodes")
@@ -38,10 +39,7 @@ def check_online(config: Config, uses_reference: bool, uses_rewards: bool = True
     names = [spec.name for spec in specs] + [ENV_REWARD] * config.env.episodes
     if names.count(ENV_REWARD) > 1:
         raise UserError(f"a reward function is called `{ENV_REWARD}`, as what the agent returns is; rename it")
-    if config.eval.pass_function not in (None, *names):
-        raise UserError(
-            f"eval.pass_function={config.eval.pass_function} is none of reward.functions; use one of {', '.join(names)}"
-        )
+    Solved.of(config)
     check_hooks(config)
     if compares and config.algo.num_generations < 2:
         raise UserError("algo.num_generations=1 leaves a sample nothing to be compared with; use 2 or more")

@@ -34,7 +34,6 @@ class Objective:
     sample_kl: bool
     zero_without_advantage: bool
     sums_tokens: bool = False
-    warnings: tuple[str, ...] = ()  # for the user, once in a run
     # The defaults of a user's loss or advantages that give way to those of the algorithm.
     displaced_defaults: Mapping[str, Any] = field(default_factory=dict)
     column_defaults: Mapping[str, float] = field(default_factory=dict)

@@ -31,7 +31,8 @@ from framework.training.loss_check import check_loss, ignores_sampler
 
 _OVERRIDES = "model.config_overrides"
 _OPTIMIZER_KEYS = ("betas", "eps", "momentum")
-_EVAL_KEYS_OFFLINE = ("eval.every", "eval.at_start", "eval.batch_size")
+# reward.fallback does nothing without other keys of its group, and stored configs hold another default for it.
+_ALLOWED_OFFLINE = ("eval.every", "eval.at_start", "eval.batch_size", "reward.fallback")
 _ADAPTER_KEYS = {"r": "r", "alpha": "lora_alpha", "use_rslora": "use_rslora"}  # ours, and PEFT's
 _CORRECTION = "algo.vllm_importance_sampling"
 
@@ -74,7 +75,7 @@ def _unread(config: Config, given: Mapping[str, Any]) -> Iterator[tuple[str, str
         sampling = each(
             "generation.* reward.* eval.* run.rollouts", f"{name} generates nothing; remove it, or use algo=grpo"
         )
-        yield from ((key, why) for key, why in sampling if key not in _EVAL_KEYS_OFFLINE)
+        yield from ((key, why) for key, why in sampling if key not in _ALLOWED_OFFLINE)
     else:
         if not objective.rewards:
             yield from each("algo.reward_shaping", f"{name} does not learn from rewards; remove it")
@@ -92,7 +93,7 @@ def _unread(config: Config, given: Mapping[str, Any]) -> Iterator[tuple[str, str
     elif isinstance(config.teacher.path, str):
         yield from each("teacher.column", "there is one teacher; remove it, or name each as teacher.path.<name>")
     if config.task.name == "train" and not (data.eval_path or data.eval_split or data.eval_share):
-        yield from each("eval.every", "there is no evaluation set; set data.eval_path or data.eval_share")
+        yield from each("eval.every", "there is no evaluation set; set data.eval_share, or eval.every=null")
 
     taken = option_parameters(configured_optimizer(config.optim).func, 1)
     for option in (option for option in _OPTIMIZER_KEYS if option not in taken):

@@ -85,7 +85,13 @@ def test_the_search_recipe_trains_on_a_row_of_hotpotqas_shape(ranks, tmp_path):
     model, rows = tool_model(tmp_path), write_rows(tmp_path / "rows.jsonl", [HOTPOT])
     submissions = [call("submit", answer=answer) for answer in ("River Humber", "Thames")]
     turns = [[call("search", query="ada vale")], [call("search", query="Hull")], submissions, ["Done.<|im_end|>"]]
-    own = f"model.path={model}", f"data.path={rows}", "data.eval_share=0", f"run.dir={tmp_path / 'run'}"
+    own = (
+        f"model.path={model}",
+        f"data.path={rows}",
+        "data.eval_share=0",
+        "eval.every=null",
+        f"run.dir={tmp_path / 'run'}",
+    )
     small = "train.steps=1", "train.batch_size=1", "algo.num_generations=2"
     ranks(1).run(on_rank, compose(["experiment=hotpotqa_search", *own, *small, *scripted(tmp_path, model, turns)]), {})
     lines = Run(model, tmp_path / "run").lines("rollouts.jsonl")

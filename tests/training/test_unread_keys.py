@@ -1,14 +1,17 @@
 """A setting takes effect, or is refused before training."""
 
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 
+from framework.cli.compose import compose
 from framework.errors import UserError
 from framework.loss import Completions, Pairs, Terms
 from framework.tasks.rank import checked_job
 from framework.testing import tiny_model
+from framework.training.unread_keys import refuse_unread
 from tests.model.families import FAMILIES
 from tests.runs import GRPO, Run, assert_identical, on_rank, signal_last_rank
 
@@ -115,8 +118,6 @@ def test_an_adapter_is_continued_only_with_settings_that_it_has(ranks, llama, tm
 
 
 def test_a_sweep_may_have_a_key_that_any_of_its_jobs_reads(llama, tmp_path):
-    from framework.training.unread_keys import refuse_unread
-
     def jobs(*algos):
         given = "reward.functions=[length]", "generation.max_new_tokens=5", f"reference.path='{llama}'", "run.sweep=s"
         return [Run(llama, tmp_path / str(n), (*algo, *given)).config() for n, algo in enumerate(algos)]
@@ -126,6 +127,13 @@ def test_a_sweep_may_have_a_key_that_any_of_its_jobs_reads(llama, tmp_path):
     with pytest.raises(UserError, match=r"reward\.functions is set") as refusal:
         refuse_unread(jobs(["algo=simpo"], ["algo=dpo"]))
     assert "reference.path" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("file", sorted(Path(HERE).parents[1].glob("checkpoint/format-*/**/config.yaml")))
+def test_the_config_that_a_release_stored_serves_a_new_run(file, tmp_path):
+    config = compose([str(file), f"run.dir='{tmp_path}'"])
+    assert config.run_dir == tmp_path
+    refuse_unread([config])
 
 
 def as_released(config, at):

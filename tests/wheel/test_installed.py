@@ -43,7 +43,7 @@ def test_the_main_job_runs_from_a_script(installed, tmp_path, llama):
     (tmp_path / "train.py").write_text(
         "import framework, sys\n"
         "if __name__ == '__main__':\n"
-        "    print('last step', framework.run('algo=grpo', 'sp=zigzag', *sys.argv[1:])['step'])\n"
+        "    print('last step', framework.run('algo=grpo', 'sp=zigzag', 'run.demo=true', *sys.argv[1:])['step'])\n"
     )
     assert "last step 2" in installed("python", "train.py", f"model.path={llama}", "train.steps=2", "run.dir=run")
     assert all("reward" in step for step in steps(tmp_path / "run"))
@@ -70,7 +70,7 @@ def test_each_missing_extra_names_the_command_that_installs_it(installed, tmp_pa
         "import framework, sys\n"
         "for settings in sys.argv[2:]:\n"
         "    try:\n"
-        "        framework.run(sys.argv[1], *settings.split())\n"
+        "        framework.run(sys.argv[1], 'run.demo=true', *settings.split())\n"
         "    except framework.UserError as error:\n"
         "        print('refused:', error)\n"
     )
