@@ -224,3 +224,11 @@ def test_a_pair_of_episodes_keeps_its_calls_and_tools_and_has_no_side_that_was_c
     sides = {"chosen": lines[1]["messages"][1:], "rejected": lines[2]["messages"][1:]}
     expected = {"row": 0, "chosen_reward": 2, "rejected_reward": 1, "prompt": [question], "tools": tools} | sides
     assert list(Selection(pairs=True).rows(lines)) == [expected]
+
+
+def test_samples_are_not_chosen_by_the_scores_of_a_reward_that_has_been_edited(ranks, llama):
+    generate(ranks(1), llama, REWARDED)
+    Path("reward.py").write_text(REWARD.replace("[sum", "[-1 - sum"))
+    with pytest.raises(UserError, match=r"(?s)reward\.py.*run\.allow_edits=true"):
+        generate(ranks(1), llama, REWARDED, "task.keep=best")
+    assert not Path("run/best.jsonl").exists()
