@@ -119,7 +119,8 @@ def _check_unedited(template: Path, checkpoint: Checkpoint, config: Config) -> N
     """Raises UserError if the file is newer than the checkpoint, and no longer gives the tokens that were trained."""
     if template.is_file() and template.stat().st_mtime > (checkpoint.path / MANIFEST).stat().st_mtime:
         run = replace(Config.from_dict(checkpoint.manifest["config"]), model=config.model)
-        if data_digest(run, say) != checkpoint.manifest["contents"]["data."]:
+        trained_on = checkpoint.manifest["contents"]["data."]
+        if data_digest(run, say, trained_on) != trained_on:
             raise UserError(
                 f"{template} has been written since {checkpoint.path} was saved; put the template that was trained "
                 "with into another file, and give that as data.chat_template"
