@@ -7,7 +7,7 @@ import importlib.util
 import json
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -50,7 +50,7 @@ def code_digests(config: Config) -> dict[str, str]:
 def _named_code(config: Config) -> Iterator[str]:
     """The settings that may name code. A registered plugin's name is given as `module:name`."""
     algo = config.algo
-    named = {
+    named: dict[str, Sequence[Any]] = {
         "rewards": [*config.reward.functions, *(own.get("function") for own in config.reward.params.values())],
         "losses": [algo.loss or algo.name],
         "advantages": [algo.advantages],
@@ -107,6 +107,8 @@ def _described(value: Any, seen: set[int]) -> Iterator[Any]:
         yield from _described((value.co_code, value.co_names, value.co_varnames, value.co_consts), seen)
     elif isinstance(value, partial):
         yield from _described((value.func, value.args, *value.keywords.items()), seen)
+    elif isinstance(value, property):
+        yield from _described(value.fget, seen)
     elif isinstance(value, MethodType | staticmethod | classmethod):
         yield from _described((value.__func__, getattr(value, "__self__", None)), seen)
     elif id(value) not in seen:

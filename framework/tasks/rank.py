@@ -71,7 +71,7 @@ def _begun_with(config: Config) -> Identity | None:
     if config.task.name != "generate":
         return saved_identity(config)
     progress = SamplesFile(config.run_dir).progress()
-    return progress and Identity.from_stored(progress.identity)
+    return None if progress is None else Identity.from_stored(progress.identity)
 
 
 def run_rank(config: Config, job: Job | None = None, report: Callable[[Failure], None] = Failure.show) -> Any:

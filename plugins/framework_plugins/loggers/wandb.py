@@ -83,7 +83,7 @@ class Wandb:
 
     def _start(self, run: TrackedRun, arguments: Mapping[str, Any]) -> None:
         """Starts or resumes wandb's run. It drops any step that it has had, so those that a crash lost are rewound."""
-        sent = json.loads(self._sent.read_bytes()) if self._sent.exists() else {"id": run.id, "step": -1}
+        sent: Any = json.loads(self._sent.read_bytes()) if self._sent.exists() else {"id": run.id, "step": -1}
         if sent["step"] < run.first_step:
             self._run = self._wandb.init(id=sent["id"], resume="allow", **arguments)
             return
