@@ -16,6 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from framework.model.zero3 import fetch_as_one
+
 _DEFAULT_CHUNK = 8192
 
 
@@ -39,12 +41,10 @@ def norms_beside_mlps(body: nn.Module) -> list[nn.Module]:
 
 
 def chunk_mlps(body: nn.Module, tokens: int) -> None:
-    from deepspeed.utils import set_z3_leaf_module
-
     for module in (*gated_mlps(body), *norms_beside_mlps(body)):
         vars(module).update(whole_forward=module.forward, chunk_tokens=tokens)
         module.forward = MethodType(in_chunks, module)
-        set_z3_leaf_module(module, True)
+        fetch_as_one(module)
 
 
 def in_chunks(module: Any, hidden: Tensor, *more: Any, **keywords: Any) -> Tensor:

@@ -18,6 +18,13 @@ def full_shape(parameter: nn.Parameter) -> torch.Size:
     return getattr(parameter, "ds_shape", parameter.shape)
 
 
+def fetch_as_one(module: nn.Module) -> None:
+    """Has ZeRO-3 gather all of a module's weights as it is entered, whatever it then does with its children."""
+    from deepspeed.utils import set_z3_leaf_module
+
+    set_z3_leaf_module(module, True)
+
+
 def settle_with(parameters: Iterable[nn.Parameter], release_all: Callable[[], None]) -> None:
     """Tells the parameters how their engine waits for its prefetches, and cuts up again all that it has gathered."""
     for parameter in parameters:

@@ -17,7 +17,7 @@ from framework.errors import UserError
 from framework.job import Job
 from framework.model.adapter import Adapter
 from framework.model.loading import draw_score_layer, frozen_names, grow_vocabulary, load_model, resolve_dtype
-from framework.model.merging import head_of, stock_parameters
+from framework.model.merging import head_of, lora_layers, stock_parameters
 from framework.model.mlp_chunks import chunk_mlps, chunk_tokens
 from framework.model.patterns import matching, trained_names
 from framework.model.recompute import recompute_layers
@@ -25,7 +25,7 @@ from framework.model.runner import ModelRunner
 from framework.model.scorer import Scorer
 from framework.model.selfcheck import check_against_stock
 from framework.model.source import ModelSource
-from framework.model.zero3 import loading_sharded
+from framework.model.zero3 import fetch_as_one, loading_sharded
 from framework.packing.budget import pack_budget
 from framework.step.logp_cache import LogpCache
 from framework.step.passes import Passes, Teachers
@@ -154,7 +154,12 @@ def _load(
         parameter.requires_grad_(True)
     if chunk := _mlp_chunk(job, mesh):
         chunk_mlps(source.family.body(model), chunk)
-        model.enable_input_require_grads()  # an MLP's input is kept, and its gradients are reduced, on the way to it
+    # A LoRA on a bare parameter, as on stacked experts, reads weights without entering the modules that own them.
+    on_parameters = [layer for layer in lora_layers(model) if hasattr(layer, "parameter_name")]
+    for layer in on_parameters:
+        fetch_as_one(layer)
+    if chunk or on_parameters:
+        model.enable_input_require_grads()  # such a module's gradients are reduced on the way to its input
     return ModelRunner(scorer, source, adapter, mesh, dtype)
 
 
