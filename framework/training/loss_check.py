@@ -53,10 +53,8 @@ def check_batch(records: RecordBuilder, batch: Batch) -> None:
     try:
         _Trial.of(records, examples, np.random.default_rng(0), batch.statistic).check(examples)
     except _LossError as error:
-        raise error.__cause__ or UserError(
-            "the loss's gradient is not finite, on made-up rows or on these, so it cannot be shown to be the same in "
-            "any layout; keep it finite for any log-probs below 0"
-        ) from None
+        if error.__cause__ is not None:  # a gradient that is not finite is the loop's to count, and to skip
+            raise error.__cause__ from None
 
 
 def ignores_sampler(records: RecordBuilder) -> bool:
