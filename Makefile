@@ -7,11 +7,12 @@ INSTALLED := $(VENV)/.installed
 # `make test MARKS='not gpu'` runs the fast and the slow tests together.
 MARKS := not slow and not gpu
 WORKERS ?= 2
+MINUTES ?= 60
 # Each worker takes a run of neighbouring tests, so a module's fixtures are seldom built twice.
 PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal --durations 20
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install demo test test-slow lint test-vllm test-slurm test-liger test-wheel test-large test-gpu
+.PHONY: install demo test test-slow soak lint test-vllm test-slurm test-liger test-wheel test-large test-gpu
 
 install: $(INSTALLED)
 
@@ -30,6 +31,10 @@ test: install
 
 test-slow: install
 	$(PYTEST) -m slow
+
+# `make soak SEED=n` repeats an earlier one.
+soak: install
+	$(BIN)/python -m tests.drawn soak $(MINUTES) $(SEED)
 
 lint: install
 	$(BIN)/ruff check .

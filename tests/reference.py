@@ -5,12 +5,14 @@ It shares no code with the framework. Each loss is written from its paper, for t
 
 import copy
 import json
+import re
 import statistics
 from dataclasses import dataclass
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
 from torch.nn.functional import logsigmoid
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 
@@ -33,6 +35,31 @@ def score(model, prompt, completion, temperature=1.0):
     entropy = -(logp.exp() * logp).sum(-1)
     greedy = (logp.argmax(-1) == ids[1:]).float()
     return Scored(picked[cut:], entropy[cut:], greedy[cut:], picked[:cut], entropy[:cut])
+
+
+def branches(row):
+    """The sequences of a completion, a sample or an episode, each with the places of its trained tokens."""
+    if row.get("sequences"):
+        return [(own["ids"], [at for span in own["trained"] for at in range(*span)]) for own in row["sequences"]]
+    ids = row["prompt_ids"] + row["completion_ids"]
+    return [(ids, range(len(row["prompt_ids"]), len(ids)))]
+
+
+def distributions(model, row, temperature):
+    """The log-probs of the tiny vocabulary's 44 tokens at each trained token of a row, and those tokens."""
+    logps, labels = [], []
+    for ids, places in ((torch.tensor(ids), torch.tensor(places)) for ids, places in branches(row)):
+        logits = model(input_ids=ids[None], use_cache=False).logits[0, places - 1, :44]
+        logps.append((logits / temperature).log_softmax(1))
+        labels.append(ids[places])
+    return torch.cat(logps), torch.cat(labels)
+
+
+def score_sample(model, row, temperature):
+    if not row.get("sequences"):
+        return score(model, row["prompt_ids"], row["completion_ids"], temperature)
+    logp, labels = distributions(model, row, temperature)
+    return Scored(logp.gather(1, labels[:, None])[:, 0], -(logp.exp() * logp).sum(1), None, None, None)
 
 
 def mean(values):
@@ -139,6 +166,70 @@ def kto(policy, reference, rows, beta=0.1, desirable_weight=1.0, undesirable_wei
     return mean(losses), metrics
 
 
+def bradley_terry(policy, reference, rows, center_rewards_coefficient=0.1):
+    chosen, rejected = (
+        torch.cat([policy(input_ids=torch.tensor([row["prompt_ids"] + row[side]])).logits[0] for row in rows])
+        for side in ("chosen_ids", "rejected_ids")
+    )
+    margins = torch.tensor([row.get("margin") or 0.0 for row in rows])
+    centring = center_rewards_coefficient * (chosen + rejected).square().mean()
+    metrics = {"accuracy": (chosen > rejected).float().mean(), "margin": (chosen - rejected).mean()}
+    return centring - logsigmoid(chosen - rejected - margins).mean(), metrics
+
+
+def jsd(teacher_of, beta, temperature=1.0, sampled_token=False):
+    """The loss of distillation, where `teacher_of` gives each row's teacher."""
+
+    def kl(p, q):
+        return (p.exp() * (p - q)).sum(1)
+
+    def loss(policy, _, rows):
+        values = []
+        for row in rows:
+            ours, labels = distributions(policy, row, temperature)
+            theirs = distributions(teacher_of(row), row, temperature)[0].detach()
+            mix = (beta * theirs.exp() + (1 - beta) * ours.exp()).log()
+            mixed = beta * kl(theirs, mix) + (1 - beta) * kl(ours, mix)
+            values.append({0: kl(theirs, ours), 1: kl(ours, theirs)}.get(beta, mixed))
+            if sampled_token:
+                own, taught = (logp.gather(1, labels[:, None])[:, 0] for logp in (ours, theirs))
+                values[-1] = (own - own.detach()).exp() * (own.detach() - taught)
+        return token_mean(values), {}
+
+    return loss
+
+
+def online_dpo(policy, reference, rows, beta=0.1, temperature=1.0):
+    def reward(row):
+        return (
+            beta * (score_sample(policy, row, temperature).logp - score_sample(reference, row, temperature).logp).sum()
+        )
+
+    losses = []
+    for group in {row["group"] for row in rows}:
+        best, worst = (pick((r for r in rows if r["group"] == group), key=lambda r: r["reward"]) for pick in (max, min))
+        losses.append(-logsigmoid(reward(best) - reward(worst)) * (best["reward"] > worst["reward"]))
+    return mean(losses), {}
+
+
+@dataclass
+class Balanced:
+    """A loss, plus transformers' own loss for the routers on one padded batch of the step's whole sequences."""
+
+    loss: object
+    weight: float
+
+    def __call__(self, policy, reference, rows):
+        value, metrics = self.loss(policy, reference, rows)
+        if not torch.is_grad_enabled():  # it is a part of training alone
+            return value, metrics
+        names = "completion_ids", "chosen_ids", "rejected_ids"
+        whole = [torch.tensor(row["prompt_ids"] + row[name]) for row in rows for name in names if name in row]
+        ids, mask = (pad_sequence(parts, batch_first=True) for parts in (whole, list(map(torch.ones_like, whole))))
+        balancing = policy(input_ids=ids, attention_mask=mask).aux_loss
+        return value + self.weight * balancing, metrics | {"aux_loss": balancing}
+
+
 @dataclass
 class Online:
     """The losses on rollouts. A row is a line of rollouts.jsonl; only its tokens, row and reward are believed."""
@@ -153,7 +244,8 @@ class Online:
     mask_truncated_completions: bool = False
     temperature: float = 1.0
     max_new_tokens: int = 13
-    old: object = None  # the model that sampled
+    lagged: bool = False  # whether all samples are the starting model's, and not the old policy's
+    old: object = None  # the policy as it was when its samples were last renewed
 
     def __post_init__(self):
         if self.beta is None:
@@ -165,8 +257,7 @@ class Online:
 
     def __call__(self, policy, reference, rows):
         now, old, ref = (
-            [score(model, row["prompt_ids"], row["completion_ids"], self.temperature) for row in rows]
-            for model in (policy, self.old, reference)
+            [score_sample(model, row, self.temperature) for row in rows] for model in (policy, self.old, reference)
         )
         advantages = self.advantages(rows, [float((o.logp - r.logp).sum()) for o, r in zip(old, ref, strict=True)])
         kept = [
@@ -180,7 +271,8 @@ class Online:
             bounded = pooled.exp().clamp(1 - self.epsilon, 1 + self.epsilon_high) * advantages[i]
             gap = ref[i].logp - now[i].logp
             kl = (gap.exp() - gap - 1) * (log_ratio.exp() if self.use_bias_correction_kl else 1)
-            losses.append(-torch.minimum(plain, bounded) + (0 if self.name == "rloo" else self.beta * kl))
+            weight = (old[i].logp - ref[i].logp).exp().clamp(max=3) if self.lagged else 1
+            losses.append(-weight * torch.minimum(plain, bounded) + (0 if self.name == "rloo" else self.beta * kl))
             clips.append(bounded < plain)
             kls.append(old[i].logp - ref[i].logp if self.name == "rloo" else kl)
 
@@ -299,11 +391,11 @@ def load(path, model_class=AutoModelForCausalLM, **settings):
     return model_class.from_pretrained(path, attn_implementation="eager", dtype=torch.float32, **settings).eval()
 
 
-def with_lora(model, adapter=None, **settings):
-    """A saved adapter, or the new one that `train.seed=0` gives."""
+def with_lora(model, adapter=None, seed=0, **settings):
+    """A saved adapter, or the new one that this `train.seed` gives."""
     if adapter is not None:
         return PeftModel.from_pretrained(model, adapter, is_trainable=True).eval()
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     return get_peft_model(model, LoraConfig(**{"r": 16, "lora_alpha": 32, "target_modules": "all-linear"} | settings))
 
 
@@ -318,6 +410,42 @@ def dequantized(quantized, path):
     return model
 
 
+def adam_groups(parameters):
+    """Weight decay is for matrices alone."""
+    parameters = list(parameters)
+    return [
+        {"params": [p for p in parameters if p.ndim > 1]},
+        {"params": [p for p in parameters if p.ndim == 1], "weight_decay": 0},
+    ]
+
+
+class Muon(torch.optim.AdamW):
+    """Muon on whole hidden matrices, with its polynomial applied to their singular values, and AdamW on the rest."""
+
+    def __init__(self, model, **settings):
+        named = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        inner = (p for name, p in named.items() if not re.search(r"embed(_tokens|dings)\.|lm_head|score\.", name))
+        self.momenta = {p: torch.zeros_like(p) for p in inner if p.ndim > 1 and min(p.shape[-2:]) > 1}
+        super().__init__(adam_groups(p for p in named.values() if p not in self.momenta), **settings)
+
+    def zero_grad(self):
+        super().zero_grad()
+        for weight in self.momenta:
+            weight.grad = None
+
+    @torch.no_grad()
+    def step(self):
+        super().step()
+        for weight, momentum in ((w, m) for w, m in self.momenta.items() if w.grad is not None):
+            direction = (weight.grad + 0.95 * momentum.mul_(0.95).add_(weight.grad)).double()
+            size = direction.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-20)
+            left, values, right = torch.linalg.svd(direction / size, full_matrices=False)
+            for _ in range(5):
+                values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+            update = 0.2 * max(weight.shape[-2:]) ** 0.5 * (left * values[..., None, :]) @ right
+            weight -= self.defaults["lr"] * (self.defaults["weight_decay"] * weight + update)
+
+
 def read_rollouts(run, group_size):
     """The lines of each step that generated, with their groups numbered."""
     steps = {}
@@ -328,17 +456,26 @@ def read_rollouts(run, group_size):
 
 
 def train(
-    model, loss, batches, lr=0.05, generates=None, reference=None, optimizer=None, max_grad_norm=None, eval_rows=None
+    model,
+    loss,
+    batches,
+    lr=0.05,
+    generates=None,
+    reference=None,
+    optimizer=None,
+    max_grad_norm=None,
+    eval_rows=None,
+    merge=False,
 ):
     """One update for each batch. `generates` holds the steps before which the sampling policy is renewed."""
     start = copy.deepcopy(model).requires_grad_(False)
-    reference = reference or start
+    reference = reference.requires_grad_(False) if reference else start
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = optimizer or torch.optim.SGD(trained, lr=lr)
     metrics = []
     for step, rows in enumerate(batches, 1):
-        if isinstance(loss, Online) and (generates is None or step in generates):
-            loss.old = copy.deepcopy(model).requires_grad_(False)
+        if isinstance(own := getattr(loss, "loss", loss), Online) and (generates is None or step in generates):
+            own.old = copy.deepcopy(model).requires_grad_(False)
         optimizer.zero_grad()
         value, logged = loss(model, reference, rows)
         value.backward()
@@ -346,10 +483,13 @@ def train(
         optimizer.step()
         metrics.append({"loss": value, "grad_norm": norm} | logged)
     if eval_rows is not None:
-        value, logged = loss(model, reference, eval_rows)
+        with torch.no_grad():
+            value, logged = loss(model, reference, eval_rows)
         metrics[-1] |= {f"eval/{k}": v for k, v in ({"loss": value} | logged).items() if k != "trained_tokens"}
     metrics = [{name: torch.as_tensor(value).item() for name, value in line.items()} for line in metrics]
 
+    if merge:
+        model, start = model.merge_and_unload(), start.merge_and_unload()
     if isinstance(model, PeftModel):
         return Update(metrics, get_peft_model_state_dict(model, save_embedding_layers=False))
     before = dict(start.named_parameters())

@@ -4,6 +4,8 @@
 def shared_ranks(kind):
     """Yields a function from a count to the one group of so many ranks, and closes all groups afterwards."""
     started = {}
-    yield lambda count: started.setdefault(count, kind(count, timeout_seconds=180))
-    for group in started.values():
-        group.close()
+    try:
+        yield lambda count: started.setdefault(count, kind(count, timeout_seconds=180))
+    finally:
+        for group in started.values():
+            group.close()

@@ -18,7 +18,7 @@ from tests.pages import blocks, write_examples
 from tests.runs import Run, on_rank
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 CONFIGURATION = (ROOT / "docs/configuration.md").read_text()
 
 

@@ -6,8 +6,8 @@ A run is two steps of plain SGD without clipping, because Adam and clipping woul
 import json
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from torch import Tensor
 
 from framework.cli.compose import compose
 from framework.config import Config
+from framework.engine.lockstep import Lockstep
 from framework.step.objective import Objective
 from framework.testing import tiny
 from framework.testing.ranks import Ranks
@@ -72,6 +73,11 @@ def train(ranks: Ranks, model: Path, rows: Sequence[Mapping[str, Any]], folder: 
     paths = f"model.path='{model}'", f"data.path='{data}'", f"run.dir='{run}'"
     config = compose([*_PLAIN, *_ONLINE, *paths, *overrides])
     ranks.run(_run, config if Objective.load(config.algo).online else compose([*_PLAIN, *paths, *overrides]))
+    return update_of(model, run)
+
+
+def update_of(model: Path, run: Path) -> Update:
+    """What the finished run in that folder has made of the model."""
     metrics = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     before, after = _weights(model), _weights(run / "final")
     if (model / "adapter_config.json").exists():
@@ -91,7 +97,7 @@ def assert_close(actual: Update, expected: Update, tolerance: float = 1e-4) -> N
             allowed = tolerance * max(abs(theirs[name]), 0.05)
             assert abs(ours[name] - theirs[name]) <= allowed, f"step {step}: {name} {ours[name]}, not {theirs[name]}"
 
-    assert actual.change.keys() == expected.change.keys()
+    assert not (odd := actual.change.keys() ^ expected.change.keys()), f"only one of the two has {sorted(odd)}"
     whole = torch.stack([change.norm() for change in expected.change.values()]).norm()
     errors = {name: (actual.change[name] - change).norm() for name, change in expected.change.items()}
     assert whole > 0, "the expected update is zero, so it proves nothing"
@@ -127,7 +133,22 @@ def assert_same_update(
 def _run(config: Config) -> Any:
     from framework.tasks.rank import checked_job, run_connected
 
-    return run_connected(checked_job(config, torch.distributed.get_world_size(), quiet=True), torch.device("cpu"))
+    with comparing_collectives():
+        return run_connected(checked_job(config, torch.distributed.get_world_size(), quiet=True), torch.device("cpu"))
+
+
+@contextmanager
+def comparing_collectives() -> Iterator[None]:
+    """Inside, a run compares its ranks' collectives before each update, as it always does their hooks."""
+    with ExitStack() as stack:
+
+        def listing(*arguments: Any) -> Lockstep:
+            lockstep = Lockstep(*arguments)
+            stack.enter_context(lockstep.with_collectives())
+            return lockstep
+
+        stack.enter_context(mock.patch("framework.engine.deepspeed.Lockstep", listing))
+        yield
 
 
 def _weights(folder: Path) -> dict[str, Tensor]:

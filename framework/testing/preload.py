@@ -15,11 +15,12 @@ _MODULES = (
     "framework.tasks.train",
     "transformers.models.llama.modeling_llama",
 )
-# DeepSpeed imports these as it builds its first engine. One that has moved costs only that time again.
+# DeepSpeed and PEFT import these on first use. One that has moved, or lacks its library, costs only that time again.
 _LATE_MODULES = (
     "deepspeed.module_inject.auto_ep_layer",
     "deepspeed.runtime.superoffload.superoffload_stage3",
     "deepspeed.runtime.zero.muon.muon_optimizer",
+    "peft.tuners.lora.bnb",
 )
 
 spare_full_collections()

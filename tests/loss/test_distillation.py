@@ -3,7 +3,6 @@
 import json
 
 import pytest
-import torch
 import trl
 from transformers import AutoTokenizer
 
@@ -33,41 +32,6 @@ def teachers(tmp_path_factory):
     }
 
 
-def distributions(model, row, temperature):
-    """The log-probs of the 44 real tokens at each trained token of a row, and those tokens."""
-    whole = {"ids": row.get("prompt_ids", []) + row["completion_ids"]}
-    branches = row.get("sequences") or [whole | {"trained": [[len(row["prompt_ids"]), len(whole["ids"])]]}]
-    logps, labels = [], []
-    for branch in branches:
-        ids = torch.tensor(branch["ids"])
-        places = torch.tensor([place for span in branch["trained"] for place in range(*span)])
-        logps.append(
-            (model(input_ids=ids[None], use_cache=False).logits[0, places - 1, :44] / temperature).log_softmax(1)
-        )
-        labels.append(ids[places])
-    return torch.cat(logps), torch.cat(labels)
-
-
-def jsd(teacher_of, beta, temperature=1.0, sampled_token=False):
-    def kl(p, q):
-        return (p.exp() * (p - q)).sum(1)
-
-    def loss(policy, _, rows):
-        values = []
-        for row in rows:
-            ours, labels = distributions(policy, row, temperature)
-            theirs = distributions(teacher_of(row), row, temperature)[0].detach()
-            mix = (beta * theirs.exp() + (1 - beta) * ours.exp()).log()
-            mixed = beta * kl(theirs, mix) + (1 - beta) * kl(ours, mix)
-            values.append({0: kl(theirs, ours), 1: kl(ours, theirs)}.get(beta, mixed))
-            if sampled_token:
-                own, taught = (logp.gather(1, labels[:, None])[:, 0] for logp in (ours, theirs))
-                values[-1] = (own - own.detach()).exp() * (own.detach() - taught)
-        return reference.token_mean(values), {}
-
-    return loss
-
-
 def by_step(folder):
     return list(reference.read_rollouts(folder / "run", 1).values())
 
@@ -92,11 +56,6 @@ def test_the_update_is_trls(ranks, llama, teachers, tmp_path, beta):
         (1, "model.head_chunk_tokens=3 collator=packed", 0.5),
         (2, "sp=zigzag zero=stage3 model.gradient_checkpointing=true model.head_chunk_tokens=4", 1),
         (3, "zero=stage3 train.micro_tokens=20", 0),
-        pytest.param(4, "sp=ulysses sp.degree=2 zero=stage2 train.micro_tokens=16", 0.5, marks=slow),
-        pytest.param(4, "sp=hybrid zero=stage3 zero.offload_params=true zero.offload_optimizer=true", 1, marks=slow),
-        pytest.param(3, "sp=llama3 zero=stage0", 0.9, marks=slow),
-        pytest.param(2, "sp=ring collator=padded", 1, marks=slow),
-        pytest.param(2, "sp=stripe zero=stage3 peft=lora", 0, marks=slow),
     ],
 )
 def test_each_row_learns_from_its_own_teacher_in_any_layout(ranks, llama, teachers, tmp_path, count, layout, beta):
@@ -104,7 +63,7 @@ def test_each_row_learns_from_its_own_teacher_in_any_layout(ranks, llama, teache
     own = "algo=distill", "algo.num_generations=2", f"algo.beta={beta}", "generation.temperature=0.8"
     actual = train(ranks(count), llama, ROWS, tmp_path, *own, *paths, *layout.split())
     stock, model = {name: reference.load(path) for name, path in teachers.items()}, reference.load(llama)
-    loss = jsd(lambda line: stock[ROWS[line["row"]]["teacher_id"]], beta, 0.8)
+    loss = reference.jsd(lambda line: stock[ROWS[line["row"]]["teacher_id"]], beta, 0.8)
     assert_close(
         actual, reference.train(reference.with_lora(model) if "lora" in layout else model, loss, by_step(tmp_path))
     )
@@ -119,7 +78,8 @@ def test_episodes_and_the_sampled_token_form(ranks, llama, teachers, tmp_path, m
     )
     teacher = reference.load(teachers["wide"])
     assert_close(
-        actual, reference.train(reference.load(llama), jsd(lambda _: teacher, 1, 1.0, sampled), by_step(tmp_path))
+        actual,
+        reference.train(reference.load(llama), reference.jsd(lambda _: teacher, 1, 1.0, sampled), by_step(tmp_path)),
     )
 
 
@@ -129,7 +89,10 @@ def test_the_datas_own_completions(ranks, llama, teachers, tmp_path):
     actual = train(ranks(2), llama, rows, tmp_path, "algo=distill_offline", "algo.beta=0", *own, "zero=stage3")
     stock = {name: reference.load(path) for name, path in teachers.items()}
     assert_close(
-        actual, reference.train(reference.load(llama), jsd(lambda row: stock[row["expert"]], 0), [rows[:4], rows[4:]])
+        actual,
+        reference.train(
+            reference.load(llama), reference.jsd(lambda row: stock[row["expert"]], 0), [rows[:4], rows[4:]]
+        ),
     )
 
 
@@ -147,7 +110,7 @@ def test_evaluation_measures_the_divergence_and_a_run_with_a_lag_resumes_exactly
         reference.load(teachers["wide"]),
         [x for x in unbroken.lines("eval_rollouts.jsonl") if not x["step"]],
     )
-    expected, _ = jsd(lambda _: teacher, 1)(reference.load(llama), None, sampled)
+    expected, _ = reference.jsd(lambda _: teacher, 1)(reference.load(llama), None, sampled)
     assert unbroken.lines("eval.jsonl")[0]["eval/loss"] == pytest.approx(expected.item(), rel=1e-4)
     run.stop(ranks(1), 1)
     with pytest.raises(UserError, match=r"teacher\.path: was"):

@@ -1,6 +1,6 @@
 """Each loss, with its options, metrics and evaluation, against the reference's reading of its paper.
 
-One rank is enough, since losses never see ranks; `tests/test_parity.py` has the layouts. A step still has several
+One rank is enough, since losses never see ranks; `tests/drawn` has the layouts. A step still has several
 packs, so that a loss which averages over its own pack fails.
 """
 

@@ -7,7 +7,6 @@ from unittest import mock
 import pytest
 import torch
 import trl
-from torch.nn.functional import logsigmoid
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from framework.errors import UserError
@@ -33,16 +32,6 @@ def classifier(folder, family="llama", labels=1):
     return folder / "classifier"
 
 
-def bradley_terry(policy, _, rows):
-    chosen, rejected = (
-        torch.cat([policy(input_ids=torch.tensor([row["prompt_ids"] + row[side]])).logits[0] for row in rows])
-        for side in ("chosen_ids", "rejected_ids")
-    )
-    margins = torch.tensor([row.get("margin") or 0.0 for row in rows])
-    loss = -logsigmoid(chosen - rejected - margins).mean() + 0.1 * (chosen + rejected).square().mean()
-    return loss, {"accuracy": (chosen > rejected).float().mean(), "margin": (chosen - rejected).mean()}
-
-
 @pytest.mark.parametrize("form", ["plain", "chat"])
 def test_the_update_is_trls(ranks, tmp_path, form):
     model, rows = classifier(tmp_path), [row | {"margin": place / 4} for place, row in enumerate(PAIRS)]
@@ -62,11 +51,6 @@ def test_the_update_is_trls(ranks, tmp_path, form):
         ("gemma2", 1, "collator=padded"),
         ("llama", 3, "sp=zigzag zero=stage3 model.gradient_checkpointing=true"),
         ("qwen2", 3, "zero=stage2 train.micro_tokens=1"),
-        pytest.param("qwen3_next", 4, "sp=ulysses sp.degree=2 zero=stage3", marks=slow),
-        pytest.param("mixtral", 4, "sp=hybrid collator=packed", marks=slow),
-        pytest.param("llama", 2, "sp=llama3 zero=stage0", marks=slow),
-        pytest.param("llama", 2, "sp=ring", marks=slow),
-        pytest.param("mistral", 2, "sp=stripe", marks=slow),
     ],
 )
 def test_the_update_is_the_stock_classifiers_in_any_layout(ranks, tmp_path, family, count, layout):
@@ -75,7 +59,9 @@ def test_the_update_is_the_stock_classifiers_in_any_layout(ranks, tmp_path, fami
     evaluating = f"data.eval_path='{write_rows(tmp_path / 'eval.jsonl', rows[1:])}'"
     own = "algo=reward", "algo.center_rewards_coefficient=0.1", "optim.lr=0.01", evaluating
     actual = train(ranks(count), model, rows, tmp_path, *own, *layout.split())
-    assert_close(actual, reference.train(load(model), bradley_terry, [rows[:4], rows[4:]], 0.01, eval_rows=rows[1:]))
+    assert_close(
+        actual, reference.train(load(model), reference.bradley_terry, [rows[:4], rows[4:]], 0.01, eval_rows=rows[1:])
+    )
     if "collator" not in layout:
         whole = sum(2 * len(row["prompt_ids"]) + len(row["chosen_ids"]) + len(row["rejected_ids"]) for row in rows[:4])
         assert actual.metrics[0]["tokens"] <= whole - sum(len(row["prompt_ids"]) for row in rows[:4])

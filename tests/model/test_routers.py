@@ -1,8 +1,6 @@
 """The routers' load-balancing loss, against transformers' own on one padded batch of the step's whole sequences."""
 
 import pytest
-import torch
-from torch.nn.utils.rnn import pad_sequence
 
 from framework.errors import UserError
 from framework.testing import assert_close, tiny_model, tiny_rows, train
@@ -14,26 +12,18 @@ slow = pytest.mark.slow
 ASKING = {"output_router_logits": True, "router_aux_loss_coef": 0.7}
 
 
-def simpo_with_balancing(policy, frozen, rows):
-    sides = [torch.tensor(row["prompt_ids"] + row[side]) for row in rows for side in ("chosen_ids", "rejected_ids")]
-    ids, mask = (pad_sequence(parts, batch_first=True) for parts in (sides, list(map(torch.ones_like, sides))))
-    balancing = policy(input_ids=ids, attention_mask=mask).aux_loss
-    loss, metrics = reference.OFFLINE["simpo"](policy, frozen, rows)
-    return loss + ASKING["router_aux_loss_coef"] * balancing, metrics | {"aux_loss": balancing}
-
-
 @pytest.mark.parametrize(
     ("name", "count", "layout"),
     [
-        ("mixtral", 2, "sp=zigzag zero=stage3 model.gradient_checkpointing=true train.micro_tokens=20"),
-        pytest.param("qwen3_moe", 4, "sp=ulysses sp.degree=2 collator=padded train.micro_tokens=1", marks=slow),
+        ("qwen3_moe", 2, "sp=zigzag zero=stage3 model.gradient_checkpointing=true train.micro_tokens=20"),
         pytest.param("gpt_oss", 3, "zero=stage2 collator=packed", marks=slow),
     ],
 )
 def test_in_any_layout_it_is_that_of_the_whole_step(ranks, tmp_path, name, count, layout):
     model, rows = tiny_model(tmp_path / "model", name, **FAMILIES[name] | ASKING), tiny_rows("pairs")
     actual = train(ranks(count), model, rows, tmp_path, "algo=simpo", "checkpoint.at_end=false", *layout.split())
-    assert_close(actual, reference.train(reference.load(model), simpo_with_balancing, [rows[:4], rows[4:]]))
+    loss = reference.Balanced(reference.simpo, ASKING["router_aux_loss_coef"])
+    assert_close(actual, reference.train(reference.load(model), loss, [rows[:4], rows[4:]]))
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from framework import registry
+from framework.checkpoint.migrate import _FORMER_DEFAULTS
 from framework.data.cache import store, workers
 from tests.released.surface import RECORDS, ROOT, describe, digest_of, folder_of, keys_of, resolve, written_by
 
@@ -31,9 +32,11 @@ def test_a_released_command_finds_the_same_default_folder(command, folder):
 
 
 @pytest.mark.parametrize(("command", "keys"), recorded("keys"))
-def test_a_released_key_keeps_its_name_and_default(command, keys):
+def test_a_released_key_keeps_its_name_and_its_default_unless_that_is_migrated_and_announced(command, keys):
     now = keys_of(command)
-    assert {key: now.get(key, "gone") for key in keys} == keys
+    changed = {key for key, then in keys.items() if now[key] != then}
+    assert {key: keys[key] for key in changed}.items() <= _FORMER_DEFAULTS.items()
+    assert all(f"`{key}" in (ROOT / "CHANGELOG.md").read_text() for key in changed)
 
 
 @pytest.mark.parametrize(("name", "then"), recorded("names"))

@@ -25,43 +25,10 @@ ADAM = {"lr": 0.01, "eps": 1e-3, "weight_decay": 0.1}
 SETTINGS = "algo=sft", "train.steps=4", *(f"optim.{key}={value}" for key, value in ADAM.items())
 
 
-class PlainMuon(torch.optim.AdamW):
-    """Muon on whole matrices, with its polynomial applied to their singular values."""
-
-    def __init__(self, model):
-        named = dict(model.named_parameters())
-        self.momenta = {p: torch.zeros_like(p) for name, p in named.items() if p.ndim == 2 and "embed" not in name}
-        super().__init__(adam_groups(p for p in named.values() if p not in self.momenta), **ADAM)
-
-    @torch.no_grad()
-    def step(self):
-        super().step()
-        for weight, momentum in self.momenta.items():
-            direction = (weight.grad + 0.95 * momentum.mul_(0.95).add_(weight.grad)).double()
-            left, values, right = torch.linalg.svd(direction / direction.norm(), full_matrices=False)
-            for _ in range(5):
-                values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
-            weight -= ADAM["lr"] * (
-                ADAM["weight_decay"] * weight + 0.2 * max(weight.shape) ** 0.5 * (left * values) @ right
-            )
-            weight.grad = None
-
-
-def adam_groups(parameters):
-    parameters = list(parameters)
-    return [
-        {"params": [p for p in parameters if p.ndim > 1]},
-        {"params": [p for p in parameters if p.ndim == 1], "weight_decay": 0},
-    ]
-
-
 LAYOUTS = [
     (1, ""),
     (2, "zero=stage3 sp=zigzag"),
     (3, "zero=stage1"),
-    pytest.param(2, "zero=stage0", marks=slow),
-    pytest.param(3, "zero=stage2 zero.offload_optimizer=true train.micro_tokens=20", marks=slow),
-    pytest.param(2, "zero=stage3 zero.offload_optimizer=true zero.offload_params=true", marks=slow),
 ]
 
 
@@ -71,7 +38,9 @@ def test_muon_updates_whole_matrices_under_any_stage(ranks, llama, tmp_path, cou
         train(ranks(count), llama, ROWS, tmp_path, "optim=muon", *SETTINGS, *layout.split()),
         reference.load(llama),
     )
-    assert_close(actual, reference.train(model, reference.sft, STEPS, optimizer=PlainMuon(model)), tolerance=1e-3)
+    assert_close(
+        actual, reference.train(model, reference.sft, STEPS, optimizer=reference.Muon(model, **ADAM)), tolerance=1e-3
+    )
 
 
 @pytest.mark.parametrize(("count", "layout"), LAYOUTS)
@@ -79,7 +48,7 @@ def test_8_bit_adamw_stays_within_its_bound_of_adamw(ranks, llama, tmp_path, cou
     actual = train(ranks(count), llama, ROWS, tmp_path, "optim=adamw_8bit", *SETTINGS, *layout.split())
     model = reference.load(llama)
     expected = reference.train(
-        model, reference.sft, STEPS, optimizer=torch.optim.AdamW(adam_groups(model.parameters()), **ADAM)
+        model, reference.sft, STEPS, optimizer=torch.optim.AdamW(reference.adam_groups(model.parameters()), **ADAM)
     )
     ours, theirs = (
         torch.cat([update.change[name].flatten() for name in expected.change]) for update in (actual, expected)
@@ -170,7 +139,7 @@ def test_frozen_layers_stay_and_groups_follow_the_schedule_at_their_own_rates(ra
     body = model.model
     for frozen in (body.embed_tokens, body.layers[0]):  # the embeddings are the head
         frozen.requires_grad_(False)
-    matrices, norms = adam_groups(body.layers[1].parameters())
+    matrices, norms = reference.adam_groups(body.layers[1].parameters())
     rates = [
         matrices | {"lr": 0.2, "weight_decay": 0.5},
         norms | {"lr": 0.01},

@@ -1,0 +1,184 @@
+"""The dimensions of a drawn set-up: their values, the settings that each value stands for, and what cannot be combined.
+
+A case is a value for each dimension and a seed, from which the rows and a second layout follow. The first value of a
+dimension is its simplest, towards which a failing case shrinks. A value in `RARE` is drawn by the soak alone.
+"""
+
+from pathlib import Path
+
+from tests.model.families import FAMILIES
+from tests.model.long_families import LONG_FAMILIES
+
+_PROBES, _TOYS = Path(__file__).parents[1] / "probes.py", Path(__file__).with_name("toys.py")
+_SCORED = f"reward.functions=['{_TOYS}:reward']"
+_SAMPLING = "algo.num_generations=3 generation.max_new_tokens=6 generation.temperature=0.8"
+_ADAM = "optim.eps=1e-3 optim.weight_decay=0.1"
+_CHECKPOINTED = "model.gradient_checkpointing=true model.keep_attention"
+_LORA = "peft=lora peft.r=4 peft.alpha=8"
+_SAVING = "checkpoint.every=1"
+
+OFFLINE = {
+    "sft": "algo=sft",
+    "dpo": "algo=dpo algo.rpo_alpha=0.2",
+    "kto": "algo=kto",
+    "orpo": "algo=orpo",
+    "pairs_probe": f"algo=dpo algo.loss='{_PROBES}:pairs_probe' algo.params.prompt=false",
+    "reward": "algo=reward algo.center_rewards_coefficient=0.1",
+    "distill_offline": "algo=distill_offline algo.beta=0.5 teacher.path='{teacher}'",
+    "sft_with_prompts": "algo=sft algo.completion_only_loss=false",
+    "ipo": "algo=ipo",
+    "cpo": "algo=cpo",
+    "simpo": "algo=simpo",
+}
+ONLINE = {
+    "grpo": f"algo=grpo algo.beta=0.2 {_SCORED}",
+    "dr_grpo": f"algo=dr_grpo {_SCORED}",
+    "online_dpo": f"algo=online_dpo {_SCORED}",
+    "rollouts_probe": f"algo=grpo algo.loss='{_PROBES}:rollouts_probe' {_SCORED}",
+    "distill": "algo=distill teacher.path='{teacher}'",
+    "gspo": f"algo=gspo algo.epsilon=0.1 algo.epsilon_high=0.15 {_SCORED}",
+    "dapo": f"algo=dapo algo.mask_truncated_completions=false algo.soft_punish_cache=0 {_SCORED}",
+    "rloo": f"algo=rloo {_SCORED}",
+}
+# One family for each way in which tokens are mixed or routed.
+_MECHANISMS = ["llama", "gemma2", "gpt_oss", "balanced_mixtral", "qwen3_next", "bamba", "lfm2", "deepseek_v32"]
+_MECHANISMS += ["llama4_text", "gemma4_text"]
+_SPARSE = {"deepseek_v32", "glm_moe_dsa", "qwen4_text", "qwen4_moe_text"}
+# These choose no experts and no keys, so rounding cannot send a token another way.
+_SMOOTH = {"llama", "gemma2", "bamba", "lfm2", "qwen2", "qwen3", "mistral", "granite", "olmo2", "phi3"}
+
+DIMENSIONS = {
+    "objective": OFFLINE | {name: f"{words} {_SAMPLING}" for name, words in ONLINE.items()},
+    "family": dict.fromkeys([*_MECHANISMS, *FAMILIES, *LONG_FAMILIES], "model.path='{model}'"),
+    # Data-parallel groups, times the ranks of each.
+    "mesh": {name: f"sp.degree={name[-1]}" for name in ("1x1", "2x1", "1x2", "1x3", "2x2", "1x4", "3x1", "1x5")},
+    "sp": {name: f"sp={name}" for name in ("none", "zigzag", "ring", "stripe", "llama3", "ulysses", "adaptive")}
+    | {"hybrid": "sp=hybrid sp.ulysses_degree=2", "llama3_strided": "sp=llama3 sp.heads_k_stride=2"},
+    "zero": {str(stage): f"zero=stage{stage}" for stage in range(4)},
+    "collator": {name: f"collator={name}" for name in ("tree", "packed", "padded")},
+    "packs": {"one": "", "several": "train.micro_tokens=24", "single_rows": "train.micro_tokens=1"},
+    "checkpointing": {
+        "off": "model.gradient_checkpointing=false",
+        "keeping": f"{_CHECKPOINTED}=true",
+        "recomputing": f"{_CHECKPOINTED}=false",
+    },
+    "mlp_chunks": {"off": "", "on": "model.mlp_chunk_tokens=12"},
+    "head_chunks": {"off": "", "on": "model.head_chunk_tokens=5"},
+    "offload": {
+        "none": "",
+        "optimizer": "zero.offload_optimizer=true",
+        "weights": "zero.offload_optimizer=true zero.offload_params=true",
+    },
+    # A tiny model's matrices have 512 to 1,536 elements, and its norms 32.
+    "buckets": {
+        "one": "zero.bucket_size=1000000 zero.persistence_threshold=0",
+        "several": "zero.bucket_size=3000 zero.persistence_threshold=600",
+        "tiny": "zero.bucket_size=200 zero.persistence_threshold=0 zero.overlap_comm=false",
+    },
+    "rows": dict.fromkeys(("uneven", "one_long", "crumbs", "forest"), "data.path='{rows}' train.batch_size=4"),
+    "adapter": {
+        "none": "",
+        "frozen": "model.freeze=[layers.0.*_proj,embed*]",
+        "lora": _LORA,
+        "lora_and_head": f"{_LORA} peft.modules_to_save=[lm_head] peft.use_rslora=true",
+        "lora_merged": f"{_LORA} peft.merge=true",
+    },
+    "optimizer": {
+        "sgd": "optim=sgd optim.max_grad_norm=0",
+        "momentum": "optim=sgd optim.momentum=0.9 optim.max_grad_norm=0.2 schedule=linear optim.groups=[{{pattern:layers.1,lr:0.3}}]",
+        "adamw": f"optim=adamw {_ADAM} optim.max_grad_norm=1",
+        "muon": f"optim=muon {_ADAM} optim.max_grad_norm=0",
+        "adamw_8bit": f"optim=adamw_8bit {_ADAM} optim.max_grad_norm=0",
+    },
+    "dtype": {"float32": "model.dtype=float32 train.steps=2", "bfloat16": "model.dtype=bfloat16 train.steps=1"},
+    "kernel": {"auto": "", "tiled": "sp.kernel=tiled"},
+    "thresholds": {"stock": "", "shrunk": ""},
+    "reference": {name: f"reference={name}" for name in ("auto", "live", "cached")}
+    | {"another": "reference.path='{teacher}'"},
+    "evaluation": {"off": "", "on": "data.eval_path='{held_out}' eval.every=1 eval.batch_size=2 eval.at_start=false"},
+    "rollouts": {
+        "none": "",
+        "fresh": "",
+        "two_passes": "algo.num_iterations=2",
+        "two_steps": "algo.steps_per_generation=2",
+        "lagged": "algo.rollout_lag=1",
+        "episodes": f"algo.num_iterations=2 env=agent env.function='{_TOYS}:agent'",
+    },
+    "decoding": {"roomy": "", "cramped": "generation.max_batch_tokens=200 generation.gather_weights=false"},
+    # How the run ends after its first step. It then resumes in another layout.
+    "ending": {"none": "", "signal": "", "kill": _SAVING, "kill_in_save": _SAVING},
+}
+RARE = {
+    "objective": {"sft_with_prompts", "ipo", "cpo", "simpo", "gspo", "dapo", "rloo"},
+    "family": DIMENSIONS["family"].keys() - set(_MECHANISMS),
+    "mesh": {"3x1", "1x5"},
+    "sp": {"llama3_strided"},
+    "adapter": {"lora_merged"},
+}
+LAYOUT = "mesh", "sp", "zero", "collator", "packs"
+MEMORY = "checkpointing", "mlp_chunks", "head_chunks", "offload", "buckets"
+
+# Sizes at which the code takes another path, and which tiny rows would never reach: `thresholds=shrunk`.
+SHRUNK = {
+    "framework.checkpoint.tensors._FILE_BYTES": 20_000,
+    "framework.model.export._FILE_BYTES": 20_000,
+    "framework.model.packed_weights._SMALLEST": 1,
+    "framework.parallel.kernels.cpu._MASKED_QUERIES": 5,
+    "framework.parallel.kernels.products._PIECE": 100,
+    "framework.parallel.kernels.tiled.Tiled.side": 11,
+    "framework.parallel.layout.CRUMB": 1,
+    "framework.parallel.placement.CRUMB": 1,
+    "framework.parallel.scanning._FREE_PADDING": 2,
+    "framework.parallel.scanning._SHORT_TRUNK": 2,
+    "framework.parallel.selection._TILE": 9,
+    "framework.step.reference._FILE_TOKENS": 10,
+    "framework_plugins.generation.local.cache._TOKENS_FOR_A_STATE": 4,
+    "framework_plugins.generation.local.scheduler._STEPS": 3,
+    "framework_plugins.generation.local.tiles._MOST_KEYS": 16,
+    "framework_plugins.models.delta_rule._CHUNK": 8,
+    "framework_plugins.optimizers.eight_bit._CHUNK": 512,
+}
+
+_WITH_A_REFERENCE = {"dpo", "ipo", "kto", "pairs_probe", "grpo", "rloo", "online_dpo", "rollouts_probe"}
+_PER_TOKEN = {"grpo", "dr_grpo", "gspo", "dapo"}
+_NO_CLASSIFIER = {"bamba", "lfm2", "deepseek_v32", "llama4_text", "gemma4_text", "balanced_mixtral", "granite", "olmo2"}
+_NO_CLASSIFIER |= LONG_FAMILIES.keys()
+_NO_DENSE_MLP = {"gpt_oss", "balanced_mixtral", "mixtral", "qwen3_moe", "lfm2", "lfm2_moe", "granitemoehybrid"}
+
+# Each rule names the dimensions that it reads, and says whether their values go together.
+RULES = [
+    # What has no meaning, or what start-up refuses.
+    lambda mesh, sp: (sp == "none") == mesh.endswith("x1") and (sp == "hybrid") == (mesh == "1x4"),
+    lambda zero, offload: zero in {"none": "0123", "optimizer": "123", "weights": "3"}[offload],
+    lambda zero, dtype: (zero, dtype) != ("0", "bfloat16"),
+    lambda family, sp: family not in _SPARSE or sp not in ("ulysses", "hybrid"),
+    lambda family, mlp_chunks: family not in _NO_DENSE_MLP or mlp_chunks == "off",
+    lambda objective, rollouts: (objective in OFFLINE) == (rollouts == "none"),
+    lambda objective, decoding: objective in ONLINE or decoding == "roomy",
+    lambda objective, reference: objective in _WITH_A_REFERENCE or reference == "auto",
+    lambda objective, reference: objective in OFFLINE or reference != "cached",
+    lambda objective, rollouts: rollouts != "lagged" or objective in _PER_TOKEN,
+    lambda objective, family: objective != "reward" or family not in _NO_CLASSIFIER,
+    lambda objective, adapter: (objective, adapter) != ("reward", "lora_and_head"),
+    # What the reference has no version of.
+    lambda objective, rollouts: rollouts != "episodes" or objective != "rollouts_probe",
+    lambda family, rollouts: (family, rollouts) != ("balanced_mixtral", "episodes"),
+    lambda reference, rollouts: (reference, rollouts) != ("another", "lagged"),
+    # A few tokens give a gradient of low rank, and Muon makes the rounding in its other directions into an update.
+    lambda optimizer, rows: (optimizer, rows) != ("muon", "crumbs"),
+    # In bfloat16 a case is one plain step, which is long enough to show in the rounded weights.
+    lambda dtype, family: dtype == "float32" or family in _SMOOTH,
+    lambda dtype, optimizer: dtype == "float32" or optimizer == "sgd",
+    lambda dtype, rollouts: dtype == "float32" or rollouts in ("none", "fresh"),
+    lambda dtype, evaluation: dtype == "float32" or evaluation == "off",
+    lambda dtype, ending: dtype == "float32" or ending == "none",
+]
+
+
+def words_of(case):
+    return [word for name, values in DIMENSIONS.items() for word in values[case[name]].split()]
+
+
+def count_of_ranks(case):
+    groups, degree = map(int, case["mesh"].split("x"))
+    return groups * degree
