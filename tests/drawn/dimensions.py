@@ -85,7 +85,8 @@ DIMENSIONS = {
     },
     "optimizer": {
         "sgd": "optim=sgd optim.max_grad_norm=0",
-        "momentum": "optim=sgd optim.momentum=0.9 optim.max_grad_norm=0.2 schedule=linear optim.groups=[{{pattern:layers.1,lr:0.3}}]",
+        "momentum": "optim=sgd optim.momentum=0.9 optim.max_grad_norm=0.2 schedule=linear "
+        "optim.groups=[{{pattern:layers.1,lr:0.3}}]",
         "adamw": f"optim=adamw {_ADAM} optim.max_grad_norm=1",
         "muon": f"optim=muon {_ADAM} optim.max_grad_norm=0",
         "adamw_8bit": f"optim=adamw_8bit {_ADAM} optim.max_grad_norm=0",
