@@ -45,11 +45,11 @@ def branches(row):
     return [(ids, range(len(row["prompt_ids"]), len(ids)))]
 
 
-def distributions(model, row, temperature):
-    """The log-probs of the tiny vocabulary's 44 tokens at each trained token of a row, and those tokens."""
+def distributions(model, row, temperature, vocabulary=None):
+    """The log-probs of the first `vocabulary` tokens at each trained token of a row, and the trained tokens."""
     logps, labels = [], []
     for ids, places in ((torch.tensor(ids), torch.tensor(places)) for ids, places in branches(row)):
-        logits = model(input_ids=ids[None], use_cache=False).logits[0, places - 1, :44]
+        logits = model(input_ids=ids[None], use_cache=False).logits[0, places - 1, :vocabulary]
         logps.append((logits / temperature).log_softmax(1))
         labels.append(ids[places])
     return torch.cat(logps), torch.cat(labels)
@@ -187,7 +187,7 @@ def jsd(teacher_of, beta, temperature=1.0, sampled_token=False):
         values = []
         for row in rows:
             ours, labels = distributions(policy, row, temperature)
-            theirs = distributions(teacher_of(row), row, temperature)[0].detach()
+            theirs = distributions(teacher_of(row), row, temperature, ours.shape[1])[0].detach()
             mix = (beta * theirs.exp() + (1 - beta) * ours.exp()).log()
             mixed = beta * kl(theirs, mix) + (1 - beta) * kl(ours, mix)
             values.append({0: kl(theirs, ours), 1: kl(ours, theirs)}.get(beta, mixed))
