@@ -145,7 +145,7 @@ def test_a_folder_whose_name_is_not_utf_8_is_refused_before_training(tmp_path):
 
 
 def delete(folder, _rank):
-    shutil.rmtree(folder)
+    shutil.rmtree(folder, ignore_errors=True)  # a phase may come again
 
 
 @pytest.mark.parametrize("moment", [("updating", 0), ("saving a checkpoint", 1), ("exporting a model", 1)])
