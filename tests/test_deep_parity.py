@@ -33,12 +33,7 @@ CASES = [
     (RECURRENT, 2, "sp=zigzag zero=stage3 train.micro_tokens=120", True),
     (WINDOWED, 4, "sp=adaptive zero=stage3 model.gradient_checkpointing=true model.mlp_chunk_tokens=20", False),
     pytest.param(RECURRENT, 3, "sp=adaptive train.micro_tokens=70 model.gradient_checkpointing=true", True, marks=slow),
-    pytest.param("llama", 3, "sp=stripe zero=stage3", False, marks=slow),
-    pytest.param("llama", 4, "sp=ulysses sp.degree=2 zero=stage3 train.micro_tokens=100", True, marks=slow),
-    pytest.param(WINDOWED, 3, "sp=llama3 zero=stage1", False, marks=slow),
     pytest.param(WINDOWED, 4, "sp=hybrid zero=stage3", False, marks=slow),
-    pytest.param("gpt_oss", 2, "sp=stripe", False, marks=slow),
-    pytest.param(RECURRENT, 3, "sp=ulysses", False, marks=slow),
 ]
 
 

@@ -40,10 +40,10 @@ def soak(failure_of, minutes, first_seed):
         case = drawing.drawn(first_seed + tried - 1)
         if (failure := failure_of(case)) is not None:
             failures += 1
-            print(f"FAILED {drawing.written(case)}\n  {failure}", file=sys.stderr)
-            print(f"  python -m tests.drawn {drawing.written(shrunk(case, failure_of))}", file=sys.stderr)
+            print(f"FAILED {drawing.written(case)}\n  {failure}", flush=True)
+            print(f"  python -m tests.drawn {drawing.written(shrunk(case, failure_of))}", flush=True)
         if time.monotonic() > deadline:
-            print(f"{tried} set-ups from seed {first_seed} on, of which {failures} failed", file=sys.stderr)
+            print(f"{tried} set-ups from seed {first_seed} on, of which {failures} failed", flush=True)
             return failures
 
 
@@ -72,7 +72,7 @@ def main(words):
                 return f"{type(error).__name__}: {str(error).strip()[-300:]}"
 
         if words[:1] == ["soak"]:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # the runs' own lines
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # the runs' own lines
             return soak(failure_of, float(words[1]), int(words[2] if words[2:] else time.time() * 1000) % 2**31) > 0
         check(drawing.parsed(words))
         print("passed")

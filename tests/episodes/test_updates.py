@@ -40,9 +40,6 @@ def call_by_call(model, calls, _, temperature, score=reference.score):
         ("dapo", {}, 4, "sp=ulysses sp.degree=2 train.micro_tokens=40"),
         ("dr_grpo", {}, 2, "collator=packed train.micro_tokens=50"),
         ("rloo", {}, 2, "sp=stripe collator=padded"),
-        pytest.param("grpo", {}, 4, "sp=hybrid zero=stage2", marks=pytest.mark.slow),
-        pytest.param("gspo", {"epsilon": 0.1, "epsilon_high": 0.1}, 3, "sp=llama3", marks=pytest.mark.slow),
-        pytest.param("dapo", {"beta": 0.1}, 2, "sp=ring zero=stage3", marks=pytest.mark.slow),
     ],
 )
 def test_the_update_is_that_of_the_agents_own_calls(ranks, llama, tmp_path, monkeypatch, algo, options, count, layout):

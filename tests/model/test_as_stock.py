@@ -124,6 +124,7 @@ def test_a_checkpoint_that_trained_layers_which_the_family_freezes_still_resumes
     unbroken.train(ranks(1))
     run.stop(ranks(1), 2)
     family.write_text(FREEZING)
+    ranks(1).close()  # they have imported the old file
     run.stop(ranks(1), 4, "run.allow_edits=true")
     export_task.run(compose(["task=export", f"run.dir='{run.folder}'"]))
     run.train(ranks(1))

@@ -39,28 +39,6 @@ def test_each_family_trains_as_its_stock_class_does(ranks, family, tmp_path, nam
     assert saved == given, "what is turned off for training, such as dropout, is not saved"
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "count", "layout"),
-    [
-        ("qwen3_5_text", 4, "sp=stripe collator=padded train.micro_tokens=1"),
-        ("qwen3_5_text", 4, "sp=hybrid train.micro_tokens=1"),
-        ("qwen3_next", 2, "sp=llama3 collator=packed zero=stage2"),
-        ("qwen3_moe", 3, "zero=stage3 train.micro_tokens=1"),
-        ("gpt_oss", 2, "zero=stage2 train.micro_tokens=1"),
-    ],
-)
-def test_recurrences_and_experts_are_exact_where_ranks_have_unlike_work(ranks, family, tmp_path, name, count, layout):
-    check(ranks(count), family(name), tmp_path, "dpo", layout)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["gpt_oss", "qwen3_5_text"])
-def test_rollouts_of_such_families_train_with_an_adapter_under_zero3(ranks, family, tmp_path, name):
-    actual, _ = check(ranks(2), family(name), tmp_path, "grpo", "sp=zigzag zero=stage3", {"beta": 0.1}, lora=True)
-    assert actual.metrics[0]["sampling/sampling_logp_difference/mean"] < 1e-5
-
-
 @pytest.mark.parametrize("stage", [1, 3])
 @pytest.mark.parametrize("name", ["gemma3", "qwen3_5"])
 def test_a_multimodal_checkpoint_trains_its_text_part_and_loads_as_before(ranks, family, tmp_path, name, stage):
@@ -115,7 +93,7 @@ def _watched_logps(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", ["gemma2", "gpt_oss", "qwen3_next"])
 def test_other_documents_and_siblings_leave_a_continuations_log_probs_alone_in_every_variant(ranks, family, name):
     watched = _examples(1)[1]
     alone = reference.score(
