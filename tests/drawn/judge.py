@@ -75,6 +75,8 @@ class Judge:
             expected = Update([{"grad_norm": line["grad_norm"]} for line in expected.metrics], expected.change)
         elif not offline:
             assert actual.metrics[0]["sampling/sampling_logp_difference/mean"] < 1e-4
+        if case["optimizer"] == "adamw_8bit":  # its bound is on the whole update, since tensors share blocks
+            actual, expected = _joined(actual), _joined(expected)
         assert_close(actual, expected, _TOLERANCES.get(case["optimizer"]) or _TOLERANCES.get(case["dtype"], 1e-4))
 
     def _train(self, case, names):
@@ -242,6 +244,10 @@ def _adapter_weights(stock):
     return {
         name: value.clone() for name, value in get_peft_model_state_dict(stock, save_embedding_layers=False).items()
     }
+
+
+def _joined(update):
+    return Update(update.metrics, {"all": torch.cat([value.flatten() for _, value in sorted(update.change.items())])})
 
 
 def _since(start, update):

@@ -50,6 +50,7 @@ def test_a_report_survives_failures_and_names_no_secret_or_path(tmp_path, monkey
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_rehearsal_on_the_pretended_device_fills_the_report(tmp_path):
     """All parts in one process, with one case of each test."""
     files = [name for part in parts() for name in part.arguments if name.startswith("tests/gpu")]

@@ -8,6 +8,7 @@ from tests.parity import check
 from tests.runs import Run, assert_identical
 
 slow = pytest.mark.slow
+long = [slow, pytest.mark.long]
 OFFLOADING = "zero.offload_optimizer=true zero.offload_params=true"
 RECOMPUTING = "model.gradient_checkpointing=true model.offload_activations=true"
 
@@ -19,7 +20,7 @@ RECOMPUTING = "model.gradient_checkpointing=true model.offload_activations=true"
         (2, "dpo", f"sp=zigzag zero=stage3 {OFFLOADING} {RECOMPUTING}", {}),
         (2, "rollouts_probe", "sp=ulysses zero=stage2 zero.offload_optimizer=true", {}),
         pytest.param(2, "kto", "sp=ring zero=stage1 zero.offload_optimizer=true collator=padded", {}, marks=slow),
-        pytest.param(2, "grpo", "zero=stage3 generation.gather_weights=false", {"lora": True}, marks=slow),
+        pytest.param(2, "grpo", "zero=stage3 generation.gather_weights=false", {"lora": True}, marks=long),
         pytest.param(
             2, "dpo", f"sp=adaptive train.micro_tokens=20 model.mlp_chunk_tokens=9 {RECOMPUTING}", {}, marks=slow
         ),
@@ -63,7 +64,7 @@ def test_in_bfloat16_the_loss_and_the_gradient_are_the_cpus(watched, ranks, tmp_
     ("count", "layout"),
     [
         (1, "algo=sft zero=stage1"),
-        pytest.param(2, f"algo=dpo zero=stage3 {OFFLOADING}", marks=slow),
+        pytest.param(2, f"algo=dpo zero=stage3 {OFFLOADING}", marks=long),
         pytest.param(1, "algo=grpo algo.num_generations=2 algo.num_iterations=2 zero=stage2 peft=lora", marks=slow),
     ],
 )

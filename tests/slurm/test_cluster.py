@@ -16,6 +16,7 @@ SBATCH = Path(__file__).parents[2] / "launchers/train.sbatch"
 # From the third step on, each attempt waits for a signal or for the file `go`.
 HELD = """
 import os, pathlib, time
+from framework import UserError
 from framework.system import signals
 
 def reward(completion_ids, trainer_state, **_):
@@ -24,7 +25,7 @@ def reward(completion_ids, trainer_state, **_):
         (here / f"waiting-{os.environ.get('SLURM_RESTART_COUNT', 0)}-{os.environ['RANK']}").touch()
         time.sleep(0.05)
     if (here / "fail").exists() and os.environ["RANK"] == "1":
-        raise ZeroDivisionError("on the second node")
+        raise UserError("on the second node")  # any other error would only leave its samples unscored
     return [sum(ids) % 7 for ids in completion_ids]
 """
 
