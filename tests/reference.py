@@ -334,8 +334,8 @@ def probe_terms(policy, reference, rows, sides, prompt, temperature=1.0):
     count = sum(len(s.logp) for _, s, _ in every)
     if prompt:
         count += sum(len(row["prompt_ids"]) - 1 for row in rows)
-        prompt_logp = torch.cat([s.prompt_logp for _, s in firsts])
-        terms["by_prompt"] = 0.3, -prompt_logp.sum() / max(len(prompt_logp), 1)  # a prompt may be one token
+        if any(len(s.prompt_logp) for _, s in firsts):  # a term of no values is 0, and is not logged
+            terms["by_prompt"] = 0.3, -token_mean(s.prompt_logp for _, s in firsts)
         terms["by_both"] = 0.4, sum(s.prompt_entropy.sum() for _, s in firsts) / count
     metrics = {
         "statistic": z,
