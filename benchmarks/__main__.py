@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks.trial import Setup
 from framework.config.model import ModelConfig
 from framework.errors import UserError
-from framework.system.quiet import quiet_libraries
+from framework.system.libraries import quiet_libraries
 
 _WORKS = ("dpo", "grpo-long", "grpo-short", "sft")
 _PARTS = (*_WORKS, "sharing", "sp", "memory", "planning", "overlap", "savings")

@@ -3,7 +3,6 @@
 import os
 import weakref
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -13,13 +12,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from framework.cli.compose import compose
-from framework.distributed.mesh import Mesh
-from framework.job import load_job
-from framework.planning.advice import keeping_layers
-from framework.step.passes import Batch
-from framework.system.quiet import quiet_weight_bars
-from framework.training.models import load_policy, load_teachers
-from framework.training.session import build_passes
+from framework.parallel.mesh import Mesh
+from framework.planning.layouts import keeping_layers
+from framework.system.libraries import quiet_weight_bars
+from framework.training.job import load_job
+from framework.training.trainer import Trainer
 
 
 class LiveBytes(TorchDispatchMode):
@@ -48,18 +45,15 @@ class LiveBytes(TorchDispatchMode):
 
 def peak_of_first_row(overrides: Sequence[str]) -> int:
     """On one of several connected ranks. A tensor of a weight's shape is that weight's gradient, and not counted."""
-    ranks, config = dist.get_world_size(), compose(overrides)
+    ranks, config = dist.get_world_size(), compose([*overrides, "zero=stage0", "model.startup_check=false"])
     torch.set_num_threads(max(len(os.sched_getaffinity(0)) // ranks, 1))
     quiet_weight_bars()
     job = load_job(config, quiet=True)
     mesh = Mesh.build(torch.device("cpu"), *config.sp.degrees(ranks), timedelta(minutes=30))
-    policy = load_policy(job, mesh, keeping=keeping_layers(job, mesh))
-    policy.scorer.train()
-    passes = build_passes(job, mesh)
-    if job.objective.teacher:
-        passes = replace(passes, teachers=load_teachers(job, policy))
-    with LiveBytes({weight.shape for weight in policy.scorer.parameters()}) as counter:
-        passes.train(policy, Batch([job.splits.train[0]]), torch.Tensor.backward)
+    with Trainer(job, mesh, lambda note: None, keeping=keeping_layers(job, mesh)) as trainer:
+        passes = trainer.passes(job.objective)
+        with LiveBytes({weight.shape for weight in trainer.policy.scorer.parameters()}) as counter:
+            passes.train([job.splits.train[0]], None, trainer.engine.backward, trainer.balancing)
     mesh.close()
     return counter.peak
 

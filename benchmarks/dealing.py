@@ -6,7 +6,7 @@ import numpy as np
 
 from framework.data.example import Continuation, Example
 from framework.packing.collator import Collator, collate
-from framework.packing.dealer import Dealer
+from framework.packing.packer import Packer
 from framework_plugins.collators import Packed, Padded, Tree
 
 _SAMPLES, _SHORTEST, _LONGEST = 16, 500, 4000
@@ -35,7 +35,7 @@ def rollouts(prompts: int) -> list[Example]:
 def seconds(examples: list[Example], collator: Collator, budget: int, groups: int) -> tuple[float, float]:
     """The CPU seconds to deal the examples, and then to collate the first group's packs."""
     start = time.process_time()
-    rounds = Dealer(collator, budget, groups, 6 * _HIDDEN).hands(examples)
+    rounds = Packer(collator, budget, groups, 6 * _HIDDEN).micro_batches(examples)
     dealt = time.process_time()
     for hands in rounds:
         collate(hands[0].contents(examples).examples, collator)

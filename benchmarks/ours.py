@@ -13,7 +13,7 @@ from benchmarks import trial
 from benchmarks.trial import LR, SAMPLES, Setup, Trial, Work, sequence_tokens
 from framework import run
 from framework.report.run_folder import RunFolder
-from framework.system.display import Display
+from framework.system.terminal import Display
 
 
 def arguments(setup: Setup, work: Work, folder: Path) -> list[str]:

@@ -15,7 +15,7 @@ import framework
 
 def main() -> None:
     connection = Connection(int(sys.argv[1]))
-    from framework.training.loop import Loop
+    from framework.tasks.loop import Loop
 
     take_step = Loop._take_step
 

@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import Any
 
 from benchmarks.trial import LR, SAMPLES, Row, Setup, Trial, Work, reward, sequence_tokens
-from framework.system.quiet import quiet_libraries, quiet_prints, quiet_weight_bars
+from framework.system.libraries import quiet_libraries, quiet_prints, quiet_weight_bars
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def train(
     import torch
     from transformers import TrainerCallback
 
-    from framework.training.loop import peak_memory
+    from framework.tasks.loop import peak_memory
 
     quiet_weight_bars()
     seconds: list[float] = []

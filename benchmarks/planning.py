@@ -10,15 +10,14 @@ import torch
 from benchmarks import rows
 from benchmarks.trial import Row, Setup, sides, spread, table
 from framework.data.example import Continuation, Example
-from framework.distributed.mesh import Mesh, RankGroup
 from framework.packing.collator import collate
 from framework.parallel.forest import Forest, Segment
-from framework.parallel.kernels.varlen import varlen_calls
+from framework.parallel.kernels.flash import varlen_calls
 from framework.parallel.layout import TokenLayout, zigzag
+from framework.parallel.mesh import Mesh, RankGroup
 from framework.parallel.plan import Plan, plan
 from framework.parallel.rectangles import Shape
-from framework.parallel.shard import Shard
-from framework.parallel.variant import Variant
+from framework.parallel.shard import Shard, Variant
 from framework_plugins.collators import Tree
 
 _PAIRS_IN_A_PACK = 4

@@ -19,7 +19,7 @@ from benchmarks.trial import Row, Setup, Work, sides, table
 from framework.cli.compose import compose
 from framework.config.training import ScheduleConfig
 from framework.report.run_folder import RunFolder
-from framework.system.quiet import quiet_libraries, quiet_prints, quiet_weight_bars
+from framework.system.libraries import quiet_libraries, quiet_prints, quiet_weight_bars
 
 _RESAMPLES = 10_000
 
@@ -32,7 +32,7 @@ def main() -> None:
     quiet_weight_bars()
     from transformers import AutoModelForCausalLM
 
-    from framework.job import load_job
+    from framework.training.job import load_job
 
     config = compose([str(run / "config.yaml")])
     if config.algo.name != "dpo" or config.schedule != ScheduleConfig(name="constant") or config.peft.name != "none":

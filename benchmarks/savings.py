@@ -15,13 +15,11 @@ from benchmarks.activations import LiveBytes
 from benchmarks.alternation import alternate, longrein
 from benchmarks.scaling import narrow
 from benchmarks.trial import Row, Setup, Work, in_new_process, spread, table
-from framework.distributed.mesh import Mesh
 from framework.model import attention
-from framework.model.mlp_chunks import chunk_mlps
-from framework.model.recompute import recompute_layers
+from framework.model.activations import chunk_mlps, recompute_layers
 from framework.parallel.forest import Forest, Segment
-from framework.parallel.shard import Pack, Shard
-from framework.parallel.variant import Variant
+from framework.parallel.mesh import Mesh
+from framework.parallel.shard import Pack, Shard, Variant
 from framework.testing import Ranks, tiny_model, train
 
 _LONG, _TRAINED = 12_000, 64

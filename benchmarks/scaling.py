@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks import ours, rows
 from benchmarks.trial import Row, Setup, Work, in_new_process, shared_tokens, spread, table
-from framework.system.quiet import quiet_weight_bars
+from framework.system.libraries import quiet_weight_bars
 
 _LAYERS, _NARROWER = 2, 2
 _HEAD_CHUNK = 64  # at the default, the head's chunk would hide the layers of so small a model

@@ -4,11 +4,14 @@ docs/architecture.md maps the packages, each of which imports only those below i
 module's `__all__`, and docs/plugins.md lists them. All others may change in any release.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from framework.errors import RankError, Stopped, UserError
 
-__all__ = ["RankError", "Stopped", "UserError", "run"]
+if TYPE_CHECKING:
+    from framework.script import Trainer
+
+__all__ = ["RankError", "Stopped", "Trainer", "UserError", "run"]
 
 
 def run(*arguments: str) -> Any:
@@ -20,3 +23,15 @@ def run(*arguments: str) -> Any:
     from framework.cli.compose import compose
 
     return cli.run(compose(arguments))
+
+
+def __getattr__(name: str) -> Any:
+    """Imports the trainer, and so torch, only for a program that asks for it."""
+    if name != "Trainer":
+        raise AttributeError(f"module 'framework' has no attribute {name!r}")
+    from framework.system.libraries import quiet_libraries
+
+    quiet_libraries()
+    from framework.script import Trainer
+
+    return Trainer

@@ -41,7 +41,7 @@ class Command:
 @contextmanager
 def torchrun_like(count):
     """Each rank's environment, around a store that outlives them."""
-    from framework_launchers.rendezvous import LOOPBACK, hosted_store
+    from framework.tasks.rendezvous import LOOPBACK, hosted_store
 
     with hosted_store(LOOPBACK) as port:
         shared = {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": port, "WORLD_SIZE": count, "GLOO_SOCKET_IFNAME": "lo"}

@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from framework.system.garbage_collection import spare_full_collections
+from framework.system.process import spare_full_collections
 from tests.shared_ranks import shared_ranks
 
 # Before torch is imported: tests run beside their ranks on few cores.

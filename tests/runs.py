@@ -107,7 +107,7 @@ class At:
 
 def hooked(at):
     """Gives that callback to the jobs of a whole command. One in the config would make it another experiment."""
-    from framework.job import load_job
+    from framework.training.job import load_job
 
     def loading(*arguments):
         return replace(load_job(*arguments), callbacks=(At(at),))

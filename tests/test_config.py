@@ -6,7 +6,7 @@ import pytest
 
 from framework.cli.compose import compose
 from framework.config import Config
-from framework.config.parallel import SpConfig
+from framework.config.model import SpConfig
 from framework.errors import UserError
 
 CONF = Path(__file__).parents[1] / "conf"

@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from framework.system.extras import install_command
+from framework.system.libraries import install_command
 
 
 @pytest.mark.parametrize("extra", ["flash-attn", "ring-flash-attn"])

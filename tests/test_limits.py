@@ -9,10 +9,10 @@ import pytest
 from framework.cli.compose import compose
 from framework.config import Config, dotted
 from framework.errors import UserError
-from framework.job import load_job
-from framework.system.display import Display
-from framework.training.size_check import check_size
-from framework_launchers import submission, torchrun
+from framework.system.terminal import Display
+from framework.tasks.preflight import check_size
+from framework.training.job import load_job
+from framework_launchers import slurm, torchrun
 from tests.commands import Command
 from tests.runs import GRPO, Run
 
@@ -79,7 +79,7 @@ def test_a_value_that_cannot_work_is_refused_by_its_key(override, message):
 def test_a_line_break_in_hydras_own_launcher_keys_never_reaches_the_batch_script(given):
     settings = {"_target_": "SlurmLauncher", "submitit_folder": "logs", "setup": ["a\nb"]} | given
     with pytest.raises(UserError, match=rf"hydra\.launcher\.{next(iter(given))}.* holds a line break"):
-        submission.submit(None, settings, {})
+        slurm.submit(None, settings, {})
 
 
 @pytest.mark.parametrize(

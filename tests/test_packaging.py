@@ -12,7 +12,7 @@ from packaging.version import Version
 from setuptools import Distribution
 from setuptools.config.pyprojecttoml import apply_configuration
 
-from framework import registry
+from framework.config import registry
 
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())

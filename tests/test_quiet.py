@@ -7,9 +7,9 @@ from unittest import mock
 
 import pytest
 
-from framework.engine.deepspeed import start_deepspeed
-from framework.system.quiet import quiet_libraries
+from framework.system.libraries import quiet_libraries
 from framework.testing import Ranks
+from framework.training.engine import start_deepspeed
 
 SLOW = "`rule` is falling back to its reference PyTorch implementation"
 PRESSURE = "%d pytorch allocator cache flushes since last step. this happens when there is high memory pressure"

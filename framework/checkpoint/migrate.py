@@ -13,6 +13,7 @@ Settings = Mapping[str, Mapping[str, Any]]
 
 # Defaults that have changed since the last release of format 2, with the values that they had.
 _FORMER_DEFAULTS = {"reward.fallback": 0.0, "eval.pass_reward": 1.0, "sampler.solved_reward": 1.0}
+_FORMER_FIELDS = ("ref_logp", "old_logp", "sampler_logp", "token_advantages")
 
 
 def is_earlier(settings: Settings) -> bool:
@@ -39,6 +40,35 @@ def earlier_folder(config: Config) -> Path | None:
     folder = RunFolder(Config.from_dict(_updated(settings, spelt)).run_dir)  # a default is left out of the name
     stored = dotted(folder.config() or {})
     return folder.path if all(stored.get(key) == _FORMER_DEFAULTS[key] for key in spelt) else None
+
+
+def upgraded_state(values: dict[str, Any], stored_format: int) -> dict[str, Any]:
+    """The contents of a position.json, in today's format.
+
+    Before format 3, a loader's rounds were records of their own, and four streams were fields of a continuation.
+    """
+
+    def upgraded(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(upgraded, value))
+        if not isinstance(value, dict):
+            return value
+        ((kind, content),) = value.items()
+        if not isinstance(content, dict):
+            return {kind: upgraded(content)}
+        fields = {name: upgraded(inner) for name, inner in content.items()}
+        if kind == "Continuation":
+            streams = {name: fields.pop(name, None) for name in _FORMER_FIELDS}
+            fields["streams"] = {"mapping": {name: array for name, array in streams.items() if array}}
+        elif kind == "Step":
+            fields["examples"] = fields.pop("batch")["Batch"]["examples"]
+        elif kind == "Cycle":
+            fields["batches"] = fields.pop("steps")
+        return {"mapping" if kind in ("Step", "Cycle") else kind: fields}
+
+    if stored_format >= 3:
+        return values
+    return {"round" if key == "cycle" else key: upgraded(value) for key, value in values.items()}
 
 
 def _replacements(settings: Settings) -> dict[str, Any]:

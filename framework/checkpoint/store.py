@@ -4,20 +4,21 @@ import json
 import re
 import shutil
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from framework.distributed.agreement import on_all, on_first
-from framework.distributed.mesh import RankGroup
+from framework.checkpoint.folders import checkpoint_files, is_checkpoint, is_vacant, promote
+from framework.config import Config
+from framework.config.data import DataConfig
+from framework.data.tokenize.vocabulary import SCORING, Vocabulary, load_vocabulary
 from framework.errors import RankError, UserError
-from framework.report.ownership import checkpoint_files, is_checkpoint, is_vacant
-from framework.report.run_folder import step_name
+from framework.parallel.mesh import RankGroup, on_all, on_first
 from framework.system.disk import flush, measured, share_like_folder, writing
 
-FORMAT = 2  # the latest; a checkpoint has the oldest that can hold it
+FORMAT = 3
 MANIFEST = "checkpoint.json"
 
 
@@ -67,6 +68,26 @@ class Checkpoint:
     def tensor_files(self) -> list[Path]:
         return [self.path / name for name in self.manifest["files"] if name.startswith("tensors-")]
 
+    def check_shapes(self, ours: Mapping[str, list[int]]) -> None:
+        """Raises UserError unless it has just these trained parameters."""
+        theirs = self.shapes
+        for name in sorted(ours.keys() | theirs.keys()):
+            if ours.get(name) != theirs.get(name):
+                raise UserError(
+                    f"{self.path} is of another model: {name} is {theirs.get(name, 'not trained')} there and "
+                    f"{ours.get(name, 'not trained')} here; use its model and peft settings, or turn it into a "
+                    "model.path with task=export"
+                )
+
+    def check_base(self, config: Config, digest: Callable[[], str | None]) -> None:
+        """Raises UserError if the weights that it lacks, being frozen, are not those that it was trained beside."""
+        adapter = config.peft.name != "none"
+        if (adapter or config.model.freeze) and digest() != self.manifest["contents"].get("model.path"):
+            raise UserError(
+                f"{config.model.path} is not the model that this {'adapter' if adapter else 'run'} was trained on; "
+                "give that one as model.path"
+            )
+
     def verify(self, world: RankGroup) -> None:
         """Compares every file with its checksum. Collective: the ranks share the reading."""
         faults = []
@@ -88,15 +109,40 @@ def saved_in(checkpoints: Path) -> list[Path]:
     return sorted(found, key=lambda path: -int(path.name.removeprefix("step-")))
 
 
-def save(
-    checkpoints: Path, step: int, manifest: Mapping[str, Any], write: Callable[[Path], Iterable[Path]], world: RankGroup
-) -> Path:
-    """Writes a checkpoint under a hidden name, and renames it once every rank's files are on disk.
+def named(given: str, key: str) -> list[Path]:
+    """The checkpoints that a user means by a path: one, or all of a run."""
+    path = Path(given).expanduser()
+    found = [path] if (path / MANIFEST).exists() else saved_in(path / "checkpoints") or saved_in(path)
+    if not found:
+        raise UserError(
+            f"{key}={given} holds no checkpoint; give a run's folder or one of its checkpoints/step-* folders "
+            "(to start from a saved model, use model.path)"
+        )
+    return found
+
+
+def first_intact(paths: Sequence[Path], world: RankGroup, note: Callable[[str], None]) -> Checkpoint:
+    """The first of these checkpoints that is not damaged. Collective."""
+    faults = []
+    for path in paths:
+        try:
+            checkpoint = Checkpoint.open(path)
+            checkpoint.verify(world)
+        except Damaged as damage:
+            faults.append(f"the checkpoint {path} is damaged ({damage})")
+            continue
+        for fault in faults:
+            note(f"warning: {fault}; using {path.name} instead")
+        return checkpoint
+    raise UserError(f"{faults[0]}, and no earlier one is usable; restore it, or choose a new run.dir to start again")
+
+
+def save(path: Path, manifest: Mapping[str, Any], write: Callable[[Path], Iterable[Path]], world: RankGroup) -> Path:
+    """Writes a checkpoint under a hidden name, and makes it `path` once every rank's files are on disk.
 
     Collective. `write` puts this rank's files into a folder, and gives their paths.
     """
-    path = checkpoints / step_name(step)
-    partial = checkpoints / f".{path.name}.partial"
+    partial = path.with_name(f".{path.name}.partial")
 
     def write_mine() -> dict[str, Any]:
         with writing(path):
@@ -108,13 +154,14 @@ def save(
             return files
 
     def commit(files: Mapping[str, Any]) -> None:
-        whole = json.loads(json.dumps({"format": 1, **manifest, "files": files}))
+        whole = json.loads(json.dumps({"format": FORMAT, **manifest, "files": files}))
         with writing(path):
             (partial / MANIFEST).write_text(json.dumps(whole | {"crc32": _manifest_crc(whole)}, indent=1))
             flush(partial / MANIFEST)
-            flush(partial).rename(path)
-            flush(checkpoints)
+            promote(path, flush(partial))
+            flush(path.parent)
 
+    on_first(world, lambda: shutil.rmtree(partial, ignore_errors=True))  # what a kill has left
     try:
         files = {name: sums for theirs in on_all(world, write_mine) for name, sums in theirs.items()}
         on_first(world, lambda: commit(files))
@@ -145,3 +192,25 @@ def prune(checkpoints: Path, keep: int) -> None:
 
 def _manifest_crc(manifest: Mapping[str, Any]) -> int:
     return zlib.crc32(json.dumps(manifest, sort_keys=True).encode())
+
+
+def stored_vocabulary(vocabulary: Vocabulary) -> dict[str, Any]:
+    """The manifest's `vocabulary`, which the first release did not write."""
+    tokenizer = vocabulary.tokenizer
+    return {
+        "chat_template": tokenizer.chat_template,
+        "added_tokens": tokenizer.convert_ids_to_tokens(list(vocabulary.added_ids)),
+        "stop_ids": vocabulary.stop_ids,
+    } | {key: value for key, value in tokenizer.init_kwargs.items() if key == SCORING}
+
+
+def restored_vocabulary(stored: Mapping[str, Any], model_path: str, data: DataConfig) -> Vocabulary:
+    """The model's vocabulary with the stored template and tokens. Nothing is read from `data.chat_template`."""
+    template = stored["chat_template"]
+    inline = template if isinstance(template, str) and ("{{" in template or "{%" in template) else None
+    tokens = [*data.special_tokens, *stored["added_tokens"]]
+    vocabulary = load_vocabulary(model_path, replace(data, chat_template=inline, special_tokens=tokens))
+    vocabulary.tokenizer.chat_template = template
+    if SCORING in stored:
+        vocabulary.tokenizer.init_kwargs[SCORING] = stored[SCORING]
+    return replace(vocabulary, stop_ids=tuple(stored["stop_ids"]))

@@ -23,16 +23,14 @@ from typing import Any, NoReturn
 import hydra
 from omegaconf import DictConfig
 
-from framework import registry
 from framework.cli.completion import asks_for_completions, print_completions
 from framework.cli.compose import CONFIG_MODULE, config_groups, for_hydra, hydra_errors, prepare_hydra, typed
 from framework.cli.hub_probe import go_offline_without_network
-from framework.config import Config
+from framework.config import Config, registry
 from framework.errors import RankError, Stopped, UserError
-from framework.report.failure import Failure
-from framework.system.garbage_collection import spare_full_collections
-from framework.system.quiet import quiet_libraries
-from framework.system.rank_env import RankEnv
+from framework.report.rank_log import Failure
+from framework.system.libraries import quiet_libraries
+from framework.system.process import RankEnv, spare_full_collections
 from framework.system.terminal import outliving_the_terminal, say
 from framework.tasks import task_module
 
@@ -62,6 +60,18 @@ the signal's number after a stop."""
 @outliving_the_terminal()
 def run(config: Config) -> Any:
     """Runs a config as the command line would, and gives the task's result: for training, each metric's last value."""
+    first, task = prepare_process(config), task_module(config)
+    if hasattr(task, "run"):
+        return task.run(config) if first else None
+    if hasattr(task, "earlier_result") and (result := task.earlier_result(config)) is not None:
+        if first:
+            say(f"the run in {config.run_dir} is finished; choose another run.dir to train again")
+        return result
+    return registry.load("launchers", config.launcher.name, "launcher")(config)
+
+
+def prepare_process(config: Config) -> bool:
+    """Readies this process for a task or a trainer, and gives whether it is the one that speaks for all ranks."""
     quiet_libraries()
     registry.forget_edited_files()
     try:
@@ -78,14 +88,7 @@ def run(config: Config) -> Any:
     first = rank_env is None or rank_env.rank == 0
     if config.task.name not in ("prepare", "cache") and go_offline_without_network(config) and first:
         say("the hub does not answer, so only what is in its cache is used; task=prepare fills that")
-    task = task_module(config)
-    if hasattr(task, "run"):
-        return task.run(config) if first else None
-    if hasattr(task, "earlier_result") and (result := task.earlier_result(config)) is not None:
-        if first:
-            say(f"the run in {config.run_dir} is finished; choose another run.dir to train again")
-        return result
-    return registry.load("launchers", config.launcher.name, "launcher")(config)
+    return first
 
 
 def main() -> None:

@@ -16,7 +16,7 @@ from framework.cli.user_file import TEXTS
 from framework.config import Config, dotted
 from framework.config.command import overrides_for
 from framework.config.naming import option_file
-from framework.hooks import reward_names
+from framework.config.registry import reward_names
 from framework.report.run_folder import RunFolder
 
 Recipes = Callable[[str], Mapping[str, Any]]  # the contents of an option of `experiment`, by its name

@@ -5,13 +5,17 @@ import importlib.util
 import itertools
 import re
 import traceback
-from collections.abc import Iterator, Sequence
+import typing
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
+from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import hydra
+import yaml
 from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
@@ -21,17 +25,97 @@ from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import DictConfig, OmegaConf, flag_override
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
-from framework import registry
 from framework.checkpoint.migrate import earlier_folder, is_earlier
 from framework.cli.branch import given_settings, inherited
-from framework.cli.free_form import with_free_keys
-from framework.cli.hydra_folder import chosen_folder, moved_to
 from framework.cli.user_file import MOST_DEPTH, TEXTS, with_files
-from framework.config import Config
+from framework.config import Config, registry
 from framework.config.section import unknown_key
 from framework.errors import UserError, first_line
 from framework.report.run_folder import RunFolder
 from framework.system.redaction import lost_keys
+from framework.system.terminal import say
+
+_UNCHOSEN = {"run": ".", "sweep": "multirun"}  # as conf/config.yaml has them
+
+
+def chosen_folder(hydra: DictConfig, mode: str) -> Path | None:
+    """The user's `hydra.<mode>.dir`, if it is one that every rank and every attempt would find."""
+    unresolved: Any = OmegaConf.to_container(hydra[mode])
+    if unresolved["dir"] == _UNCHOSEN[mode] or hydra.job.chdir:  # then Hydra has made it the working folder
+        return None
+    if "${now:" in str(unresolved["dir"]):
+        say(f"warning: hydra.{mode}.dir holds the time, so no run could resume there; only run.dir says where runs go")
+        return None
+    return Path(str(hydra[mode].dir))
+
+
+def moved_to(folder: Path | None, config: Config) -> Config:
+    """The config with `folder` as its run.dir, unless a run has begun in the one that it has."""
+    present = RunFolder(config.run_dir)
+    if folder is None or present.begun or present.finished:
+        return config
+    return replace(config, run=replace(config.run, dir=str(folder)))
+
+
+# MERGED Settings whose value is a mapping, such as `algo.params`, in which no key is unknown.
+# MERGED
+# MERGED Hydra refuses a key that the files lack unless it is written `++algo.params.x=1`, so the `++` is added for the user. A
+# MERGED setting is free-form if its field in `Config` is a dict, or if an option file of its group gives it a mapping.
+_INTO_A_MAPPING = re.compile(r"(?P<plus>\+?)(?P<group>\w+)\.(?P<key>\w+)(?P<inner>\.[^=]*)?=")
+
+
+def with_free_keys(overrides: Sequence[str], built_in: Path, others: Sequence[Path]) -> list[str]:
+    """The overrides, with `++` before each that sets a free-form key. The folders are laid out as `conf/` is."""
+    return [f"++{text.removeprefix('+')}" if _is_free(text, built_in, others) else text for text in overrides]
+
+
+def _is_free(override: str, built_in: Path, others: Sequence[Path]) -> bool:
+    if not (found := _INTO_A_MAPPING.match(override)):
+        return False
+    group, key = found["group"], found["key"]
+    if (group, key) in _dict_fields() or any(name == key for name, _ in _mappings(built_in / group)):
+        return True
+    # A sweep's folder is named for its overrides as Hydra gets them. So in another package's mapping, what Hydra takes
+    # as it is typed stays so: a key with a plus, and one that the file has.
+    defaults = [mapping for folder in others for name, mapping in _mappings(folder / group) if name == key]
+    inner = (found["inner"] or "").split(".")[1:]
+    return not found["plus"] and any(not inner or not _has(mapping, inner) for mapping in defaults)
+
+
+@cache
+def _dict_fields() -> set[tuple[str, str]]:
+    return {
+        (group, key)
+        for group, section in typing.get_type_hints(Config).items()
+        for key, hint in typing.get_type_hints(section).items()
+        if any(typing.get_origin(part) is dict for part in (hint, *typing.get_args(hint)))
+    }
+
+
+def _mappings(group: Path) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """Each key to which a file in a group's folder gives a mapping, and that mapping."""
+    for file in group.glob("*.yaml"):
+        with suppress(OSError, ValueError, yaml.YAMLError):  # a broken file stops only the runs that choose it
+            yield from _mappings_in(file.read_text("utf-8"), group.name)
+
+
+@cache
+def _mappings_in(text: str, group: str) -> list[tuple[str, Mapping[str, Any]]]:
+    values = yaml.safe_load(text)
+    if isinstance(values, dict) and re.search(r"^#\s*@package\s+_global_\s*$", text, re.MULTILINE):
+        values = values.get(group)
+    return (
+        [(key, value) for key, value in values.items() if isinstance(value, dict)] if isinstance(values, dict) else []
+    )
+
+
+def _has(value: Any, path: Iterable[str]) -> bool:
+    for key in path:
+        if not isinstance(value, Mapping) or key not in value:
+            return False
+        value = value[key]
+    return True
+
 
 CONFIG_MODULE = "framework.conf"
 _APPLYING_OVERRIDES = ("hydra._internal.config_loader", "hydra.core.override_parser")
@@ -81,7 +165,7 @@ def _checked(composed: DictConfig) -> Config:
     config = Config.from_dict(values)
     _refuse_redacted(config)
     if config.optim.options:  # a misspelt key, unless the optimizer's plugin takes it
-        from framework.engine.optimizer import configured_optimizer  # slow, since it imports torch
+        from framework.training.optimizer import configured_optimizer  # slow, since it imports torch
 
         configured_optimizer(config.optim)
     return config

@@ -10,7 +10,7 @@ import urllib.error
 import urllib.request
 
 from framework.config import Config
-from framework.data.read.paths import is_hub_id
+from framework.data.read.raw_row import is_hub_id
 
 _PATIENCE_SECONDS = 10
 

@@ -14,10 +14,10 @@ import yaml
 from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
 
+from framework.checkpoint.folders import is_resolved_config
 from framework.config import Config
 from framework.config.section import unknown_key
 from framework.errors import UserError
-from framework.report.ownership import is_resolved_config
 from framework.report.run_folder import CONFIG_HEADING
 from framework.system.redaction import marked
 

@@ -12,22 +12,29 @@ Nothing here imports torch or Hydra, so a mistake in the config is reported at o
 import json
 import typing
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any
 
-from framework.config.algo import AlgoConfig, ReferenceConfig, TeacherConfig
 from framework.config.data import DataConfig, SourceConfig
-from framework.config.env import EnvConfig
-from framework.config.model import ModelConfig, PeftConfig
+from framework.config.model import ModelConfig, PeftConfig, SpConfig, ZeroConfig
 from framework.config.naming import folder_name, later_defaults
-from framework.config.online import GenerationConfig, RewardConfig
-from framework.config.parallel import SpConfig, ZeroConfig
-from framework.config.roles import Role, declared_roles
 from framework.config.run import CheckpointConfig, LauncherConfig, RunConfig, TaskConfig
-from framework.config.section import Choice, parse_section, unknown_key
-from framework.config.training import CallbacksConfig, EvalConfig, OptimConfig, ScheduleConfig, TrainConfig
+from framework.config.section import Choice, Role, checked, declared_roles, parse_section, unknown_key
+from framework.config.training import (
+    AlgoConfig,
+    CallbacksConfig,
+    EnvConfig,
+    EvalConfig,
+    GenerationConfig,
+    OptimConfig,
+    ReferenceConfig,
+    RewardConfig,
+    ScheduleConfig,
+    TeacherConfig,
+    TrainConfig,
+)
 from framework.errors import UserError
 
 _CALLS_IN_AN_EPISODE = 8  # of full length, unless env.max_tokens is set
@@ -99,6 +106,14 @@ class Config:
         """The most tokens that one rollout may sample, be it a single turn or an episode."""
         one_call = self.generation.max_new_tokens
         return (self.env.max_tokens or _CALLS_IN_AN_EPISODE * one_call) if self.env.episodes else one_call
+
+    def sampling_with(self, given: Mapping[str, Any]) -> "Config":
+        """The config with other settings for drawing samples. A temperature of 0, which is greedy, leaves its own."""
+        known = ("max_new_tokens", "temperature", "top_p", "top_k", "min_p", "stop")
+        for name in given.keys() - set(known):
+            raise unknown_key(name, known)
+        own = {name: value for name, value in given.items() if name != "temperature" or value != 0}
+        return replace(self, generation=checked(vars(self.generation) | own, GenerationConfig, "generation"))
 
     @property
     def reference_in_policy(self) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from framework.config import Config, dotted
 from framework.config.naming import file_defaults
-from framework.config.roles import Role
+from framework.config.section import Role
 
 _OPTIONLESS = {"generation": "custom"}  # the option beneath a plugin that has none, where that is not the default
 

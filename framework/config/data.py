@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 
 from annotated_types import Ge, Le
 
-from framework.bounds import BelowOne, PositiveInt, Tokens
-from framework.config.roles import Role
+from framework.config.section import Role
 from framework.errors import UserError
+from framework.system.bounds import BelowOne, PositiveInt, Tokens
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,9 @@ from typing import Annotated, Any, Literal
 from annotated_types import Le
 from pydantic import AfterValidator
 
-from framework.bounds import (
+from framework.config.section import Role
+from framework.errors import UserError
+from framework.system.bounds import (
     MAX_NODE_RANKS,
     MAX_SECONDS,
     NonNegative,
@@ -21,8 +23,6 @@ from framework.bounds import (
     Ranks,
     Tokens,
 )
-from framework.config.roles import Role
-from framework.errors import UserError
 
 _NodeRanks = Annotated[PositiveInt, Le(MAX_NODE_RANKS)]
 # `eval_loss`, as transformers and TRL spell it, is `eval/loss`.

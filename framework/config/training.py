@@ -1,14 +1,29 @@
 """The `train`, `optim`, `schedule`, `callbacks` and `eval` groups."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
 
 from annotated_types import Ge, Gt, Le
+from pydantic import BeforeValidator
 
-from framework.bounds import BelowOne, Count, Factor, NewTokens, NonNegative, PositiveInt, Samples, Share, Tokens
-from framework.config.roles import Role
-from framework.config.section import Choice
+from framework.config.model import ModelConfig
+from framework.config.section import Choice, Role
 from framework.errors import UserError
+from framework.system.bounds import (
+    MAX_COUNT,
+    BelowOne,
+    Count,
+    Factor,
+    NewTokens,
+    NonNegative,
+    Positive,
+    PositiveInt,
+    Repeats,
+    Samples,
+    Seconds,
+    Share,
+    Tokens,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,3 +94,138 @@ class EvalConfig:
     top_p: Share | None = None
     pass_reward: float = 1.0
     pass_function: str | list[str] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class AlgoConfig(Choice):
+    """The objective. The fields steer the loop; every other key, such as `beta`, is an argument of the loss."""
+
+    name: str = "dpo"
+    loss: str | None = None
+    params: dict[str, Any] = field(default_factory=dict)
+
+    advantages: str | None = None
+    reward_shaping: list[str] = field(default_factory=lambda: ["overlong"])
+    group_filter: str = "varied"
+    num_generations: Samples = 8
+    num_iterations: Repeats = 1
+    steps_per_generation: Repeats = 1
+    rollout_lag: Annotated[int, Ge(0), Le(64)] = 0
+    mask_truncated_completions: bool = False
+    soft_punish_cache: NonNegative = 0
+    dynamic_sampling_rounds: Annotated[int, Ge(0), Le(10**6)] = 0
+    vllm_importance_sampling_correction: bool = True
+    vllm_importance_sampling_mode: Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"] = (
+        "token_truncate"
+    )
+    vllm_importance_sampling_clip_min: Factor | None = None
+    vllm_importance_sampling_clip_max: Annotated[Positive, Le(1e38)] | None = 3.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReferenceConfig:
+    """The model that a loss compares the policy with, and when it is scored."""
+
+    name: Annotated[Literal["auto", "cached", "live"], Role.LAYOUT] = "auto"
+    path: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TeacherConfig:
+    """The model whose distribution a loss imitates. With several, a column of each row names its own."""
+
+    path: str | dict[str, str] | None = None
+    column: str = "teacher_id"
+    family: str | None = None
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    config_overrides: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def paths(self) -> dict[str | None, str]:
+        """Each teacher's path under its name, which a lone one does not have."""
+        return {None: self.path} if isinstance(self.path, str) else dict((self.path or {}).items())
+
+    def settings(self, model: ModelConfig) -> ModelConfig:
+        """How a teacher is loaded and run, beside a policy with these settings."""
+        dtype = model.dtype if self.dtype == "auto" else self.dtype
+        return replace(model, family=self.family, dtype=dtype, config_overrides=self.config_overrides, liger=False)
+
+
+def _stop_texts(value: Any) -> Any:
+    """Refuses what is not text, since a number has lost its spelling by now: 1.50 would stop at "1.5"."""
+    for text in value if isinstance(value, list | tuple) else [value]:
+        if not isinstance(text, str):
+            raise ValueError(f"{text!r} is not text; quote it twice over, as in \"generation.stop=['1.50']\"")
+        if not text:
+            raise ValueError("an empty string would end every sample at once; remove it")
+    return value
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationConfig(Choice):
+    """The generation back end, and how samples are drawn."""
+
+    name: Annotated[str, Role.LAYOUT] = "local"
+    max_new_tokens: NewTokens = 512
+    temperature: Annotated[Factor, Gt(0)] = 1.0
+    top_p: Share = 1.0
+    # These are null when unset, so that Hydra takes `+generation.top_k=`, with which a plugin's own option is given.
+    top_k: Annotated[int, Ge(0), Le(MAX_COUNT)] | None = None
+    min_p: Annotated[float, Ge(0), Le(1)] | None = None
+    stop: Annotated[str | list[str], BeforeValidator(_stop_texts)] | None = None
+
+    @property
+    def stop_strings(self) -> tuple[str, ...]:
+        """`stop`, whether it was given as one string, as a list or not at all."""
+        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
+
+    @classmethod
+    def option_role(cls, name: str) -> Role:
+        """A back end does not change what is learnt. Options of these names only say how to reach or check it."""
+        reaching = ("url", "host", "folder", "sync", "wait_seconds", "timeout_seconds", "retries", "max_requests")
+        return Role.OPERATION if name in (*reaching, "max_logp_gap") else Role.LAYOUT
+
+
+@dataclass(frozen=True, kw_only=True)
+class RewardConfig:
+    """The reward functions, with their weights, options and time limits."""
+
+    functions: list[str] = field(default_factory=list)
+    weights: list[float] | None = None
+    params: dict[str, dict[str, Any]] = field(default_factory=dict)
+    timeout_seconds: Annotated[Seconds, Role.OPERATION] = 600
+    sample_timeout_seconds: Annotated[Seconds | None, Role.OPERATION] = None
+    fallback: Annotated[float | Literal["unscored"] | None, Role.LAYOUT] = "unscored"  # which null means too
+    retries: Annotated[int, Ge(0), Le(100), Role.OPERATION] = 3
+
+    def __post_init__(self) -> None:
+        if self.weights is not None and len(self.weights) != len(self.functions):
+            raise UserError(
+                f"reward.weights has {len(self.weights)} values for {len(self.functions)} reward.functions; "
+                "give one weight for each function"
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EnvConfig(Choice):
+    """The agent that plays each episode, and an episode's limits. Other keys are the agent's own."""
+
+    name: str = "none"
+    function: str | None = None
+    max_tokens: Tokens | None = None
+    timeout_seconds: Annotated[Seconds, Role.LAYOUT] = 600
+    concurrency: Annotated[Count, Role.LAYOUT] = 256
+
+    def __post_init__(self) -> None:
+        if self.name == "agent" and self.function is None:
+            raise UserError("env=agent needs an agent; set env.function=file.py:name, or to a registered name")
+        if self.name != "agent" and self.function is not None:
+            raise UserError(f"env.function is set, but env={self.name} does not use it; set env=agent")
+        if not self.episodes and (self.options or self.max_tokens):
+            key = next(iter(self.options), "max_tokens")
+            raise UserError(f"env.{key} is set, but env=none runs single turns; set env=tools or env=agent")
+
+    @property
+    def episodes(self) -> bool:
+        """Whether an agent plays the episodes. Otherwise each is one turn."""
+        return self.name != "none"

@@ -13,15 +13,13 @@ from numpy.typing import NDArray
 
 from framework.config.data import DataConfig, SourceConfig
 from framework.data.cache.preparation import Preparation
-from framework.data.cache.store import Store
-from framework.data.cache.summary import SourceSummary
-from framework.data.digest import dataset_digest
+from framework.data.cache.store import SourceSummary, Store, dataset_digest
 from framework.data.example import Example, RowKind
-from framework.data.prefixes import BLOCK, Places, PrefixOrder, sort_by_prefix
-from framework.data.read.paths import is_hub_id
+from framework.data.read.raw_row import is_hub_id
 from framework.data.read.sources import DataSource, DemoSource, find_source
 from framework.data.tokenize.encoder import RowSettings
 from framework.data.tokenize.vocabulary import Vocabulary
+from framework.data.trie import BLOCK, Places, PrefixOrder, sort_by_prefix
 from framework.errors import UserError
 from framework.system.terminal import printable
 
@@ -40,6 +38,8 @@ class DataNeeds:
     scored: bool = False
     defaults: Mapping[str, float] = field(default_factory=dict)
     choices: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    streams: Mapping[str, bool] = field(default_factory=dict)
+    inputs: tuple[str, ...] = ()
 
 
 class Dataset:
@@ -148,7 +148,7 @@ def prepare_data(
     `resumed` is the digest of the training set of a run that is carried on. If only an earlier release's rules give
     that digest, the run keeps those rules.
     """
-    settings = _row_settings(data, needs)
+    settings = row_settings(data, needs)
     for rules in (settings, replace(settings, earlier_rules=True)) if resumed else ():
         with suppress(UserError):
             if _prepared(data, vocabulary, needs, rules, quiet=True).train.fingerprint == resumed:
@@ -181,7 +181,7 @@ def _prepared(data: DataConfig, vocabulary: Vocabulary, needs: DataNeeds, settin
     return splits
 
 
-def _row_settings(data: DataConfig, needs: DataNeeds) -> RowSettings:
+def row_settings(data: DataConfig, needs: DataNeeds) -> RowSettings:
     max_length = data.max_length or needs.context
     if data.overlong == "split" and needs.kind != "completions":
         raise UserError(
@@ -206,6 +206,8 @@ def _row_settings(data: DataConfig, needs: DataNeeds) -> RowSettings:
         scored=needs.scored,
         defaults=needs.defaults,
         choices=needs.choices,
+        streams=needs.streams,
+        inputs=needs.inputs,
     )
 
 

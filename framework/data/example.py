@@ -1,20 +1,51 @@
-"""An example: one row, tokenized."""
+"""An example: one row as token ids, with named streams of further values for those tokens.
+
+A *target* stream reaches the loss alone, and has a number for each trained token: reference and sampler log-probs,
+advantages, weights. An *input* stream changes what the model computes, and has whole numbers for every token, where 0
+stands for none. Packing, sharding and saving carry both kinds without knowing their names.
+"""
 
 import itertools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-__all__ = ["Continuation", "Example"]
+__all__ = ["Continuation", "Example", "Ids", "Logps", "token_keys"]
 
 Ids = NDArray[np.int32]
 Logps = NDArray[np.float32]
+Inputs = Mapping[str, NDArray[np.integer]]  # each [tokens, ...]
 
 # What an objective trains on: completions (SFT), pairs (DPO), labelled completions (KTO) or prompts alone (GRPO).
 RowKind = Literal["completions", "pairs", "labelled", "prompts"]
+
+
+def token_keys(ids: Ids, inputs: Inputs) -> NDArray[Any]:
+    """A key for each token. Two tokens are the same if their keys are equal, and so are those of all their ancestors.
+
+    It is the token's id where no input stream has a value, and otherwise a hash of the id and all of those values.
+    """
+    if not inputs or not len(ids):
+        return ids
+    hashes, marked = ids.astype(np.uint64), np.zeros(len(ids), bool)
+    for name in sorted(inputs):
+        for place, values in enumerate(inputs[name].reshape(len(ids), -1).T):
+            salted = _scrambled(hashes ^ np.uint64(zlib.crc32(f"{name}/{place}".encode()) << 32))
+            hashes = np.where(values != 0, _scrambled(salted ^ values.astype(np.uint64)), hashes)
+            marked |= values != 0
+    # Above every id, and never a negative one, such as a collator's padding, when it is cut to 32 bits.
+    return np.where(marked, (hashes >> np.uint64(2)).astype(np.int64) & ~(1 << 31) | 1 << 62, ids)
+
+
+def _scrambled(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64's finaliser (Steele et al., 2014)."""
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        values = (values ^ values >> np.uint64(shift)) * np.uint64(factor)
+    return values
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,20 +55,27 @@ class Continuation:
     ids: Ids  # [tokens]
     trained: NDArray[np.bool_]  # [tokens]
     label: bool | None = None  # desirable or not, in labelled rows
-
-    # The loop fills in those that the objective needs.
-    advantage: float | None = None
-    ref_logp: Logps | None = None  # [trained tokens]
-    old_logp: Logps | None = None  # [trained tokens]
-    sampler_logp: Logps | None = None  # [trained tokens]
-    token_advantages: Logps | None = None  # [trained tokens], where they differ; `advantage` is then their mean
+    advantage: float | None = None  # of a sample; the mean of the stream `token_advantages`, if it has that
     # For a loss on whole groups: the number of the sample that it is, or is a branch of, and that sample's reward.
     sample: int | None = None
     reward: float | None = None
+    streams: Mapping[str, Logps] = field(default_factory=dict)  # each [trained tokens]
+    inputs: Inputs = field(default_factory=dict)
 
     @property
     def has_advantage(self) -> bool:
-        return bool(self.advantage if self.token_advantages is None else self.token_advantages.any())
+        own = self.streams.get("token_advantages")
+        return bool(self.advantage if own is None else own.any())
+
+    def with_stream(self, name: str, values: Logps) -> "Continuation":
+        return replace(self, streams={**self.streams, name: values})
+
+    def cut(self, start: int, stop: int | None = None) -> "Continuation":
+        """The tokens from `start` to `stop`, with their part of every stream."""
+        first, trained = np.count_nonzero(self.trained[:start]), self.trained[start:stop]
+        streams = {name: values[first : first + np.count_nonzero(trained)] for name, values in self.streams.items()}
+        inputs = {name: values[start:stop] for name, values in self.inputs.items()}
+        return replace(self, ids=self.ids[start:stop], trained=trained, streams=streams, inputs=inputs)
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +95,7 @@ class Example:
     # Set if the continuations are the sequences that one conversation or episode became, which a loss sees as one. It
     # is 0 unless this is a later part of the conversation, and then the number of that part's first sequence.
     first_turn: int | None = None
+    inputs: Inputs = field(default_factory=dict)  # of the prompt
 
     @property
     def entries(self) -> list[tuple[Continuation, ...]]:
@@ -91,5 +130,44 @@ class Example:
         if turn is not None and (turn or self.opening not in places):
             turn += max(places[0], 1 - turn)
         continuations = tuple([self.continuations[place] for place in places])
-        # The dealer makes many parts, and `replace` takes four times as long.
-        return Example(self.row, self.prompt, continuations, self.columns, self.source, self.source_name, turn)
+        # The packer makes many parts, and `replace` takes four times as long.
+        origin = self.source, self.source_name
+        return Example(self.row, self.prompt, continuations, self.columns, *origin, turn, self.inputs)
+
+    @property
+    def has_inputs(self) -> bool:
+        return bool(self.inputs) or any(c.inputs for c in self.continuations)
+
+    def keyed(self) -> "Example":
+        """The example with `token_keys` in the place of its ids, for whatever compares tokens."""
+        if not self.has_inputs:
+            return self
+        continuations = tuple(replace(c, ids=token_keys(c.ids, c.inputs), inputs={}) for c in self.continuations)
+        return replace(self, prompt=token_keys(self.prompt, self.inputs), continuations=continuations, inputs={})
+
+    def stream_arrays(self) -> Iterator[tuple[str, NDArray[Any]]]:
+        """Every stream, in a fixed order, under a key that says where it belongs."""
+        yield from ((f"prompt/inputs/{name}", self.inputs[name]) for name in sorted(self.inputs))
+        for place, c in enumerate(self.continuations):
+            for kind, streams in (("streams", c.streams), ("inputs", c.inputs)):
+                yield from ((f"{place}/{kind}/{name}", streams[name]) for name in sorted(streams))
+
+    def with_stream_arrays(self, arrays: Mapping[str, NDArray[Any]]) -> "Example":
+        """The inverse of `stream_arrays`."""
+
+        def under(prefix: str) -> dict[str, NDArray[Any]]:
+            return {key.removeprefix(prefix): values for key, values in arrays.items() if key.startswith(prefix)}
+
+        continuations = tuple(
+            replace(c, streams=under(f"{place}/streams/"), inputs=under(f"{place}/inputs/"))
+            for place, c in enumerate(self.continuations)
+        )
+        return replace(self, continuations=continuations, inputs=under("prompt/inputs/"))
+
+
+def with_stream(examples: Sequence[Example], name: str, values: Sequence[Sequence[Logps]]) -> list[Example]:
+    """The examples with one more target stream, given for each of their continuations."""
+    return [
+        replace(e, continuations=tuple(c.with_stream(name, x) for c, x in zip(e.continuations, own, strict=True)))
+        for e, own in zip(examples, values, strict=True)
+    ]

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from framework.config.registry import plugin_state
 from framework.data.dataset import Dataset
 from framework.data.example import Example
 from framework.errors import UserError
-from framework.system.plugin_state import plugin_state
 
 # (dataset, seed, epoch) -> that epoch's indices into the dataset, as many in every epoch
 Sampler = Callable[[Dataset, int, int], Sequence[int] | NDArray[np.int64]]

@@ -10,8 +10,12 @@ A fork that saves too little is then undone. If `de` is too short to pay, the se
 and `dehijk`. The second sequence ends inside the last of them.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from framework.data.example import Example, Ids
 
@@ -50,12 +54,12 @@ class _Node:
 
 
 class Trie:
-    """The examples' sequences, which are numbered in the order given. It holds views of their tokens, and no copies."""
+    """The examples' sequences, which are numbered in the order given. It holds views of their tokens' keys."""
 
     def __init__(self, examples: Iterable[Example]) -> None:
         self._roots: dict[int, _Node] = {}
         count = 0
-        for example in examples:
+        for example in map(Example.keyed, examples):
             below = self._roots
             if len(example.prompt):
                 prompt = _insert(below, example.prompt)
@@ -114,7 +118,7 @@ class Trie:
 
 def trie_size(examples: Sequence[Example]) -> int:
     """The tokens that the examples take as one trie: at most each prompt once, and all continuations."""
-    if len(examples) == 1 == len(examples[0].continuations):  # the dealer asks this of every sequence
+    if len(examples) == 1 == len(examples[0].continuations):  # the packer asks this of every sequence
         return len(examples[0].prompt) + len(examples[0].continuations[0].ids)
     return Trie(examples).size()
 
@@ -144,3 +148,49 @@ def _insert(children: dict[int, _Node], ids: Ids) -> _Node:
         children, ids = node.children, ids[common:]
     node = children[token] = _Node(ids)
     return node
+
+
+# These two decide the order of `sampler=grouped`, which a resumed run must find again.
+BLOCK = 32  # tokens under one hash
+_WEIGHTS = np.full(BLOCK, 0x9E3779B97F4A7C15, np.uint64).cumprod()
+
+Places = NDArray[np.int64]
+
+
+class PrefixOrder(NamedTuple):
+    """Rows in an order in which all that start alike are neighbours, as the leaves of their trie are."""
+
+    rows: Places
+    shared: Places  # the tokens that each has in common with the one before, in whole blocks
+
+
+def block_hashes(ids: Ids) -> NDArray[np.uint32]:
+    """A hash of each whole block of a sequence."""
+    blocks = ids[: len(ids) - len(ids) % BLOCK].reshape(-1, BLOCK)
+    return (blocks.astype(np.uint64) @ _WEIGHTS >> np.uint64(32)).astype("<u4")
+
+
+def sort_by_prefix(blocks: Places, hashes: Callable[[Places, int], Places]) -> PrefixOrder:
+    """Sorts rows by their first block, then those that tie by their second, and so on.
+
+    `blocks` has each row's number of blocks, and `hashes(rows, n)` gives those rows' block number n. A row is read only
+    for as long as it ties with another.
+    """
+    rows, shared = np.arange(len(blocks)), np.zeros(len(blocks), np.int64)
+    tied, ties = (
+        np.arange(len(blocks)),
+        np.zeros(len(blocks), np.int64),
+    )  # places in `rows`, and the tie that each is in
+    for depth in itertools.count():
+        if not len(tied):
+            break
+        going_on = blocks[rows[tied]] > depth
+        keys = ties << 33 | going_on.astype(np.int64) << 32
+        keys[going_on] |= hashes(rows[tied[going_on]], depth)
+        order = keys.argsort(kind="stable")
+        rows[tied], keys = rows[tied[order]], keys[order]
+        as_before = np.append(False, keys[1:] == keys[:-1]) & going_on[order]
+        shared[tied[as_before]] += BLOCK
+        still = as_before | np.append(as_before[1:], False)
+        tied, ties = tied[still], np.cumsum(~as_before)[still]
+    return PrefixOrder(rows, shared)

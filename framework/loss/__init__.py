@@ -6,11 +6,11 @@
 - `advantages`: from rewards to advantages.
 """
 
-from framework.bounds import BelowOne, NonNegative, Positive
 from framework.loss.advantages import Groups, PerToken, PerTurn, group_relative
 from framework.loss.needs import Statistic, needs
 from framework.loss.records import Completions, Labelled, Pairs, Rollouts, ScoredPairs, Sequences
 from framework.loss.terms import Mean, Term, Terms, Weight, wins
+from framework.system.bounds import BelowOne, NonNegative, Positive
 
 __all__ = [
     "BelowOne",

@@ -47,6 +47,7 @@ class Needs:
     rewards: Flag = True
     groups: Flag = False
     token_advantages: Flag = False
+    streams: ColumnNames | Callable[..., ColumnNames] = ()
 
 
 def needs(
@@ -65,9 +66,11 @@ def needs(
     rewards: Flag = True,
     groups: Flag = False,
     token_advantages: Flag = False,
+    streams: ColumnNames | Callable[..., ColumnNames] = (),
 ) -> Callable[[Loss], Loss]:
-    """Declares what the loop must supply.
+    """Declares what the trainer must supply.
 
+    `columns` names a row's numbers, and `streams` its columns with a number for each trained token.
     `advantages` maps `Groups` to [prompts, samples], where NaN becomes 0; its further parameters are keys of `algo`.
     `sample_kl` gives that function `Groups.kl`, and implies a reference.
     `zero_without_advantage` promises that a sample of advantage 0 has no gradient, so tied groups skip backward.

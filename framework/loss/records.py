@@ -30,6 +30,13 @@ class Columns(dict[str, Tensor]):
         return _declared(None, f"columns[{name!r}]", f"columns=[{name!r}]")
 
 
+class Streams(dict[str, Tensor]):
+    """The per-token values that a loss asked for. Reading any other says how to ask for it."""
+
+    def __missing__(self, name: str) -> Tensor:
+        return _declared(None, f"streams[{name!r}]", f"streams=[{name!r}]")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Sequences:
     """The trained tokens of some sequences, one after another, with the means to sum them by sequence."""
@@ -37,7 +44,7 @@ class Sequences:
     logp: Tensor  # [tokens], under the policy, with gradient
     is_greedy: Tensor  # [tokens]: 1 where no token was likelier than this one
     lengths: Tensor  # [sequences]: trained tokens
-    asked: Mapping[str, Tensor] = field(default_factory=dict)  # the values that exist only on request
+    streams: Mapping[str, Tensor] = field(default_factory=Streams)  # each [tokens]: those that the loss has asked for
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -45,22 +52,22 @@ class Sequences:
     @property
     def ref_logp(self) -> Tensor:
         """Each token's log-prob under the reference: [tokens]."""
-        return _declared(self.asked.get("ref_logp"), "ref_logp", "reference=True")
+        return _declared(self.streams.get("ref_logp"), "ref_logp", "reference=True")
 
     @property
     def entropy(self) -> Tensor:
         """The entropy of the policy's distribution at each token, with gradient: [tokens]."""
-        return _declared(self.asked.get("entropy"), "entropy", "entropy=True")
+        return _declared(self.streams.get("entropy"), "entropy", "entropy=True")
 
     @property
     def teacher_logp(self) -> Tensor:
         """Each token's log-prob under the teacher: [tokens]."""
-        return _declared(self.asked.get("teacher_logp"), "teacher_logp", "teacher=True")
+        return _declared(self.streams.get("teacher_logp"), "teacher_logp", "teacher=True")
 
     @property
     def divergence(self) -> Tensor:
         """How far the policy's whole distribution is from the teacher's at each token, with gradient: [tokens]."""
-        return _declared(self.asked.get("divergence"), "divergence", "divergence=1.0")
+        return _declared(self.streams.get("divergence"), "divergence", "divergence=1.0")
 
     @property
     def sum_logp(self) -> Tensor:
@@ -166,7 +173,7 @@ class Rollouts(Sequences, Record):
     @property
     def token_advantages(self) -> Tensor:
         """Each token's advantage: [tokens]. It is its sequence's, unless `algo.advantages` tells tokens apart."""
-        own = self.asked.get("token_advantages")
+        own = self.streams.get("token_advantages")
         return self.spread(self.advantages) if own is None else own
 
     @property

@@ -11,7 +11,10 @@ Count = Literal["pairs", "groups", "sequences", "tokens", "chosen_tokens", "reje
 
 @dataclass(frozen=True)
 class Weight:
-    """A denominator: the sum of a column over the step's pairs or sequences, or over their trained tokens."""
+    """A denominator: the sum of a column over the step's pairs or sequences, or over their trained tokens.
+
+    Of a stream, it is the sum of its values.
+    """
 
     column: str
     tokens: bool = False

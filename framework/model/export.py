@@ -15,13 +15,12 @@ from transformers import GenerationConfig
 from transformers.core_model_loading import revert_weight_conversion
 
 from framework.config.model import PeftConfig
-from framework.data.tokenize.scoring import with_score_padding
-from framework.data.tokenize.vocabulary import Vocabulary
+from framework.data.tokenize.vocabulary import Vocabulary, with_score_padding
 from framework.errors import UserError
-from framework.model.merging import TRAINED, is_tied, set_tying, stock_modules
+from framework.model.adapter import TRAINED, is_tied, set_tying, stock_modules
 from framework.model.runner import ModelRunner
 from framework.model.source import ModelSource
-from framework.model.stored_weights import read_weights
+from framework.model.stored import read_weights
 from framework.system.disk import share_like_folder
 from framework.system.model_files import fetch_file, split_revision
 

@@ -8,7 +8,11 @@ __all__ = ["Family"]
 
 
 class Family(Protocol):
-    """A model plugin. It is built as `Family(config)` from the transformers config, before any weights load."""
+    """A model plugin. It is built as `Family(config)` from the transformers config, before any weights load.
+
+    It may have `input_streams`: the names of keyword arguments of its body that take a whole number for each token.
+    They are filled from the examples' input streams of those names, and with 0 where an example has none.
+    """
 
     @property
     def model_class(self) -> Any:
@@ -34,3 +38,7 @@ class Family(Protocol):
 
     def body(self, model: Any) -> nn.Module:
         """The module from token ids to the hidden states that the LM head reads."""
+
+
+def input_streams(family: Family) -> tuple[str, ...]:
+    return tuple(getattr(family, "input_streams", ()))

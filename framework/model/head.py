@@ -1,5 +1,6 @@
 """The LM head, on target positions only and a chunk at a time, so that [tokens, vocabulary] logits never exist."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,9 +9,43 @@ import torch
 from torch import Tensor, nn
 
 from framework.errors import UserError
-from framework.model.divergence import divergence, divergence_slope
 from framework.model.zero3 import is_sharded
-from framework.parallel.kernels.products import float32_product
+from framework.parallel.kernels.plain import float32_product
+
+
+# MERGED The generalised Jensen-Shannon divergence between a policy and a teacher, for a chunk of targets.
+# MERGED
+# MERGED With mix = beta teacher + (1 - beta) policy, it is beta KL(teacher || mix) + (1 - beta) KL(policy || mix). That is 0 at
+# MERGED both ends, so there a beta of 0 stands for KL(teacher || policy), and 1 for KL(policy || teacher), as in TRL.
+# MERGED Both arguments are log-probs, [targets, vocabulary].
+def divergence(policy: Tensor, teacher: Tensor, beta: float) -> Tensor:
+    """The divergence at each target: [targets]."""
+    if beta == 0:
+        return _kl(teacher, policy)
+    if beta == 1:
+        return _kl(policy, teacher)
+    mix = _mix(policy, teacher, beta)
+    return beta * _kl(teacher, mix) + (1 - beta) * _kl(policy, mix)
+
+
+def divergence_slope(policy: Tensor, teacher: Tensor, beta: float) -> Tensor:
+    """Its gradient in the policy's logits: [targets, vocabulary]."""
+    probability = policy.exp()
+    if beta == 0:
+        return probability.sub_(teacher.exp())
+    # What the mix's own movement adds is the same for every token, so the softmax takes it away.
+    weighted = (policy - (teacher if beta == 1 else _mix(policy, teacher, beta))).mul_(probability)
+    slope = weighted.addcmul_(probability, weighted.sum(1, keepdim=True), value=-1)
+    return slope if beta == 1 else slope.mul_(1 - beta)
+
+
+def _kl(first: Tensor, second: Tensor) -> Tensor:
+    return (first.exp() * (first - second)).sum(1)
+
+
+def _mix(policy: Tensor, teacher: Tensor, beta: float) -> Tensor:
+    return torch.logaddexp(policy + math.log1p(-beta), teacher + math.log(beta))
+
 
 # The columns of a head's result, under the names that a loss reads them by. The last two come only with a teacher.
 COLUMNS = ("logp", "is_greedy", "entropy", "teacher_logp", "divergence")

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from framework.errors import UserError
-from framework.model.mlp_chunks import in_chunks
+from framework.model.activations import in_chunks
 
 _LIKE_LLAMA = ("Granite", "Llama", "Mistral", "Mixtral", "Phi3", "Qwen2", "Qwen3", "Qwen3Moe")
 _LIKE_GEMMA = ("Gemma2", "Gemma3", "Qwen3Next", "Qwen3_5")  # their norms scale by 1 + weight, in float32

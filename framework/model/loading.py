@@ -1,8 +1,10 @@
 """Loads a stock model's weights and makes it ready for packs."""
 
 import copy
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from safetensors import SafetensorError
@@ -12,9 +14,9 @@ from framework.config.model import ModelConfig
 from framework.data.tokenize.vocabulary import Vocabulary
 from framework.errors import UserError
 from framework.model import attention, liger
-from framework.model.merging import is_tied, set_tying
+from framework.model.adapter import is_tied, set_tying
 from framework.model.source import ModelSource
-from framework.model.stored_weights import check_tie, misfit, other_shape, stored_names, unreadable_weights
+from framework.model.stored import check_tie, misfit, other_shape, stored_names, unreadable_weights
 from framework.model.zero3 import full_shape, gathered, is_sharded
 from framework.system.model_files import split_revision
 
@@ -167,3 +169,25 @@ def _resize(model: Any, rows: int, added: tuple[int, ...] = ()) -> None:
 
 def _rows(model: Any) -> int:
     return full_shape(model.get_input_embeddings().weight)[0]
+
+
+T = TypeVar("T")
+
+
+def matching(named: Iterable[tuple[str, T]], pattern: str, key: str) -> list[T]:
+    """Those in whose names the glob matches some whole dotted parts: `layers.1` finds `model.layers.1.mlp.weight`.
+
+    Raises UserError if there are none.
+    """
+    named = list(named)
+    if found := [value for name, value in named if fnmatchcase(f".{name}.", f"*.{pattern}.*")]:
+        return found
+    raise UserError(
+        f"{key} has the pattern {pattern!r}, which matches no parameter that would be trained; give a glob for whole "
+        f"parts of a name such as {named[len(named) // 2][0]}"
+    )
+
+
+def trained_names(model: Any) -> list[tuple[str, Any]]:
+    """The parameters that have a gradient. A tied one comes under each of its names."""
+    return [(name, value) for name, value in model.named_parameters(remove_duplicate=False) if value.requires_grad]

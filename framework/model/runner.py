@@ -3,26 +3,103 @@
 import copy
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from framework.distributed.mesh import Mesh
-from framework.model.adapter import Adapter
-from framework.model.head import DeferredLogits, ReadOut
-from framework.model.merging import merged_value, stock_parameters
+from framework.model.adapter import (
+    TRAINED,
+    Adapter,
+    head_of,
+    is_classifier,
+    lora_layers,
+    merged_value,
+    stock_parameters,
+)
+from framework.model.family import Family, input_streams
+from framework.model.head import DeferredLogits, Head, HeadSettings, ReadOut, ScoreHead
 from framework.model.packed_weights import packed_weights
-from framework.model.scorer import Scorer
+from framework.model.routers import router_sums
 from framework.model.source import ModelSource
 from framework.model.zero3 import gathered, is_sharded
 from framework.packing.collator import filler
 from framework.parallel.kernels import DEFAULT_KERNEL
+from framework.parallel.mesh import Mesh
 from framework.parallel.mixer import Mixer
-from framework.parallel.shard import Shard
-from framework.parallel.variant import Variant
+from framework.parallel.shard import Shard, Variant
+
+_STORED_PREFIX = "model"  # part of the checkpoint format
+
+
+class Scorer(nn.Module):
+    """Runs the stock model's body on a shard, and reads the targets off its hidden states with our head."""
+
+    def __init__(self, model: Any, family: Family, adapter: Adapter | None, chunk: int, dropout: bool = False) -> None:
+        super().__init__()
+        self.model = model
+        self._family, self._dropout = family, dropout
+        self._records_routers = getattr(model.config.get_text_config(), "output_router_logits", False)
+        stock, logits = head_of(model), HeadSettings(family.logit_scale, family.logit_softcap, chunk)
+        kind = ScoreHead if is_classifier(model) else Head
+        self.head = kind(stock, TRAINED if adapter else None, logits)
+        self.starting_head = kind(stock, adapter.starting_name, logits) if adapter else None
+
+    def train(self, mode: bool = True) -> Self:
+        """Sets the mode. Without `dropout` the stock layers stay in evaluation mode, which is what turns noise off.
+
+        No setting is changed, since one that looks like noise may be none: PhiMoE's jitter is also a threshold.
+        """
+        super().train(mode)
+        if mode and not self._dropout:
+            self.model.eval()
+            for layer in lora_layers(self.model):  # peft.dropout is a setting of its own
+                layer.training = True
+                layer.lora_dropout.train()
+        return self
+
+    def trained_parameters(self) -> dict[str, nn.Parameter]:
+        """The parameters that get a gradient, under their names in a checkpoint. The heads only share the model's."""
+        named = self.model.named_parameters(prefix=_STORED_PREFIX)
+        return {name: parameter for name, parameter in named if parameter.requires_grad}
+
+    def forward(
+        self,
+        ids: Tensor,  # [rows, length]
+        positions: Tensor,  # [rows, length]
+        mixer: Mixer | None,
+        predictors: Tensor,  # [targets], into the flattened ids
+        labels: Tensor | None = None,  # [targets]
+        read_out: ReadOut = ReadOut(),  # noqa: B008
+        starting: bool = False,
+        repeats: Tensor | None = None,  # [tokens]
+        inputs: Mapping[str, Tensor] | None = None,  # each [rows, length]
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """The head's result at `predictors`; and with `repeats`, the routers' sums over tokens that count so often.
+
+        With no mixer, the stock model's own logits for one row, or with `repeats` its routers' loss, to compare with.
+        """
+        # Every stream is always given, so that what a rank runs does not depend on its own rows.
+        given = {name: torch.zeros_like(ids) for name in input_streams(self._family)} | dict(inputs or {})
+        if mixer is None and repeats is not None:
+            return getattr(self.model(input_ids=ids, use_cache=False, **given), "aux_loss", None)  # type: ignore[return-value]
+        if mixer is None and is_classifier(self.model):  # whose own forward pass gives only the last token's
+            hidden = self.model.base_model(input_ids=ids, use_cache=False, **given)[0]
+            return self.model.score(hidden[0, predictors]).float()
+        if mixer is None:
+            logits = self.model(input_ids=ids, use_cache=False, logits_to_keep=predictors, **given).logits[0]
+            return (logits if len(logits) == len(predictors) else logits[predictors]).float()
+        routing = {"output_router_logits": repeats is not None} if self._records_routers else {}
+        body = self._family.body(self.model)
+        out = body(input_ids=ids, position_ids=positions, use_cache=False, mixer=mixer, **routing, **given)
+        head = self.starting_head if starting and self.starting_head else self.head
+        result = head(out[0].flatten(0, 1).index_select(0, predictors), labels, read_out)
+        if repeats is None:
+            return result
+        return result, router_sums(out.router_logits, repeats, self.model.config.get_text_config().num_experts_per_tok)
+
 
 # (ids [1, tokens], positions [1, tokens], mixer, the tokens to read) -> their logits, in float32
 Decode = Callable[[Tensor, Tensor, Mixer, Tensor], Tensor]
@@ -43,33 +120,31 @@ class ModelRunner:
         tensors = {id(tensor): tensor for tensor in (*scorer.parameters(), *scorer.buffers())}
         self._unhooked = copy.deepcopy(scorer, tensors) if self.sharded else scorer
         self.starting = False  # whether passes run with the adapter that the run began with
-        self.kernel = DEFAULT_KERNEL  # the attention kernel, by its name in sp.kernel; a session sets it
+        self.kernel = DEFAULT_KERNEL  # the attention kernel, by its name in sp.kernel; the trainer sets it
 
     def read(self, shard: Shard, read_out: ReadOut) -> Tensor:
         """Runs a shard, and gives the whole pack's read-outs: a row for each target, in the head's columns."""
-        own = self.forward(
-            shard.ids, shard.positions, shard.mixer, shard.predictors, shard.labels, read_out, self.starting
-        )
-        return shard.gather(own)
+        return shard.gather(self._run(shard, shard.predictors, shard.labels, read_out, self.starting))
 
     def read_with_routers(self, shard: Shard, read_out: ReadOut, repeats: Tensor) -> tuple[Tensor, Tensor]:
         """As `read`, and the routers' sums over this rank's tokens, each of which counts `repeats` times."""
-        arguments = shard.ids, shard.positions, shard.mixer, shard.predictors, shard.labels, read_out
-        own, sums = self.forward(*arguments, self.starting, repeats)
+        own, sums = self._run(shard, shard.predictors, shard.labels, read_out, self.starting, repeats)
         return shard.gather(own), sums
 
     def router_sums(self, shard: Shard, repeats: Tensor) -> Tensor:
         """Those sums alone, without gradient."""
         with self.frozen():
             nothing = shard.predictors[:0]
-            return self.forward(shard.ids, shard.positions, shard.mixer, nothing, nothing, ReadOut(), False, repeats)[1]
+            return self._run(shard, nothing, nothing, ReadOut(), False, repeats)[1]
 
     def deferred_logits(self, shard: Shard) -> DeferredLogits:
         """Runs a shard without gradient, and gives what this rank's logits follow from. Nothing crosses ranks."""
         with self.frozen():
-            arguments = shard.ids, shard.positions, shard.mixer, shard.predictors
-            hidden, weight, bias = self.forward(*arguments, None, ReadOut(deferred=True))
+            hidden, weight, bias = self._run(shard, shard.predictors, None, ReadOut(deferred=True))
         return DeferredLogits(hidden, weight, bias, self.scorer.head.logits)
+
+    def _run(self, shard: Shard, *arguments: Any) -> Any:
+        return self.forward(shard.ids, shard.positions, shard.mixer, *arguments, inputs=shard.inputs)
 
     @contextmanager
     def frozen(self, starting: bool = False) -> Iterator[None]:

@@ -14,13 +14,13 @@ import transformers
 from torch import nn
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
-from framework import registry
+from framework.config import registry
 from framework.config.model import ModelConfig
 from framework.config.section import unknown_key
 from framework.errors import UserError, first_line
 from framework.model import attention
 from framework.model.family import Family
-from framework.model.stored_adapter import StoredAdapter
+from framework.model.stored import StoredAdapter
 from framework.system.model_files import expanded, fetch_file, split_revision
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin")

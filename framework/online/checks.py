@@ -3,19 +3,17 @@
 import difflib
 from collections.abc import Callable
 
-from framework import registry
-from framework.config import Config
+from framework.config import Config, registry
+from framework.config.registry import HOOKS, check_hooks
 from framework.config.section import bind_options, option_parameters
 from framework.data.tokenize.vocabulary import Vocabulary
 from framework.errors import UserError
-from framework.hooks import HOOKS, check_hooks
 from framework.model.runner import ModelRunner
 from framework.online.episodes.agents import AgentSpec
 from framework.online.episodes.chat import ChatFormat
 from framework.online.generation import Generator
 from framework.online.rewards.spec import reward_specs
-from framework.online.scoring import ENV_REWARD
-from framework.online.solved import Solved
+from framework.online.rollouts import ENV_REWARD, Solved
 from framework.system.terminal import say
 
 _OPTIONAL_METHODS = ("configure", "release", "device_bytes", "submit", "end_episodes")

@@ -1,247 +1,338 @@
-"""Shares a batch's episodes and their rewards among all ranks, and gives every rank all of the results."""
+"""A rollout, which is an episode with its reward, and the group of them that one prompt has."""
 
-import time
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any
 
-from framework.data.example import Example
-from framework.distributed.agreement import on_all, stop_if_signalled
-from framework.distributed.mesh import RankGroup
-from framework.errors import Stopped
-from framework.online.alarms import FailureAlarm
-from framework.online.episodes.driver import Driver
-from framework.online.episodes.host import AgentHost
-from framework.online.episodes.live import Limits
-from framework.online.episodes.requests import Asked
-from framework.online.generation import Generator, Sample, Sampling
-from framework.online.groups import Rollout, RolloutGroup
-from framework.online.logp_check import LogpCheck
-from framework.online.rewards import Logged, TrainerState
-from framework.online.scoring import EpisodeScorer, with_env_rewards
-from framework.online.timings import Timings
-from framework.system import signals
-from framework.system.threads import in_background
+import numpy as np
 
-T = TypeVar("T")
-Shares = list[list[tuple[int, range]]]  # for each rank, (example, sample numbers)
-Scored = tuple[list[Rollout], Logged]
-
-# A rank whose episodes run on meets the others this often, so that no collective times out and a signal is heard.
-_MEETING_SECONDS = 1.0
-_PROBE_TOKENS = 16
+from framework.config import Config, registry
+from framework.config.registry import reward_names
+from framework.data.example import Continuation, Example
+from framework.data.tokenize.vocabulary import Vocabulary, control_ids
+from framework.errors import UserError
+from framework.online.episodes.episode import Episode, LiveEpisode
+from framework.online.rewards import Logged, Rewards, SampleReward, TrainerState
+from framework.online.rewards.call import plain
+from framework.system.redaction import masked
 
 
-@dataclass
-class Pending:
-    """A batch of rollouts that has been begun."""
+@dataclass(frozen=True)
+class Rollout:
+    """One episode, which may be a single turn, with the text of its last sample and its reward."""
 
-    examples: Sequence[Example]
-    seeds: Sequence[int]
-    count: int
-    state: TrainerState
-    shares: Shares
-    driver: Driver
-    check: LogpCheck | None = None  # if its log-probs are to be compared with the trainer's
-    # The work beside the trainer. It gives the rollouts, or else the first round that needs all ranks.
-    background: Future[Scored | list[Asked] | None] | None = None
-    result: tuple[list[RolloutGroup], Logged] | None = None
-    done_at: float | None = None  # time.perf_counter() when this rank's last reward came
-
-    def abandon(self) -> None:
-        self.driver.abandon()
+    episode: Episode
+    text: str
+    score: SampleReward
 
 
-class RolloutCollector:
-    """Runs and rewards episodes on all ranks, and keeps the generator's weights up to date."""
+@dataclass(frozen=True)
+class RolloutGroup:
+    """The rollouts of one prompt."""
 
-    def __init__(
-        self,
-        generator: Generator,
-        host: AgentHost,
-        scorer: EpisodeScorer,
-        limits: Limits,
-        world: RankGroup,
-        check: LogpCheck | None = None,
-    ) -> None:
-        self._generator, self._host, self._scorer, self._limits, self._world = generator, host, scorer, limits, world
-        self._check = check
-        self._weights_of_step: int | None = None
-        self._failures = FailureAlarm(host.note)
-        self.timings = Timings()
+    example: Example
+    rollouts: tuple[Rollout, ...]
+    by_agent: bool = False  # otherwise each is one turn after the example's prompt
 
     @property
-    def overlaps(self) -> bool:
-        """Whether a batch can run beside the trainer."""
-        return hasattr(self._generator, "submit")
+    def trainable(self) -> list[Rollout]:
+        """The rollouts that did not fail. The others reach no loss, and count in none of its denominators."""
+        return [rollout for rollout in self.rollouts if rollout.score.failure is None]
 
-    def sample(
-        self, examples: Sequence[Example], seeds: Sequence[int], count: int, sampling: Sampling, state: TrainerState
-    ) -> tuple[list[RolloutGroup], Logged]:
-        """`count` rollouts for each example, and the values that reward functions logged. Collective."""
-        return self.finish(self._begin(examples, seeds, count, sampling, state))
+    def examples(
+        self, branches: Callable[[Episode], tuple[Continuation, ...]] = lambda episode: episode.branches
+    ) -> list[Example]:
+        """The group as examples, whose entries are its trainable rollouts: one for single turns, or one an episode."""
+        example, episodes = self.example, [rollout.episode for rollout in self.trainable]
+        if not self.by_agent:
+            return [replace(example, continuations=tuple(branches(episode)[0] for episode in episodes))]
+        # An episode that never called the model still counts as a sequence, as one whose tokens are masked does.
+        nothing = (Continuation(example.prompt[:0], np.zeros(0, bool)),)
+        return [
+            replace(example, prompt=example.prompt[: e.shared], continuations=branches(e) or nothing, first_turn=0)
+            for e in episodes
+        ]
 
-    def start(
-        self, examples: Sequence[Example], seeds: Sequence[int], count: int, sampling: Sampling, state: TrainerState
-    ) -> Pending:
-        """Begins `sample` with the policy's present weights. Collective.
-
-        The work goes on in the background if the back end serves calls singly, and is done at once otherwise. So is
-        a batch whose log-probs are compared with the policy's before that moves.
-        """
-        pending = self._begin(examples, seeds, count, sampling, state)
-        if self.overlaps and pending.check is None:
-            pending.background = in_background(lambda: self._beside_the_trainer(pending))
-        else:
-            self.finish(pending)
-        return pending
-
-    def finish(self, pending: Pending) -> tuple[list[RolloutGroup], Logged]:
-        """What `sample` would have given. Collective."""
-        if pending.result is not None:
-            return pending.result
-        with self.timings.phase("generation"):
-            scored = self._play(pending)
-        if pending.check is not None:
-            self._compare(pending.check, pending)
-        with self.timings.phase("rewards"):
-            results = on_all(self._world, lambda: scored or self._score(pending))
-        found = _regrouped(pending.shares, [rollouts for rollouts, _ in results], len(pending.examples), pending.count)
-        by_agent = self._host.agent is not None
-        groups = [RolloutGroup(*pair, by_agent) for pair in zip(pending.examples, found, strict=True)]
-        self._failures.observe(groups)
-        pending.result = with_env_rewards(groups), pooled([logged for _, logged in results])
-        return pending.result
-
-    def release(self) -> None:
-        """Lets the generator free its memory for the trainer. Collective."""
-        if hasattr(self._generator, "release"):
-            with self.timings.phase("weight_sync"):
-                self._generator.release()
-
-    def _begin(
-        self,
-        examples: Sequence[Example],
-        seeds: Sequence[int],
-        count: int,
-        sampling: Sampling,
-        state: TrainerState,
-        one_turn: bool = False,
-    ) -> Pending:
-        check = None
-        if self._weights_of_step != state.global_step:
-            with self.timings.phase("weight_sync"):
-                self._generator.update()
-            self._weights_of_step = state.global_step
-            check = self._check if self._check is not None and self._check.is_due() else None
-        whole = getattr(self._generator, "whole_groups", False)
-        shares = _shares([len(example.prompt) for example in examples], count, self._world.size, whole)
-        starts = [(examples[i], seeds[i] + n) for i, numbers in shares[self._world.index] for n in numbers]
-        agent = None if one_turn else self._host.agent
-        limits = Limits(self._limits.context) if agent is None else self._limits
-        driver = Driver(self._host, agent, self._generator, starts, sampling, limits)
-        return Pending(examples, seeds, count, state, shares, driver, check)
-
-    def _beside_the_trainer(self, pending: Pending) -> Scored | list[Asked] | None:
-        asked = pending.driver.next_round()
-        if asked == [] and not pending.driver.abandoned and not self._scorer.needs_main_thread(pending.driver.episodes):
-            return self._score(pending)
-        return asked
-
-    def _play(self, pending: Pending) -> Scored | None:
-        """Generates in rounds until no rank has calls left. Gives the rollouts, if they have been scored meanwhile."""
-        driver, background = pending.driver, pending.background
-        asked: list[Asked] | None = None
-        scored: Scored | None = None
-
-        def advance() -> tuple[int | None, int | None]:
-            """How many requests this rank has for the next round, once that is known; and any signal."""
-            nonlocal asked, scored, background
-            if background is not None:
-                if wait([background], _MEETING_SECONDS).done:
-                    outcome, background = background.result(), None
-                    asked, scored = ([], outcome) if isinstance(outcome, tuple) else (outcome, None)
-            elif asked is None:
-                asked = driver.next_round(_MEETING_SECONDS)
-            return None if asked is None else len(asked), signals.requested()
-
-        try:
-            while set(counts := self._meet(advance)) != {0}:
-                if asked is not None and None not in counts:
-                    self._generate(driver, asked)
-                    asked = None
-        except BaseException:
-            driver.abandon()
-            raise
-        return scored
-
-    def _meet(self, advance: Callable[[], tuple[int | None, int | None]]) -> list[int | None]:
-        outcomes = on_all(self._world, advance)
-        for _, number in outcomes:
-            if number is not None:
-                raise Stopped(number)
-        return [count for count, _ in outcomes]
-
-    def _generate(self, driver: Driver, asked: Sequence[Asked]) -> None:
-        groups = self._generator.generate([request for request, _ in asked], driver.sampling)
-        stop_if_signalled(self._world)  # after a signal, a generator may have left its work unfinished
-        on_all(self._world, lambda: driver.answer(asked, groups))
-
-    def _score(self, pending: Pending) -> Scored:
-        by_agent = self._host.agent is not None
-        scored = self._scorer.score(pending.driver.episodes, by_agent, pending.state, pending.examples)
-        pending.done_at = time.perf_counter()
-        return scored
-
-    def _compare(self, check: LogpCheck, pending: Pending) -> None:
-        """Checks the generator's log-probs on single turns: the batch's own, if those can be compared."""
-        sampling = pending.driver.sampling
-        probe = check.probe(sampling)
-        if probe is not None or self._host.agent is not None:
-            probe = probe or replace(sampling, max_new_tokens=min(sampling.max_new_tokens, _PROBE_TOKENS))
-            pending = self._begin(pending.examples, pending.seeds, pending.count, probe, pending.state, one_turn=True)
-            with self.timings.phase("generation"):
-                self._play(pending)
-        turns = [episode.record().branches[0] for episode in pending.driver.episodes]
-        mine = [Sample(turn.ids, turn.sampler_logp, True) for turn in turns]
-        self.release()
-        with self.timings.phase("scoring"):
-            samples = _regrouped(pending.shares, self._world.gather_objects(mine), len(pending.examples), pending.count)
-            check.run(pending.examples, samples)
+    def as_one_example(self, branches: Callable[[Episode], tuple[Continuation, ...]]) -> Example:
+        """The group as one example, for a loss that compares its samples. Each knows its number and its reward."""
+        parts, prompt, rollouts = self.examples(branches), self.example.prompt, self.trainable
+        shared = min(len(part.prompt) for part in parts)
+        entries = [(prompt[shared : len(part.prompt)], entry) for part in parts for entry in part.entries]
+        continuations = tuple(
+            replace(
+                c,
+                ids=np.concatenate([rest, c.ids]),
+                trained=np.concatenate([np.zeros(len(rest), bool), c.trained]),
+                sample=number,
+                reward=rollouts[number].score.reward,
+            )
+            for number, (rest, entry) in enumerate(entries)
+            for c in entry
+        )
+        return replace(parts[0], prompt=prompt[:shared], continuations=continuations)
 
 
-def pooled(parts: Sequence[Logged]) -> Logged:
-    """All the values of each name."""
-    whole: dict[str, list[float]] = defaultdict(list)
-    for part in parts:
-        for name, values in part.items():
-            whole[name] += values
-    return whole
-
-
-def _regrouped(shares: Shares, results: Sequence[Sequence[T]], examples: int, count: int) -> list[tuple[T, ...]]:
-    """Turns a list of results for each rank into a tuple for each example."""
-    found: dict[tuple[int, int], T] = {}
-    for share, theirs in zip(shares, results, strict=True):
-        found.update(zip(((i, n) for i, numbers in share for n in numbers), theirs, strict=True))
-    return [tuple(found[i, n] for n in range(count)) for i in range(examples)]
-
-
-def _shares(prompt_lengths: Sequence[int], count: int, ranks: int, whole: bool) -> Shares:
-    """Deals prompts to the ranks, longest first, back and forth.
-
-    A group is split only where there are ranks to spare.
-    """
-    parts = 1 if whole else min(max(ranks // max(len(prompt_lengths), 1), 1), count)
-    pieces = [
-        (index, range(part * count // parts, (part + 1) * count // parts))
-        for index in sorted(range(len(prompt_lengths)), key=lambda index: -prompt_lengths[index])
-        for part in range(parts)
+def group_lines(group: RolloutGroup, examples: Sequence[Example] | None = None) -> list[dict[str, Any]]:
+    """A line for each rollout. `examples` are those that were built from the group, and give the advantages."""
+    example, prompt_ids = group.example, group.example.prompt.tolist()
+    trained = (entry[0].advantage for built in examples or () for entry in built.entries)
+    return [
+        {
+            "row": example.row,
+            **({} if example.source is None else {"source": example.source}),
+            "prompt_ids": prompt_ids,
+            "completion_ids": rollout.episode.ids.tolist(),
+            "completion": rollout.text,
+            "reward": rollout.score.reward,
+            **({} if examples is None else {"advantage": 0.0 if rollout.score.failure else next(trained)}),
+            "finished": rollout.episode.ending == "done",
+            "rewards": rollout.score.parts,
+            **({"extra": rollout.score.extras} if rollout.score.extras else {}),
+            **(_of_episode(rollout.episode, prompt_ids) if group.by_agent else {}),
+            **({"error": rollout.episode.error or rollout.score.failure} if rollout.score.failure else {}),
+        }
+        for rollout in group.rollouts
     ]
-    shares: Shares = [[] for _ in range(ranks)]
-    for place, piece in enumerate(pieces):
-        lap, seat = divmod(place, ranks)
-        shares[ranks - 1 - seat if lap % 2 else seat].append(piece)
-    return [sorted(share, key=lambda piece: piece[0]) for share in shares]
+
+
+def _of_episode(episode: Episode, prompt_ids: list[int]) -> dict[str, Any]:
+    return {
+        "ending": episode.ending,
+        "calls": episode.calls,
+        "error": episode.error,
+        "messages": episode.messages or [],
+        "prompt_messages": episode.prompt_messages,
+        **({"tools": episode.tools} if episode.tools else {}),
+        "sequences": [
+            {"ids": prompt_ids[: episode.shared] + branch.ids.tolist(), "trained": _spans(branch, episode.shared)}
+            for branch in episode.branches
+        ],
+    }
+
+
+def _spans(branch: Continuation, offset: int) -> list[list[int]]:
+    """The [start, end) of each run of sampled tokens."""
+    edges = np.flatnonzero(np.diff(branch.trained, prepend=False, append=False))
+    return list((edges + offset).reshape(-1, 2).tolist())
+
+
+ENV_REWARD = "env"
+
+
+class EpisodeScorer:
+    """Calls the reward functions on episodes. One that failed, or never called the model, is left unscored."""
+
+    def __init__(self, rewards: Rewards, vocabulary: Vocabulary) -> None:
+        self._rewards, self._decode = rewards, vocabulary.tokenizer.decode
+        self._control = control_ids(vocabulary.tokenizer, vocabulary.stop_ids)
+
+    def needs_main_thread(self, episodes: Sequence[LiveEpisode]) -> bool:
+        return self._rewards.needs_main_thread(any(episode.environment is not None for episode in episodes))
+
+    def score(
+        self, episodes: Sequence[LiveEpisode], by_agent: bool, state: TrainerState, batch: Sequence[Example]
+    ) -> tuple[list[Rollout], Logged]:
+        """The rollout of each episode, and the values that reward functions logged."""
+        records = {live: live.record() for live in episodes}
+        texts = {
+            live: self._decode([token for token in record.last.tolist() if token not in self._control])
+            for live, record in records.items()
+        }
+        sound = [live for live in episodes if records[live].failure is None and records[live].calls]
+        scores, logged = self._rewards.score(
+            [live.example for live in sound],
+            [records[live].ids for live in sound],
+            [texts[live] for live in sound],
+            state,
+            [self._decode(records[live].before_last.tolist()) for live in sound],
+            batch,
+            [_arguments(live, records[live]) for live in sound] if by_agent else (),
+        )
+        for callback in (callback for live in episodes for callback in live.on_scored):
+            callback()
+        found = dict(zip(sound, scores, strict=True))
+        # What the agent put in its messages may be anything, and they go to other ranks and into files.
+        return [
+            Rollout(
+                replace(record, messages=plain(record.messages), tools=plain(record.tools)) if by_agent else record,
+                texts[live],
+                found.get(live) or self._rewards.unscored.withheld(record.failure),
+            )
+            for live, record in records.items()
+        ], logged
+
+
+def with_env_rewards(groups: Sequence[RolloutGroup]) -> list[RolloutGroup]:
+    """The groups with what their agents returned as one more reward."""
+    if all(rollout.episode.reward is None for group in groups for rollout in group.rollouts):
+        return list(groups)
+
+    def added(rollout: Rollout, others_have_one: bool) -> Rollout:
+        episode, score = rollout.episode, rollout.score
+        given = [value for value in (score.reward, episode.reward) if value is not None]
+        total = math.fsum(given) if given else None
+        score = replace(score, reward=total, parts=score.parts | {ENV_REWARD: episode.reward})
+        # An agent that a limit stopped before it could return would otherwise be spared a negative reward.
+        lacking = score.failure is not None or not episode.calls or (others_have_one and not episode.returned)
+        return replace(rollout, score=score.withheld(score.failure) if lacking else score)
+
+    def with_own(group: RolloutGroup) -> RolloutGroup:
+        any_has_one = any(rollout.episode.reward is not None for rollout in group.rollouts)
+        return replace(group, rollouts=tuple(added(rollout, any_has_one) for rollout in group.rollouts))
+
+    return list(map(with_own, groups))
+
+
+def _arguments(live: LiveEpisode, episode: Episode) -> dict[str, Any]:
+    """What reward functions get of an episode beyond a single turn's arguments, or in their place."""
+    given: dict[str, Any] = {"messages": masked(episode.messages or []), "environments": live.environment}
+    given |= {"tools": plain(episode.tools)} if episode.tools else {}
+    prompt = live.example.columns.get("prompt")
+    if live.transcript is not None:
+        return given | {"prompts": masked(live.transcript[0]), "completions": masked(live.transcript[1])}
+    if episode.messages and isinstance(prompt, list):
+        return given | {"completions": episode.messages[episode.prompt_messages :]}
+    return given
+
+
+class Undecided(UserError):
+    """A sample has several rewards, and the user has not said which of them decides."""
+
+
+@dataclass(frozen=True)
+class Solved:
+    """A sample is solved if the deciding reward's own, unweighted score reaches `threshold`.
+
+    The sum of the rewards cannot decide: a wrong answer in the right format reaches 1 too.
+    """
+
+    rewards: tuple[str, ...] = ()  # those that the user named, or else all, of which a sample may then have only one
+    named: bool = False
+    threshold: float = 1.0
+    needed_by: str = "eval/pass@k"
+
+    @classmethod
+    def of(cls, config: Config) -> "Solved":
+        """A run's rule. Raises UserError for a wrong name, or if the run needs a rule that its settings lack."""
+        functions = tuple(reward_names(config.reward.functions))
+        rewards = functions + (ENV_REWARD,) * config.env.episodes  # an agent may or may not return one
+        given = config.eval.pass_function
+        named = (given,) if isinstance(given, str) else tuple(given or ())
+        for name in named:
+            if name not in rewards:
+                raise UserError(
+                    f"eval.pass_function={name} is none of reward.functions; use one of {', '.join(rewards)}"
+                )
+        needed_by = _needed_by(config)
+        solved = cls(named or rewards, bool(named), config.eval.pass_reward, needed_by or cls.needed_by)
+        if needed_by:
+            solved._deciding(dict.fromkeys(functions))
+        return solved
+
+    @property
+    def chosen(self) -> bool:
+        """Whether the user has said what solves a row."""
+        return self.named or self.threshold != Solved.threshold
+
+    def score(self, sample: SampleReward) -> float | None:
+        """What must reach the threshold: the lowest of the deciding scores that the sample has, if it has any."""
+        scores = [score for name in self._deciding(sample.parts) if (score := sample.parts[name]) is not None]
+        return None if sample.reward is None else min(scores, default=None)
+
+    def __call__(self, sample: SampleReward) -> bool | None:
+        """Whether the sample is solved, or None if nothing that decides has scored it."""
+        return None if (score := self.score(sample)) is None else score >= self.threshold
+
+    def _deciding(self, parts: Mapping[str, float | None]) -> list[str]:
+        names = [name for name in self.rewards if name in parts]
+        if len(names) > 1 and not self.named:
+            other = ", or set task.min_reward to go by their sum" * self.needed_by.startswith("task.keep")
+            raise Undecided(
+                f"{self.needed_by} needs to know which samples are solved, and there are several rewards; set "
+                f"eval.pass_function to the one that decides ({', '.join(names)}){other}"
+            )
+        return names
+
+
+def sampler_goes_by_solved(config: Config) -> bool:
+    """Whether the sampler asks to observe each sample's deciding score, in place of the sum of its rewards."""
+    return getattr(registry.load("samplers", config.sampler.name, "sampler"), "goes_by_solved", False)
+
+
+def _needed_by(config: Config) -> str | None:
+    """The setting that cannot do without the rule, if there is one."""
+    if config.task.name == "generate":
+        return "task.keep=best" if config.task.keep == "best" and config.task.min_reward is None else None
+    if config.task.trains and sampler_goes_by_solved(config):
+        return f"sampler={config.sampler.name}"
+    return next((f"{key}={name}" for key, name in config.chosen_metrics.items() if "pass@" in name), None)
+
+
+_ENDINGS = ("done", "turns", "tokens", "context", "time", "length", "error")
+
+
+def is_tied(group: RolloutGroup) -> bool:
+    """Whether all scored samples of a group have the same reward, so that none has an advantage."""
+    return len({rollout.score.reward for rollout in group.rollouts} - {None}) <= 1
+
+
+def rollout_metrics(groups: Sequence[RolloutGroup]) -> dict[str, float]:
+    """Lengths and rewards over all samples of these groups."""
+    rollouts = [rollout for group in groups for rollout in group.rollouts]
+    lengths = [rollout.episode.length for rollout in rollouts]
+    metrics = {
+        "completions/mean_length": float(np.mean(lengths)),
+        "completions/min_length": min(lengths),
+        "completions/max_length": max(lengths),
+        "completions/clipped_ratio": float(np.mean([rollout.episode.truncated for rollout in rollouts])),
+        "frac_reward_zero_std": float(np.mean([is_tied(group) for group in groups])),
+        "frac_unscored": float(np.mean([rollout.score.reward is None for rollout in rollouts])),
+        "frac_failed": float(np.mean([rollout.score.failure is not None for rollout in rollouts])),
+    }
+    metrics |= _moments([rollout.score.reward for rollout in rollouts], "reward", "reward_std")
+    for name in dict.fromkeys(name for rollout in rollouts for name in rollout.score.parts):
+        values = [rollout.score.parts.get(name) for rollout in rollouts]
+        metrics |= _moments(values, f"rewards/{name}/mean", f"rewards/{name}/std")
+    for name in rollouts[0].score.timed_out:
+        metrics[f"rewards/{name}/timeouts"] = sum(rollout.score.timed_out[name] for rollout in rollouts)
+    return metrics | (_episode_metrics([rollout.episode for rollout in rollouts]) if groups[0].by_agent else {})
+
+
+def _episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
+    """The mean calls, branches and counters of an episode, and the share that ended in each way."""
+    counters = sorted({name for episode in episodes for name in episode.counts})
+    endings = dict.fromkeys((*_ENDINGS, *(episode.ending for episode in episodes)))
+    values: dict[str, Sequence[float]] = {
+        **{name: [episode.counts.get(name, 0) for episode in episodes] for name in counters},
+        "calls": [episode.calls for episode in episodes],
+        "branches": [len(episode.branches) for episode in episodes],
+        **{f"ending/{ending}": [episode.ending == ending for episode in episodes] for ending in endings},
+    }
+    return {f"episodes/{name}": float(np.mean(own)) for name, own in values.items()}
+
+
+def logged_means(logged: Logged) -> dict[str, float]:
+    return {name: float(np.mean(values)) for name, values in logged.items()}
+
+
+def pass_at_k(groups: Sequence[RolloutGroup], solved: Solved) -> dict[str, float]:
+    """The unbiased estimate (Chen et al., 2021) for k = 1, 2, 4, ... and the group's size.
+
+    Only scored samples count. A row that has fewer than k goes by those that it has, and one with none is left out.
+    """
+    size = len(groups[0].rollouts)
+    verdicts = ([solved(rollout.score) for rollout in group.rollouts] for group in groups)
+    rows = [(own.count(False), scored) for own in verdicts if (scored := len(own) - own.count(None))]
+    return {
+        f"pass@{k}": float(np.mean([1 - math.comb(failed, min(k, n)) / math.comb(n, min(k, n)) for failed, n in rows]))
+        for k in sorted({size, *(2**power for power in range(size.bit_length()))})
+        if rows
+    }
+
+
+def _moments(values: Sequence[float | None], mean: str, deviation: str) -> dict[str, float]:
+    given = [value for value in values if value is not None]
+    if not given:
+        return {}
+    return {mean: float(np.mean(given)), deviation: float(np.std(given, ddof=1)) if len(given) > 1 else 0.0}

@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from framework.data.tokenize.foreign_ids import IDS_FOR
+from framework.data.tokenize.encoder import IDS_FOR
 from framework.online.rewards import SampleReward
-from framework.online.solved import Solved
+from framework.online.rollouts import Solved
 
 Line = Mapping[str, Any]
 

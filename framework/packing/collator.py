@@ -33,7 +33,10 @@ class Arrangement:
 
 
 class Collator(Protocol):
-    """A plugin that arranges a pack. It is built as `Collator(degree, **options)`, with the size of an SP group."""
+    """A plugin that arranges a pack. It is built as `Collator(degree, **options)`, with the size of an SP group.
+
+    The ids that it gets are `token_keys`, so it may share whatever is equal without knowing of input streams.
+    """
 
     def size(self, examples: Sequence[Example]) -> int:
         """The tokens that the examples would take in one pack."""
@@ -51,8 +54,8 @@ def with_prompts(examples: Sequence[Example]) -> Sequence[Example]:
         for turn, c in enumerate(example.continuations, example.first_turn or 0):
             if c.trained[0]:
                 raise ValueError(f"row {example.row} trains the first token of a sequence, which nothing predicts")
-            rest = replace(c, ids=c.ids[1:], trained=c.trained[1:])
-            found.append(replace(example, prompt=c.ids[:1], continuations=(rest,), first_turn=turn))
+            first, rest = c.cut(0, 1), (c.cut(1),)
+            found.append(replace(example, prompt=first.ids, inputs=first.inputs, continuations=rest, first_turn=turn))
     return found
 
 
@@ -67,7 +70,7 @@ def collate(
     if not examples:
         return filler(alignment)
     given = with_prompts(examples)
-    arranged = _aligned(collator.arrange(given), alignment)
+    arranged = _aligned(collator.arrange([example.keyed() for example in given]), alignment)
     forest = Forest(tuple(Segment(*map(int, segment)) for segment in arranged.segments))
     continuations = [c for example in given for c in example.continuations]
     lasts = [start + len(c.ids) - 1 for (_, start), c in zip(arranged.starts, continuations, strict=True)]
@@ -81,6 +84,7 @@ def collate(
         number += len(example.continuations)
 
     ids, positions = arranged.ids.astype(np.int64), paths.positions()
+    inputs = _placed_inputs(given, lasts, paths, ids) if any(example.has_inputs for example in given) else {}
     if padded := int(np.count_nonzero(padding := arranged.ids == PAD)):
         ids[padding] = positions[padding] = 0
     return Pack(
@@ -92,6 +96,7 @@ def collate(
         rows=arranged.rows,
         real_tokens=len(ids) - padded,
         lasts=lasts,
+        inputs={name: torch.from_numpy(values) for name, values in inputs.items()},
     )
 
 
@@ -130,6 +135,22 @@ class _Paths:
             first = 0 if parent == ROOT else positions[self._ends[parent] - 1] + 1
             positions[start:end] = self._tokens[first : first + end - start]
         return positions
+
+
+def _placed_inputs(
+    examples: Sequence[Example], lasts: Sequence[int], paths: _Paths, keys: NDArray[np.int64]
+) -> dict[str, NDArray[np.int64]]:
+    """The pack's input streams, written along each sequence's path. The pack's `keys` become ids again, in place."""
+    inputs: dict[str, NDArray[np.int64]] = {}
+    for (example, c), last in zip(((e, c) for e in examples for c in e.continuations), lasts, strict=True):
+        path = np.append(paths.before(last, len(example.prompt) + len(c.ids) - 1), last)
+        keys[path] = np.concatenate([example.prompt, c.ids])
+        for own, places in zip((example.inputs, c.inputs), np.split(path, [len(example.prompt)]), strict=True):
+            for name, values in own.items():
+                if name not in inputs:
+                    inputs[name] = np.zeros((len(keys), *values.shape[1:]), np.int64)
+                inputs[name][places] = values
+    return inputs
 
 
 def _trained_targets(continuation: Continuation, last: int, paths: _Paths) -> tuple[NDArray[np.int64], Ids]:

@@ -8,17 +8,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from framework.distributed.mesh import Mesh, to_device
 from framework.errors import UserError
 from framework.parallel import selection
-from framework.parallel.convolution import AsRecurrence, Convolution, Halo
-from framework.parallel.exchanges.all_to_all import AllToAll, HeadShares
 from framework.parallel.exchanges.base import Exchange, Kept
+from framework.parallel.exchanges.ulysses import AllToAll, HeadShares
 from framework.parallel.forest import Forest
 from framework.parallel.kernels.base import Qkv, Scoring
 from framework.parallel.layout import TokenLayout
+from framework.parallel.mesh import Mesh, to_device
 from framework.parallel.plan import Plan, plan
-from framework.parallel.scanning import Recurrence, Scan, State
+from framework.parallel.recurrence import AsRecurrence, Convolution, Halo, Recurrence, Scan, State
 from framework.parallel.selection import Budget, Index
 
 __all__ = ["Budget", "Index", "Mixer", "Recurrence", "State", "convolve", "select"]

@@ -7,11 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from framework.distributed.mesh import to_device
 from framework.parallel.forest import Forest
-from framework.parallel.halving import halve
-from framework.parallel.rectangles import K_END, K_START, Cover, Rectangle, cover
-from framework.parallel.tables import tables_of
+from framework.parallel.mesh import to_device
+from framework.parallel.rectangles import K_END, K_START, Cover, Rectangle, cover, halve, tables_of
 
 
 @dataclass(frozen=True)

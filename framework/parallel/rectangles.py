@@ -1,10 +1,13 @@
 """Rectangles of queries and keys, and how they cover queries that each see one range of keys."""
 
+import heapq
+from collections.abc import Iterable, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 
 class Shape(IntEnum):
@@ -105,3 +108,258 @@ def spread(start: Tensor, lengths: Tensor, step: Tensor | None = None) -> Tensor
     which = torch.repeat_interleave(lengths)
     within = torch.arange(len(which)) - (lengths.cumsum(0) - lengths)[which]
     return start[which] + (within if step is None else within * step[which])
+
+
+# MERGED Cuts full rectangles whose keys overlap into a few groups, in each of which no query or key appears twice.
+# MERGED
+# MERGED Twigs along a trunk see a staircase of its keys. A rectangle for each twig would name the first stretch of the trunk
+# MERGED once for every twig. Halving the staircase covers n twigs with log2(n + 1) groups, here a, b and c:
+# MERGED
+# MERGED     stretch   0 1 2 3 4 5 6
+# MERGED     twig 1    c
+# MERGED     twig 2    b b
+# MERGED     twig 3    b b c
+# MERGED     twig 4    a a a a
+# MERGED     twig 5    a a a a c
+# MERGED     twig 6    a a a a b b
+# MERGED     twig 7    a a a a b b c
+# MERGED
+# MERGED The ends of the key ranges get whole numbers as coordinates. Each range is then cut into aligned powers of two, as in a
+# MERGED segment tree, and the pieces of one size are a group.
+_APART = 1 << 36  # more than any key's index, and a multiple of any piece's size
+
+
+class _Scale(NamedTuple):
+    """Coordinates for the ends of key ranges, which rise with the keys."""
+
+    low: Tensor  # [ranges]
+    high: Tensor  # [ranges]
+    marks: Tensor  # all the coordinates, rising
+    keys: Tensor  # the key at each mark
+
+    def key(self, coordinates: Tensor) -> Tensor:
+        return self.keys[torch.searchsorted(self.marks, coordinates)]
+
+
+def halve(full: Tensor) -> list[Tensor]:
+    """Groups that cover these full rectangles, which share no query. Key ranges of a group are equal or disjoint."""
+    ranges, which = (full[:, K_START] * _APART + full[:, K_END]).unique(return_inverse=True)
+    low, high = ranges // _APART, ranges % _APART
+    begins = torch.ones_like(low, dtype=torch.bool)
+    begins[1:] = low[1:] >= high.cummax(0).values[:-1]
+    if begins.all():
+        return [full] if len(full) else []
+    cluster = begins.cumsum(0) - 1  # of ranges that overlap one another
+    scale = _ranked(low, high, cluster)
+    groups = _cut(full, which, scale)
+    if len(groups) > int((scale.high - scale.low).max()).bit_length():
+        groups = min(groups, _cut(full, which, _wound(low, high, cluster)), key=len)
+    return [_joined(group) for group in groups]
+
+
+def _cut(full: Tensor, which: Tensor, scale: _Scale) -> list[Tensor]:
+    """The pieces of each size, largest first: one group, or two if some range has such a piece at both ends."""
+
+    def pieces(node: Tensor, taken: Tensor) -> Tensor:
+        rows = full[taken]
+        rows[:, K_START], rows[:, K_END] = scale.key(node[taken] * size), scale.key((node[taken] + 1) * size)
+        return rows[rows[:, K_START] < rows[:, K_END]]
+
+    low, high, size, groups = scale.low[which], scale.high[which], 1, []
+    while (left := low < high).any():
+        at_low, at_high = left & (low % 2 == 1), left & (high % 2 == 1)
+        if (at_low & at_high).any():
+            groups += [pieces(low, at_low), pieces(high - 1, at_high)]
+        else:
+            groups.append(pieces(torch.where(at_low, low, high - 1), at_low | at_high))
+        low, high, size = (low + 1) // 2, high // 2, 2 * size
+    return [group for group in reversed(groups) if len(group)]
+
+
+def _ranked(low: Tensor, high: Tensor, cluster: Tensor) -> _Scale:
+    """Counts the distinct ends of each cluster from 0, so that ranges which start together have one piece of a size."""
+    origin = cluster * _APART
+    ends, index = torch.cat([origin + low, origin + high]).unique(return_inverse=True)
+    keys = ends % _APART
+    marks = ends - keys + torch.arange(len(ends)) - torch.searchsorted(ends, ends - keys)
+    return _Scale(marks[index[: len(low)]], marks[index[len(low) :]], marks, keys)
+
+
+def _wound(low: Tensor, high: Tensor, cluster: Tensor) -> _Scale:
+    """Coordinates for ranges that slide along the keys, as under a window, where ranking takes two groups of a size.
+
+    A range of length 2^k - 1 has one piece of each size, wherever it starts. So the keys are wound round a circle of
+    that length, on which each range starts and, one turn later, ends at the same spot. A range that lies inside
+    another makes that one take more turns, which costs groups but is still exact.
+    """
+    count = len(low)
+    ends, order = torch.cat([cluster * _APART + low, cluster * _APART + high]).sort(stable=True)
+    ranges = order % count
+    places = _round_the_circle(order.tolist(), cluster.tolist())
+    visited = places[ranges]
+    onward = visited.diff() > 0  # or else a new turn begins
+
+    # Neighbours on the circle share a spot, unless there are keys between them on some turn.
+    parted, behind = onward & (ends.diff() > 0), torch.full_like(places, -1)
+    behind.scatter_reduce_(0, visited[1:][parted], visited[:-1][parted], "amax")
+    firsts = [0]  # the first place of each spot
+    for place, other in enumerate(behind.tolist()):
+        if other >= firsts[-1]:
+            firsts.append(place)
+    spots = torch.searchsorted(torch.tensor(firsts), places, right=True)
+    spots -= spots.clone().scatter_reduce_(0, cluster, spots, "amin", include_self=False)[cluster]
+
+    turn = (1 << int(spots.max() + 1).bit_length()) - 1
+    marks = spots[ranges] + turn * pad(~onward, (1, 0)).cumsum(0)
+    coordinates = marks[order.argsort()]
+    return _Scale(coordinates[:count], coordinates[count:], marks, ends % _APART)
+
+
+def _round_the_circle(ends: list[int], cluster: list[int]) -> Tensor:
+    """Each range's place on the circle. `ends` go along the keys: i is where range i starts, and count + i its end.
+
+    A range that starts goes just after the last range to start or end, and a new cluster goes before all others.
+    """
+    count = head = last = len(cluster)
+    after = [0] * (count + 1)  # a linked list
+    for end in ends:
+        if end < count:
+            last = last if end and cluster[end] == cluster[end - 1] else head
+            after[end], after[last] = after[last], end
+        last = end % count
+    circle = [after[head]]
+    while len(circle) < count:
+        circle.append(after[circle[-1]])
+    return torch.tensor(circle).argsort()
+
+
+def _joined(group: Tensor) -> Tensor:
+    """Joins neighbours that have the same keys."""
+    apart = (group[1:, Q_START] != group[:-1, Q_END]) | (group[1:, K_START] != group[:-1, K_START])
+    edge = torch.tensor([True])
+    joined = group[torch.cat([edge, apart])]
+    joined[:, Q_END] = group[torch.cat([apart, edge]), Q_END]
+    return joined
+
+
+# MERGED Sorts a plan's rectangles into tables, each of which is one call of a variable-length kernel.
+# MERGED
+# MERGED A table holds either full rectangles or causal and trailing ones, in the order of their queries. No query is in it
+# MERGED twice. Nor is a key, except that full rectangles may have the very same keys, and are then one sequence of the call.
+# MERGED The largest window of a table holds for all of its rectangles. A trailing one may here have more keys than queries.
+_TRIED = 16  # how many of the latest tables are searched for room
+
+
+def tables_of(covers: Sequence[Cover]) -> tuple[Tensor, ...]:
+    """Tables that cover the same pairs, each [rectangles, 6]."""
+    full: list[Tensor] = []
+    masked = [layer for found in covers for layer in _layers(found.causal)]
+    for found in covers:
+        halves, edges = _halves_and_edges(found)
+        full += halves
+        masked += edges
+    return tuple(_by_query(table) for groups in (*_by_window(masked), full) for table in _fit(groups))
+
+
+def _halves_and_edges(found: Cover) -> tuple[list[Tensor], list[Tensor]]:
+    """Groups of full rectangles, and groups of trailing ones, by whichever way takes the fewest."""
+    full, trailing = found.full, found.trailing
+    halves, edges = halve(full), _layers(trailing)
+    ways = [(halves, edges)]
+    if edges and len(halves) > 2:
+        ways.append(_unnested(full, trailing))
+    if len(edges) > 1 and len(edges) > int(_widths(trailing).max()).bit_length():
+        steps = _as_steps(full, trailing)
+        ways += [(halve(steps), []), _unnested(steps, trailing[:0])]
+    return min(ways, key=lambda way: len(_fit(way[0])) + len(way[1])) if len(ways) > 1 else ways[0]
+
+
+def _unnested(full: Tensor, trailing: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+    """Groups for the same pairs, once no full rectangle's keys lie inside another's, which doubles the halves.
+
+    The outer one gives up its first keys, to its trailing edge if it has one.
+    """
+    full = full[full[:, K_START].argsort(stable=True)]
+    full = full[full[:, K_END].argsort(stable=True)]
+    given, kept = full.clone(), full.clone()
+    given[:, K_END] = kept[:, K_START] = full[:, K_START].cummax(0).values
+    trailing, given = _widened(trailing, _by_query(given))
+    return halve(_by_query(kept)) + halve(given[_widths(given) > 0]), _layers(trailing)
+
+
+def _as_steps(full: Tensor, trailing: Tensor) -> Tensor:
+    """The same pairs as full rectangles alone, with one for each query of a trailing edge.
+
+    Many samples of one prompt drag their windows over the same keys, and their edges would each need a group. As one
+    staircase, they take the logarithm of the longest.
+    """
+    trailing, full = _widened(trailing, full)
+    counts = trailing[:, Q_END] - trailing[:, Q_START]
+    steps = trailing.repeat_interleave(counts, dim=0)
+    steps[:, Q_START], steps[:, K_START] = spread(trailing[:, Q_START], counts), spread(trailing[:, K_START], counts)
+    steps[:, Q_END], steps[:, SHAPE] = steps[:, Q_START] + 1, int(Shape.FULL)
+    return torch.cat([full, steps])
+
+
+def _widened(trailing: Tensor, full: Tensor) -> tuple[Tensor, Tensor]:
+    """Trailing edges that have taken in the full rectangle of their queries, and the other full rectangles."""
+    trailing, taken = trailing.clone(), torch.isin(full[:, Q_START], trailing[:, Q_START])
+    trailing[torch.isin(trailing[:, Q_START], full[:, Q_START]), K_END] = full[taken, K_END]
+    return trailing, full[~taken]
+
+
+def _by_query(rectangles: Tensor) -> Tensor:
+    return rectangles[rectangles[:, Q_START].argsort()]
+
+
+def _widths(rectangles: Tensor) -> Tensor:
+    return rectangles[:, K_END] - rectangles[:, K_START]
+
+
+def _layers(rectangles: Tensor) -> list[Tensor]:
+    """The fewest groups in which these rectangles share no key."""
+    if not len(rectangles):
+        return []
+    rectangles = rectangles[rectangles[:, K_START].argsort(stable=True)]
+    if (rectangles[1:, K_START] >= rectangles[:-1, K_END]).all():
+        return [rectangles]
+    ends: list[tuple[int, int]] = []  # a heap of each group's last key, with its number
+    numbers = []
+    for start, end in rectangles[:, K_START : K_END + 1].tolist():
+        numbers.append(heapq.heappop(ends)[1] if ends and ends[0][0] <= start else len(ends))
+        heapq.heappush(ends, (end, numbers[-1]))
+    group = torch.tensor(numbers)
+    return list(rectangles[group.argsort(stable=True)].split(group.bincount().tolist()))
+
+
+def _by_window(groups: Sequence[Tensor]) -> Iterable[list[Tensor]]:
+    """The groups for each window. A rectangle without one goes with the widest, if that hides none of it."""
+    widest = max((int(group[:, WINDOW].max()) for group in groups), default=0)
+    found: dict[int, list[Tensor]] = {}
+    for group in groups:
+        windows = torch.where((group[:, WINDOW] == 0) & (_widths(group) <= widest), widest, group[:, WINDOW])
+        for window in windows.unique().tolist():
+            found.setdefault(window, []).append(group[windows == window])
+    return found.values()
+
+
+def _fit(groups: Iterable[Tensor]) -> list[Tensor]:
+    """Puts each sequence of each group into the first table that has none of its queries or keys."""
+    tables: list[Tensor] = []
+    for group in groups:
+        for index in range(len(tables))[-_TRIED:]:
+            clashes = _meets(group, tables[index], Q_START, Q_END) | _meets(group, tables[index], K_START, K_END)
+            clashes = torch.isin(group[:, K_START], group[clashes, K_START])
+            tables[index], group = torch.cat([tables[index], group[~clashes]]), group[clashes]
+            if not len(group):
+                break
+        else:
+            tables.append(group)
+    return tables
+
+
+def _meets(group: Tensor, table: Tensor, start: int, end: int) -> Tensor:
+    """Whether each of a group's ranges, in these two columns, overlaps any of a table's."""
+    begun = torch.searchsorted(table[:, start].sort().values.contiguous(), group[:, end].contiguous())
+    ended = torch.searchsorted(table[:, end].sort().values.contiguous(), group[:, start].contiguous(), right=True)
+    return begun > ended

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from framework.parallel.forest import Forest
-from framework.parallel.kernels.products import float32_product
-from framework.parallel.kernels.tiling import tiles
+from framework.parallel.kernels.plain import float32_product, tiles
 from framework.parallel.plan import Plan
 
 _LAST_BLOCK = 2**31 - 1  # which no key has

@@ -1,18 +1,66 @@
 """One rank's share of a pack, and the way back from its targets to whole sequences."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from framework.distributed.mesh import Mesh, RankGroup, to_device
+from framework.parallel.exchanges.allgather import AllGather
+from framework.parallel.exchanges.base import Exchange
+from framework.parallel.exchanges.direct import Direct
+from framework.parallel.exchanges.ring import Ring
+from framework.parallel.exchanges.ring_flash_attn import RingFlashAttn
+from framework.parallel.exchanges.ulysses import Ulysses
 from framework.parallel.forest import Forest
-from framework.parallel.layout import TokenLayout
+from framework.parallel.kernels import DEFAULT_KERNEL
+from framework.parallel.layout import TokenLayout, adaptive_layout, contiguous, striped, unbroken, zigzag
+from framework.parallel.mesh import Mesh, RankGroup, to_device
 from framework.parallel.mixer import Mixer, PackMixer
-from framework.parallel.variant import Variant
+
+
+@dataclass(frozen=True)
+class Variant:
+    """The `sp` settings, as the layout and the exchange that they choose for each pack."""
+
+    name: str = "none"
+    heads_k_stride: int = 1
+    backend: str = "native"
+    kernel: str = DEFAULT_KERNEL  # never auto, which start-up resolves
+    # For sp=adaptive: a token's cost outside attention, in query-key pairs, and the tokens that a rank has room for.
+    pairs_per_token: float = 1.0
+    room: int = 0
+
+    def alignment(self, mesh: Mesh) -> int:
+        """What the length of each segment must be a multiple of."""
+        return 2 * mesh.sp.size if self._uses_library(mesh) else 1
+
+    def layout(self, forest: Forest, mesh: Mesh, predictors: Tensor | None = None, rows: int = 1) -> TokenLayout:
+        if self._adapts(mesh) and rows == 1:  # padded rows must all be dealt alike
+            return adaptive_layout(forest, mesh.sp.size, predictors, self.pairs_per_token, self.room)
+        owner_rule = {"ring": contiguous, "stripe": striped}.get(self.name, zigzag)
+        if self.name == "llama3" and self._uses_library(mesh):
+            owner_rule = unbroken
+        return TokenLayout.of(forest, owner_rule, mesh.ring.size, mesh.ulysses.size, predictors)
+
+    def exchange(self, forest: Forest, layout: TokenLayout, mesh: Mesh) -> Exchange:
+        if self._uses_library(mesh):
+            return RingFlashAttn(self.name, self.heads_k_stride, forest, mesh)
+        if mesh.ulysses.size > 1:
+            return Ulysses(forest, layout, mesh, self.kernel)
+        if self._adapts(mesh):
+            return Direct(forest, layout, mesh.sp, mesh.device, self.kernel)
+        if self.name == "llama3" and mesh.sp.size > 1:
+            return AllGather(forest, layout, mesh.sp, self.heads_k_stride, mesh.device, self.kernel)
+        return Ring(forest, layout.tokens, layout.sizes, mesh.sp, self.kernel)
+
+    def _adapts(self, mesh: Mesh) -> bool:
+        return self.name == "adaptive" and mesh.sp.size > 1
+
+    def _uses_library(self, mesh: Mesh) -> bool:
+        return self.backend == "ring_flash_attn" and mesh.sp.size > 1
 
 
 @dataclass(frozen=True)
@@ -27,6 +75,7 @@ class Pack:
     rows: int = 1  # the model sees the tokens as [rows, tokens / rows]
     real_tokens: int = 0  # without padding or filler
     lasts: Sequence[int] = ()  # the last token of each sequence
+    inputs: Mapping[str, Tensor] = field(default_factory=dict)  # the input streams, each [tokens, ...]
 
 
 @dataclass(frozen=True)
@@ -42,6 +91,7 @@ class Shard:
     most_targets: int  # on one rank of the group
     target_order: Tensor  # [targets]: where each is among all ranks' values, padded to `most_targets` and joined
     tokens: Tensor  # its own, as indices into the pack and on the host; a rank that holds only a dummy has none
+    inputs: Mapping[str, Tensor]  # each [rows, length, ...]
 
     @classmethod
     def of(cls, pack: Pack, variant: Variant, mesh: Mesh) -> "Shard":
@@ -54,9 +104,14 @@ class Shard:
         own_tokens, own_targets = layout.tokens[mesh.sp.index], targets.tokens[mesh.sp.index]
         if not len(own_tokens):
             own_tokens = torch.zeros(1, dtype=torch.long)  # the dummy: any valid token will do
+
+        def own(values: Tensor) -> Tensor:
+            return to_device(values[own_tokens].unflatten(0, (pack.rows, -1)), mesh.device)
+
         return cls(
-            ids=to_device(pack.ids[own_tokens].view(pack.rows, -1), mesh.device),
-            positions=to_device(pack.positions[own_tokens].view(pack.rows, -1), mesh.device),
+            ids=own(pack.ids),
+            positions=own(pack.positions),
+            inputs={name: own(values) for name, values in pack.inputs.items()},
             mixer=PackMixer(pack.forest, layout, variant.exchange(pack.forest, layout, mesh), mesh),
             predictors=to_device(layout.local_index[pack.predictors[own_targets]], mesh.device),
             labels=to_device(pack.labels[own_targets], mesh.device),

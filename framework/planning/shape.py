@@ -7,9 +7,8 @@ import torch
 from torch import nn
 
 from framework.config.model import PeftConfig
-from framework.model.adapter import Adapter
-from framework.model.merging import head_of
-from framework.model.mlp_chunks import gated_mlps, norms_beside_mlps
+from framework.model.activations import gated_mlps, norms_beside_mlps
+from framework.model.adapter import Adapter, head_of
 from framework.model.source import ModelSource
 
 _MIXER_WORDS = ("attn", "attention", "mixer", "mamba", "conv")

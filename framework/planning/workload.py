@@ -1,21 +1,30 @@
-"""The packs that a run's steps are dealt into, found by running the real dealer on a sample of them."""
+"""The packs that a run's steps are dealt into, found by running the real packer on a sample of them."""
 
 import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
+import torch
+from transformers import AutoConfig, AutoModel
 
 from framework.config import Config
+from framework.config.model import PeftConfig
+from framework.config.registry import plugin_models
+from framework.data.dataset import Dataset
 from framework.data.example import Continuation, Example
+from framework.data.order import RowOrder
 from framework.errors import UserError
-from framework.job import Job
-from framework.packing.budget import pack_budget
-from framework.packing.collator import Collator, with_prompts
-from framework.packing.dealer import Dealer
+from framework.model.source import ModelSource
+from framework.packing.collator import PAD, Collator, with_prompts
+from framework.packing.packer import Packer, pack_budget
 from framework.parallel.forest import Forest, Segment
-from framework.step.objective import Objective
+from framework.planning.shape import ModelShape
+from framework.training.job import Job, teacher_sources
+from framework.training.objective import Objective
 
 _SAMPLED_STEPS = 4
 # A large step is dealt in proportion: to about this many groups, and with rows for at most this many packs each.
@@ -111,8 +120,8 @@ class Workload:
         if (key := (budget, degree, groups)) not in self._dealt:
             rows = len(self.heaviest)
             sampled_groups = min(groups, max(_SAMPLED_GROUPS, min(math.ceil(groups / rows), 32)))
-            dealer = Dealer(self.collator(degree), budget, sampled_groups, 6 * hidden)
-            (worst, _), *dealt = (self._deal(step, dealer, groups) for step in (self.heaviest, *self.steps))
+            packer = Packer(self.collator(degree), budget, sampled_groups, 6 * hidden)
+            (worst, _), *dealt = (self._deal(step, packer, groups) for step in (self.heaviest, *self.steps))
             rounds = [packs for its_rounds, _ in dealt for packs in its_rounds]
             every = [pack for packs in (*worst, *rounds) for pack in packs]
             self._dealt[key] = DealtStep(
@@ -122,13 +131,13 @@ class Workload:
             )
         return self._dealt[key]
 
-    def _deal(self, step: Sequence[Example], dealer: Dealer, groups: int) -> tuple[list[list[PackSize]], float]:
+    def _deal(self, step: Sequence[Example], packer: Packer, groups: int) -> tuple[list[list[PackSize]], float]:
         """The rounds of a step's first rows, and how many times over the whole step has that work for a group."""
-        share = step[: math.ceil(len(step) * dealer.groups / groups)]
-        sizes = itertools.accumulate(dealer.collator.size([example]) for example in share)
-        count = 1 + sum(size < _SAMPLED_PACKS * dealer.groups * dealer.budget for size in sizes)
-        rounds = dealer.deal(share[:count], self.objective.keep_whole, self.objective.prompt)
-        sized = [[self._size(pack.examples, dealer.collator) for pack in packs if pack.pieces] for packs in rounds]
+        share = step[: math.ceil(len(step) * packer.groups / groups)]
+        sizes = itertools.accumulate(packer.collator.size([example]) for example in share)
+        count = 1 + sum(size < _SAMPLED_PACKS * packer.groups * packer.budget for size in sizes)
+        rounds = packer.packs(share[:count], self.objective.keep_whole, self.objective.prompt)
+        sized = [[self._size(pack.examples, packer.collator) for pack in packs if pack.pieces] for packs in rounds]
         return sized, len(share) / len(share[:count])
 
     def _size(self, examples: Sequence[Example], collator: Collator) -> PackSize:
@@ -150,3 +159,127 @@ def _continuations(lengths: Sequence[int], row: int) -> tuple[Continuation, ...]
 def _filled(token: int, length: int) -> np.ndarray:
     """Ids that take no memory, and that differ from those of another `token`."""
     return np.broadcast_to(np.int32(token), length)
+
+
+# Of a larger epoch, about this much is dealt.
+MOST_ROWS, _MOST_TOKENS = 10_000, 200_000_000
+_FEWEST_STEPS = 4
+
+
+class EpochTokens(NamedTuple):
+    """The tokens of a run's first epoch."""
+
+    computed: int  # the sum of the metric `tokens`
+    unshared: int  # with every sequence on its own
+    steps: int
+    dealt: int  # steps. If these are not all, `computed` is scaled up from them
+
+    @property
+    def share(self) -> float:
+        return self.computed / self.unshared
+
+
+def epoch_tokens(dataset: Dataset, order: RowOrder, packer: Packer, objective: Objective) -> EpochTokens:
+    """Counts the first epoch of an offline run: all of its steps, or a random sample of them if it is large."""
+    rows, steps = order.indices(0), order.batches_per_epoch
+    prompts, sides, tokens = (dataset.measure(n)[rows].astype(np.int64) for n in ("prompt", "continuations", "tokens"))
+    unshared = np.add.reduceat(tokens + prompts * (sides - 1), np.arange(0, len(rows), order.batch_size))
+    wanted = math.ceil(steps * min(MOST_ROWS / len(rows), _MOST_TOKENS / unshared.sum()))
+    dealt = np.random.default_rng(0).permutation(steps)[: max(wanted, _FEWEST_STEPS)]
+
+    computed = 0
+    for step in dealt.tolist():
+        for packs in packer.packs(order.batch(step), objective.keep_whole, objective.prompt):
+            arranged = (packer.collator.arrange(with_prompts(pack.examples)) for pack in packs if pack.pieces)
+            computed += sum(int(np.count_nonzero(arrangement.ids != PAD)) for arrangement in arranged)
+    total = int(unshared.sum())
+    return EpochTokens(computed * total // int(unshared[dealt].sum()), total, steps, len(dealt))
+
+
+# The rest of a GPU goes to CUDA's context, NCCL's buffers and the gaps in the allocator's pool.
+USABLE_SHARE = 0.9
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """The GPUs of a run, with one rank on each."""
+
+    gpus: int
+    gpus_per_node: int
+    gpu_bytes: float
+
+    def __str__(self) -> str:
+        return f"{self.gpus} GPU{'s' * (self.gpus > 1)} of {self.gpu_bytes / 2**30:.3g} GiB"
+
+    @property
+    def nodes(self) -> int:
+        return -(-self.gpus // self.gpus_per_node)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """One run in one layout."""
+
+    config: Config
+    hardware: Hardware
+    workload: Workload
+    shape: ModelShape
+    reference: ModelShape | None  # a second model that is loaded to score with, if there is one
+    plugin_parameters: int  # of the models that rewards and the back end load
+    itemsize: int  # bytes of one number in the model's dtype
+    teachers: tuple[ModelShape, ...] = ()
+
+    @classmethod
+    def of(
+        cls,
+        config: Config,
+        hardware: Hardware,
+        workload: Workload,
+        source: ModelSource,
+        dtype: torch.dtype,
+        added_tokens: bool = False,
+    ) -> "Setup":
+        objective, path = workload.objective, config.reference.path
+        shape, reference = ModelShape.of(source, config.peft, added_tokens), None
+        if objective.reference and path is not None:
+            reference = ModelShape.of(ModelSource.describe(config.model, path, "reference.path"), PeftConfig())
+        elif objective.reference and not config.reference_in_policy and config.reference_is_live(objective.online):
+            reference = shape
+        others = sum(map(_parameters, plugin_models(config).values())) if objective.online else 0
+        teachers = tuple(ModelShape.of(teacher, PeftConfig()) for teacher in teacher_sources(config).values())
+        return cls(config, hardware, workload, shape, reference, others, dtype.itemsize, teachers)
+
+    @property
+    def teacher_itemsize(self) -> int:
+        dtype = self.config.teacher.dtype
+        return self.itemsize if dtype == "auto" else int(getattr(torch, dtype).itemsize)
+
+    @property
+    def degree(self) -> int:
+        return self.config.sp.degrees(self.hardware.gpus)[0]
+
+    @property
+    def ulysses_degree(self) -> int:
+        return self.config.sp.degrees(self.hardware.gpus)[1]
+
+    @property
+    def live_reference(self) -> bool:
+        """Whether the reference scores each step as it comes."""
+        return self.workload.objective.reference and self.config.reference_is_live(self.workload.objective.online)
+
+    @property
+    def scoring_passes(self) -> float:
+        """Forward passes without gradient over each step's rows: the reference's, the old policy's and a teacher's."""
+        algo, objective = self.config.algo, self.workload.objective
+        rescored = objective.online and (algo.steps_per_generation > 1 or objective.sample_kl)
+        taught = max((teacher.parameters / self.shape.parameters for teacher in self.teachers), default=0)
+        return self.live_reference + rescored + taught
+
+    @cached_property
+    def dealt(self) -> DealtStep:
+        return self.workload.dealt(self.config, self.degree, self.hardware.gpus // self.degree, self.shape.hidden)
+
+
+def _parameters(path: str) -> int:
+    with torch.device("meta"):
+        return int(AutoModel.from_config(AutoConfig.from_pretrained(path)).num_parameters())

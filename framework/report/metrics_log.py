@@ -7,13 +7,27 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from framework.job import Job
 from framework.report.leading import MetricNames
-from framework.report.rollout_lines import as_logged
+from framework.report.model_card import shared_settings
 from framework.report.run_folder import EVAL_ROLLOUTS, RunFolder
-from framework.report.sharing import shared_settings
 from framework.report.tracking import Log, RolloutLines, TrackedRun, tracking
-from framework.system.display import Display
+from framework.system.terminal import Display
+from framework.training.job import Job
+
+_BULKY = ("prompt_ids", "completion_ids", "sequences", "prompt_messages", "tools")
+_PROMPT_TOKENS = 256
+
+
+def as_logged(job: Job, lines: Iterable[Mapping[str, Any]]) -> Iterator[Mapping[str, Any]]:
+    """The lines as they are; or, if compact, with no token ids and with only the end of the prompt, as text."""
+    for line in lines:
+        if job.config.run.rollouts == "full":
+            yield line
+            continue
+        short = {name: value for name, value in line.items() if name not in _BULKY}
+        if "messages" in line:
+            short["messages"] = line["messages"][line["prompt_messages"] :]
+        yield short | {"prompt_end": job.vocabulary.tokenizer.decode(line["prompt_ids"][-_PROMPT_TOKENS:])}
 
 
 @dataclass

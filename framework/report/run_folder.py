@@ -1,7 +1,10 @@
 """The files of a run. Only rank 0 writes them."""
 
+import bisect
+import codecs
 import errno
 import fcntl
+import json
 import math
 import os
 import re
@@ -17,13 +20,77 @@ from typing import IO, Any
 
 import yaml
 
+from framework.checkpoint import folders
+from framework.checkpoint.folders import step_name
 from framework.config import Config
 from framework.config.run import CheckpointConfig
 from framework.errors import UserError
-from framework.report import model_folder, ownership
-from framework.report.log_lines import json_line, keep_until, parsed, whole_lines
 from framework.system.disk import deleted, replace_text, replaced, writing
 from framework.system.redaction import stored_settings
+
+_LINE = re.compile(rb'\{"step": (\d+)')
+
+
+def json_line(line: Mapping[str, Any]) -> str:
+    """A log's line. Its step, if any, comes first, for `whole_lines`, and a value that is not finite becomes null."""
+    finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in line.items()}
+    return json.dumps({key: line[key] for key in ("step",) if key in line} | finite, default=str) + "\n"
+
+
+def whole_lines(log: Path, start: int = 0) -> Iterator[tuple[int, bytes]]:
+    """A log's whole lines with their steps, from byte `start` on. Only odd ones are parsed, as it may be gigabytes."""
+    with suppress(FileNotFoundError), log.open("rb") as file:
+        if start:
+            file.seek(start - 1)
+            file.readline()
+        for line in file:
+            if (found := _LINE.match(line)) and line.endswith(b"}\n") and b"\0" not in line:
+                yield int(found[1]), line
+                continue
+            for piece in re.findall(rb"[^\0\r\n]+", line.removeprefix(codecs.BOM_UTF8)):
+                if (found := _LINE.match(piece)) and parsed(piece) is not None:
+                    yield int(found[1]), piece + b"\n"
+
+
+def lines_from(log: Path, step: int) -> Iterator[bytes]:
+    """A log's whole lines from those of `step` on, which are found by bisection."""
+    return (line for _, line in whole_lines(log, _start_of(log, step)))
+
+
+def step_range(log: Path) -> range:
+    """From the step of a log's first line to that of its last."""
+    if not (end := _start_of(log, math.inf)):
+        return range(0)
+    return range(next(whole_lines(log))[0], next(whole_lines(log, end - 1))[0] + 1)
+
+
+def _start_of(log: Path, step: float) -> int:
+    """The first byte from which on no line is of an earlier step."""
+    size = log.stat().st_size if log.exists() else 0
+    return bisect.bisect_left(range(size), step, key=lambda start: next(whole_lines(log, start), (math.inf,))[0])
+
+
+def parsed(line: bytes) -> dict[str, Any] | None:
+    """A line's values, or None if it is damaged."""
+    try:
+        return dict(json.loads(line))
+    except ValueError:
+        return None
+
+
+def keep_until(step: int, source: Path, log: Path) -> None:
+    """Leaves `log` with the whole lines of `source` up to `step`. The two may be one file."""
+
+    def kept() -> Iterator[bytes]:
+        return (line for its_step, line in whole_lines(source) if its_step <= step)
+
+    if source == log:
+        with log.open("rb") as file:
+            if all(file.read(len(line)) == line for line in kept()):  # as a rule, and then nothing is copied
+                return os.truncate(log, file.tell())
+    with replaced(log) as partial, partial.open("wb") as copy:
+        copy.writelines(kept())
+
 
 LOGS = ("metrics.jsonl", "rollouts.jsonl", "eval.jsonl")
 EVAL_ROLLOUTS = "eval_rollouts.jsonl"
@@ -84,7 +151,7 @@ class RunFolder:
 
     @property
     def finished(self) -> bool:
-        whole = model_folder.is_whole(self.final) and not self.unrecorded_mark.exists()
+        whole = folders.is_whole(self.final) and not self.unrecorded_mark.exists()
         return whole and ((self.path / ".id").exists() or self.begun)
 
     def exported(self, step: int) -> Path:
@@ -96,7 +163,7 @@ class RunFolder:
             raise UserError(f"run.dir={self.path} is not UTF-8, and weights cannot be saved there; choose another")
         begun, path = self.begun, self.path
         files = [path / "status.json", path / "report.html", *path.glob("logs/rank-*.log")]
-        foreign = [*filter(ownership.is_foreign, files), *self.foreign_logs(self.logs)]
+        foreign = [*filter(folders.is_foreign, files), *self.foreign_logs(self.logs)]
         if not (begun or self._is_evaluation) and os.path.lexists(path / _CONFIGS[0]):
             foreign.insert(0, path / _CONFIGS[0])
 
@@ -104,10 +171,10 @@ class RunFolder:
         models = dict.fromkeys([self.final, *exports], begun)
         if saving.best_metric is not None:
             models[self.best] = (self.best / SELECTION).exists()
-        foreign += [at for at, own in models.items() if not (ownership.is_vacant(at) or (own and at.is_dir()))]
-        foreign += [at for at in _steps_in(self.checkpoints) if not ownership.is_checkpoint(at)]
+        foreign += [at for at, own in models.items() if not (folders.is_vacant(at) or (own and at.is_dir()))]
+        foreign += [at for at in _steps_in(self.checkpoints) if not folders.is_checkpoint(at)]
         parents = [self.checkpoints, path / "logs", *([path / "exports"] if saving.export_every else [])]
-        ownership.refuse_foreign(foreign + [at for at in parents if os.path.lexists(at) and not at.is_dir()])
+        folders.refuse_foreign(foreign + [at for at in parents if os.path.lexists(at) and not at.is_dir()])
 
     def foreign_logs(self, names: Iterable[str]) -> list[Path]:
         """Those of these logs that no run wrote. Outside a run's folder, a line with a step is not proof enough."""
@@ -115,8 +182,8 @@ class RunFolder:
         return [
             log
             for name in names
-            if ownership.is_foreign(log := self.path / name)
-            or not (of_a_run or not log.exists() or re.match(_EVALUATED, ownership.head(log)))
+            if folders.is_foreign(log := self.path / name)
+            or not (of_a_run or not log.exists() or re.match(_EVALUATED, folders.head(log)))
         ]
 
     def check_present(self) -> None:
@@ -144,13 +211,13 @@ class RunFolder:
     def replacing(self, name: str) -> Iterator[IO[str]]:
         """Opens a task's own file for writing. It appears once it is whole, and never in place of a user's file."""
         path = self.path / name
-        ownership.refuse_foreign(filter(ownership.is_foreign, [path]))
+        folders.refuse_foreign(filter(folders.is_foreign, [path]))
         self._create()
         try:
             with replaced(path) as partial:
                 with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
                     yield file
-                ownership.record(name, partial)
+                folders.record(name, partial)
         except OSError as error:
             raise UserError(
                 f"{path} cannot be written ({error.strerror}); make room, or set another run.dir"
@@ -251,10 +318,6 @@ class RunFolder:
             raise UserError(f"run.dir={self.path} cannot be written ({error.strerror}); choose another") from error
 
 
-def step_name(step: int) -> str:
-    return f"step-{step:06d}"
-
-
 def _steps_in(parent: Path) -> list[Path]:
     return sorted(path for path in parent.glob("step-*") if re.fullmatch(r"step-\d{6,}", path.name))
 
@@ -264,4 +327,4 @@ def _settings_in(file: Path) -> dict[str, dict[str, Any]] | None:
         values: dict[str, dict[str, Any]] = yaml.safe_load(file.read_bytes())
     except (OSError, ValueError, RecursionError, yaml.YAMLError):
         return None
-    return values if ownership.is_resolved_config(values) else None
+    return values if folders.is_resolved_config(values) else None

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from framework.checkpoint.folders import refuse_foreign
 from framework.errors import UserError
-from framework.report.log_lines import json_line
-from framework.report.ownership import refuse_foreign
+from framework.report.run_folder import json_line
 from framework.system.disk import flush, measured, replaced, writing
 
 SAMPLES = "samples.jsonl"

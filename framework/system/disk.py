@@ -1,11 +1,13 @@
 """Writing files on a disk that others share, and that may fill up."""
 
+import fcntl
+import json
 import os
 import re
 import uuid
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -92,3 +94,77 @@ def samples(file: Path, count: int) -> Iterator[bytes]:
         for sample in range(count):
             content.seek(sample * size // count)
             yield content.read(_SAMPLE_BYTES)
+
+
+# MERGED Notices damage to a cached file, without reading all of it at every start.
+# MERGED
+# MERGED A seal is a small file beside it. Samples spread through the file are compared every time. All of it is compared, by
+# MERGED one process for all, whenever the file system says that the file has been touched since it was last found whole.
+_SAMPLES = 32
+
+
+def seal(file: Path) -> None:
+    """Vouches for a file as it is now, once that would outlast a power cut."""
+    sums = {"whole": measured(flush(file)), "samples": _sampled(file), "stamp": _stamp(file)}
+    replace_text(_seal_of(file), json.dumps(sums))
+
+
+def is_intact(file: Path) -> bool:
+    """Whether a file is as it was when it was sealed. One that has no seal is not."""
+    try:
+        sums = json.loads(_seal_of(file).read_bytes())
+        return sums["samples"] == _sampled(file) and (sums["stamp"] == _stamp(file) or _is_whole(file))
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+
+
+def _is_whole(file: Path) -> bool:
+    """Reads all of a file, unless another process has just done so, and leaves the verdict in its seal."""
+    with ExitStack() as stack:
+        # On the file itself: making a lock file could bring back a folder that another process has just cleared away.
+        with suppress(OSError):  # in a cache that is read-only, each process looks for itself
+            fcntl.flock(stack.enter_context(file.open("r+b")), fcntl.LOCK_EX)
+        sums, stamp = json.loads(_seal_of(file).read_bytes()), _stamp(file)
+        if sums["stamp"] == stamp:
+            return True
+        whole: bool = sums["whole"] == measured(file)
+        with suppress(OSError):
+            replace_text(_seal_of(file), json.dumps(sums | {"stamp": stamp} if whole else {}))
+        return whole
+
+
+def _seal_of(file: Path) -> Path:
+    return file.with_name(f"{file.name}.seal")
+
+
+def _sampled(file: Path) -> int:
+    return zlib.crc32(b"".join(samples(file, _SAMPLES)))
+
+
+def _stamp(file: Path) -> list[int]:
+    status = file.stat()
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def cache_root() -> Path:
+    shared = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    return Path(os.environ.get("LONGREIN_CACHE") or shared / "longrein").expanduser()
+
+
+def mark_used(entry: Path) -> Path:
+    """Dates an entry of the cache for `task=cache`, if it exists and may be written."""
+    with suppress(OSError):
+        os.utime(entry)
+    return entry
+
+
+def cache_dir(kind: str) -> Path:
+    """The folder for one kind of cached work, created if need be."""
+    folder = cache_root() / kind
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(
+            f"cannot create the cache folder {folder}: {error.strerror}; set LONGREIN_CACHE to a writable one"
+        ) from error
+    return folder

@@ -4,7 +4,7 @@
 - `redacted` is for messages and logs, and also takes out what looks like a secret.
 - `stored_settings` is for a config that is read back, and so leaves a user's texts alone.
 
-These go by names and patterns. What is made to be shared does not rely on that: see `framework.report.sharing`.
+These go by names and patterns. What is made to be shared does not rely on that: see `framework.report.model_card`.
 """
 
 import fnmatch

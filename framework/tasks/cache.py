@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from framework.config import Config
 from framework.errors import UserError
-from framework.system.cache import cache_root
+from framework.system.disk import cache_root
 from framework.system.terminal import printable
 
 _KINDS = {"data": "tokens", "reference": "reference log-probs"}

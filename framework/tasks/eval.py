@@ -3,14 +3,14 @@
 import os
 from dataclasses import replace
 
-from framework.distributed.mesh import Mesh
-from framework.job import Job
+from framework.checkpoint.folders import refuse_foreign
+from framework.parallel.mesh import Mesh
 from framework.report.leading import MetricNames
-from framework.report.ownership import refuse_foreign
-from framework.report.rollout_lines import as_logged
+from framework.report.metrics_log import as_logged
 from framework.report.run_folder import EVAL_ROLLOUTS, LOGS, RunFolder
-from framework.system.display import Display
-from framework.training.session import open_session
+from framework.system.terminal import Display
+from framework.tasks.session import open_session
+from framework.training.job import Job
 
 
 def check(job: Job) -> None:

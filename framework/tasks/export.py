@@ -6,30 +6,25 @@ from pathlib import Path
 
 import torch
 
+from framework.checkpoint.folders import is_vacant
 from framework.checkpoint.identity import weights_digest
-from framework.checkpoint.store import MANIFEST, Checkpoint
+from framework.checkpoint.store import MANIFEST, Checkpoint, first_intact, named, restored_vocabulary
 from framework.checkpoint.tensors import WEIGHT, StoredTensors, shapes_of
-from framework.checkpoint.vocabulary import restored_vocabulary
 from framework.config import Config
-from framework.config.algo import AlgoConfig
 from framework.config.model import ModelConfig
-from framework.data.dataset import Dataset, Splits
 from framework.data.tokenize.vocabulary import Vocabulary, load_vocabulary
-from framework.distributed.mesh import Mesh, RankGroup
 from framework.errors import UserError
-from framework.job import Job
-from framework.loss import Completions, Terms
 from framework.model.export import adapter_loading, export, saves_adapter
 from framework.model.source import ModelSource
-from framework.report.ownership import is_vacant
+from framework.parallel.mesh import Mesh, RankGroup
 from framework.report.run_folder import RunFolder
-from framework.step.objective import Objective
 from framework.system.disk import writing
-from framework.system.quiet import quiet_weight_bars
+from framework.system.libraries import quiet_weight_bars
 from framework.system.redaction import lost_keys, marked, may_equal
 from framework.system.terminal import say
-from framework.training import resume
-from framework.training.inputs import data_digest
+from framework.tasks import resume
+from framework.tasks.resume import data_digest
+from framework.training.job import TrainerSpec
 from framework.training.models import load_policy
 
 _GROUPS = ("model", "peft", "data")
@@ -38,51 +33,45 @@ _OF_THE_VOCABULARY = ("chat_template", "special_tokens", "eos_token")
 
 def run(config: Config) -> None:
     if config.task.checkpoint is not None:
-        paths = resume.named(config.task.checkpoint, "task.checkpoint")
+        paths = named(config.task.checkpoint, "task.checkpoint")
     elif not (paths := resume.candidates(config)):
         raise UserError(f"run.dir={config.run_dir} holds no checkpoint; name the run with run.dir or task.checkpoint")
-    checkpoint = resume.first_intact(paths, RankGroup(), say)
+    checkpoint = first_intact(paths, RankGroup(), say)
     home = checkpoint.run_folder or (config.run_dir if config.run.dir else Path())
     output = Path(config.task.output or RunFolder(home).exported(checkpoint.step)).expanduser().resolve()
     if not is_vacant(output):
         raise UserError(f"{output} exists already; give a new folder as task.output")
 
-    job = _job_of(checkpoint, config)
+    spec = _spec_of(checkpoint, config)
     quiet_weight_bars()
-    policy = load_policy(job, Mesh(torch.device("cpu")), checkpoint.shapes)
-    what = "run" if policy.adapter is None else "adapter"
-    needs_base = policy.adapter is not None or job.config.model.freeze
-    if needs_base and weights_digest(job.source) != checkpoint.manifest["contents"].get("model.path"):
-        raise UserError(
-            f"{job.config.model.path} is not the model that this {what} was trained on; give that one as model.path"
-        )
+    policy = load_policy(spec, Mesh(torch.device("cpu")), checkpoint.shapes)
+    checkpoint.check_base(spec.config, lambda: weights_digest(spec.source))
     trained = policy.scorer.trained_parameters()
-    resume.check_shapes(checkpoint, shapes_of(trained))
+    checkpoint.check_shapes(shapes_of(trained))
     tensors = StoredTensors(checkpoint.tensor_files)
     for name, parameter in trained.items():
         tensors.read_into(parameter.detach().view(-1), WEIGHT, name)
     with writing(output):
-        export(policy, job.vocabulary, output, job.config.peft.merge)
+        export(policy, spec.vocabulary, output, spec.config.peft.merge)
     say(f"saved step {checkpoint.step} as {output}")
-    if saves_adapter(job.source, job.config.peft):
+    if saves_adapter(spec.source, spec.config.peft):
         say(f"it is an adapter; load it with\n{adapter_loading(str(output))}")
 
 
-def _job_of(checkpoint: Checkpoint, asked: Config) -> Job:
-    """A job with the checkpoint's model and no data. The user may say where the model is now, and choose its dtype."""
+def _spec_of(checkpoint: Checkpoint, asked: Config) -> TrainerSpec:
+    """The checkpoint's model. The user may say where the model is now, and choose its dtype."""
     saved = _saved_settings(checkpoint, asked)
-    named = saved.model if asked.model.path == ModelConfig.path else asked.model
-    revision = asked.model.revision or (saved.model.revision if named.path == saved.model.path else None)
+    model = saved.model if asked.model.path == ModelConfig.path else asked.model
+    revision = asked.model.revision or (saved.model.revision if model.path == saved.model.path else None)
     dtype = checkpoint.manifest["dtype"] if asked.model.dtype == "auto" else asked.model.dtype
     config = replace(
         saved,
-        algo=AlgoConfig(name="export", loss=f"{__name__}:_no_loss"),
-        model=replace(saved.model, path=named.path, revision=revision, dtype=dtype),
+        model=replace(saved.model, path=model.path, revision=revision, dtype=dtype),
         peft=replace(saved.peft, merge=saved.peft.merge or asked.peft.merge),
     )
     vocabulary, source = _vocabulary(checkpoint, config, asked), ModelSource.describe(config.model)
     source = source.as_classifier() if checkpoint.manifest.get("classifier") else source
-    return Job(config, Objective.load(config.algo), source, vocabulary, Splits(Dataset([]), {}))
+    return TrainerSpec(config, source, vocabulary)
 
 
 def _saved_settings(checkpoint: Checkpoint, asked: Config) -> Config:
@@ -125,8 +114,3 @@ def _check_unedited(template: Path, checkpoint: Checkpoint, config: Config) -> N
                 f"{template} has been written since {checkpoint.path} was saved; put the template that was trained "
                 "with into another file, and give that as data.chat_template"
             )
-
-
-def _no_loss(rows: Completions) -> Terms:
-    """Stands in for the run's loss, which may be a file that is no longer there. It asks for no reference."""
-    raise AssertionError("an export takes no step")

@@ -7,38 +7,29 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from framework.checkpoint.folders import is_foreign, refuse_foreign
 from framework.checkpoint.identity import Identity
 from framework.config import Config
-from framework.config.algo import AlgoConfig
-from framework.config.training import EvalConfig, TrainConfig
+from framework.config.training import AlgoConfig, EvalConfig, TrainConfig
 from framework.data.example import Example
 from framework.data.rows.fields import as_structure
-from framework.data.tokenize.foreign_ids import IDS_FOR, OwnIds
-from framework.distributed.agreement import on_first, stop_if_signalled
-from framework.distributed.mesh import Mesh
+from framework.data.tokenize.encoder import IDS_FOR, OwnIds
 from framework.errors import Stopped, UserError
-from framework.job import Job
-from framework.loss import Rollouts, Terms
-from framework.online.feed import OnlineFeed
-from framework.online.groups import RolloutGroup
-from framework.online.lines import group_lines
 from framework.online.rewards import TrainerState
+from framework.online.rollouts import RolloutGroup, Solved, group_lines
 from framework.online.selection import TEMPLATE_COLUMNS, Selection
-from framework.online.solved import Solved
-from framework.report.ownership import is_foreign, refuse_foreign
+from framework.online.worker import sampling_of
+from framework.parallel.mesh import Mesh, on_first, stop_if_signalled
 from framework.report.run_folder import RunFolder
 from framework.report.samples_file import Progress, SamplesFile
 from framework.system import signals
-from framework.system.display import Display
 from framework.system.seeds import first_seed, seed_globals
-from framework.training.session import open_session
+from framework.system.terminal import Display
+from framework.tasks.resume import identity_of
+from framework.tasks.session import open_trainer
+from framework.training.job import Job
 
 _TRAINING_GROUPS = ("reference", "teacher", "sampler", "optim", "schedule", "callbacks")
-
-
-def unused_loss(rollouts: Rollouts) -> Terms:
-    """A loss that no step takes. Being one on rollouts, it has rows read as prompts, whatever `algo` is."""
-    return Terms(-rollouts.mean(rollouts.logp))
 
 
 def settings(config: Config) -> Config:
@@ -51,7 +42,7 @@ def settings(config: Config) -> Config:
     plain = Config()
     return replace(
         config,
-        algo=AlgoConfig(name="generate", loss=f"{__name__}:unused_loss", num_generations=config.algo.num_generations),
+        algo=AlgoConfig(name="generate", num_generations=config.algo.num_generations),
         eval=EvalConfig(pass_function=config.eval.pass_function, pass_reward=config.eval.pass_reward),
         run=replace(config.run, dir=str(config.run_dir)),
         **{group: getattr(plain, group) for group in _TRAINING_GROUPS},
@@ -97,9 +88,8 @@ def _generate(job: Job, mesh: Mesh, file: SamplesFile, display: Display) -> Prog
     def write(before: Progress, groups: Sequence[RolloutGroup]) -> Progress:
         return file.append(before, len(groups), [line for group in groups for line in _lines(job, group, mark)])
 
-    with open_session(job, mesh, display, steps=0, sets={}) as session, signals.listening():
-        assert isinstance(session.feed, OnlineFeed)
-        maker, progress = session.feed.maker, on_first(world, begin)
+    with open_trainer(job, mesh, display, trains=False) as trainer, signals.listening():
+        worker, sampling, progress = trainer.worker, sampling_of(config, job.vocabulary), on_first(world, begin)
         if progress.rows:
             display.note(f"resuming after {progress.rows:,} of {len(data):,} rows")
         starts = range(progress.rows, len(data), size)
@@ -110,7 +100,7 @@ def _generate(job: Job, mesh: Mesh, file: SamplesFile, display: Display) -> Prog
                 places = range(start, min(start + size, len(data)))
                 examples, seeds = [data[i] for i in places], [first_seed(seed, 4, i) for i in places]
                 count, state = config.algo.num_generations, TrainerState(0, 0, start / len(data))
-                groups, _ = maker.collector.sample(examples, seeds, count, maker.sampling, state)
+                groups, _ = worker.sample(examples, seeds, count, sampling, state)
                 progress = on_first(world, partial(write, progress, groups))
         except Stopped as stop:
             raise Stopped(stop.signal, f" after {progress.rows:,} rows; the same command resumes from there") from None
@@ -163,7 +153,7 @@ def _identity(job: Job, loaded: bool) -> Identity:
     """What the samples depend on. Of `algo` and `train`, that is only their number and the seed."""
     config = job.config
     algo, train = AlgoConfig(num_generations=config.algo.num_generations), TrainConfig(seed=config.train.seed)
-    return Identity.of(replace(job, config=replace(config, algo=algo, train=train)), loaded)
+    return identity_of(replace(job, config=replace(config, algo=algo, train=train)), loaded)
 
 
 def _earlier_progress(job: Job, identity: Identity) -> Progress | None:

@@ -13,18 +13,16 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from framework import registry
-from framework.config import Config
+from framework.config import Config, registry
 from framework.data.dataset import Dataset
 from framework.data.example import Continuation, Example
 from framework.data.order import EpochOrder, RowOrder
-from framework.distributed.mesh import Mesh, RankGroup
-from framework.job import Job, load_job
-from framework.planning.epoch import EpochTokens, epoch_tokens
+from framework.parallel.mesh import Mesh, RankGroup
+from framework.planning.workload import EpochTokens, epoch_tokens
 from framework.report.run_folder import RunFolder
-from framework.system.rank_env import RankEnv
+from framework.system.process import RankEnv
 from framework.system.terminal import printable
-from framework.training.session import build_passes
+from framework.training.job import Job, load_job
 
 _FILE = "examples.jsonl"
 _SHOWN = 3  # examples
@@ -155,12 +153,12 @@ def _totals(job: Job) -> Iterator[str]:
 def _computed(job: Job, order: RowOrder) -> Iterator[str]:
     """What an offline epoch computes in the run's own packs, and what another order or larger packs would save."""
     dataset, train, mesh = job.splits.train, job.config.train, _mesh(job.config)
-    dealer = build_passes(job, mesh).dealer
-    own = epoch_tokens(dataset, order, dealer, job.objective)
+    packer = job.packer(mesh)
+    own = epoch_tokens(dataset, order, packer, job.objective)
     trained = dataset.measure("trained")[order.indices(0)].sum(dtype=np.int64)
     yield f"An epoch computes {_count(own)} tokens, and trains on {trained:,}"
     yield (
-        f"  in steps of {train.batch_size:,} rows and packs of {dealer.budget:,} tokens, on {mesh.dp_size} "
+        f"  in steps of {train.batch_size:,} rows and packs of {packer.budget:,} tokens, on {mesh.dp_size} "
         f"data-parallel x {mesh.sp.size} sequence-parallel ranks on {mesh.device.type}"
     )
     if own.dealt < own.steps:
@@ -170,9 +168,9 @@ def _computed(job: Job, order: RowOrder) -> Iterator[str]:
     best, larger = own, "A higher train.micro_tokens"
     if job.config.sampler.name != _GROUPED:
         order = EpochOrder(dataset, registry.load("samplers", _GROUPED, "sampler"), train.seed, train.batch_size)
-        best, larger = epoch_tokens(dataset, order, dealer, job.objective), "With it, a higher train.micro_tokens"
+        best, larger = epoch_tokens(dataset, order, packer, job.objective), "With it, a higher train.micro_tokens"
         yield f"sampler={_GROUPED} would compute {_count(best)}, {_change(own, best)}"
-    roomy = epoch_tokens(dataset, order, replace(dealer, budget=best.unshared), job.objective)
+    roomy = epoch_tokens(dataset, order, replace(packer, budget=best.unshared), job.objective)
     if roomy.share < (1 - _WORTH_SAYING) * best.share:
         yield f"{larger} could bring that down to {_count(roomy)}, {_change(own, roomy)}"
 

@@ -8,19 +8,16 @@ from typing import Any
 
 import torch
 
-from framework import registry
-from framework.config import Config
+from framework.config import Config, registry
 from framework.config.section import bind_options
 from framework.errors import UserError
-from framework.job import load_job, policy_source
-from framework.planning.layouts import Layout, best, layouts, on_more_gpus
+from framework.planning.layouts import Layout, best, describe, layouts, on_more_gpus
 from framework.planning.memory import gib
-from framework.planning.setup import USABLE_SHARE, Hardware, Setup
-from framework.planning.table import describe
-from framework.planning.workload import Workload
+from framework.planning.workload import USABLE_SHARE, Hardware, Setup, Workload
 from framework.report.run_folder import RunFolder
-from framework.step.objective import Objective
 from framework.system.terminal import printable, say
+from framework.training.job import load_job, policy_source
+from framework.training.objective import Objective
 
 
 def run(config: Config) -> dict[str, Any]:
@@ -50,7 +47,7 @@ def planned_setup(config: Config) -> Setup:
         objective = Objective.load(config.algo)
         workload = Workload.of_length(tokens, config, objective, collator)
         added_tokens = bool(config.data.special_tokens)
-        source = policy_source(config, objective)
+        source = policy_source(config, objective.scores)
         if tokens > (config.data.max_length or source.context or tokens):
             say(
                 f"warning: rows of {tokens:,} tokens would be dropped; set data.max_length, and see to the model's RoPE"

@@ -6,14 +6,14 @@ from pathlib import Path
 from transformers import AutoTokenizer
 
 from framework.config import Config
+from framework.config.registry import plugin_models
 from framework.errors import UserError, first_line
-from framework.hooks import plugin_models
-from framework.job import load_job
 from framework.model.export import PROCESSOR_FILES
-from framework.system.cache import cache_dir
+from framework.system.disk import cache_dir
 from framework.system.model_files import expanded, fetch_file
 from framework.system.terminal import say
-from framework.training.preflight import check_job
+from framework.tasks.preflight import check_job
+from framework.training.job import load_job
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin")
 

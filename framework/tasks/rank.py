@@ -15,19 +15,18 @@ import torch.distributed as dist
 from framework.checkpoint.identity import Identity
 from framework.config import Config
 from framework.config.model import ModelConfig
-from framework.distributed.mesh import Mesh, share_cores_with_gloo
-from framework.distributed.placement import settle
 from framework.errors import Stopped, UserError
-from framework.job import Job, load_job
-from framework.report.failure import Failure
+from framework.parallel.mesh import Mesh, share_cores_with_gloo
+from framework.report.rank_log import Failure
 from framework.report.samples_file import SamplesFile
 from framework.system import signals
-from framework.system.quiet import quiet_weight_bars
+from framework.system.libraries import quiet_weight_bars
 from framework.system.signals import exit_now
 from framework.tasks import task_module
-from framework.training.lag_check import check_lag
-from framework.training.preflight import check_job
-from framework.training.resume import origin_identity, saved_identity
+from framework.tasks.placement import settle
+from framework.tasks.preflight import check_job
+from framework.tasks.resume import origin_identity, saved_identity
+from framework.training.job import Job, load_job
 
 _POLL_SECONDS = 0.5
 _JOINING_SECONDS = 1800  # at least, since a node may have data to prepare first
@@ -43,7 +42,6 @@ def checked_job(config: Config, ranks: int, quiet: bool = False) -> Job:
     examples = carried_on.contents.get("data.") if carried_on else None
     job = load_job(task.settings(config) if hasattr(task, "settings") else config, quiet, examples)
     check_job(job)
-    check_lag(job)
     if hasattr(task, "check"):
         task.check(job)
     return job
@@ -82,30 +80,42 @@ def run_rank(config: Config, job: Job | None = None, report: Callable[[Failure],
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     # Data is prepared before the ranks connect, so however long that takes, no collective times out.
     job = job or checked_job(config, ranks, quiet=rank != 0)
-    store = _join(config, rank) if ranks > 1 else dist.HashStore()
+    if dist.is_initialized():  # by a script's trainer, or by the script itself
+        with _reworded(config):
+            return run_connected(job, local_device())
+    store = join(config)
     try:
         with _shared_fate(store, config, rank, report) if ranks > 1 else _reworded(config):
-            device = local_device()
-            if ranks > 1:
-                settle(store, device, rank, ranks)
-            cuda = device.type == "cuda"
-            if not cuda:
-                share_cores_with_gloo()
-            place: dict[str, Any] = {"store": store, "rank": rank, "world_size": ranks}
-            dist.init_process_group(
-                "nccl" if cuda else "gloo", timeout=_timeout(config), device_id=device if cuda else None, **place
-            )
-            return run_connected(job, device)
+            return run_connected(job, connect(config, store))
     finally:
         if dist.is_initialized():
             dist.destroy_process_group()
+
+
+def connect(config: Config, store: dist.Store) -> torch.device:
+    """Forms the default process group of the ranks that have joined at `store`, and gives this one's device."""
+    rank, ranks, device = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), local_device()
+    if ranks > 1:
+        settle(store, device, rank, ranks)
+    if not (cuda := device.type == "cuda"):
+        share_cores_with_gloo()
+    place: dict[str, Any] = {"store": store, "rank": rank, "world_size": ranks}
+    dist.init_process_group(
+        "nccl" if cuda else "gloo", timeout=_timeout(config), device_id=device if cuda else None, **place
+    )
+    return device
+
+
+def build_mesh(config: Config, device: torch.device) -> Mesh:
+    """The groups of the config's layout. Collective over the default process group."""
+    return Mesh.build(device, *config.sp.degrees(dist.get_world_size()), _timeout(config))
 
 
 def run_connected(job: Job, device: torch.device) -> Any:
     """Runs the job's task on the ranks of the default process group."""
     quiet_weight_bars()
     config = job.config
-    mesh = Mesh.build(device, *config.sp.degrees(dist.get_world_size()), _timeout(config))
+    mesh = build_mesh(config, device)
     try:
         result = task_module(config).run_on_rank(job, mesh)
     except Stopped as stop:
@@ -127,16 +137,19 @@ def local_device() -> torch.device:
     return torch.device("cuda", index)
 
 
-def _join(config: Config, rank: int) -> dist.Store:
+def join(config: Config) -> dist.Store:
     """Waits for all ranks, and gives their store.
 
     Torchrun's outlives a job, so each job and restart gets its own keys.
     """
+    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    if ranks == 1:
+        return dist.HashStore()
     patience = max(_timeout(config), timedelta(seconds=_JOINING_SECONDS))
     store, *_ = next(dist.rendezvous("env://", timeout=patience))
     store = dist.PrefixStore(f"longrein/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
     store = dist.PrefixStore(f"job-{store.add(f'joined/{rank}', 1)}", store)
-    if store.add("present", 1) == int(os.environ["WORLD_SIZE"]):
+    if store.add("present", 1) == ranks:
         store.set("all present", "")
     store.wait(["all present"], patience)
     return store

@@ -8,27 +8,23 @@ from typing import Any
 
 from framework.checkpoint.identity import Identity
 from framework.config import Config
-from framework.distributed.agreement import on_all, on_first
-from framework.distributed.mesh import Mesh, RankGroup
 from framework.errors import UserError
-from framework.job import Job
 from framework.model.export import adapter_loading, saves_adapter
+from framework.parallel.mesh import Mesh, RankGroup, on_all, on_first
 from framework.report.html.pages import write_run_report
 from framework.report.metrics_log import open_metrics_log
 from framework.report.rank_log import RankLog, open_rank_log, wrote_status
 from framework.report.run_folder import RunFolder
 from framework.system import signals
-from framework.system.display import Display
-from framework.system.rank_env import RankEnv
-from framework.system.terminal import printable
-from framework.training import resume
+from framework.system.process import RankEnv
+from framework.system.terminal import Display, printable
+from framework.tasks import resume
+from framework.tasks.checkpointer import Checkpointer, LoopState
+from framework.tasks.loop import Loop, check_mode
+from framework.tasks.resume import check_finished
+from framework.tasks.session import open_session
 from framework.training.callbacks import Callbacks, configured_callbacks
-from framework.training.checkpointer import Checkpointer
-from framework.training.chosen_metrics import check_mode
-from framework.training.inputs import check_finished
-from framework.training.loop import Loop
-from framework.training.loop_state import LoopState
-from framework.training.session import open_session
+from framework.training.job import Job
 
 _SHARING_SECONDS = 90  # NFS may remember for a minute that a file was not there
 
@@ -82,9 +78,9 @@ def _train(job: Job, mesh: Mesh, folder: RunFolder, rank_log: RankLog, callbacks
     start = resume.choose_start(job, mesh.world, display.note)
     rank_log.enter("loading", 0 if start is None else start.step)
     with open_session(job, mesh, display, already_trained=start.shapes if start else ()) as session:
-        identity = on_first(mesh.world, lambda: Identity.of(job, loaded=True))
+        identity = on_first(mesh.world, lambda: resume.identity_of(job, loaded=True))
         if start is None:
-            state = LoopState()
+            state = LoopState(recorded=False)
             folder.begin(config)
         else:
             state = resume.restore(session, start, identity, callbacks)

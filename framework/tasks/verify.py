@@ -1,21 +1,124 @@
 """`task=verify`: the first step in the chosen layout, against the same step on stock transformers."""
 
 import math
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from framework.config.training import OptimConfig
-from framework.distributed.mesh import Mesh
-from framework.engine.deepspeed import Engine
+from framework.data.example import Continuation, Example
 from framework.errors import RankError, UserError
-from framework.job import Job
-from framework.step.stock_step import StockStep
-from framework.system.display import Display
-from framework.training.session import open_session
+from framework.model.attention import as_stock
+from framework.model.head import LOGP, divergence
+from framework.model.runner import ModelRunner
+from framework.parallel.mesh import Mesh
+from framework.system.terminal import Display
+from framework.tasks.session import open_session
+from framework.training.accumulator import LossAccumulator
+from framework.training.engine import Engine
+from framework.training.forward_backward import Teachers
+from framework.training.job import Job
+from framework.training.objective import Objective
+from framework.training.records import build_record
+
+
+@dataclass(frozen=True)
+class StockStep:
+    """Computes a step's gradient the slow, obvious way, on stock transformers.
+
+    The forward pass sees one whole sequence at a time, and the loss one pair or sequence. It uses no pack, layout,
+    plan, exchange or kernel of ours, and not our LM head.
+    """
+
+    policy: ModelRunner
+    objective: Objective
+    teachers: Teachers | None
+    own_reference: bool  # the policy has not moved, so it is its reference
+
+    def train(self, examples: Sequence[Example], statistic: Tensor | None, backward: Callable[[Tensor], None]) -> float:
+        """Gives the loss, and leaves the gradient spread over the ranks. Collective."""
+        objective, world, sums = self.objective, self.policy.mesh.world, LossAccumulator(self.objective, examples)
+        units, total = list(_units(examples, objective.paired, objective.groups)), 0.0
+        with as_stock(self.policy.scorer.model):
+            for first in range(0, len(units), world.size):
+                # A rank with nothing left repeats the last unit with a weight of zero.
+                unit, weight = units[min(first + world.index, len(units) - 1)], float(first + world.index < len(units))
+                # Ranks run equally many passes, so one with a shorter conversation repeats a sequence to no effect.
+                most = max(len(other.continuations) for other in units[first : first + world.size])
+                own = len(unit.continuations)
+                padded = [*unit.continuations, *unit.continuations[:1] * (most - own)]
+                with self.policy.frozen():
+                    values = [self._values(unit, c).requires_grad_() for c in padded][:own]
+                loss = self._loss(unit, values, statistic, sums) * weight
+                total += loss.item()
+                pulls = torch.autograd.grad(loss, values, materialize_grads=True)
+                for continuation, pull in zip(padded, [*pulls, *[0 * pulls[0]] * (most - own)], strict=True):
+                    backward((self._values(unit, continuation) * pull).sum())
+        return sum(world.gather_objects(total))
+
+    def _values(self, unit: Example, continuation: Continuation) -> Tensor:
+        """The read-outs of a continuation's trained tokens, and then the prompt's if the loss asks."""
+        device = self.policy.mesh.device
+        ids = torch.from_numpy(np.concatenate([unit.prompt, continuation.ids], dtype=np.int64)).to(device)
+        inputs = {name: torch.from_numpy(own).to(device)[None] for name, own in _inputs(unit, continuation).items()}
+        if self.objective.scores:
+            return self.policy.forward(ids[None], None, None, ids.new_full((1,), len(ids) - 1), inputs=inputs)
+        targets = len(unit.prompt) + np.flatnonzero(continuation.trained)
+        if self.objective.prompt and continuation is unit.continuations[0]:
+            targets = np.concatenate([targets, np.arange(1, unit.prompt_targets + 1)])
+        places = torch.from_numpy(targets).to(device)
+        own = self.policy.forward(ids[None], None, None, places - 1, inputs=inputs)
+        logp = (own / self.objective.temperature).log_softmax(1)
+        picked = logp.gather(1, ids[places, None])[:, 0]
+        columns = [picked, (picked == logp.amax(1)).float(), -(logp.exp() * logp).sum(1)]
+        if (teachers := self.teachers) is not None:
+            # Every rank runs every teacher, since another's row may need it.
+            logits = {teacher: _stock_logits(teacher, ids, places, inputs) for teacher in teachers.models.values()}
+            theirs = (logits[teachers.of(unit)][:, : logp.shape[1]] / self.objective.temperature).log_softmax(1)
+            beta = self.objective.divergence or 0.0
+            columns += [theirs.gather(1, ids[places, None])[:, 0], divergence(logp, theirs, beta)]
+        return torch.stack(columns, dim=1)
+
+    def _loss(self, unit: Example, values: Sequence[Tensor], statistic: Tensor | None, sums: LossAccumulator) -> Tensor:
+        counts = [int(c.trained.sum()) for c in unit.continuations]
+        own = [part[:count] for part, count in zip(values, counts, strict=True)]
+        # What stands for the unmoved policy is taken from this pass, or its rounding would count as a move.
+        continuations = []
+        for continuation, part in zip(unit.continuations, own, strict=True):
+            logp = part[:, LOGP].detach().cpu().numpy()
+            unmoved = dict.fromkeys(["old_logp", *["ref_logp"] * self.own_reference], logp)
+            continuations.append(replace(continuation, streams={**continuation.streams, **unmoved}))
+        examples = [replace(unit, continuations=tuple(continuations))]
+        record = build_record(self.objective, examples, torch.cat([*own, values[0][counts[0] :]]), statistic)
+        return sums.add(self.objective.terms(record), len(record))
+
+
+def _stock_logits(model: ModelRunner, ids: Tensor, places: Tensor, inputs: dict[str, Tensor]) -> Tensor:
+    with model.frozen(), as_stock(model.scorer.model):
+        return model.forward(ids[None], None, None, places - 1, inputs=inputs)
+
+
+def _inputs(example: Example, continuation: Continuation) -> dict[str, np.ndarray]:
+    """The input streams of a whole sequence."""
+    parts = (example.inputs, len(example.prompt)), (continuation.inputs, len(continuation.ids))
+    names = example.inputs.keys() | continuation.inputs.keys()
+    return {name: np.concatenate([own.get(name, np.zeros(size, int)) for own, size in parts]) for name in names}
+
+
+def _units(examples: Sequence[Example], paired: bool, grouped: bool) -> Iterator[Example]:
+    for example in examples:
+        trained = [place for place, c in enumerate(example.continuations) if c.trained.any()]
+        if paired:
+            yield example
+        elif example.first_turn is None and not grouped:
+            yield from (example.part([place]) for place in trained)
+        elif trained:
+            yield example.part(trained)
+
 
 # Relative, for (loss, gradient). A wrong scale or mask is off by a large part of the whole.
 _TOLERANCES = {torch.float32: (1e-4, 1e-3), torch.bfloat16: (2e-2, 0.2)}
@@ -27,15 +130,15 @@ def run_on_rank(job: Job, mesh: Mesh) -> dict[str, float]:
         raise UserError("task=verify compares two passes, which dropout would make differ; turn it off for this check")
     unmoving = replace(config, optim=OptimConfig(name="sgd", lr=0.0, max_grad_norm=0.0))
     with open_session(replace(job, config=unmoving), mesh, display, steps=1, sets={}) as session:
-        engine, policy, batch = session.engine, session.policy, session.feed.next(1).batch
-        assert engine is not None
-        if session.passes.balancing:
+        trainer, objective, engine = session.trainer, session.objective, session.trainer.engine
+        if trainer.balancing:
             display.note("the routers' loss is left out: the plain way has one sequence at a time, and no whole step")
-        passes = replace(session.passes, balancing=0.0)
-        tally, ours = _gradient(engine, lambda: passes.train(policy, batch, engine.backward))
-        loss = tally.reduce(mesh).means()["loss"]
-        stock = StockStep(policy, session.passes, own_reference=config.reference.path is None)
-        stock_loss, theirs = _gradient(engine, lambda: stock.train(batch, engine.backward))
+        trainer.balancing = 0.0
+        examples, statistic = trainer.annotated(session.loader.next(1).examples, objective)
+        loss, ours = _gradient(engine, lambda: trainer.forward_backward(examples, objective)["loss"])
+        teachers = trainer.teachers if objective.teacher else None
+        stock = StockStep(trainer.policy, objective, teachers, own_reference=config.reference.path is None)
+        stock_loss, theirs = _gradient(engine, lambda: stock.train(examples, statistic, engine.backward))
 
     def norm(parts: list[Tensor]) -> float:
         squares = sum(mesh.world.gather_objects(sum(float(part.double().square().sum()) for part in parts)))
@@ -49,7 +152,7 @@ def run_on_rank(job: Job, mesh: Mesh) -> dict[str, float]:
         abs(loss - stock_loss) / max(abs(stock_loss), 1.0),
         norm([a - b for a, b in zip(ours, theirs, strict=True)]) / max(sizes),
     )
-    tolerances = _TOLERANCES[policy.dtype]
+    tolerances = _TOLERANCES[trainer.policy.dtype]
     display.note(f"{'':10}{'this layout':>14}{'stock':>14}{'difference':>12}{'tolerance':>12}")
     for row in zip(
         ("loss", "gradient"), (loss, sizes[0]), (stock_loss, sizes[1]), differences, tolerances, strict=True

@@ -19,10 +19,10 @@ from torch import Tensor
 
 from framework.cli.compose import compose
 from framework.config import Config
-from framework.engine.lockstep import Lockstep
-from framework.step.objective import Objective
 from framework.testing import tiny
 from framework.testing.ranks import Ranks
+from framework.training.lockstep import Lockstep
+from framework.training.objective import Objective
 
 # The layouts to check, as (ranks, overrides). They cover SP, SP with DP, ZeRO-3, shared prompts, one pack and many.
 LAYOUTS: tuple[tuple[int, tuple[str, ...]], ...] = (
@@ -147,7 +147,7 @@ def comparing_collectives() -> Iterator[None]:
             stack.enter_context(lockstep.with_collectives())
             return lockstep
 
-        stack.enter_context(mock.patch("framework.engine.deepspeed.Lockstep", listing))
+        stack.enter_context(mock.patch("framework.training.engine.Lockstep", listing))
         yield
 
 

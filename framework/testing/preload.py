@@ -4,8 +4,8 @@ import gc
 import importlib
 from contextlib import suppress
 
-from framework.system.garbage_collection import spare_full_collections
-from framework.system.quiet import quiet_libraries
+from framework.system.libraries import quiet_libraries
+from framework.system.process import spare_full_collections
 
 _MODULES = (
     "deepspeed",

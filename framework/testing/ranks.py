@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 from unittest import mock
 
-from framework.distributed.mesh import share_cores_with_gloo
 from framework.errors import RankError, UserError
+from framework.parallel.mesh import share_cores_with_gloo
 
 T = TypeVar("T")
 

@@ -9,14 +9,12 @@ from numbers import Real
 from types import MappingProxyType
 from typing import Any
 
-from framework import registry
+from framework.config import registry
+from framework.config.registry import plugin_state, reward_names
 from framework.config.section import bind_options
-from framework.distributed.agreement import on_all
-from framework.distributed.mesh import RankGroup
 from framework.errors import UserError, first_line
-from framework.hooks import reward_names
-from framework.job import Job
-from framework.system.plugin_state import plugin_state
+from framework.parallel.mesh import RankGroup, on_all
+from framework.training.job import Job
 
 __all__ = ["Progress"]
 

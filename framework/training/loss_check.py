@@ -3,24 +3,23 @@
 Start-up makes those rows up. A loss that fails on them is tried on the first rows of every real batch instead.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from framework.data.example import Continuation, Example, Logps
+from framework.data.example import Continuation, Example, Logps, with_stream
 from framework.errors import UserError, first_line
-from framework.loss import Groups
+from framework.loss import Groups, Term, Terms
 from framework.model.head import COLUMNS, IS_GREEDY, LOGP
-from framework.step.advantages import advantages_of, with_advantage
-from framework.step.objective import Objective
-from framework.step.passes import Batch
-from framework.step.records import RecordBuilder
-from framework.step.tally import Tally
-from framework.step.totals import Totals
+from framework.training.accumulator import LossAccumulator
+from framework.training.advantages import advantages_of
+from framework.training.objective import Objective, with_advantage
+from framework.training.records import build_record, step_statistic
 
 _ROWS = 3
 _MOST_SAMPLES = 64  # in a made-up group
@@ -34,45 +33,44 @@ class _LossError(Exception):
     """The loss has raised, or has no finite gradient. Made-up rows may be to blame."""
 
 
-def check_loss(records: RecordBuilder, across_packs: bool = True) -> bool:
+def check_loss(objective: Objective, across_packs: bool = True) -> bool:
     """Checks the loss on made-up rows, and gives whether it could run on them. If not, call `check_batch`."""
     draw, ran = np.random.default_rng(0), True
-    for examples in _made_up(records, draw):
+    for examples in _made_up(objective, draw):
         try:
-            _Trial.of(records, examples, draw).check(examples, across_packs)
+            _Trial.of(objective, examples, draw).check(across_packs)
         except _LossError:
             ran = False
     return ran
 
 
-def check_batch(records: RecordBuilder, batch: Batch) -> None:
-    """Checks the loss on a real batch's first rows. If it fails on those too, that failure ends the run."""
-    examples = [example for example in batch.examples if any(c.trained.any() for c in example.continuations)][:_ROWS]
+def checked_loss(objective: Objective) -> Objective:
+    """The objective, once its loss has passed `check_loss`, or else is marked for `check_batch`."""
+    return replace(objective, checks_batches=not check_loss(objective))
+
+
+def check_batch(objective: Objective, examples: Sequence[Example]) -> None:
+    """Checks a marked loss on a real batch's first rows. If it fails on those too, that failure is raised."""
+    if not objective.checks_batches:
+        return
+    examples = [example for example in examples if any(c.trained.any() for c in example.continuations)][:_ROWS]
     if not examples:
         return
     try:
-        _Trial.of(records, examples, np.random.default_rng(0), batch.statistic).check(examples)
+        _Trial.of(objective, examples, np.random.default_rng(0)).check()
     except _LossError as error:
         if error.__cause__ is not None:  # a gradient that is not finite is the loop's to count, and to skip
             raise error.__cause__ from None
 
 
-def ignores_sampler(records: RecordBuilder) -> bool:
+def ignores_sampler(objective: Objective) -> bool:
     """Whether a loss on rollouts has the same gradient on made-up rows whatever the generator's log-probs were."""
     draw, tried, failure = np.random.default_rng(0), False, None
-    for examples in _made_up(records, draw):
+    for examples in _made_up(objective, draw):
         # As in a cycle's first step, the old policy is the policy, so that no ratio is clipped.
-        versions = [
-            [
-                replace(
-                    e, continuations=tuple(replace(c, old_logp=None, sampler_logp=drawn(c)) for c in e.continuations)
-                )
-                for e in examples
-            ]
-            for drawn in (lambda c: None, lambda c: c.sampler_logp)
-        ]
+        versions = [_without(examples, "old_logp", *more) for more in (["sampler_logp"], [])]
         try:
-            fresh, stale = (_Trial.of(records, own, np.random.default_rng(0)).gradient([own]) for own in versions)
+            fresh, stale = (_Trial.of(objective, own, np.random.default_rng(0)).gradient([own]) for own in versions)
         except _LossError as error:
             failure = error
             continue
@@ -87,24 +85,58 @@ def ignores_sampler(records: RecordBuilder) -> bool:
     return tried
 
 
+def refuse_own_parameters(objective: Objective) -> None:
+    """Raises UserError for tensors of the loss's own that get a gradient: the leaves that two steps have in common."""
+    steps: list[set[Tensor]] = []
+
+    def watched(record: Any) -> Terms:
+        terms = objective.terms(record)
+        steps[-1] |= _leaves(terms)
+        return terms
+
+    for _ in range(2):
+        steps.append(set())
+        check_loss(replace(objective, loss=watched), across_packs=False)
+    if owned := steps[0] & steps[1]:
+        shapes = ", ".join(sorted({str(list(tensor.shape)) for tensor in owned}))
+        raise UserError(
+            f"the loss has parameters of its own, of shape {shapes}, and only the policy's are trained and saved; if "
+            "they are meant to stay as they are, call requires_grad_(False) on them"
+        )
+
+
+def _leaves(terms: Terms) -> set[Tensor]:
+    """The tensors at which the gradient of these terms ends."""
+    parts = terms.loss.values() if isinstance(terms.loss, Mapping) else [terms.loss]
+    values = [value for part in parts for value in (vars(part).values() if isinstance(part, Term) else [part])]
+    waiting: list[Any] = [value.clone().grad_fn for value in values if isinstance(value, Tensor)]
+    nodes = set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return {node.variable for node in nodes if hasattr(node, "variable")}
+
+
+def _without(examples: Sequence[Example], *names: str) -> list[Example]:
+    def stripped(c: Continuation) -> Continuation:
+        return replace(c, streams={name: values for name, values in c.streams.items() if name not in names})
+
+    return [replace(example, continuations=tuple(map(stripped, example.continuations))) for example in examples]
+
+
 @dataclass(frozen=True)
 class _Trial:
     """A step of a few rows, with made-up values of the head: a table for each continuation and each prompt."""
 
-    records: RecordBuilder
-    totals: Totals
+    objective: Objective
+    examples: Sequence[Example]
     values: dict[Continuation, Tensor]
     prompts: dict[int, Tensor]  # by the identity of an example's prompt, which its parts share
     statistic: Tensor | None
 
     @classmethod
-    def of(
-        cls,
-        records: RecordBuilder,
-        examples: Sequence[Example],
-        draw: np.random.Generator,
-        statistic: Tensor | None = None,
-    ) -> "_Trial":
+    def of(cls, objective: Objective, examples: Sequence[Example], draw: np.random.Generator) -> "_Trial":
         def drawn(targets: int, near: Logps | None = None) -> Tensor:
             table = draw.random((targets, len(COLUMNS))) * [-1, 1, 1, -1, 1]
             table[:, IS_GREEDY] = table[:, IS_GREEDY].round()
@@ -112,19 +144,23 @@ class _Trial:
                 table[:, LOGP] = near + table[:, LOGP] / max(targets, 1)
             return torch.tensor(table, dtype=torch.float32, requires_grad=True)
 
-        objective, continuations = records.objective, [c for example in examples for c in example.continuations]
+        if objective.reference and not all("ref_logp" in c.streams for e in examples for c in e.continuations):
+            made_up = [[-draw.random(c.trained.sum(), np.float32) for c in e.continuations] for e in examples]
+            examples = with_stream(examples, "ref_logp", made_up)
+        statistic, continuations = None, [c for example in examples for c in example.continuations]
         values = {
-            c: drawn(int(c.trained.sum()), c.ref_logp if c.old_logp is None else c.old_logp) for c in continuations
+            c: drawn(int(c.trained.sum()), c.streams.get("old_logp", c.streams.get("ref_logp"))) for c in continuations
         }
         prompts = {id(example.prompt): drawn(example.prompt_targets) for example in examples}
-        if objective.statistic is not None and statistic is None:
+        if objective.statistic is not None:
             with _blaming_the_rows():  # the rows stand in for the probes
-                statistic = records.statistic(examples, torch.cat([values[c] for c in continuations]).detach())
-        return cls(records, Totals(examples, objective.paired, objective.groups), values, prompts, statistic)
+                statistic = step_statistic(objective, examples, torch.cat([values[c] for c in continuations]).detach())
+        return cls(objective, examples, values, prompts, statistic)
 
-    def check(self, examples: Sequence[Example], across_packs: bool = True) -> None:
+    def check(self, across_packs: bool = True) -> None:
         """Calls the loss with all rows in one pack, and then, with `across_packs`, cut in two ways."""
-        objective, whole = self.records.objective, self.gradient([examples], must_learn=True)
+        objective, examples = self.objective, self.examples
+        whole = self.gradient([examples], must_learn=True)
         cuts = [examples[:1], examples[1:]], [[part] for part in _parts(examples, objective)]
         try:
             gradients = [self.gradient([pack for pack in packs if pack]) for packs in cuts if across_packs]
@@ -136,8 +172,8 @@ class _Trial:
 
     def gradient(self, packs: Sequence[Sequence[Example]], must_learn: bool = False) -> Tensor:
         """The gradient of the step's loss in all the values, when the step is cut into these packs."""
-        tally = Tally(self.totals, self.records.objective.paired)
-        loss = torch.stack([self._share(examples, tally) for examples in packs]).sum()
+        sums = LossAccumulator(self.objective, self.examples)
+        loss = torch.stack([self._share(examples, sums) for examples in packs]).sum()
         leaves = [*self.values.values(), *self.prompts.values()]
         if loss.requires_grad:
             gradient = torch.cat(torch.autograd.grad(loss, leaves, materialize_grads=True))
@@ -148,14 +184,14 @@ class _Trial:
             raise UserError("the loss does not depend on the policy's log-probs, so nothing would be learnt")
         return torch.zeros_like(torch.cat(leaves))
 
-    def _share(self, examples: Sequence[Example], tally: Tally) -> Tensor:
-        objective = self.records.objective
+    def _share(self, examples: Sequence[Example], sums: LossAccumulator) -> Tensor:
+        objective = self.objective
         values = [self.values[c] for example in examples for c in example.continuations]
         values += [self.prompts[id(e.prompt)][: e.prompt_targets] for e in examples if objective.prompt]
-        record = self.records.build(examples, torch.cat(values), self.statistic)
+        record = build_record(objective, examples, torch.cat(values), self.statistic)
         with _blaming_the_rows():
-            terms = objective.loss(record)
-        return tally.add(terms, len(record))
+            terms = objective.terms(record)
+        return sums.add(terms, len(record))
 
 
 @contextmanager
@@ -168,22 +204,23 @@ def _blaming_the_rows() -> Iterator[None]:
         raise _LossError(first_line(error)) from error
 
 
-def _made_up(records: RecordBuilder, draw: np.random.Generator) -> Iterator[list[Example]]:
+def _made_up(objective: Objective, draw: np.random.Generator) -> Iterator[list[Example]]:
     """The examples of some steps, of the kind that the loss trains on."""
-    objective = records.objective
-    samples = min(records.algo.num_generations, _MOST_SAMPLES) if objective.online else 2
+    samples = min(objective.algo.num_generations, _MOST_SAMPLES) if objective.online else 2
     lengths = np.array(
         [[1 if place % 2 or objective.scores else 2 + row for place in range(samples)] for row in range(_ROWS)]
     )
     graded = draw.random(lengths.shape)
     for rewards in (graded, (graded > graded.mean(1, keepdims=True)) * 1.0)[: 1 + objective.online]:
-        advantages = _advantages(records, rewards, lengths, draw) if objective.online else [0.0] * rewards.size
+        advantages = _advantages(objective, rewards, lengths, draw) if objective.online else [0.0] * rewards.size
         examples = []
         for row in range(_ROWS):
             continuations = []
             for place, length in enumerate(lengths[row].tolist()):
                 logps = -draw.random((3, length), dtype=np.float32)
-                made = Continuation(np.zeros(length, np.int32), np.ones(length, bool), length > 2, None, *logps)
+                streams = {name: np.linspace(1, 2 + row, length, dtype=np.float32) for name in objective.streams}
+                streams |= zip(("ref_logp", "old_logp", "sampler_logp"), logps, strict=True)
+                made = Continuation(np.zeros(length, np.int32), np.ones(length, bool), length > 2, streams=streams)
                 made = replace(made, sample=place, reward=float(rewards[row, place])) if objective.groups else made
                 continuations += with_advantage([made], advantages[row * samples + place])
             columns, turn = dict.fromkeys(objective.columns, 1.0 + row), 0 if objective.kind == "completions" else None
@@ -192,10 +229,10 @@ def _made_up(records: RecordBuilder, draw: np.random.Generator) -> Iterator[list
 
 
 def _advantages(
-    records: RecordBuilder, rewards: np.ndarray, lengths: np.ndarray, draw: np.random.Generator
+    objective: Objective, rewards: np.ndarray, lengths: np.ndarray, draw: np.random.Generator
 ) -> Sequence[float | Logps]:
     """What the run's own function makes of these rewards. Those that shape rewards get to refuse their options too."""
-    objective, firsts = records.objective, [np.zeros(length, int) for length in lengths.flatten()]
+    firsts = [np.zeros(length, int) for length in lengths.flatten()]
     groups = Groups(
         rewards=torch.tensor(rewards),
         kl=torch.from_numpy(draw.normal(size=rewards.shape) / 10) if objective.sample_kl else None,
@@ -203,7 +240,7 @@ def _advantages(
         weights={"made_up": 1.0},
         lengths=torch.tensor(lengths),
         turns=torch.ones(lengths.shape, dtype=torch.long),
-        max_tokens=records.max_new_tokens,
+        max_tokens=objective.max_new_tokens,
         completion_ids=firsts,
         extras=[{}] * len(firsts),
     )
@@ -218,7 +255,7 @@ def _advantages(
 
 
 def _parts(examples: Sequence[Example], objective: Objective) -> Iterator[Example]:
-    """The smallest parts that the dealer may put into packs of their own."""
+    """The smallest parts that the packer may put into packs of their own."""
     for example in examples:
         places = [place for place, c in enumerate(example.continuations) if c.trained.any()]
         yield from [example] if objective.keeps_whole(example) else (example.part([place]) for place in places)

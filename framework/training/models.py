@@ -1,40 +1,42 @@
-"""Loads the policy, the reference and the teachers for a job."""
+"""Loads the policy and the frozen models beside it, and chooses the attention kernel that they all run on."""
 
 import functools
 import hashlib
 import json
-from collections.abc import Collection, Container, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Container
+from typing import Any, NamedTuple
 
 import torch
 
 from framework.config.model import ModelConfig, PeftConfig
-from framework.data.example import Example
-from framework.distributed.agreement import on_first
-from framework.distributed.mesh import Mesh
-from framework.engine.deepspeed import deepspeed_config, release_frozen, serve_frozen
-from framework.errors import UserError
-from framework.job import Job
-from framework.model.adapter import Adapter
-from framework.model.loading import draw_score_layer, frozen_names, grow_vocabulary, load_model, resolve_dtype
-from framework.model.merging import head_of, lora_layers, stock_parameters
-from framework.model.mlp_chunks import chunk_mlps, chunk_tokens
-from framework.model.patterns import matching, trained_names
-from framework.model.recompute import recompute_layers
-from framework.model.runner import ModelRunner
-from framework.model.scorer import Scorer
+from framework.errors import UserError, first_line
+from framework.model.activations import chunk_mlps, chunk_tokens, recompute_layers
+from framework.model.adapter import Adapter, head_of, lora_layers, stock_parameters
+from framework.model.loading import (
+    draw_score_layer,
+    frozen_names,
+    grow_vocabulary,
+    load_model,
+    matching,
+    resolve_dtype,
+    trained_names,
+)
+from framework.model.runner import ModelRunner, Scorer
 from framework.model.selfcheck import check_against_stock
 from framework.model.source import ModelSource
 from framework.model.zero3 import fetch_as_one, loading_sharded
-from framework.packing.budget import pack_budget
-from framework.step.logp_cache import LogpCache
-from framework.step.passes import Passes, Teachers
-from framework.step.reference import CachedReference, LiveReference, Reference
-from framework.system.cache import cache_dir
+from framework.parallel.kernels import WIDEST_HEAD
+from framework.parallel.kernels.check import AttentionShape
+from framework.parallel.kernels.flash import FLASH
+from framework.parallel.mesh import Mesh, on_all, on_first
+from framework.system.disk import cache_dir
+from framework.training.engine import deepspeed_config, serve_frozen
+from framework.training.job import TrainerSpec
+from framework.training.reference import LogpCache
 
 
 def load_policy(
-    job: Job, mesh: Mesh, already_trained: Collection[str] = (), keeping: Container[int] = ()
+    spec: TrainerSpec, mesh: Mesh, already_trained: Collection[str] = (), keeping: Container[int] = ()
 ) -> ModelRunner:
     """Loads the model to train. An engine then moves it to the device, and makes it able to run if it is sharded.
 
@@ -42,8 +44,8 @@ def load_policy(
     first release passed over; frozen now, they would be missing from the next checkpoint. `keeping` has the numbers
     of the layers that keep their attention's result across checkpointing.
     """
-    config = job.config
-    policy = _load(job, job.source, config.model, config.peft, mesh, already_trained)
+    config = spec.config
+    policy = _load(spec, spec.source, config.model, config.peft, mesh, already_trained)
     named = trained_names(policy.scorer.model)
     for pattern in config.model.freeze:
         for parameter in matching(named, pattern, "model.freeze"):
@@ -54,72 +56,46 @@ def load_policy(
         raise UserError("the model's family freezes all that this run would train; leave some layers out in `prepare`")
     if config.model.gradient_checkpointing:
         offload = config.model.offload_activations and mesh.device.type != "cpu"
-        recompute_layers(job.source.family.body(policy.scorer.model), offload, keeping)
+        recompute_layers(spec.source.family.body(policy.scorer.model), offload, keeping)
         policy.scorer.model.enable_input_require_grads()  # as transformers' own checkpointing does
     if policy.adapter is not None and config.peft.merge:
         policy.adapter.check_mergeable()
     return policy
 
 
-def load_reference(job: Job, policy: ModelRunner, passes: Passes, batches: Iterable[Sequence[Example]]) -> Reference:
-    """The reference that `reference=` asks for.
-
-    Call it before the policy moves; `batches` are all that it will score.
-    """
-    config = job.config
-    other = functools.cache(lambda: _frozen(job, policy, job.reference_source(), config.model))
-    if config.reference_is_live(job.objective.online):
-        return LiveReference(policy if config.reference_in_policy else other(), passes)
-
-    reference = CachedReference(_cache(job, policy))
-    if config.reference.path is None:
-        reference.fill(batches, lambda: policy, passes)
-        return reference
-    reference.fill(batches, other, passes)  # it is loaded only if the cache lacks something
-    if other.cache_info().currsize:
-        release_frozen(other())
-    return reference
-
-
-def load_teachers(job: Job, policy: ModelRunner) -> Teachers:
-    """The teachers, which ZeRO-3 shards as it does the policy."""
-    teacher, sources = job.config.teacher, job.teacher_sources()
-    models = {
-        name: _frozen(job, policy, source, teacher.settings(job.config.model)) for name, source in sources.items()
-    }
-    return Teachers(models, teacher.column)
-
-
-def _frozen(job: Job, policy: ModelRunner, source: ModelSource, settings: ModelConfig) -> ModelRunner:
-    frozen = _load(job, source, settings, PeftConfig(), policy.mesh)
+def load_frozen(spec: TrainerSpec, policy: ModelRunner, source: ModelSource, settings: ModelConfig) -> ModelRunner:
+    """A reference or a teacher, ready to run beside the policy."""
+    frozen = _load(spec, source, settings, PeftConfig(), policy.mesh)
     frozen.kernel = policy.kernel
-    serve_frozen(frozen, job.config.zero)
-    if job.config.model.startup_check:
+    serve_frozen(frozen, spec.config.zero)
+    if spec.config.model.startup_check:
         check_against_stock(frozen)
     return frozen
 
 
-def _cache(job: Job, policy: ModelRunner) -> LogpCache:
+def reference_cache(spec: TrainerSpec, policy: ModelRunner) -> LogpCache:
+    """The cache of this reference's log-probs."""
+
     def key() -> str:
-        quantized = job.config.reference.path is None and job.config.peft.name == "qlora"
-        tokens = len(job.vocabulary.tokenizer), job.vocabulary.added_ids, job.vocabulary.embeddings
-        described = [job.reference_source().fingerprint(), str(policy.dtype), quantized, tokens]
+        quantized = spec.config.reference.path is None and spec.config.peft.name == "qlora"
+        tokens = len(spec.vocabulary.tokenizer), spec.vocabulary.added_ids, spec.vocabulary.embeddings
+        described = [spec.reference_source().fingerprint(), str(policy.dtype), quantized, tokens]
         return hashlib.sha256(json.dumps(described).encode()).hexdigest()[:32]
 
     return LogpCache(cache_dir("reference") / on_first(policy.mesh.world, key))  # one reader of the weights is enough
 
 
 def _load(
-    job: Job,
+    spec: TrainerSpec,
     source: ModelSource,
     settings: ModelConfig,
     peft: PeftConfig,
     mesh: Mesh,
     already_trained: Collection[str] = (),
 ) -> ModelRunner:
-    config = job.config
+    config = spec.config
     dtype = resolve_dtype(settings, mesh.device)
-    keep_start = job.objective.reference and config.reference.path is None
+    keep_start = spec.keeps_start
     if source.stored_adapter is not None:
         source.stored_adapter.check(
             continued=peft.name != "none", keep_start=keep_start, sharded=config.zero.stage == 3
@@ -130,18 +106,19 @@ def _load(
         loading_sharded, deepspeed_config(config.zero, dtype) if config.zero.stage == 3 else None
     )
     with sharding():
-        model = load_model(source, settings, job.vocabulary, mesh.device, quantize=peft.name == "qlora")
+        model = load_model(source, settings, spec.vocabulary, mesh.device, quantize=peft.name == "qlora")
     if source.classifier and not source.stores_classifier:
         draw_score_layer(model, config.train.seed)
     frozen, adapter = frozen_names(model, source), None
     if peft.name != "none":
-        torch.manual_seed(config.train.seed)  # a new adapter is the same on every rank, in every layout
-        adapter = Adapter.attach(model, source, peft, bool(job.vocabulary.added_ids), keep_start)
+        with torch.random.fork_rng([mesh.device] if mesh.device.type == "cuda" else []):
+            torch.manual_seed(config.train.seed)  # a new adapter is the same on every rank, in every layout
+            adapter = Adapter.attach(model, source, peft, bool(spec.vocabulary.added_ids), keep_start)
     else:
         if source.adapter is not None:
             Adapter.attach(model, source, peft, train_embeddings=False, keep_start=False).fold_in()
             with sharding():
-                grow_vocabulary(model, job.vocabulary)
+                grow_vocabulary(model, spec.vocabulary)
         model.requires_grad_(False)  # a vision tower is kept, but never run
         source.family.body(model).requires_grad_(True)
         head_of(model).requires_grad_(True)
@@ -152,7 +129,8 @@ def _load(
     _freeze(model, frozen)
     for parameter in kept:
         parameter.requires_grad_(True)
-    if chunk := _mlp_chunk(job, mesh):
+    share = spec.largest_pack(mesh) // mesh.sp.size
+    if chunk := chunk_tokens(config.model.mlp_chunk_tokens, share, config.has_dropout):
         chunk_mlps(source.family.body(model), chunk)
     # A LoRA on a bare parameter, as on stacked experts, reads weights without entering the modules that own them.
     on_parameters = [layer for layer in lora_layers(model) if hasattr(layer, "parameter_name")]
@@ -163,19 +141,86 @@ def _load(
     return ModelRunner(scorer, source, adapter, mesh, dtype)
 
 
-def _mlp_chunk(job: Job, mesh: Mesh) -> int:
-    config, degree = job.config, mesh.sp.size
-    if not len(job.splits.train):  # as in an export
-        return 0
-    budget = pack_budget(config, job.splits.train.longest, job.objective.online, degree, mesh.device.type)
-    return chunk_tokens(
-        config.model.mlp_chunk_tokens, max(budget, job.splits.train.longest) // degree, config.has_dropout
-    )
-
-
 def _freeze(model: Any, names: frozenset[str]) -> None:
     """Freezes these stock parameters, and the adapter's layers on them."""
     for name, parameter, layers in stock_parameters(model):
         if name in names:
             for part in (parameter, *layers):
                 part.requires_grad_(False)
+
+
+Note = Callable[[str], None]
+
+
+class _Objection(NamedTuple):
+    """Why a rank cannot use a kernel."""
+
+    reason: str
+    broken: bool = False  # it is installed and should have worked, which is worth a warning
+
+
+def choose_kernel(spec: TrainerSpec, mesh: Mesh, note: Note) -> str:
+    """The kernel for the run's models, by `sp.kernel`. It needs no weights. Collective.
+
+    A family with kernels of its own may have `check_kernels(device, training)`, which refuses or gives a warning.
+    """
+    config = spec.config
+    if check := getattr(spec.source.family, "check_kernels", None):
+        warnings = on_all(mesh.world, lambda: check(mesh.device, config.task.trains))
+        for warning in dict.fromkeys(filter(None, warnings)):
+            note(f"warning: {warning}")
+    models = [(source, config.model) for source in (spec.source, spec.reference_source())]
+    models += [(source, config.teacher.settings(config.model)) for source in spec.teacher_sources().values()]
+    shapes = dict.fromkeys(shape for s, how in models for shape in _shapes(s, resolve_dtype(how, mesh.device)))
+    kernel = best_kernel(config.sp.kernel, shapes, mesh, note)
+    library = config.sp.backend != "native" and mesh.sp.size > 1
+    note(f"attention kernel: {kernel}" + f"; packs go through {config.sp.backend}'s own" * library)
+    return kernel
+
+
+def best_kernel(setting: str, shapes: Collection[AttentionShape], mesh: Mesh, note: Note) -> str:
+    """The first kernel that `setting` allows and no rank objects to. Raises UserError if a named one fails."""
+    if setting == "tiled":
+        return setting
+    reasons = []
+    for name in FLASH if setting == "auto" else [setting]:
+        everyone = mesh.world.gather_objects(_objection(name, shapes, mesh.device))
+        objections = {rank: objection for rank, objection in enumerate(everyone) if objection}
+        if not objections:
+            return name
+        FLASH[name].unload()
+        rank = max(objections, key=lambda rank: objections[rank].broken)
+        some = len(objections) < len(everyone)
+        reasons.append(f"{name} {objections[rank].reason}" + f" on rank {rank}" * some)
+        if setting != "auto":
+            raise UserError(f"sp.kernel={reasons[-1]}; use sp.kernel=auto, or see docs/parallelism.md")
+        if objections[rank].broken or some:
+            note(f"warning: the attention kernel {reasons[-1]}; taking the next")
+    if mesh.device.type == "cuda":
+        note(f"warning: attention runs in plain torch, which is exact but slow: {'; '.join(reasons)}")
+    return "tiled"
+
+
+def _shapes(source: ModelSource, dtype: torch.dtype) -> list[AttentionShape]:
+    """A model's kinds of attention. A few layers with wide heads, as in Gemma 4, do not cost the rest their kernel."""
+    shapes = [
+        AttentionShape.of(config, dtype) for config in source.layer_configs if hasattr(config, "num_attention_heads")
+    ]
+    return [shape for shape in shapes if shape.size <= WIDEST_HEAD] or shapes
+
+
+def _objection(name: str, shapes: Collection[AttentionShape], device: torch.device) -> _Objection | None:
+    kernel = FLASH[name]
+    if obstacle := next(filter(None, (shape.obstacle(name, device) for shape in shapes)), None):
+        return _Objection(obstacle)
+    try:
+        kernel.load()
+    except Exception as error:  # a build for another torch or GPU fails in many ways
+        if isinstance(error, ModuleNotFoundError) and f"{kernel.module}.".startswith(f"{error.name}."):
+            return _Objection("is not installed")
+        return _Objection(f"does not import ({first_line(error)})", broken=True)
+    try:
+        mismatch = next(filter(None, (shape.mismatch(name, device) for shape in shapes)), None)
+    except Exception as error:
+        return _Objection(f"fails ({first_line(error)})", broken=True)
+    return _Objection(f"differs from the tiled kernel ({mismatch})", broken=True) if mismatch else None

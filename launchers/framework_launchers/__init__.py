@@ -8,7 +8,6 @@ The two launchers, which `launcher=` chooses:
 What they stand on:
 
 - `children`: the processes of the ranks that `torchrun` starts;
-- `rendezvous`: the store at which ranks meet, and their environment variables;
 - `scheduler`: SLURM's commands.
 
 A sweep, or any queued run, goes from Hydra's sweeper through `hydra_plugins.longrein_launcher` to:

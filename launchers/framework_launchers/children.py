@@ -23,15 +23,14 @@ from typing import Any
 
 from framework.config import Config
 from framework.errors import Stopped
-from framework.report.failure import Failure, memory_advice
-from framework.report.rank_log import amend_status, now
+from framework.report.rank_log import Failure, amend_status, memory_advice, now
 from framework.system import signals
 from framework.system.disk import replace_text, writing
-from framework.system.garbage_collection import spare_full_collections
-from framework.system.quiet import quiet_libraries
+from framework.system.libraries import quiet_libraries
+from framework.system.process import spare_full_collections
 from framework.system.signals import exit_now
 from framework.system.terminal import outliving_the_terminal
-from framework_launchers.rendezvous import environment
+from framework.tasks.rendezvous import environment
 
 _RESULT = "result.pickle"
 _TIDYING_SECONDS = 3  # that ranks have after a second Ctrl-C

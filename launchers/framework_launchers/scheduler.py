@@ -4,27 +4,10 @@ import getpass
 import os
 import re
 import signal
-import socket
-import subprocess
 
 from framework.errors import Stopped
-from framework.system.rank_env import number
+from framework.system.process import ask, number
 from framework.system.terminal import say
-
-
-def ask(*command: str) -> str | None:
-    """A command's output; None if it is missing or fails."""
-    try:
-        return subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout
-    except (OSError, subprocess.SubprocessError):
-        return None
-
-
-def node_address() -> str:
-    """The address at which the other nodes reach this one."""
-    name = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
-    found = re.search(r"\bNodeAddr=(\S+)", ask("scontrol", "show", "node", name) or "")
-    return found[1] if found else socket.gethostname()
 
 
 def has_gpus(partition: str | None) -> bool:

@@ -6,8 +6,10 @@ It checks jobs before they are queued, gives each a folder, keeps a failure from
 import copy
 import hashlib
 import math
+import os
 import re
 import shutil
+import signal
 import sys
 import tempfile
 import time
@@ -23,19 +25,71 @@ from hydra.core.utils import JobReturn, JobStatus
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf, flag_override
 
-from framework.cli.compose import hydra_errors, inherited_overrides, typed
-from framework.cli.hydra_folder import chosen_folder, moved_to
+from framework import cli
+from framework.checkpoint.folders import is_foreign, refuse_foreign
+from framework.cli.compose import chosen_folder, hydra_errors, inherited_overrides, moved_to, typed
 from framework.config import Config
-from framework.errors import UserError
-from framework.report.failure import Failure
-from framework.report.ownership import is_foreign, refuse_foreign
-from framework.report.sharing import shared_override
+from framework.errors import Stopped, UserError
+from framework.report.model_card import shared_override
+from framework.report.rank_log import Failure
+from framework.system import signals
 from framework.system.disk import writing
-from framework.system.quiet import quiet_libraries
-from framework.system.rank_env import RankEnv
+from framework.system.libraries import quiet_libraries
+from framework.system.process import RankEnv, spare_full_collections
+from framework.system.signals import exit_now
 from framework.system.terminal import say
 from framework.tasks import task_module
-from framework_launchers.runner import JobRunner, is_first, tell
+
+_SUBMITIT_REQUEUE = 144  # the exit code on which submitit's local executor starts a job again
+
+
+@dataclass
+class JobRunner:
+    """The task function that Hydra's launcher calls. It runs each job's config as it was when it was checked."""
+
+    configs: dict[int, Config] = field(default_factory=dict)
+    queued: bool = False
+
+    def __call__(self, _composed: DictConfig) -> Any:
+        number = HydraConfig.get().job.num
+        return self._as_task(self.configs[number]) if self.queued else self.here(number)
+
+    def here(self, number: int) -> Any:
+        """Runs a job from this process, and gives its metrics or its Failure."""
+        config = self.configs[number]
+        if config.run.sweep is not None:
+            tell(f"job {number}: {config.run_dir}")
+        try:
+            return cli.run(config) or {}
+        except Exception as error:
+            return Failure.of(error, config, 0)
+
+    def _as_task(self, config: Config) -> Any:
+        """Runs a queued job. A failure ends the process, since submitit would take an exception for a result."""
+        spare_full_collections()
+        with cli.exits(exit_now), signals.handled([signal.SIGTERM], signal.SIG_DFL):
+            try:
+                return cli.run(config) or {}
+            except Stopped as stop:
+                if stop.signal == signal.SIGUSR2 and os.environ.get("SUBMITIT_EXECUTOR") == "local":
+                    say(str(stop))
+                    exit_now(_SUBMITIT_REQUEUE)
+                raise
+            except Exception as error:
+                raise Failure.of(error, config, getattr(RankEnv.find(), "rank", 0)).error() from error
+
+
+def is_first() -> bool:
+    """Whether this process speaks for the command: it is rank 0, or no rank at all."""
+    rank_env = RankEnv.find()
+    return rank_env is None or rank_env.rank == 0
+
+
+def tell(text: str) -> None:
+    """Prints a line once, however many ranks run the sweep."""
+    if is_first():
+        say(text)
+
 
 _LAUNCHER = "hydra_plugins.longrein_launcher.LongreinLauncher"
 _REPORT_SECONDS = 60
@@ -134,7 +188,7 @@ class Sweep:
         configs = {number: trial.config for number, trial in batch.items() if trial.config is not None}
         self._runner.configs = configs
         if self._is_sweep and self._in_one_batch and configs:
-            from framework.training.unread_keys import refuse_unread  # slow, since it imports torch
+            from framework.tasks.unread_keys import refuse_unread  # slow, since it imports torch
 
             refuse_unread(list(configs.values()))
         for number in batch.keys() - configs.keys():
@@ -219,7 +273,7 @@ class Sweep:
 
     def _queue(self, configs: Mapping[int, Config]) -> None:
         """Checks jobs here, queues those with equal launcher settings as one array, and waits for them all."""
-        from framework_launchers import submission
+        from framework_launchers import slurm
 
         arrays: dict[str, dict[int, Sequence[str]]] = {}
         for number, config in configs.items():
@@ -236,13 +290,13 @@ class Sweep:
         self._runner.queued = True
         for members in arrays.values():
             try:
-                jobs |= submission.submit(self._launcher, self._trials[min(members)].settings, members)
+                jobs |= slurm.submit(self._launcher, self._trials[min(members)].settings, members)
             except UserError as error:
                 for number in members:
                     self._settle(number, Failure(str(error), mistake=True))
         for number, job in jobs.items():
             say(f"queued {configs[number].run_dir} as job {job.job_id}; its logs go to {job.paths.folder}")
-        for number, outcome in submission.outcomes(jobs):
+        for number, outcome in slurm.outcomes(jobs):
             self._settle(number, outcome)
             if not isinstance(outcome, Failure):
                 say(f"finished {configs[number].run_dir}")

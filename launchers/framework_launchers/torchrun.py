@@ -1,18 +1,16 @@
 """Starts ranks on this machine with the variables that torchrun would set, or joins the ones that have been started."""
 
-import os
 import signal
-from contextlib import nullcontext
 from typing import Any
 
-from framework.bounds import MAX_NODE_RANKS
 from framework.config import Config
 from framework.errors import Stopped, UserError
 from framework.system import signals
-from framework.system.rank_env import RankEnv, number
+from framework.system.bounds import MAX_NODE_RANKS
+from framework.system.process import RankEnv
+from framework.tasks.rendezvous import LOOPBACK, environment, hosted_store, joined, one_node
 from framework_launchers import scheduler
 from framework_launchers.children import supervise
-from framework_launchers.rendezvous import LOOPBACK, as_rank, environment, gloo_interface, hosted_store
 
 
 def launch(config: Config) -> Any:
@@ -45,20 +43,9 @@ def _stop_at_once(number: int, _frame: Any) -> None:
 
 def _join(config: Config, rank_env: RankEnv) -> Any:
     """Runs this process as a rank that torchrun, srun or submitit has started."""
-    rank_env.check_complete()
-    import torch
+    with joined(config, rank_env, config.run_dir):
+        from framework.tasks.rank import run_rank
 
-    from framework.tasks.rank import run_rank
-
-    if rank_env.starter != "torchrun" and "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(number("SLURM_CPUS_PER_TASK", 1, default=1))
-    # vLLM, DeepSpeed and rewards all take LOCAL_RANK for the index of their GPU, and a task may see only its own.
-    gpus = torch.cuda.device_count()
-    index = rank_env.local_rank % gpus if gpus else rank_env.local_rank
-    with (
-        nullcontext() if rank_env.starter == "torchrun" else as_rank(config, rank_env),
-        environment({"LOCAL_RANK": index}),
-    ):
         return run_rank(config)
 
 
@@ -75,19 +62,7 @@ def _start_here(config: Config) -> Any:
         )
     ranks = rank_count(config, torch.cuda.device_count())
     job = checked_job(config, ranks)
-    with hosted_store(LOOPBACK) as port, environment(_one_node(ranks, port)):
+    with hosted_store(LOOPBACK) as port, environment(one_node(ranks, port)):
         if ranks > 1 or config.run.sweep is not None:  # a sweep's next job must find the process and its GPU clean
             return supervise(config, ranks)
         return run_rank(config, job)
-
-
-def _one_node(ranks: int, port: int) -> dict[str, object]:
-    """The variables that torchrun would give rank 0 of a single node."""
-    return {
-        **dict.fromkeys(("RANK", "LOCAL_RANK", "GROUP_RANK"), 0),
-        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), ranks),
-        "MASTER_ADDR": LOOPBACK,
-        "MASTER_PORT": port,
-        "TORCHELASTIC_USE_AGENT_STORE": True,
-        **gloo_interface(LOOPBACK),
-    }

@@ -4,12 +4,12 @@ import math
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from framework.bounds import NonNegative, PositiveInt
 from framework.config import Config
 from framework.config.run import MetricName, better_sign
 from framework.errors import UserError
+from framework.system.bounds import NonNegative, PositiveInt
+from framework.tasks.loop import check_mode
 from framework.training.callbacks import Progress
-from framework.training.chosen_metrics import check_mode
 
 _KEY = "callbacks.params.early_stopping"
 

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from framework.system import seal
+from framework.system import disk
 from tests.runs import Run
 
 
@@ -33,25 +33,25 @@ def test_dpo_begins_at_log_2_whichever_cached_file_is_half_zeroed(ranks, llama, 
 
 
 def test_a_large_file_is_read_whole_only_once_after_it_is_touched(tmp_path, monkeypatch):
-    file, reads, measured = tmp_path / "large", [], seal.measured
+    file, reads, measured = tmp_path / "large", [], disk.measured
     file.write_bytes(b"\1" * 2**22)
-    seal.seal(file)
-    monkeypatch.setattr(seal, "measured", lambda file: reads.append(file) or measured(file))
-    assert seal.is_intact(file)
+    disk.seal(file)
+    monkeypatch.setattr(disk, "measured", lambda file: reads.append(file) or measured(file))
+    assert disk.is_intact(file)
     assert not reads
     os.utime(file, (1, 1))
-    assert seal.is_intact(file)
-    assert seal.is_intact(file)
+    assert disk.is_intact(file)
+    assert disk.is_intact(file)
     assert len(reads) == 1
     zero(file, 5000, 1)  # between two samples
-    assert not seal.is_intact(file)
-    assert not seal.is_intact(file)
+    assert not disk.is_intact(file)
+    assert not disk.is_intact(file)
     assert len(reads) == 2
 
 
 def test_zeroes_that_the_file_system_does_not_know_of_are_found_by_samples(tmp_path, monkeypatch):
-    monkeypatch.setattr(seal, "_stamp", lambda file: [0])
+    monkeypatch.setattr(disk, "_stamp", lambda file: [0])
     (file := tmp_path / "large").write_bytes(b"\1" * 2**22)
-    seal.seal(file)
+    disk.seal(file)
     zero(file, 2**21, 2**21)
-    assert not seal.is_intact(file)
+    assert not disk.is_intact(file)

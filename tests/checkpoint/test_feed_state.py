@@ -1,12 +1,12 @@
 """A feed's state on its way through a checkpoint's files."""
 
 import numpy as np
+from framework.tasks.rollout_loader import Cycle
 
+from framework.checkpoint.state import StoredFeed, read_feed_state
 from framework.data.example import Continuation, Example
-from framework.online.cycles import Cycle
-from framework.step.feed import StepInput
-from framework.step.passes import Batch
-from framework.training.feed_state import StoredFeed, read_feed_state
+from framework.tasks.loader import StepInput
+from framework.training.forward_backward import Batch
 
 
 def through(folder, examples, lines=()):

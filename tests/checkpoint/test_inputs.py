@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from framework import registry
 from framework.checkpoint.identity import Identity
 from framework.cli import run as run_task
 from framework.cli.compose import compose
+from framework.config import registry
 from framework.errors import UserError
 from framework.system.redaction import redacted
 from framework.tasks.train import earlier_result

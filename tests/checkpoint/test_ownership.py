@@ -11,7 +11,7 @@ import pytest
 from framework.cli.compose import compose
 from framework.config.run import CheckpointConfig
 from framework.errors import UserError
-from framework.report.failure import Failure
+from framework.report.rank_log import Failure
 from framework.report.run_folder import RunFolder
 from framework.tasks.rank import checked_job
 from framework.tasks.train import earlier_result

@@ -10,7 +10,7 @@ import pytest
 
 from framework.config.data import DataConfig, SourceConfig
 from framework.data.cache import preparation
-from framework.data.cache.workers import CHUNK_ROWS
+from framework.data.cache.preparation import CHUNK_ROWS
 from framework.data.dataset import DataNeeds, prepare_data
 from framework.data.read import sources
 from framework.errors import UserError
@@ -184,7 +184,7 @@ def test_the_summary_goes_to_stderr_unless_quiet_and_controls_no_terminal(model,
 
 @pytest.mark.parametrize("kind", ["completions", "pairs", "labelled", "prompts"])
 def test_the_generated_task_stands_in_for_a_path(model, kind):
-    from framework.data.read.demo import demo_rows
+    from framework.data.read.sources import demo_rows
 
     assert len(prepare_data(DataConfig(), model.vocabulary, DataNeeds(kind, None), True).train) == len(demo_rows(kind))
 

@@ -5,7 +5,7 @@ import gzip
 import pytest
 
 from framework.config.data import SourceConfig
-from framework.data.tokenize import abridged, encoder
+from framework.data.tokenize import encoder, lengths
 from framework.errors import UserError
 from tests.data.vocabularies import Model, user
 
@@ -37,7 +37,7 @@ def test_pieces_train_each_token_once_after_the_token_before_it(model, with_bos,
 
 
 def test_a_huge_text_loses_no_middle(model, monkeypatch):
-    for module in (abridged, encoder):
+    for module in (lengths, encoder):
         monkeypatch.setattr(module, "HUGE", 100)
     text = " ".join(map(str, range(3000)))
     pieces = model.prepare([{"text": text}], max_length=16, overlong="split")

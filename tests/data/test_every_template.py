@@ -13,7 +13,7 @@ from collections import Counter
 import pytest
 from transformers.utils import chat_template_utils
 
-from framework.data.tokenize.answers import NO_TERMINATOR, REASONING_LEFT_OUT, TAGS_AS_WORDS
+from framework.data.tokenize.turns import NO_TERMINATOR, REASONING_LEFT_OUT, TAGS_AS_WORDS
 from tests.data.stand_ins import STOPS, encoder, of_family, stand_in, texts
 from tests.data.vocabularies import TEMPLATES, assistant, template, user
 

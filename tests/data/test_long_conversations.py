@@ -9,8 +9,8 @@ from transformers import LlamaConfig
 
 from framework.cli.compose import compose
 from framework.data.tokenize.text import Openings, TextEncoder
-from framework.job import load_job
 from framework.planning.workload import Workload
+from framework.training.job import load_job
 from tests.data.vocabularies import Model, assistant, template, user, write_rows
 
 

@@ -2,8 +2,8 @@
 
 import threading
 
-from framework.system import display
-from framework.system.display import Display
+from framework.system import terminal
+from framework.system.terminal import Display
 
 
 def test_no_thread_redraws_the_bar_while_workers_may_fork(monkeypatch, capsys):
@@ -18,7 +18,7 @@ def test_no_thread_redraws_the_bar_while_workers_may_fork(monkeypatch, capsys):
 
 def test_a_log_gets_a_line_now_and_then_from_the_rank_that_shows(monkeypatch, capsys):
     for shows, seconds in ((True, 30), (False, -1), (True, -1)):
-        monkeypatch.setattr(display, "_LOG_SECONDS", seconds)
+        monkeypatch.setattr(terminal, "_LOG_SECONDS", seconds)
         with Display(shows).rows("Tokenizing \x1b.csv") as show:
             show(0.5, 1234)
     assert capsys.readouterr().err == "Tokenizing \\x1b.csv: 50%, 1,234 rows\n"

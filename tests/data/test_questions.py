@@ -4,7 +4,7 @@ import pytest
 
 from framework.config.data import DataConfig
 from framework.data.dataset import DataNeeds, prepare_data
-from framework.data.tokenize.foreign_ids import OwnIds
+from framework.data.tokenize.encoder import OwnIds
 from framework.errors import UserError
 from tests.data.test_every_template import TOOLS
 from tests.data.vocabularies import Model, assistant, user, write_rows

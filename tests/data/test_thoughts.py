@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from framework.data.tokenize.answers import REASONING_LEFT_OUT, TAGS_AS_WORDS
+from framework.data.tokenize.turns import REASONING_LEFT_OUT, TAGS_AS_WORDS
 from tests.data.stand_ins import encoder, stand_in, texts
 from tests.data.vocabularies import assistant, user
 

@@ -7,9 +7,8 @@ import re
 import pytest
 from transformers.utils import chat_template_utils
 
-from framework.data.tokenize.answers import NO_TERMINATOR, REASONING_LEFT_OUT
 from framework.data.tokenize.encoder import SPLIT
-from framework.data.tokenize.turns import AS_HISTORY
+from framework.data.tokenize.turns import AS_HISTORY, NO_TERMINATOR, REASONING_LEFT_OUT
 from framework.errors import UserError
 from tests.data.vocabularies import CHATML, Model, assistant, template, user
 

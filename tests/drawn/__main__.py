@@ -16,8 +16,8 @@ from unittest import mock
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # before torch is imported
 
-from framework.system.garbage_collection import spare_full_collections
-from framework.system.quiet import quiet_libraries, quiet_weight_bars
+from framework.system.libraries import quiet_libraries, quiet_weight_bars
+from framework.system.process import spare_full_collections
 from tests import composing
 from tests.drawn import drawing
 from tests.drawn.dimensions import DIMENSIONS

@@ -18,7 +18,7 @@ from framework.errors import RankError
 from framework.testing import Update, assert_close, tiny_model
 from framework.testing.parity import comparing_collectives, update_of
 from framework.testing.tiny import tiny_tokenizer
-from framework_plugins.optimizers.eight_bit import AdamW8bit
+from framework_plugins.optimizers import AdamW8bit
 from tests import reference
 from tests.drawn.dimensions import OFFLINE, SHRUNK, count_of_ranks, words_of
 from tests.drawn.drawing import in_another_layout

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from framework.config import Config
-from framework.config.roles import Role
+from framework.config.section import Role
 from tests.drawn import drawing
 from tests.drawn.__main__ import shrunk
 from tests.drawn.dimensions import DIMENSIONS

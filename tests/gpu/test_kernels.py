@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from framework.distributed.mesh import Mesh
-from framework.parallel.kernel_check import AttentionShape
-from framework.parallel.kernels.products import float32_product
-from framework.training.kernel_choice import best_kernel
-from framework_plugins.models import delta_rule, state_space
+from framework.parallel.kernels.check import AttentionShape
+from framework.parallel.kernels.plain import float32_product
+from framework.parallel.mesh import Mesh
+from framework.training.models import best_kernel
+from framework_plugins.models import gated_delta, mamba
 
 pytestmark = pytest.mark.gpu
 
@@ -35,9 +35,9 @@ def test_a_recurrences_kernels_equal_its_plain_rule(rule):
     decay, gate = torch.rand(2, 300, 4, 129, generator=draw).split([128, 1], dim=3)
     matrix = torch.randn(2, 4, 128, 128, generator=draw) / 10
     recurrence, gates, weights = {
-        "fla.ops.gated_delta_rule": (delta_rule.Rule(), [-decay[..., :1] / 10, gate.bfloat16()], []),
-        "fla.ops.kda": (delta_rule.Rule(), [-decay / 10, gate.bfloat16()], []),
-        "mamba_ssm": (state_space.Rule(128), [gate / 10], [-torch.rand(4, 1, generator=draw)]),
+        "fla.ops.gated_delta_rule": (gated_delta.Rule(), [-decay[..., :1] / 10, gate.bfloat16()], []),
+        "fla.ops.kda": (gated_delta.Rule(), [-decay / 10, gate.bfloat16()], []),
+        "mamba_ssm": (mamba.Rule(128), [gate / 10], [-torch.rand(4, 1, generator=draw)]),
     }[rule]
 
     def results(device):

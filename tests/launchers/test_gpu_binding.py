@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 
 from framework.cli.compose import compose
-from framework.distributed.placement import settle
 from framework.errors import UserError
 from framework.tasks import rank as rank_module
+from framework.tasks.placement import settle
 from framework_launchers import torchrun
 
 ALL, OWN = ["abcd"] * 4, ["a", "b", "c", "d"]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from framework.system.rank_env import RankEnv
+from framework.system.process import RankEnv
 from tests.commands import Command, wait_until
 from tests.runs import GRPO, Run, assert_identical
 
@@ -87,7 +87,7 @@ def test_no_rank_outlives_one_that_is_killed_or_its_launcher(llama, tmp_path, vi
 
 @pytest.mark.slow
 def test_two_torchrun_nodes_of_which_one_is_late_run_a_sweep_once(llama, tmp_path):
-    from framework_launchers.rendezvous import LOOPBACK, hosted_store
+    from framework.tasks.rendezvous import LOOPBACK, hosted_store
 
     run = Run(llama, tmp_path / "runs", ("sp=zigzag", "train.steps=2"))
     with hosted_store(LOOPBACK) as port:

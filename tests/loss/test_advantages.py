@@ -3,8 +3,8 @@ import torch
 
 from framework.cli.compose import compose
 from framework.loss import Groups
-from framework.step.objective import Objective
-from framework_plugins.losses.clipping import clipped
+from framework.training.objective import Objective
+from framework_plugins.losses.policy_gradient import clipped
 
 NAN = float("nan")
 SETTINGS = [["algo=grpo"], ["algo=grpo", "algo.scale_rewards=batch"], ["algo=dr_grpo"], ["algo=rloo", "algo.beta=0"]]

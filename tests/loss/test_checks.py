@@ -73,7 +73,7 @@ def test_a_pair_that_ties_but_for_rounding_is_no_win_whichever_way_it_rounds(los
     def side(moved):
         before = torch.full((3 * 50,), -2.0)
         logp, lengths = before + torch.tensor(moved).repeat_interleave(50), torch.full((3,), 50)
-        return Sequences(logp=logp, is_greedy=logp * 0, lengths=lengths, asked={"ref_logp": before})
+        return Sequences(logp=logp, is_greedy=logp * 0, lengths=lengths, streams={"ref_logp": before})
 
     terms = loss(Pairs(chosen=side([1e-6, -1e-6, 1e-3]), rejected=side([0.0, 0.0, 0.0])))
     assert terms.metrics["rewards/accuracies"].tolist() == [False, False, True]

@@ -9,7 +9,7 @@ import torch
 from framework.cli.compose import compose
 from framework.data.example import Continuation, Example
 from framework.loss import Completions, Term, Terms, Weight, needs
-from framework.packing.dealer import Dealer
+from framework.packing.packer import Packer
 from framework.testing import assert_close, parity, tiny_model, train
 from framework.testing.tiny import tiny_tokenizer
 from framework_plugins.collators import Packed
@@ -92,7 +92,7 @@ def test_verify_agrees_on_conversations_of_unequal_turns(ranks, tmp_path):
 
 def test_a_conversation_that_is_cut_to_fit_has_its_prompt_counted_in_one_pack():
     turns = tuple(Continuation(np.zeros(n, np.int32), np.arange(n) > 0) for n in (3, 9, 4, 8, 5))
-    rounds = Dealer(Packed(1), 20, 2, 100).deal([Example(0, np.zeros(4, np.int32), turns, first_turn=0)])
+    rounds = Packer(Packed(1), 20, 2, 100).packs([Example(0, np.zeros(4, np.int32), turns, first_turn=0)])
     packs = [pack.examples for packs in rounds for pack in packs]
     assert max(map(Packed(1).size, packs)) <= 20
     assert sum(example.prompt_targets for pack in packs for example in pack) == 4

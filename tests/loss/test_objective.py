@@ -7,19 +7,18 @@ import numpy as np
 import pytest
 import torch
 
-from framework import registry
 from framework.cli.compose import compose
-from framework.config.algo import AlgoConfig
+from framework.config import registry
 from framework.config.naming import is_later_key
+from framework.config.training import AlgoConfig
 from framework.data.example import Continuation, Example
-from framework.distributed.mesh import Mesh
 from framework.errors import UserError
 from framework.loss import Groups, Mean, Terms, Weight
-from framework.step.objective import Objective
-from framework.step.records import RecordBuilder
-from framework.step.tally import Tally
-from framework.step.totals import Totals
+from framework.parallel.mesh import Mesh
+from framework.training.accumulator import Tally, Totals
 from framework.training.loss_check import check_loss
+from framework.training.objective import Objective
+from framework.training.records import RecordBuilder
 from tests import reference
 
 

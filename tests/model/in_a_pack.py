@@ -4,8 +4,7 @@ import torch
 
 from framework.model.attention import as_stock
 from framework.model.head import LOGP, ReadOut
-from framework.parallel.shard import Pack, Shard
-from framework.parallel.variant import Variant
+from framework.parallel.shard import Pack, Shard, Variant
 from tests.parallel import dense
 
 # A trunk of 20 segments, which is scanned in strides, beside trees in no helpful order.

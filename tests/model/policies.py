@@ -4,11 +4,10 @@ import torch
 
 from framework.config.data import DataConfig
 from framework.data.tokenize.vocabulary import load_vocabulary
-from framework.distributed.mesh import Mesh
 from framework.model.loading import load_model, resolve_dtype
-from framework.model.runner import ModelRunner
-from framework.model.scorer import Scorer
+from framework.model.runner import ModelRunner, Scorer
 from framework.model.source import ModelSource
+from framework.parallel.mesh import Mesh
 
 
 def plain_policy(settings, device="cpu"):

@@ -21,16 +21,15 @@ import transformers
 from transformers import AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from framework import registry
+from framework.config import registry
 from framework.config.model import ModelConfig, PeftConfig
 from framework.errors import UserError, first_line
 from framework.model.attention import as_stock
-from framework.model.selfcheck import check_against_stock
+from framework.model.selfcheck import build_twin, check_against_stock
 from framework.model.source import ModelSource
-from framework.model.twin import build_twin
 from framework.planning.shape import ModelShape
-from framework.system.quiet import quiet_libraries
-from framework.training.kernel_choice import _shapes
+from framework.system.libraries import quiet_libraries
+from framework.training.models import _shapes
 from tests.model import in_a_pack
 
 PAGE = Path(__file__).parents[2] / "docs/parallelism.md"

@@ -9,12 +9,12 @@ from framework.cli.compose import compose
 from framework.config.model import ModelConfig
 from framework.errors import UserError
 from framework.model import selfcheck
+from framework.model.selfcheck import build_twin
 from framework.model.source import ModelSource
-from framework.model.twin import build_twin
 from framework.tasks import export as export_task
 from framework.testing import tiny_model, tiny_rows, train
+from framework.training.checks import check_model
 from framework.training.models import load_policy
-from framework.training.preflight import check_model
 from tests import reference
 from tests.model.families import FAMILIES
 from tests.model.policies import plain_policy
@@ -181,6 +181,6 @@ def test_a_head_that_is_stored_apart_is_not_tied_whatever_the_config_says(ranks,
 
 
 def test_in_bfloat16_a_twin_that_cannot_run_is_no_pass(llama, monkeypatch):
-    monkeypatch.setattr("framework.model.twin._MOST_PARAMETERS", 0)
+    monkeypatch.setattr("framework.model.selfcheck._MOST_PARAMETERS", 0)
     with pytest.raises(UserError, match=r"cannot be checked in bfloat16.*too large.*model\.dtype=float32"):
         selfcheck.check_against_stock(plain_policy(ModelConfig(path=str(llama), dtype="bfloat16")))

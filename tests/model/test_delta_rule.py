@@ -13,7 +13,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as stock
 from framework.config.model import ModelConfig
 from framework.errors import UserError
 from framework.model.source import ModelSource
-from framework_plugins.models import delta_rule, libraries
+from framework_plugins.models import gated_delta, rerouting
 
 CUDA = torch.device("cuda")
 
@@ -44,7 +44,7 @@ def with_gradients(results, leaves):
 def test_values_and_gradients_are_those_of_transformers(length, with_state):
     leaves = inputs(length, with_state)
     expected = with_gradients(by_transformers(stock.torch_chunk_gated_delta_rule, *leaves), leaves)
-    torch.testing.assert_close(with_gradients(delta_rule.run(*leaves), leaves), expected, atol=2e-5, rtol=1e-5)
+    torch.testing.assert_close(with_gradients(gated_delta.run(*leaves), leaves), expected, atol=2e-5, rtol=1e-5)
 
 
 @pytest.mark.parametrize("length", [1, 100])
@@ -53,7 +53,7 @@ def test_bfloat16_with_huge_decays_and_values_equals_the_rule_token_by_token(len
     leaves = inputs(length, dtype=torch.bfloat16)
     leaves[2][..., 0] *= 100
     leaves[3][:, 3::64] = -1e5
-    out, state = delta_rule.run(*leaves)
+    out, state = gated_delta.run(*leaves)
     expected = by_transformers(stock.torch_recurrent_gated_delta_rule, *(part.float() for part in leaves))
     assert out.dtype == torch.bfloat16
     torch.testing.assert_close(out.float(), expected[0], atol=1e-4, rtol=2**-8)
@@ -65,7 +65,7 @@ def test_with_a_decay_for_each_channel_it_is_kimis_rule(length):
     leaves = inputs(length)
     leaves[3] = (-torch.rand(2, length, 3, 8) * torch.logspace(-2, 2, 8)).requires_grad_()
     expected = with_gradients(by_transformers(kimi.recurrent_kimi_delta_attention, *leaves), leaves)
-    torch.testing.assert_close(with_gradients(delta_rule.run(*leaves), leaves), expected, atol=2e-5, rtol=1e-5)
+    torch.testing.assert_close(with_gradients(gated_delta.run(*leaves), leaves), expected, atol=2e-5, rtol=1e-5)
 
 
 class BytesWritten(TorchDispatchMode):
@@ -80,7 +80,7 @@ class BytesWritten(TorchDispatchMode):
 
 def test_backward_writes_bytes_in_proportion_to_the_length():
     def written(length):
-        out, _ = delta_rule.run(*inputs(length))
+        out, _ = gated_delta.run(*inputs(length))
         with BytesWritten() as counted:
             out.sum().backward()
         return counted.total
@@ -90,7 +90,7 @@ def test_backward_writes_bytes_in_proportion_to_the_length():
 
 def test_start_up_says_when_a_gpu_will_run_the_plain_rule(family):
     check = ModelSource.describe(ModelConfig(path=str(family("qwen3_next")))).family.check_kernels
-    with mock.patch.object(libraries, "load", return_value=ModuleNotFoundError("No module named 'fla'")):
+    with mock.patch.object(rerouting, "load", return_value=ModuleNotFoundError("No module named 'fla'")):
         assert "pip install 'fla-core" in check(CUDA, True)
         assert check(torch.device("cpu"), True) is None
 
@@ -107,12 +107,12 @@ def test_start_up_says_when_a_gpu_will_run_the_plain_rule(family):
     ],
 )
 def test_training_is_refused_where_the_kernels_backward_raises(monkeypatch, major, triton, training, tilelang, refused):
-    monkeypatch.setattr(libraries, "load", lambda name: ModuleType("fla"))
+    monkeypatch.setattr(rerouting, "load", lambda name: ModuleType("fla"))
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (major, 0))
     monkeypatch.setitem(sys.modules, "triton", SimpleNamespace(__version__=triton))
     monkeypatch.setitem(sys.modules, "tilelang", SimpleNamespace(__spec__=object()) if tilelang else None)
     if refused:
         with pytest.raises(UserError, match="pip install tilelang"):
-            delta_rule.check(CUDA, training)
+            gated_delta.check(CUDA, training)
     else:
-        assert delta_rule.check(CUDA, training) is None
+        assert gated_delta.check(CUDA, training) is None

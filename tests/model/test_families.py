@@ -9,11 +9,10 @@ from transformers import AutoModelForImageTextToText
 
 from framework.config.model import ModelConfig
 from framework.data.example import Continuation, Example
-from framework.distributed.mesh import Mesh
 from framework.model.head import LOGP, ReadOut
 from framework.packing.collator import collate
-from framework.parallel.shard import Shard
-from framework.parallel.variant import Variant
+from framework.parallel.mesh import Mesh
+from framework.parallel.shard import Shard, Variant
 from framework_plugins.collators import Packed, Padded, Tree
 from tests import reference
 from tests.model.families import FAMILIES

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from framework.online.generation import Request, Sampling
-from framework.online.stop_strings import StopStrings
+from framework.online.generation import Request, Sampling, StopStrings
 from framework.testing.tiny import tiny_tokenizer
 from tests import reference
 from tests.model.test_local_generation import STOPS, Watched, assert_stock

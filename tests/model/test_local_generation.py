@@ -8,12 +8,11 @@ import pytest
 import torch
 
 from framework.config.model import ModelConfig
-from framework.online.generation import Request, Sampling
-from framework.online.stop_strings import StopStrings
+from framework.online.generation import Request, Sampling, StopStrings
 from framework.system import signals
 from framework.testing.tiny import tiny_model, tiny_tokenizer
 from framework_plugins.generation.local import LocalGenerator
-from framework_plugins.generation.local.picker import Noise, pick
+from framework_plugins.generation.local.draft import Noise, pick
 from tests import reference
 from tests.model.families import FAMILIES
 from tests.model.long_families import LONG_FAMILIES

@@ -15,9 +15,8 @@ from framework.config.model import ModelConfig
 from framework.errors import UserError
 from framework.model import selfcheck
 from framework.model.head import LOGP, ReadOut
-from framework.model.twin import build_twin
-from framework.parallel.shard import Pack, Shard
-from framework.parallel.variant import Variant
+from framework.model.selfcheck import build_twin
+from framework.parallel.shard import Pack, Shard, Variant
 from framework.testing import tiny_rows, train
 from tests import reference
 from tests.model import in_a_pack

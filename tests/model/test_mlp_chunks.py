@@ -9,7 +9,7 @@ from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from framework.config.model import ModelConfig
-from framework.model.mlp_chunks import chunk_mlps
+from framework.model.activations import chunk_mlps
 from tests.model import in_a_pack
 from tests.model.families import FAMILIES
 from tests.model.long_families import LONG_FAMILIES

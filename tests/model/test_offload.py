@@ -7,7 +7,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from framework.model.recompute import recompute_layers
+from framework.model.activations import recompute_layers
 
 
 class LateStream(TorchFunctionMode):

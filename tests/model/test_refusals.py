@@ -11,7 +11,7 @@ from framework.model import attention
 from framework.model.selfcheck import check_against_stock
 from framework.model.source import ModelSource
 from framework.testing import tiny_model, tiny_rows, train
-from framework.training.preflight import check_model
+from framework.training.checks import check_model
 from tests.model.families import FAMILIES
 from tests.model.policies import plain_policy
 

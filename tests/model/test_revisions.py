@@ -13,9 +13,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from framework.checkpoint.identity import weights_digest
 from framework.errors import UserError
-from framework.job import load_job
 from framework.tasks import export
 from framework.testing import tiny_model
+from framework.training.job import load_job
 from tests.runs import Run, assert_identical, on_rank
 
 OLD_STOP = 7

@@ -11,19 +11,18 @@ from peft import PeftModel
 from transformers import AutoConfig
 
 from framework.cli.compose import compose
-from framework.distributed.mesh import Mesh
 from framework.errors import UserError
-from framework.job import load_job
 from framework.model.export import checkpoint_weights, export, write_weights
 from framework.model.head import LOGP, ReadOut
 from framework.parallel.forest import ROOT, Forest, Segment
-from framework.parallel.shard import Pack, Shard
-from framework.parallel.variant import Variant
+from framework.parallel.mesh import Mesh
+from framework.parallel.shard import Pack, Shard, Variant
 from framework.tasks import export as export_task
+from framework.tasks.preflight import check_job
 from framework.testing import tiny_model, tiny_rows, train
 from framework.training import models
-from framework.training.preflight import check_job
-from framework_plugins.generation.vllm import server_info
+from framework.training.job import load_job
+from framework_plugins.generation.vllm import client
 from tests import reference
 from tests.model import adapters
 from tests.model.adapters import KINDS
@@ -240,5 +239,5 @@ def test_a_damaged_config_is_named_and_not_blamed_on_the_tokenizer(cases, tmp_pa
 @pytest.mark.parametrize("kind", ["plain", "padded, ends untrained", "token indices", "pissa", "lora's biases"])
 def test_a_server_is_sent_the_adapter_alone_only_if_that_is_all_of_the_policy(cases, kind):
     policy = models.load_policy(cases(kind).job("algo=cpo", "peft=lora"), CPU)
-    server = SimpleNamespace(lora_rank=16, version=server_info.AS_LOADED)
-    assert (server_info.ServerInfo.adapter_obstacle(server, policy) is None) == (kind == "plain")
+    server = SimpleNamespace(lora_rank=16, version=client.AS_LOADED)
+    assert (client.ServerInfo.adapter_obstacle(server, policy) is None) == (kind == "plain")

@@ -5,15 +5,15 @@ from unittest import mock
 import pytest
 
 from framework.errors import UserError
-from framework_plugins.generation.local import LocalGenerator, decoding
+from framework_plugins.generation.local import LocalGenerator, mixers
 from tests.runs import GRPO, Run, assert_identical, on_rank
 
 SHORT = (*GRPO, "train.steps=2")
 
 
 def _with_wrong_scores(config):
-    attention = decoding.masked_attention
-    with mock.patch.object(decoding, "masked_attention", lambda q, *others: attention(-30 * q, *others)):
+    attention = mixers.masked_attention
+    with mock.patch.object(mixers, "masked_attention", lambda q, *others: attention(-30 * q, *others)):
         return on_rank(config, {})
 
 

@@ -6,9 +6,9 @@ import pytest
 
 from framework.cli.compose import compose
 from framework.errors import UserError
-from framework.job import load_job
 from framework.online.checks import check_online
-from framework.training.preflight import check_job
+from framework.tasks.preflight import check_job
+from framework.training.job import load_job
 
 RECIPES = {
     "grpo_gsm8k": ("grpo", {"question": "what is 2 and 2", "answer": "2 and 2\n#### 4"}),

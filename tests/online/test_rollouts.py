@@ -8,10 +8,9 @@ import pytest
 import torch
 from transformers import GenerationConfig
 
-from framework.distributed.agreement import on_all
-from framework.distributed.mesh import RankGroup
 from framework.errors import UserError
-from framework.online.alarms import Alarms
+from framework.online.worker import Alarms
+from framework.parallel.mesh import RankGroup, on_all
 from framework.testing import assert_close, tiny_model, tiny_rows, train
 
 SCRIPTED = Path(__file__).with_name("scripted.py")

@@ -7,7 +7,7 @@ import pytest
 from framework.cli.compose import compose
 from framework.errors import UserError
 from framework.testing import train
-from framework_plugins.rewards.demo import demo
+from framework_plugins.rewards.text import demo
 
 SMALL = "algo=grpo", "algo.num_generations=4", "generation.max_new_tokens=2", "eval.at_start=false"
 

@@ -5,7 +5,7 @@ import itertools
 import pytest
 from tokenizers import decoders
 
-from framework.online.stop_strings import StopStrings
+from framework.online.generation import StopStrings
 
 
 def decode(ids):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from framework.cli.compose import compose
-from framework.data.tokenize.control import control_ids, note_added
+from framework.data.tokenize.vocabulary import control_ids, note_added
 from framework.errors import UserError
 from framework.online.checks import check_online
 from framework.online.generation import Sample

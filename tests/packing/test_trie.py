@@ -1,4 +1,4 @@
-"""The trie collator and the dealer, on sequences that begin alike at every depth."""
+"""The trie collator and the packer, on sequences that begin alike at every depth."""
 
 import math
 from dataclasses import replace
@@ -12,8 +12,7 @@ from framework.data.example import Continuation, Example
 from framework.data.trie import WORTH_A_SEGMENT, common_length
 from framework.errors import UserError
 from framework.packing.collator import Arrangement, collate
-from framework.packing.dealer import Dealer
-from framework.packing.deals import Deals
+from framework.packing.packer import Packer, PackingCache
 from framework.parallel.forest import ROOT
 from framework_plugins.collators import Packed, Padded, Tree
 
@@ -132,7 +131,7 @@ def prompt_targets(example):
 
 
 def packs_of(examples, collator, budget, groups=1, **how):
-    rounds = Dealer(collator, budget, groups, 3000).deal(examples, **how)
+    rounds = Packer(collator, budget, groups, 3000).packs(examples, **how)
     return [pack for packs in rounds for pack in packs if pack.pieces]
 
 
@@ -237,10 +236,10 @@ def test_a_plugin_is_shown_each_sequence_only_a_few_times_however_large_the_step
 
 
 def test_a_batch_is_dealt_once_while_it_lives_and_another_never_gets_its_deal():
-    deals, calls, dealer = Deals(), [], Dealer(Tree(1), 1300, 1, 3000)
+    deals, calls, packer = PackingCache(), [], Packer(Tree(1), 1300, 1, 3000)
 
     def deal(examples):
-        return deals.of(examples, lambda: calls.append(1) or dealer.hands(examples))
+        return deals.of(examples, lambda: calls.append(1) or packer.micro_batches(examples))
 
     def changed(examples, **fields):
         return [replace(e, continuations=tuple(replace(c, **fields) for c in e.continuations)) for e in examples]
@@ -248,7 +247,7 @@ def test_a_batch_is_dealt_once_while_it_lives_and_another_never_gets_its_deal():
     batch = stories()
     assert deal(batch) is deal(changed(batch, advantage=1.0))
     assert deal(changed(batch, trained=np.zeros(30, bool))) == []
-    assert deal(batch[::-1]) == dealer.hands(batch[::-1])
+    assert deal(batch[::-1]) == packer.micro_batches(batch[::-1])
     assert len(calls) == 3
     del batch
     assert not deals._known

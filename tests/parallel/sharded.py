@@ -4,8 +4,8 @@ from datetime import timedelta
 
 import torch
 
-from framework.distributed.mesh import Mesh
 from framework.parallel.kernels.base import Qkv
+from framework.parallel.mesh import Mesh
 
 
 def on_rank(variant, ulysses_degree, cases):

@@ -5,8 +5,7 @@ import pytest
 import torch
 
 from framework.parallel.forest import ROOT, Forest, Segment
-from framework.parallel.layout import TokenLayout, zigzag
-from framework.parallel.placement import adaptive_layout
+from framework.parallel.layout import TokenLayout, adaptive_layout, zigzag
 from framework.parallel.plan import plan
 from tests.parallel import dense
 

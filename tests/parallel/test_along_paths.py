@@ -6,12 +6,12 @@ from unittest import mock
 import pytest
 import torch
 
-from framework.distributed.mesh import Mesh
 from framework.errors import UserError
 from framework.parallel import selection
 from framework.parallel.kernels.base import Qkv, Scoring, Selection
+from framework.parallel.mesh import Mesh
 from framework.parallel.mixer import Budget, Index, PackMixer, convolve, select
-from framework.parallel.variant import Variant
+from framework.parallel.shard import Variant
 from tests.parallel import dense
 
 FORESTS = dense.deep_forest(3), dense.conversations(6, 30, (1, 9), (2, 12)), dense.forest_of((2, -1))

@@ -7,12 +7,11 @@ import pytest
 import torch
 
 from framework.data.example import Continuation, Example
-from framework.distributed.mesh import Mesh
 from framework.packing.collator import collate
 from framework.parallel.kernels.base import Scoring
 from framework.parallel.kernels.flash import FlashAttn, TorchVarlen
-from framework.parallel.shard import Shard
-from framework.parallel.variant import Variant
+from framework.parallel.mesh import Mesh
+from framework.parallel.shard import Shard, Variant
 from framework.testing import Ranks
 from framework_plugins.collators import Packed, Padded, Tree
 from tests.parallel import dense, doubles, sharded

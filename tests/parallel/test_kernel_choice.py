@@ -11,14 +11,14 @@ import torch
 from torch.nn import attention
 
 from framework.cli.compose import compose
-from framework.distributed.mesh import Mesh
 from framework.errors import UserError
 from framework.parallel import kernels
-from framework.parallel.kernel_check import AttentionShape
 from framework.parallel.kernels.base import Qkv, Scoring
-from framework.parallel.kernels.cpu import FusedCpu
-from framework.parallel.variant import Variant
-from framework.training.kernel_choice import best_kernel
+from framework.parallel.kernels.check import AttentionShape
+from framework.parallel.kernels.plain import FusedCpu
+from framework.parallel.mesh import Mesh
+from framework.parallel.shard import Variant
+from framework.training.models import best_kernel
 from tests.parallel import dense, doubles
 from tests.runs import GRPO, Run, assert_identical, on_rank
 
@@ -39,7 +39,7 @@ def gpu(major):
 
     with (
         mock.patch("torch.cuda.get_device_capability", return_value=(major, 0)),
-        mock.patch("framework.parallel.kernel_check.obstacle", on_cuda(kernels.obstacle, 1)),
+        mock.patch("framework.parallel.kernels.check.obstacle", on_cuda(kernels.obstacle, 1)),
         mock.patch("framework.parallel.exchanges.ring.kernel_for", on_cuda(kernels.kernel_for, 0)),
         doubles.aten_flash_attention(),
     ):

@@ -7,10 +7,8 @@ import torch
 
 from framework.parallel.kernels import kernel_for
 from framework.parallel.kernels.base import Merged, Qkv, Scoring, Upstream, float_zeros
-from framework.parallel.kernels.cpu import FusedCpu
-from framework.parallel.kernels.flash import FlashAttn, FlashAttn4, TorchVarlen
-from framework.parallel.kernels.tiled import Tiled
-from framework.parallel.kernels.varlen import varlen_calls
+from framework.parallel.kernels.flash import FlashAttn, FlashAttn4, TorchVarlen, varlen_calls
+from framework.parallel.kernels.plain import FusedCpu, Tiled
 from framework.parallel.layout import TokenLayout, contiguous, striped, zigzag
 from framework.parallel.plan import plan
 from tests.parallel import dense, doubles

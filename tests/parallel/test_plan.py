@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from framework.data.example import Continuation, Example
 from framework.packing.collator import collate
 from framework.parallel.forest import ROOT, Forest, Segment
-from framework.parallel.kernels.varlen import varlen_calls
+from framework.parallel.kernels.flash import varlen_calls
 from framework.parallel.layout import TokenLayout, contiguous, striped, unbroken, zigzag
 from framework.parallel.plan import plan
 from framework.parallel.rectangles import Shape

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from framework.parallel.forest import ROOT
-from framework.parallel.scanning import Scan
-from framework_plugins.models import delta_rule, libraries, state_space
+from framework.parallel.recurrence import Scan
+from framework_plugins.models import gated_delta, mamba, rerouting
 from tests.parallel import dense
 
 CPU = torch.device("cpu")
@@ -47,9 +47,9 @@ def test_a_rule_and_its_gradients_are_exact_along_every_path(rule, forest):
     *qkv, grad = torch.randn(4, forest.size, 2, 4, generator=generator)
     gate, decay = torch.rand(forest.size, 2, 5, generator=generator).split([1, 4], dim=2)
     recurrence, step, gates, weights = {
-        "delta": (delta_rule.Rule(), delta_step, [-0.3 * decay[..., :1], gate], []),
-        "kimi": (delta_rule.Rule(), delta_step, [-0.3 * decay, gate], []),
-        "mamba": (state_space.Rule(16), mamba_step, [gate], [torch.tensor([[-0.05], [-2.0]])]),
+        "delta": (gated_delta.Rule(), delta_step, [-0.3 * decay[..., :1], gate], []),
+        "kimi": (gated_delta.Rule(), delta_step, [-0.3 * decay, gate], []),
+        "mamba": (mamba.Rule(16), mamba_step, [gate], [torch.tensor([[-0.05], [-2.0]])]),
     }[rule]
     leaves = [part.clone().requires_grad_() for part in (*qkv, *gates, *weights)]
     count, exact = 3 + len(gates), [part.double() for part in leaves]
@@ -87,8 +87,8 @@ def test_hundreds_of_segments_take_few_calls_and_at_most_three_times_their_token
 
 
 def test_start_up_says_when_a_gpu_will_run_mamba_in_plain_torch():
-    with mock.patch.object(libraries, "load", return_value=ModuleNotFoundError("No module named 'mamba_ssm'")):
-        assert "pip install --no-build-isolation 'mamba-ssm" in state_space.check(torch.device("cuda"))
-        assert state_space.check(CPU) is None
-    with mock.patch.object(libraries, "load", return_value=ModuleType("mamba_ssm")):
-        assert state_space.check(torch.device("cuda")) is None
+    with mock.patch.object(rerouting, "load", return_value=ModuleNotFoundError("No module named 'mamba_ssm'")):
+        assert "pip install --no-build-isolation 'mamba-ssm" in mamba.check(torch.device("cuda"))
+        assert mamba.check(CPU) is None
+    with mock.patch.object(rerouting, "load", return_value=ModuleType("mamba_ssm")):
+        assert mamba.check(torch.device("cuda")) is None

@@ -12,11 +12,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from framework import registry
 from framework.cli.compose import compose
+from framework.config import registry
 from framework.errors import UserError
-from framework.step.objective import Objective
 from framework.testing import Ranks, assert_close, assert_same_update, tiny_rows, train
+from framework.training.objective import Objective
 from tests import reference
 from tests.pages import write_examples
 from tests.parity import check, rows_for

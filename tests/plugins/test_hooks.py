@@ -5,12 +5,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from framework import registry
 from framework.cli.compose import compose
+from framework.config import registry
+from framework.config.registry import plugin_models
 from framework.errors import UserError
-from framework.hooks import plugin_models
 from framework.online.checks import check_online, configured_generator
-from framework.report.failure import memory_advice
+from framework.report.rank_log import memory_advice
 from framework.tasks import prepare
 
 THEIRS = """

@@ -10,7 +10,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
-from framework.config.online import RewardConfig
+from framework.config.training import RewardConfig
 from framework.data.example import Example
 from framework.errors import UserError
 from framework.online.rewards import Rewards, TrainerState

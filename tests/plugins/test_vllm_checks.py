@@ -11,7 +11,7 @@ from framework.config.model import ModelConfig
 from framework.errors import UserError
 from framework.online.checks import configured_generator
 from framework_plugins.generation.vllm import engine
-from framework_plugins.generation.vllm.memory import GIB, GpuMemory, engine_share, later_bytes_per_parameter
+from framework_plugins.generation.vllm.engine import GIB, GpuMemory, engine_share, later_bytes_per_parameter
 from tests.model import families
 from tests.model.policies import plain_policy
 

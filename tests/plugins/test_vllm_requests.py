@@ -13,11 +13,9 @@ from framework.cli.compose import compose
 from framework.config.model import ModelConfig
 from framework.errors import UserError
 from framework.online.checks import configured_generator
-from framework.online.generation import Request, Sampling
-from framework.online.stop_strings import StopStrings
+from framework.online.generation import Request, Sampling, StopStrings
 from framework.testing.tiny import tiny_tokenizer
-from framework_plugins.generation.vllm.client import Server, ServerFault, open_session
-from framework_plugins.generation.vllm.needs import RunNeeds
+from framework_plugins.generation.vllm.client import RunNeeds, Server, ServerFault, open_session
 from tests.model.policies import plain_policy
 from tests.pretend import vllm_stand_in
 

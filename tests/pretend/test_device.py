@@ -104,7 +104,7 @@ def test_fused_attention_holds_no_matrix_of_scores(pretended):
 
 
 def leaving_offsets_on_the_host():
-    return mock.patch("framework.parallel.kernels.varlen.to_device", lambda tensor, device: tensor)
+    return mock.patch("framework.parallel.kernels.flash.to_device", lambda tensor, device: tensor)
 
 
 def sending_a_host_tensor():

@@ -5,7 +5,7 @@ import pytest
 from framework.cli.compose import compose
 from framework.errors import RankError
 from framework.planning.memory import peak_memory
-from framework.report.failure import Failure
+from framework.report.rank_log import Failure
 from framework.tasks.plan import planned_setup
 from tests.pretend.plan_cases import CASES, arguments, build
 from tests.pretend.ranks import run_task

@@ -38,7 +38,7 @@ class Watched:
 
 def unexcused(waits):
     """The waits inside any forward or backward pass, or between the packs of a step, but for the known ones."""
-    inside = [wait for wait in waits if wait.during or "Passes.train" in wait.callers]
+    inside = [wait for wait in waits if wait.during or "ForwardBackward.train" in wait.callers]
     return [wait for wait in inside if not _known(wait)]
 
 

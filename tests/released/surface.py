@@ -14,10 +14,10 @@ import tempfile
 import tomllib
 from pathlib import Path
 
-from framework import registry
 from framework.cli.compose import compose
-from framework.job import load_job
+from framework.config import registry
 from framework.testing import Ranks, tiny_model
+from framework.training.job import load_job
 from tests.parity import KINDS, rows_for
 from tests.runs import Run
 

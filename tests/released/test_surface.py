@@ -8,9 +8,9 @@ import sys
 
 import pytest
 
-from framework import registry
 from framework.checkpoint.migrate import _FORMER_DEFAULTS
-from framework.data.cache import store, workers
+from framework.config import registry
+from framework.data.cache import preparation, store
 from tests.released.surface import RECORDS, ROOT, describe, digest_of, folder_of, keys_of, resolve, written_by
 
 
@@ -76,8 +76,8 @@ def test_the_digest_does_not_follow_the_layout_of_the_cache(llama, tmp_path, mon
         index["trained"] = 0
         return data + b"spare", index
 
-    monkeypatch.setattr(workers, "pack", padded)
-    monkeypatch.setattr(workers, "CHUNK_ROWS", 170)
+    monkeypatch.setattr(preparation, "pack", padded)
+    monkeypatch.setattr(preparation, "CHUNK_ROWS", 170)
     assert digest_of("dpo", llama, tmp_path) == RECORDS["db095f4"]["digests"]["dpo"]
 
 

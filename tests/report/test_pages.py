@@ -5,14 +5,12 @@ from unittest import mock
 import pytest
 
 from framework.cli.compose import compose
-from framework.report.html.chart import BOTTOM, LEFT, RIGHT, TOP, Chart
-from framework.report.html.costs import Costs
-from framework.report.html.pages import SweepEntry, write_run_report, write_sweep_report
-from framework.report.html.ranking import columns, figures
+from framework.report.html.charts import BOTTOM, LEFT, RIGHT, TOP, Chart, Costs
+from framework.report.html.pages import SweepEntry, columns, figures, write_run_report, write_sweep_report
 from framework.report.html.samples import sample_groups
 from framework.report.leading import MetricNames
 from framework.report.run_folder import RunFolder
-from framework.system.display import Display
+from framework.system.terminal import Display
 from tests.commands import Command
 from tests.runs import GRPO, Run
 

@@ -12,9 +12,9 @@ import torch
 
 from framework.cli.compose import compose
 from framework.errors import UserError
-from framework.job import load_job
 from framework.online.selection import Selection
 from framework.testing import tiny_rows
+from framework.training.job import load_job
 from tests import reference
 from tests.runs import Run, on_rank
 

@@ -129,7 +129,7 @@ def test_it_says_what_grouping_and_larger_packs_would_save(run, capsys):
 
 
 def test_a_large_epoch_is_estimated_from_some_of_its_steps(run, capsys, monkeypatch):
-    monkeypatch.setattr("framework.planning.epoch.MOST_ROWS", 20)
+    monkeypatch.setattr("framework.planning.workload.MOST_ROWS", 20)
     run(stories(20, 4), "algo=dpo", "sampler=grouped", "train.batch_size=4")
     shown = capsys.readouterr().out
     assert f"An epoch computes about {20 * 100:,} tokens" in shown

@@ -11,9 +11,9 @@ from transformers import AutoConfig
 from framework.cli import run as run_task
 from framework.cli.compose import compose
 from framework.errors import UserError
-from framework.job import load_job
 from framework.planning.workload import Workload
 from framework.testing import tiny_rows
+from framework.training.job import load_job
 
 GIB = 2**30
 LLAMA = {"num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 131072}

@@ -5,11 +5,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from framework.config.registry import plugin_state
 from framework.errors import UserError
-from framework.system.plugin_state import plugin_state
 from framework.tasks.rank import checked_job
 from framework_plugins.callbacks import EarlyStopping
-from framework_plugins.curricula import Unsolved
+from framework_plugins.samplers import Unsolved
 from tests.data.vocabularies import write_rows
 from tests.runs import Run, assert_identical, signal_last_rank
 

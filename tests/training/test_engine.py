@@ -9,13 +9,13 @@ import torch
 import transformers
 
 from framework.cli.compose import compose
-from framework.config.parallel import ZeroConfig
+from framework.config.model import ZeroConfig
 from framework.config.training import OptimConfig, ScheduleConfig
-from framework.distributed.mesh import Mesh
-from framework.engine.deepspeed import Engine, start_deepspeed
-from framework.engine.schedule import lr_factor
 from framework.errors import UserError
+from framework.parallel.mesh import Mesh
 from framework.testing import assert_close, train
+from framework.training.engine import Engine, start_deepspeed
+from framework.training.optimizer import lr_factor
 from tests import reference
 from tests.parity import check, rows_for
 

@@ -10,16 +10,14 @@ import torch
 import torch.distributed as dist
 
 from framework.config.model import ModelConfig
-from framework.distributed.mesh import RankGroup
-from framework.engine.lockstep import Lockstep
 from framework.errors import RankError
+from framework.model.activations import chunk_mlps, recompute_layers
 from framework.model.head import LOGP, ReadOut
-from framework.model.mlp_chunks import chunk_mlps
-from framework.model.recompute import recompute_layers
 from framework.packing.collator import filler
-from framework.parallel.shard import Pack, Shard
-from framework.parallel.variant import Variant
+from framework.parallel.mesh import RankGroup
+from framework.parallel.shard import Pack, Shard, Variant
 from framework.testing import train
+from framework.training.lockstep import Lockstep
 from tests.model import families, in_a_pack
 from tests.model.policies import plain_policy
 from tests.parity import check

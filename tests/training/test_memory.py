@@ -9,10 +9,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from framework.config.parallel import ZeroConfig
+from framework.config.model import ZeroConfig
 from framework.config.training import OptimConfig
-from framework.distributed.mesh import Mesh
-from framework.engine.deepspeed import Engine, start_deepspeed
+from framework.parallel.mesh import Mesh
+from framework.training.engine import Engine, start_deepspeed
 
 LAYERS, WIDTH = 48, 64
 

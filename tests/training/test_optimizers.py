@@ -5,15 +5,13 @@ from unittest import mock
 import pytest
 import torch
 
-from framework.checkpoint.tensors import StoredTensors
+from framework.checkpoint.tensors import Partition, StoredTensors
 from framework.config.training import OptimConfig
-from framework.engine.optimizer_check import check_optimizer
-from framework.engine.partition import Partition
 from framework.errors import UserError
 from framework.tasks import export
 from framework.testing import assert_close, tiny_rows, train
-from framework_plugins.optimizers.eight_bit import AdamW8bit, Bytes
-from framework_plugins.optimizers.muon import Muon
+from framework.training.optimizer import check_optimizer
+from framework_plugins.optimizers import AdamW8bit, Bytes, Muon
 from tests import reference
 from tests.runs import Run, assert_identical, on_rank
 from tests.training.test_memory import LiveBytes

@@ -10,8 +10,8 @@ from framework.config.model import ModelConfig
 from framework.data.example import Continuation, Example
 from framework.errors import UserError
 from framework.model.source import ModelSource
-from framework.step.logp_cache import LogpCache, sequence_keys
 from framework.testing import tiny_model, train
+from framework.training.reference import LogpCache, sequence_keys
 from tests import reference
 from tests.parity import check, rows_for
 

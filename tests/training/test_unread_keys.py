@@ -10,8 +10,8 @@ from framework.cli.compose import compose
 from framework.errors import UserError
 from framework.loss import Completions, Pairs, Terms
 from framework.tasks.rank import checked_job
+from framework.tasks.unread_keys import refuse_unread
 from framework.testing import tiny_model
-from framework.training.unread_keys import refuse_unread
 from tests.model.families import FAMILIES
 from tests.runs import GRPO, Run, assert_identical, on_rank, signal_last_rank
 
@@ -137,7 +137,7 @@ def test_the_config_that_a_release_stored_serves_a_new_run(file, tmp_path):
 
 
 def as_released(config, at):
-    with mock.patch("framework.training.preflight.check_settings"):
+    with mock.patch("framework.tasks.preflight.check_settings"):
         return on_rank(config, at)
 
 

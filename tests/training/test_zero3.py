@@ -7,13 +7,13 @@ from unittest import mock
 import pytest
 import torch
 
-from framework.config.parallel import ZeroConfig
-from framework.distributed.mesh import Mesh
-from framework.engine.deepspeed import deepspeed_config, release_frozen
-from framework.step.passes import Batch
-from framework.system.display import Display
+from framework.config.model import ZeroConfig
+from framework.parallel.mesh import Mesh
+from framework.system.terminal import Display
 from framework.tasks.rank import checked_job
-from framework.training.session import open_session
+from framework.tasks.session import open_session
+from framework.training.engine import deepspeed_config, release_frozen
+from framework.training.forward_backward import Batch
 from tests import reference
 from tests.parity import check
 from tests.runs import Run

@@ -10,11 +10,10 @@ import torch
 from transformers import AutoModelForCausalLM, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from framework.config.model import ModelConfig
-from framework.online.generation import Request, Sampling
-from framework.online.stop_strings import StopStrings
+from framework.online.generation import Request, Sampling, StopStrings
 from framework.testing.tiny import tiny_tokenizer
+from framework_plugins.generation.vllm.client import RunNeeds
 from framework_plugins.generation.vllm.engine import VllmEngine
-from framework_plugins.generation.vllm.needs import RunNeeds
 from framework_plugins.generation.vllm.server import VllmServer
 from tests.model.policies import plain_policy
 

@@ -2,27 +2,174 @@
 
 import dataclasses
 import hashlib
+import itertools
 import json
+import multiprocessing
+import os
 import shutil
-from collections.abc import Iterator
+import signal
+import threading
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
+from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 
 from framework.data.cache import store
-from framework.data.cache.store import Block, Store
-from framework.data.cache.summary import SourceSummary
-from framework.data.cache.workers import encode_all
-from framework.data.digest import DigestPart
+from framework.data.cache.store import BAD, Block, DigestPart, SourceSummary, Store, hashes_of, pack
+from framework.data.read.raw_row import TOO_LONG, RawRow
 from framework.data.read.sources import DataSource
-from framework.data.tokenize.encoder import RowEncoder, RowSettings, header_names
+from framework.data.rows.shapes import IMPLICIT, INPUT_ALONE
+from framework.data.tokenize.encoder import Outcome, RowEncoder, RowSettings, header_names
 from framework.data.tokenize.vocabulary import Vocabulary
 from framework.errors import UserError
-from framework.system.cache import cache_dir, mark_used
-from framework.system.display import Display
-from framework.system.terminal import printable
+from framework.system.disk import cache_dir, mark_used
+from framework.system.terminal import Display, printable
+
+CHUNK_ROWS = 512
+_CHUNK_CHARACTERS = 2**18
+_CHUNKS_WITHOUT_WORKERS = 4
+_MOST_WORKERS = 32
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Consecutive raw rows, which one worker tokenizes together."""
+
+    start: int  # the index of its first row
+    raw_rows: list[RawRow]
+    first_shape: str | None  # of the source's first row
+
+
+class Encoded(NamedTuple):
+    """A tokenized chunk."""
+
+    block: Block
+    hashes: bytes
+    digest: DigestPart
+    summary: SourceSummary
+    done: float  # the share of the source that has been read
+
+
+def encode_all(raw_rows: Iterable[RawRow], encoder: RowEncoder, workers: int | None) -> Generator[Encoded, None, None]:
+    """A source's tokenized chunks, in order. Only a few for each worker are held at a time."""
+    chunks = _chunks(iter(raw_rows), encoder)
+    for chunk in itertools.islice(chunks, _CHUNKS_WITHOUT_WORKERS):
+        yield _encode(encoder, chunk)
+    if workers is None:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        workers = min(cores, _MOST_WORKERS)
+    if workers == 1 or multiprocessing.current_process().daemon:  # a daemon may have no children
+        yield from (_encode(encoder, chunk) for chunk in chunks)
+        return
+    # Forked workers start at once, at the first chunk, and inherit the tokenizer. They never touch a GPU.
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (encoder,))
+    pending: deque[Future[Encoded]] = deque()
+    try:
+        for chunk in chunks:
+            pending.append(pool.submit(_encode_in_worker, chunk))
+            if len(pending) > 2 * workers:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+    except BrokenProcessPool as error:
+        raise UserError(
+            "a process died while tokenizing, most likely for lack of memory; lower data.workers"
+        ) from error
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _chunks(raw_rows: Iterator[RawRow], encoder: RowEncoder) -> Iterator[Chunk]:
+    start, first_shape = 0, None
+    while True:
+        taken, size = [], 0
+        for raw in raw_rows:
+            taken.append(raw)
+            size += raw.size
+            if len(taken) == CHUNK_ROWS or size >= _CHUNK_CHARACTERS:
+                break
+        if not taken:
+            return
+        if start == 0:
+            first_shape = encoder.shape(taken[0])
+        yield Chunk(start, taken, first_shape)
+        start += len(taken)
+
+
+def _encode(encoder: RowEncoder, chunk: Chunk) -> Encoded:
+    settings = encoder.settings
+    summary, examples = SourceSummary("", reserve=settings.reserve, rows=len(chunk.raw_rows)), []
+    for index, raw in enumerate(chunk.raw_rows, chunk.start):
+        outcome = encoder.encode(index, raw)
+        if gap := _gap(outcome.shape, chunk.first_shape, settings.earlier_rules):
+            outcome = Outcome(bad=gap)
+        if outcome.bad and not settings.skip_bad_rows:
+            raise UserError(f"{raw.where}: {outcome.bad}. To leave such rows out, set data.skip_bad_rows=true")
+        summary.estimated |= outcome.estimated
+        if outcome.dropped == TOO_LONG and settings.overlong == "error":
+            length, about = outcome.length or 0, "about " if outcome.estimated else ""
+            raise UserError(
+                f"{raw.where}: the row needs {about}{length + settings.reserve:,} tokens and data.max_length is "
+                f"{settings.max_length}; {summary.length_remedy(length)}"
+            )
+        _count(outcome, raw.where, summary)
+        examples += [(example, outcome.prompt_key) for example in outcome.examples]
+    summary.unused = list(dict.fromkeys(summary.unused))
+    summary.unused_keys = list(dict.fromkeys(summary.unused_keys))
+    hashes = hashes_of(example for example, _ in examples)
+    return Encoded(pack(examples), hashes, DigestPart.of(examples), summary, chunk.raw_rows[-1].done)
+
+
+def _gap(shape: str | None, first_shape: str | None, earlier_rules: bool) -> str | None:
+    """What is wrong with a row that fits a shape only because it lacks the prompt that the first row has."""
+    if first_shape == "preference" and shape == f"{IMPLICIT} (plain text)":
+        return "the row has no 'prompt' column, though the first row has one"
+    asks = not earlier_rules and first_shape and first_shape.startswith(("Alpaca", "question", "prompt", "preference"))
+    if asks and INPUT_ALONE not in str(first_shape) and INPUT_ALONE in str(shape):
+        return "the row has only 'input', though the first row has its instruction or question in another column"
+    return None
+
+
+def _count(outcome: Outcome, where: str, summary: SourceSummary) -> None:
+    if outcome.length is not None:
+        summary.longest = max(summary.longest, outcome.length)
+        summary.lengths[1 << (outcome.length - 1).bit_length()] += 1
+    if not outcome.examples:
+        reason = outcome.dropped or BAD
+        summary.dropped[reason] += 1
+        summary.first.setdefault(reason, f"{where}: {outcome.bad}" if outcome.bad else where)
+        return
+    summary.examples += len(outcome.examples)
+    summary.shapes[str(outcome.shape)] += 1
+    summary.unused += outcome.unused
+    summary.unused_keys += outcome.unused_keys
+    for note in sorted(outcome.notes):
+        summary.notes[note] += 1
+        summary.first.setdefault(note, where)
+
+
+def _start_worker(encoder: RowEncoder) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent takes Ctrl-C and ends the pool
+    vars(multiprocessing.current_process())["encoder"] = encoder
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    """Ends this worker when its parent dies, so that it does not hold the cache's lock for ever."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _encode_in_worker(chunk: Chunk) -> Encoded:
+    return _encode(vars(multiprocessing.current_process())["encoder"], chunk)
+
 
 _MOST_REMARKS = 10
 

@@ -4,23 +4,187 @@ All three are memory-mapped. A continuation is stored without the start that it 
 mask as the lengths of its runs. So a conversation that became a sequence for each turn takes the room of its trie.
 """
 
+import hashlib
 import itertools
 import json
-from collections.abc import Iterable
+import struct
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from safetensors.numpy import load, save
 
-from framework.data.cache.summary import SourceSummary
-from framework.data.digest import DigestPart, SourceDigest
 from framework.data.example import Continuation, Example
-from framework.data.prefixes import BLOCK, Places, block_hashes
+from framework.data.read.raw_row import BLANK, TOO_LONG, quoted
+from framework.data.rows.shapes import UNDESIRABLE
 from framework.data.tokenize.lengths import sequence_length
-from framework.data.trie import common_length, trie_size
-from framework.system.seal import is_intact, seal
+from framework.data.trie import BLOCK, Places, block_hashes, common_length, trie_size
+from framework.errors import UserError
+from framework.system.disk import is_intact, seal
+
+# MERGED The digest by which a checkpoint knows its training data again.
+# MERGED
+# MERGED It is part of the checkpoint format, so it is taken from the examples and never from the cache's files, whose layout is
+# MERGED free to change. It covers two streams of bytes, each with an entry for every example:
+# MERGED
+# MERGED - content: each continuation's length and label, then all ids, then all masks, then any columns as JSON, then any streams;
+# MERGED - outline: where the example's content ends, its row, its prompt's key, and five counts of its tokens.
+# MERGED
+# MERGED Whatever an example gains later may enter the digest only for the examples that have it.
+_OUTLINE = struct.Struct("<qqQ5i")
+_LABEL_CODES = {False: 0, True: 1, None: 2}
+
+
+class DigestPart(NamedTuple):
+    """The two streams for some consecutive examples. Ends are counted from the first of them."""
+
+    content: bytes
+    outline: bytes
+
+    @classmethod
+    def of(cls, examples: Iterable[tuple[Example, int]]) -> "DigestPart":
+        """Each example comes with its prompt's key."""
+        content, outline = bytearray(), bytearray()
+        for example, prompt_key in examples:
+            continuations, prompt = example.continuations, len(example.prompt)
+            lengths = [len(c.ids) for c in continuations]
+            masks = b"".join(c.trained.tobytes() for c in continuations)
+            for c in continuations:
+                content += struct.pack("<2i", len(c.ids), _LABEL_CODES[c.label])
+            for ids in (example.prompt, *(c.ids for c in continuations)):
+                content += ids.astype("<i4", copy=False).tobytes()
+            content += masks + (json.dumps(example.columns, default=str).encode() if example.columns else b"")
+            for key, values in example.stream_arrays():
+                content += key.encode() + values.tobytes()
+            counts = prompt, len(lengths), prompt + sum(lengths), prompt + max(lengths, default=0), masks.count(1)
+            outline += _OUTLINE.pack(len(content), example.row, prompt_key, *counts)
+        return cls(bytes(content), bytes(outline))
+
+
+class SourceDigest:
+    """The digest of one source, which is the same however its examples are cut into parts."""
+
+    def __init__(self) -> None:
+        self._content, self._outline, self._size = hashlib.sha256(), hashlib.sha256(), 0
+
+    def add(self, part: DigestPart) -> None:
+        entries = np.frombuffer(part.outline, [("end", "<i8"), ("rest", f"V{_OUTLINE.size - 8}")]).copy()
+        entries["end"] += self._size
+        self._content.update(part.content)
+        self._outline.update(entries.tobytes())
+        self._size += len(part.content)
+
+    def hexdigest(self) -> str:
+        return hashlib.sha256(self._content.digest() + self._outline.digest()).hexdigest()
+
+
+def dataset_digest(sources: Iterable[str], chosen: Iterable[int] | None) -> str:
+    """From its sources' digests and, if some rows are held out, the places of those that are left."""
+    places = b"" if chosen is None else np.asarray(chosen, "<i8").tobytes()
+    return hashlib.sha256("".join(sources).encode() + places).hexdigest()
+
+
+BAD = "a mistake in the row"
+
+_MOST_COLUMNS = 20
+
+
+@dataclass
+class SourceSummary:
+    """The counts of a source's rows: their shapes and lengths, and why any were dropped."""
+
+    name: str
+    limit: int | None = None  # the most tokens in a sequence, less those reserved for generation
+    reserve: int = 0
+    rows: int = 0
+    examples: int = 0  # one for each kept row, or for each of its pieces
+    longest: int = 0
+    estimated: bool = False  # whether some row's length was scaled up from a part of it
+    shapes: Counter[str] = field(default_factory=Counter)
+    dropped: Counter[str] = field(default_factory=Counter)
+    notes: Counter[str] = field(default_factory=Counter)  # about rows that were kept
+    first: dict[str, str] = field(default_factory=dict)  # where each reason or note first applied
+    lengths: Counter[int] = field(default_factory=Counter)  # rows by the power of two at or above their length
+    unused: list[str] = field(default_factory=list)
+    unused_keys: list[str] = field(default_factory=list)  # of messages
+    remarks: list[str] = field(default_factory=list)
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> "SourceSummary":
+        counters: dict[str, Any] = {name: Counter(values[name]) for name in ("shapes", "dropped", "notes")}
+        counters["lengths"] = Counter({int(bound): count for bound, count in values["lengths"].items()})
+        return cls(**(values | counters))
+
+    @property
+    def kept(self) -> int:
+        return self.rows - self.dropped.total()
+
+    def add(self, later: "SourceSummary") -> None:
+        """Adds the counts of the rows that come next."""
+        self.rows += later.rows
+        self.examples += later.examples
+        self.longest = max(self.longest, later.longest)
+        self.estimated |= later.estimated
+        for name in ("shapes", "dropped", "notes", "lengths"):
+            getattr(self, name).update(getattr(later, name))
+        self.first = later.first | self.first
+        self.unused = list(dict.fromkeys(self.unused + later.unused))[:_MOST_COLUMNS]
+        self.unused_keys = list(dict.fromkeys(self.unused_keys + later.unused_keys))[:_MOST_COLUMNS]
+
+    def lines(self) -> Iterator[str]:
+        """The summary as it is shown at start-up."""
+        shapes = [shape if len(self.shapes) == 1 else f"{count:,} {shape}" for shape, count in self.shapes.items()]
+        pieces = f", as {self.examples:,} pieces" * (self.examples > self.kept)
+        yield f"{self.name}: {self.kept:,} of {self.rows:,} rows kept{pieces}; shape: {', '.join(shapes)}"
+        for reason, count in self.dropped.most_common():
+            yield f"  {count:,} dropped: {self._explained(reason)}; first at {self.first[reason]}"
+        for note, count in self.notes.most_common():
+            yield f"  {count:,} {note}; first at {self.first[note]}"
+        if self.unused:
+            yield f"  columns not used: {', '.join(map(quoted, self.unused))}"
+        if self.unused_keys:
+            yield f"  keys of messages not used: {', '.join(map(quoted, self.unused_keys))}"
+        yield from (f"  {remark}" for remark in self.remarks)
+
+    def check(self, max_dropped: float) -> None:
+        """Stops a run that would train on much less than the user believes."""
+        lost = Counter({reason: n for reason, n in self.dropped.items() if reason not in (BLANK, UNDESIRABLE)})
+        wanted = self.kept + lost.total()
+        if self.kept and lost.total() / wanted <= max_dropped:
+            return
+        if not self.rows:
+            raise UserError(f"{self.name} has no rows")
+        reasons = "; ".join(
+            f"{count:,}: {self._explained(reason)}, first at {self.first[reason]}"
+            for reason, count in (lost or self.dropped).most_common()
+        )
+        remedies = [self.length_remedy(self.longest)] if TOO_LONG in lost else ["mend the rows"]
+        if not self.kept:
+            raise UserError(f"{self.name}: none of its {self.rows:,} rows is left ({reasons}); {remedies[0]}")
+        share = lost.total() / wanted
+        remedies.append(f"allow the loss with data.max_dropped={-(-100 * lost.total() // wanted) / 100:g}")
+        raise UserError(
+            f"{self.name}: {lost.total():,} of {wanted:,} rows ({share:.1%}) would be dropped ({reasons}); "
+            + ", or ".join(remedies)
+        )
+
+    def length_remedy(self, length: int) -> str:
+        """The settings that would make room for a sequence of `length` tokens."""
+        generation = ", lower generation.max_new_tokens" if self.reserve else ""
+        about = "about " if self.estimated else ""
+        return f"raise data.max_length to {about}{length + self.reserve}{generation} or set data.overlong=truncate"
+
+    def _explained(self, reason: str) -> str:
+        if reason != TOO_LONG or self.limit is None:
+            return reason
+        room = f" less {self.reserve:,} to generate" if self.reserve else ""
+        return f"longer than data.max_length={self.limit + self.reserve}{room}"
+
 
 INDEX = np.dtype(
     [
@@ -67,7 +231,7 @@ def hashes_of(examples: Iterable[Example]) -> bytes:
 
 
 def _encoded(example: Example) -> bytes:
-    """An example's bytes: a header for each continuation, the prompt, each one's own ids and runs, and any columns.
+    """An example's bytes: a header for each continuation, the prompt, each one's own ids and runs, columns, streams.
 
     A header is the label, how many ids are those of the continuation before, how many are its own, and the number of
     runs in the mask. The first run is untrained, and may be empty.
@@ -81,7 +245,8 @@ def _encoded(example: Example) -> bytes:
         parts += [side.ids[shared:], np.array(runs)]
         before = side.ids
     columns = json.dumps(example.columns, default=str).encode() if example.columns else b""
-    return np.concatenate([np.array(headers, int), *parts], dtype="<i4").tobytes() + columns
+    streams = b"\0" + save(arrays) if (arrays := dict(example.stream_arrays())) else b""
+    return np.concatenate([np.array(headers, int), *parts], dtype="<i4").tobytes() + columns + streams
 
 
 def _decoded(data: NDArray[np.uint8], row: int, prompt_length: int, count: int) -> Example:
@@ -95,7 +260,9 @@ def _decoded(data: NDArray[np.uint8], row: int, prompt_length: int, count: int) 
         trained = (np.arange(runs) % 2 == 1).repeat(numbers[start + own : start + own + runs])
         continuations.append(Continuation(ids, trained, _LABELS[label]))
         start += own + runs
-    return Example(row, prompt, tuple(continuations), json.loads(data[4 * start :].tobytes() or b"{}"))
+    columns, _, streams = data[4 * start :].tobytes().partition(b"\0")
+    example = Example(row, prompt, tuple(continuations), json.loads(columns or b"{}"))
+    return example.with_stream_arrays(load(streams)) if streams else example
 
 
 def write(folder: Path, blocks: Iterable[tuple[Block, bytes, DigestPart]], summary: SourceSummary) -> None:

@@ -11,11 +11,10 @@ from typing import Any
 from filelock import FileLock
 
 from framework.config.data import SourceConfig
-from framework.data.read.arrow import BATCH_ROWS, read_batches
+from framework.data.read.files import BATCH_ROWS, read_batches
 from framework.data.read.raw_row import RawRow
 from framework.errors import UserError, first_line
-from framework.system.cache import cache_dir
-from framework.system.disk import writing
+from framework.system.disk import cache_dir, writing
 
 _TRUST_SECONDS = 600  # so that the ranks of one run ask the hub once between them
 _COMMIT = re.compile(r"[0-9a-f]{40}")

@@ -1,8 +1,10 @@
 """A row as a reader finds it, and the two ways in which a row fails to become an example."""
 
 import json
+import os
 import re
 import reprlib
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 MAX_ROW_CHARACTERS = 32 * 2**20
@@ -77,3 +79,19 @@ def folded(name: str) -> str:
     if name.isidentifier() and name.islower():
         return name
     return re.sub(r"[\s-]+", "_", name.replace("\ufeff", "").replace("\u200b", "").strip().lower())
+
+
+_COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
+FORMATS = (".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow", ".txt")
+
+
+def format_of(path: Path) -> str:
+    """The suffix that names a file's format: `.csv` for `rows.CSV.gz`."""
+    suffix = path.suffix.lower()
+    return Path(path.stem).suffix.lower() if suffix in _COMPRESSED else suffix
+
+
+def is_hub_id(name: str) -> bool:
+    """Whether `name` is to be looked up on the hub. An existing path is not, nor a name like a data file's."""
+    spelt = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and Path(name).suffix.lower() not in (*FORMATS, *_COMPRESSED)
+    return bool(spelt) and not os.path.exists(name)  # noqa: PTH110 (pathlib raises for a name that is too long)

@@ -4,6 +4,7 @@ import glob
 import hashlib
 import json
 import os
+import random
 import re
 import time
 from collections.abc import Collection, Iterator
@@ -13,16 +14,53 @@ from typing import Any, Protocol
 
 from filelock import FileLock
 
+from framework.config import registry
 from framework.config.data import SourceConfig
 from framework.data.example import RowKind
 from framework.data.read.files import read_file
-from framework.data.read.functions import FunctionSource, names_function
 from framework.data.read.hub import HubSource, choose_split
-from framework.data.read.paths import FORMATS, format_of, is_hub_id
-from framework.data.read.raw_row import RawRow
-from framework.errors import UserError
-from framework.system.cache import cache_dir
-from framework.system.disk import writing
+from framework.data.read.raw_row import FORMATS, RawRow, format_of, is_hub_id
+from framework.errors import UserError, first_line
+from framework.system.disk import cache_dir, writing
+
+
+def names_function(path: str) -> bool:
+    """Whether `path` is spelt like a function's name."""
+    return bool(re.fullmatch(r"(.+\.py|\w+(\.\w+)*):[^\W\d]\w*", path))
+
+
+@dataclass(frozen=True)
+class FunctionSource:
+    """A `DataSource` for the rows that a function returns or yields. It must give the same rows at every call."""
+
+    name: str
+    rows: tuple[str, ...]  # as JSON
+
+    @classmethod
+    def of(cls, given: SourceConfig, key: str) -> "FunctionSource":
+        """Calls the function that `given` names. `key` is the setting to name in errors."""
+        setting = f"{key}={given.path}"
+        if given.subset or given.split not in (None, "train"):
+            raise UserError(f"{setting} is a function, which has no subsets or splits; remove those")
+        function = registry.load("data", given.path, key)
+        try:
+            rows, again = (tuple(map(json.dumps, function())) for _ in range(2))
+        except Exception as error:  # the user's code
+            raise UserError(
+                f"{setting} failed ({first_line(error)}); it should take no arguments, and give rows of plain values"
+            ) from error
+        # Each rank calls it, and so does a resumed run.
+        if rows != again:
+            raise UserError(f"{setting} gave different rows when it was called twice; give its randomness a fixed seed")
+        return cls(given.path, rows)
+
+    def identity(self) -> str:
+        return hashlib.sha256("\n".join(self.rows).encode()).hexdigest()
+
+    def raw_rows(self, columns: Collection[str], remarks: list[str]) -> Iterator[RawRow]:
+        for index, row in enumerate(self.rows):
+            yield RawRow(f"{self.name}, row {index}", "json", row, len(row), (index + 1) / len(self.rows))
+
 
 _SPLIT_WORDS = {
     "train": ("train", "training"),
@@ -56,7 +94,7 @@ class DemoSource:
     name: str = "the generated task"
 
     def identity(self) -> list[str]:
-        from framework.data.read.demo import demo_rows
+        from framework.data.read.sources import demo_rows
 
         return [json.dumps(row) for row in demo_rows(self.kind)]
 
@@ -218,3 +256,25 @@ def _digest(file: Path) -> str:
 def _read_digest(file: Path) -> str:
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+_ROWS = 80
+_QUESTIONS = ("What is {} plus {}?", "What is {} + {}?", "Add {} and {}.", "What is the sum of {} and {}?")
+
+
+def demo_rows(kind: RowKind) -> list[dict[str, Any]]:
+    """The task's rows. A small model knows these sums, but tends to wander off before it gives one."""
+    problems = [(question, a, b) for question in _QUESTIONS for a in range(1, 6) for b in range(1, 6)]
+    rows = []
+    for question, a, b in random.Random(0).sample(problems, _ROWS):
+        row: dict[str, Any] = {"prompt": [{"role": "user", "content": question.format(a, b)}]}
+        bare = [{"role": "assistant", "content": str(a + b)}]
+        if kind == "prompts":
+            row["answer"] = str(a + b)
+        elif kind == "completions":
+            row["completion"] = bare
+        else:
+            row["chosen"] = bare
+            row["rejected"] = [{"role": "assistant", "content": f"The sum of {a} and {b} is {a + b}."}]
+        rows.append(row)
+    return rows

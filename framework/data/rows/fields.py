@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from framework.data.read.arrow import without_padding
+from framework.data.read.files import without_padding
 from framework.data.read.raw_row import UNDECODABLE, BadRow, RawRow, folded, parse_json, quoted
 
 _TRUE = ("true", "t", "yes", "y", "1", "1.0")

@@ -2,14 +2,212 @@
 
 import itertools
 import os
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from framework.data.read.raw_row import BadRow, folded, quoted
-from framework.data.rows import spellings
-from framework.data.rows.envelopes import flat_messages
-from framework.data.rows.fields import as_flag, as_text
-from framework.data.rows.spellings import CALLERS, CALLS, CONTENT, REASONING, THINKER, WEIGHTS, spelt
-from framework.data.rows.tools import read_calls
+from framework.data.rows.fields import as_flag, as_structure, as_text
+
+# Speakers whose message is only a piece of an assistant's turn.
+CALLERS = ("function_call", "tool_call")
+THINKER = "reasoning"
+
+_SPEAKERS = {
+    "system": ("system",),
+    "developer": ("developer",),
+    "user": ("user", "human", "prompter"),
+    "assistant": ("assistant", "gpt", "chatgpt", "model", "bot", "ai", THINKER, *CALLERS),
+    "tool": (
+        *("tool", "observation", "function", "function_response", "function_call_output"),
+        *("tool_response", "tool_result", "ipython"),
+    ),
+}
+ROLES = {speaker: role for role, speakers in _SPEAKERS.items() for speaker in speakers}
+
+# A message's keys.
+CONTENT = ("content", "value", "refusal")
+REASONING = ("reasoning_content", "thinking", "reasoning")
+CALLS = ("tool_calls", "function_call")
+ANSWER_WEIGHTS = ("weight", "loss", "loss_scale")  # their formats read them on an assistant's message only
+WEIGHTS = (*ANSWER_WEIGHTS, "train", "training", "trainable", "loss_mask", "loss_weight")
+# How an API says that a reply ran out of tokens, or was stopped by a filter.
+CUT_OFF = {"finish_reason": ("length", "content_filter"), "stop_reason": ("max_tokens",), "status": ("incomplete",)}
+REFUSED = {
+    "train_detail": "a message is trained whole or not at all; use train instead",
+    "invalid_tool_calls": "a call that did not parse cannot be written; mend it, and move it to tool_calls",
+    **dict.fromkeys(("image", "images", "audio", "audios", "video", "videos"), "only text can be trained on"),
+}
+
+# The types of the parts of a message's content.
+TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+REASONING_PARTS = ("thinking", "reasoning", "reasoning_text", "summary_text")
+CALL_PARTS = ("tool_use", *CALLERS)
+MEDIA_PARTS = ("image", "image_url", "input_image", "audio", "input_audio", "video", "video_url", "input_file")
+
+# A tool call's keys.
+ARGUMENTS = ("arguments", "parameters", "args", "input")
+ABOUT_A_CALL = ("name", "id", "call_id", "type", "index", "function", "status", "cache_control")
+
+# A row's columns.
+QUESTIONS = ("question", "problem", "query")
+COLUMNS = {
+    "chosen": ("preferred_output", "chosen_messages"),
+    "rejected": ("non_preferred_output", "rejected_messages", "rejected_response"),
+    "system": ("system_prompt",),
+}
+MEDIA_COLUMNS = ("images", "videos", "audios", "rejected_images", "rejected_videos", "rejected_audios", "pixel_values")
+MAYBE_MEDIA_COLUMNS = ("image", "video", "audio", "image_url", "image_path")  # `image` may name a container
+
+
+def spelt(given: Mapping[str, Any], spellings: Iterable[str], place: str) -> Any:
+    """The value under any of `spellings`, or None. An empty one gives way, and two that differ make a bad row."""
+    keys = [key for key in spellings if given.get(key) is not None]
+    if len(keys) > 1:
+        keys = [key for key in keys if given[key] not in ("", [], {}, False)] or keys[:1]
+        if other := next((key for key in keys if given[key] != given[keys[0]]), None):
+            raise BadRow(f"{place} has both {keys[0]} and {other}, and they differ; keep one")
+    return given[keys[0]] if keys else None
+
+
+def read_tools(value: Any) -> list[dict[str, Any]]:
+    """Tool schemas, each wrapped as OpenAI's format has it."""
+    return [_schema(as_structure(tool, "a tool")) for tool in (value if isinstance(value, list) else [value])]
+
+
+def read_calls(value: Any, place: str) -> list[dict[str, Any]]:
+    """The calls of a message, which may hold one or a list, as objects or as JSON text."""
+    calls = as_structure(value, f"the tool call in {place}") or []
+    return [_call(call, f"the tool call in {place}") for call in (calls if isinstance(calls, list) else [calls])]
+
+
+def _schema(tool: Any) -> dict[str, Any]:
+    if not isinstance(tool, dict):
+        raise BadRow(f"a tool should be a JSON schema, not {quoted(tool)}")
+    if "input_schema" in tool and "parameters" not in tool:
+        kept = (key for key in tool if key not in ("type", "cache_control"))
+        tool = {"parameters" if key == "input_schema" else key: tool[key] for key in kept}
+    return {"type": "function", "function": tool} if "name" in tool else tool
+
+
+def _call(value: Any, place: str) -> dict[str, Any]:
+    call = as_structure(value, place)
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise BadRow(f"{place} should have a name and arguments, but is {quoted(call)}")
+    given = call | function
+    # OpenAI's format holds the arguments as JSON text, which a template would encode a second time.
+    spellings = {key: as_structure(given[key] or {}, f"{key} of {place}") for key in ARGUMENTS if key in given}
+    if not spellings and (others := [key for key in given if key not in ABOUT_A_CALL and given[key]]):
+        raise BadRow(f"{place} has no arguments, but has {quoted(others)}; put them under arguments")
+    arguments = spelt(spellings, ARGUMENTS, place) if spellings else {}
+    if not isinstance(arguments, dict):
+        raise BadRow(f"the arguments of {place} should be a JSON object, not {quoted(arguments)}")
+    identity = call.get("call_id") or call.get("id")
+    named = {} if identity is None else {"id": identity}
+    return {**named, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+_IN_ADDITIONAL_KWARGS = (*CALLS, *REASONING, "refusal", "audio")
+
+
+def flat_messages(item: Any, place: str) -> Iterator[dict[str, Any]]:
+    """The messages in one item of a conversation, with no null among their values."""
+    if isinstance(item, str) and item.lstrip().startswith("{"):
+        item = as_structure(item, place)
+    if isinstance(item, list) and len(item) == 2 and isinstance(item[0], str) and item[0] in ROLES:
+        item = {"role": item[0], "content": item[1]}
+    if not isinstance(item, dict):
+        raise BadRow(f"{place} should have a role and content, but is {quoted(item)}")
+    message = {key: value for key, value in item.items() if value is not None}
+    names = set(map(folded, message))
+    if "role" in names or "from" in names:
+        yield from _with_results_apart(_lifted(message))
+    elif holds_replies(message.get("choices")):
+        choice, *more = message["choices"]
+        if more:
+            raise BadRow(f"{place} has {1 + len(more)} choices; give each a row of its own")
+        ending = {key: choice[key] for key, reasons in CUT_OFF.items() if choice.get(key) in reasons}
+        yield from flat_messages({"role": "assistant"} | choice["message"] | ending, place)
+    elif "type" in message:
+        yield from _with_results_apart(_lifted(_typed(message)))
+    elif speakers := _speakers(message):
+        others = {key: value for key, value in message.items() if key not in speakers}
+        for key in speakers:
+            yield (others if key == speakers[-1] else {}) | {"role": key, "content": message[key]}
+    else:
+        raise BadRow(f"{place} has no role; its keys are {quoted(list(item))}")
+
+
+def holds_replies(choices: Any) -> bool:
+    """Whether a value is the `choices` of a chat completion."""
+    match choices:
+        case [{"message": dict()}, *_]:
+            return True
+    return False
+
+
+def _speakers(exchange: dict[str, Any]) -> list[str]:
+    """The keys that speak, in their order, if the item is a whole exchange such as {"human": ..., "assistant": ...}.
+
+    A log has such keys too, for the name of its `model` or its `user`.
+    """
+    speakers = {folded(key): key for key in exchange if folded(key) in ROLES}
+    others = set(map(folded, exchange)) - speakers.keys()
+    if others.intersection((*CONTENT, "text", "message")):
+        return []
+    if "model" in speakers:
+        if any(ROLES[name] == "assistant" for name in speakers.keys() - {"model", THINKER, *CALLERS}):
+            del speakers["model"]
+        elif others.difference(WEIGHTS):
+            return []
+    order = ("system", "developer", "user", "tool", THINKER, "assistant", *CALLERS)
+    return [
+        speakers[name]
+        for name in sorted(speakers, key=lambda name: order.index(name if name in order else ROLES[name]))
+    ]
+
+
+def _typed(message: dict[str, Any]) -> dict[str, Any]:
+    """A message that `type` describes: LangChain's, or an item of OpenAI's Responses."""
+    kind = message.pop("type")
+    inner = message.get("kwargs" if kind == "constructor" else "data")
+    if isinstance(inner, dict):
+        message = {key: value for key, value in inner.items() if value is not None}
+        kind = message.pop("type", kind)
+    if kind in CALLERS and "name" in message:
+        return {"role": kind, "content": message}
+    if kind == "function_call_output":
+        message = {{"output": "content", "call_id": "tool_call_id"}.get(key, key): message[key] for key in message}
+    if kind == THINKER and not message.get("content"):
+        message["content"] = message.pop("summary", [])
+    return {"role": kind} | message
+
+
+def _lifted(message: dict[str, Any]) -> dict[str, Any]:
+    """`message` with what LangChain keeps under `additional_kwargs`, unless it has that itself."""
+    extra = message.get("additional_kwargs")
+    if not isinstance(extra, dict):
+        return message
+    return message | {key: extra[key] for key in _IN_ADDITIONAL_KWARGS if extra.get(key) and not message.get(key)}
+
+
+def _with_results_apart(message: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """A message of the tool's for each of Anthropic's `tool_result` parts, and then the rest of `message`."""
+    parts = message.get("content")
+    if not isinstance(parts, list):
+        yield message
+        return
+    rest = []
+    for part in parts:
+        if isinstance(part, dict) and part.get("type") == "tool_result":
+            kept = (key for key in part if key != "type" and part[key] is not None and part[key] is not False)
+            result = {"tool_call_id" if key == "tool_use_id" else key: part[key] for key in kept}
+            yield {"role": "tool"} | result | {"content": result.get("content") or ""}
+        else:
+            rest.append(part)
+    if rest or not parts:
+        yield message | {"content": rest}
+
 
 # `role` and `content`; an assistant's may have `reasoning_content`, `tool_calls`, and `train: False`.
 # Any other key is passed on to the template.
@@ -110,13 +308,13 @@ def _message(flat: dict[str, Any], place: str, ignored: set[str]) -> tuple[str, 
     """The speaker as the file spells it, and the message in standard form."""
     given = {folded(key): item for key, item in flat.items()}
     speaker = folded(str(given.get("role", given.get("from"))))
-    role = spellings.ROLES.get(speaker)
+    role = ROLES.get(speaker)
     if role is None:
         raise BadRow(f"{place} has the role {quoted(speaker)}; use system, user, assistant or tool")
     if role == "assistant" and given.get("channel") == "analysis":
         speaker = THINKER
-    if refused := next((key for key in given if key in spellings.REFUSED and given[key]), None):
-        raise BadRow(f"{place} has {refused}, but {spellings.REFUSED[refused]}")
+    if refused := next((key for key in given if key in REFUSED and given[key]), None):
+        raise BadRow(f"{place} has {refused}, but {REFUSED[refused]}")
 
     message: Message = {"role": role, "content": ""}
     message |= {key: item for key, item in flat.items() if folded(key) not in _REMOVED}
@@ -142,7 +340,7 @@ def _said(speaker: str, given: dict[str, Any], place: str) -> Message:
             reasoning, content = inline_thought(content)
             return {"reasoning_content": reasoning, "tool_calls": read_calls(content, place)}
         return {"tool_calls": content and read_calls(content, place)}
-    if spellings.ROLES[speaker] == "tool" and not isinstance(content, str) and not _is_parts(content):
+    if ROLES[speaker] == "tool" and not isinstance(content, str) and not _is_parts(content):
         return {"content": content}  # a result as JSON, which the template may want to write out itself
     said = _joined_parts(content, place) if isinstance(content, list) else {"content": as_text(content, place)}
     if speaker == THINKER:
@@ -177,7 +375,7 @@ def _check_not_assistants(given: dict[str, Any], place: str, ignored: set[str]) 
         if key in CALLS and given[key] and read_calls(given[key], place):
             raise BadRow(f"{place} has a tool call, but is not the assistant's; change its role")
         if key in WEIGHTS and as_flag(given[key]) is not False:
-            if key not in spellings.ANSWER_WEIGHTS:
+            if key not in ANSWER_WEIGHTS:
                 raise BadRow(f"{place} has {key}={quoted(given[key])}, but only the assistant is trained; set it to 0")
             ignored.add(key)
         if key in REASONING and given[key]:
@@ -197,8 +395,8 @@ def _is_parts(content: Any) -> bool:
     if not (isinstance(content, list) and content and all(isinstance(part, dict) for part in content)):
         return False
     # Data may well say that something is an image, but then it does not hold one.
-    media = (part.keys() & {part["type"], "source"} for part in content if part.get("type") in spellings.MEDIA_PARTS)
-    texts = (part.get("type") in spellings.TEXT_PARTS and part.keys() & {"text", "value"} for part in content)
+    media = (part.keys() & {part["type"], "source"} for part in content if part.get("type") in MEDIA_PARTS)
+    texts = (part.get("type") in TEXT_PARTS and part.keys() & {"text", "value"} for part in content)
     return any(media) or all(texts)
 
 
@@ -210,10 +408,10 @@ def _joined_parts(parts: list[Any], place: str) -> Message:
         kind = part.get("type") or "text"
         if weight := next((key for key in WEIGHTS if part.get(key) is not None and not as_flag(part[key])), None):
             raise BadRow(f"{place} has a part with {weight}, but a message is trained whole or not at all")
-        if kind in spellings.CALL_PARTS:
+        if kind in CALL_PARTS:
             joined.setdefault("tool_calls", []).extend(read_calls(part.get("value") or part, place))
-        elif kind in (*spellings.TEXT_PARTS, *spellings.REASONING_PARTS):
-            key = "content" if kind in spellings.TEXT_PARTS else "reasoning_content"
+        elif kind in (*TEXT_PARTS, *REASONING_PARTS):
+            key = "content" if kind in TEXT_PARTS else "reasoning_content"
             text = next((part[name] for name in (kind, "text", "value") if part.get(name) is not None), None)
             joined[key] = joined.get(key, "") + as_text(text, f"a part in {place}")
         else:

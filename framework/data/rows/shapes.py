@@ -1,16 +1,223 @@
 """Recognises a row's shape from its columns, and gives every shape one form: a prompt and its sides."""
 
+import contextlib
+import itertools
+import mimetypes
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from framework.data.example import RowKind
 from framework.data.read.raw_row import BadRow, Dropped, quoted
-from framework.data.rows import checks, columns
-from framework.data.rows.envelopes import holds_replies
-from framework.data.rows.fields import Fields, as_flag
-from framework.data.rows.messages import Message, common_start, is_trained, read_messages, with_results_in_order
-from framework.data.rows.pretokenized import TOKENIZED_COLUMNS, read_pretokenized
-from framework.data.rows.spellings import QUESTIONS
+from framework.data.rows.fields import Fields, as_flag, as_structure, as_text
+from framework.data.rows.messages import (
+    COLUMNS,
+    CUT_OFF,
+    MAYBE_MEDIA_COLUMNS,
+    MEDIA_COLUMNS,
+    QUESTIONS,
+    Message,
+    common_start,
+    holds_replies,
+    is_trained,
+    read_messages,
+    read_tools,
+    with_results_in_order,
+)
+
+_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
+TOKENIZED_COLUMNS = ("prompt_ids", "completion_ids", "chosen_ids", "rejected_ids", "input_ids", "labels", *_MASKS)
+_IGNORED = -100
+
+
+class Tokens(NamedTuple):
+    """Token ids, and whether each is trained."""
+
+    ids: list[int]
+    trained: list[bool]
+
+
+def read_pretokenized(fields: Fields, kind: RowKind) -> tuple[list[int], tuple[Tokens, ...]] | None:
+    """The prompt and the sides, if the row has ids."""
+    if fields.peek("prompt_ids") not in (None, ""):
+        prompt = _integers(fields, "prompt_ids")
+        if not prompt:
+            raise BadRow("prompt_ids is empty; the first trained token needs one before it")
+        roles: tuple[str, ...] = ("completion_ids",)
+        if kind == "prompts":
+            roles = ()
+        elif kind == "pairs" or (fields.filled("chosen_ids") and not fields.filled("completion_ids")):
+            roles = ("chosen_ids",) if kind == "completions" else ("chosen_ids", "rejected_ids")
+        sides = [_integers(fields, role) for role in roles]
+        return prompt, tuple(Tokens(ids, [True] * len(ids)) for ids in sides)
+    if kind == "pairs" or not fields.filled("input_ids"):
+        return None
+
+    ids, trained = _masked(fields)
+    if not ids:
+        raise BadRow("input_ids holds no token")
+    if kind == "prompts":
+        return ids[: trained.index(True)] if True in trained and not trained[0] else ids, ()
+    start = trained.index(True, 1) if True in trained[1:] else len(ids)
+    return ids[:start], (Tokens(ids[start:], trained[start:]),)
+
+
+def _masked(fields: Fields) -> Tokens:
+    """A row's `input_ids` without padding. A token is trained only if all of the row's masks say so."""
+    ids = _integers(fields, "input_ids")
+    trained = [True] * len(ids)
+    attended = trained
+    for role in filter(fields.filled, ("labels", *_MASKS, "attention_mask")):
+        values = _integers(fields, role)
+        if len(values) != len(ids):
+            raise BadRow(f"{role} has {len(values)} values for {len(ids)} input_ids")
+        if role == "labels":
+            if any(label not in (token, _IGNORED) for token, label in zip(ids, values, strict=True)):
+                raise BadRow(f"each of labels should be its own token or {_IGNORED}; do not shift them")
+            values = [label != _IGNORED for label in values]
+        elif not set(values) <= {0, 1}:
+            raise BadRow(f"{role} should hold only 0 and 1, not {quoted(sorted(set(values)))}")
+        if role == "attention_mask":
+            attended = list(map(bool, values))
+        trained = [bool(old and new) for old, new in zip(trained, values, strict=True)]
+    kept = [index for index, real in enumerate(attended) if real]
+    return Tokens([ids[index] for index in kept], [trained[index] for index in kept])
+
+
+def _integers(fields: Fields, role: str) -> list[int]:
+    values = fields.structure(role)
+    allowed = {int, bool} if "mask" in role else {int}
+    if not isinstance(values, list) or not set(map(type, values)) <= allowed:
+        raise BadRow(f"{role} should be a list of whole numbers, not {quoted(values)}")
+    return values
+
+
+def respell(fields: Fields) -> None:
+    """Gives our roles to the columns that other formats have for them."""
+    for role, names in COLUMNS.items():
+        fields.borrow(role, names)
+    # OpenAI's preference files keep the conversation and its tools under `input`.
+    if fields.has("preferred_output") and not fields.renamed:
+        with contextlib.suppress(BadRow):
+            if isinstance(request := fields.structure("input"), dict) and "messages" in request:
+                fields.spread("input", request)
+
+
+def refuse_media(fields: Fields) -> None:
+    """Refuses a row whose text is about a picture or a sound, which the model would never get."""
+    for role in fields.among((*MEDIA_COLUMNS, *MAYBE_MEDIA_COLUMNS)):
+        value = fields.peek(role)
+        if value not in (None, "", [], "[]") and (role in MEDIA_COLUMNS or _is_media(value, role, fields)):
+            raise BadRow(
+                f"column {quoted(fields.name(role))} holds media, but only text can be trained on; "
+                f"if the text stands without it, set data.columns.unused={fields.name(role)}"
+            )
+
+
+def _is_media(value: Any, role: str, fields: Fields) -> bool:
+    if not isinstance(value, str):
+        return isinstance(value, bytes | dict | list)
+    kind = mimetypes.guess_type(value)[0] or ""
+    marked = f"<{role.partition('_')[0]}>" in str(fields.values)
+    return marked or kind.startswith(("image/", "audio/", "video/")) or value.startswith(("http://", "https://"))
+
+
+def system_column(fields: Fields) -> str | None:
+    """The row's system prompt, which Anthropic's format may give as parts."""
+    if not fields.filled("system"):
+        return None
+    if isinstance(fields.peek("system"), list):
+        system = {"role": "system", "content": fields.structure("system")}
+        return str(read_messages(system, "system", fields.ignored_keys)[0]["content"])
+    return fields.text("system")
+
+
+def tools_column(fields: Fields) -> list[dict[str, Any]] | None:
+    role = next(filter(fields.filled, ("tools", "functions")), None)
+    return (read_tools(fields.structure(role) or []) or None) if role else None
+
+
+def template_variables(fields: Fields) -> dict[str, Any]:
+    """The row's own variables for the chat template. verl has a column for one of them."""
+    kwargs = fields.structure("chat_template_kwargs") if fields.filled("chat_template_kwargs") else {}
+    if not isinstance(kwargs, dict):
+        raise BadRow(f"chat_template_kwargs should be a JSON object, not {quoted(kwargs)}")
+    return {"enable_thinking": fields.flag("enable_thinking")} | kwargs if fields.filled("enable_thinking") else kwargs
+
+
+def with_history(prompt: str, fields: Fields, required: bool) -> str | list[Message]:
+    """`prompt` after the row's earlier turns. Unless `required`, a `history` that holds no turns is another column."""
+    if not fields.filled("history") or not (required or _holds_turns(fields.peek("history"))):
+        return prompt
+    history = _history(fields.structure("history"), fields)
+    return [*history, {"role": "user", "content": prompt}] if history else prompt
+
+
+def _holds_turns(value: Any) -> bool:
+    with contextlib.suppress(BadRow):
+        match as_structure(value, "history"):
+            case [[str(), str()] | {"role": _} | {"from": _, "value": _}, *_]:
+                return True
+    return False
+
+
+def _history(value: Any, fields: Fields) -> list[Message]:
+    """The messages of earlier [question, answer] pairs, or of a list of messages."""
+    if isinstance(value, list) and all(isinstance(turn, list) and len(turn) == 2 for turn in value):
+        value = [{"user": as_text(asked, "history"), "assistant": as_text(said, "history")} for asked, said in value]
+    if not isinstance(value, list) or not all(isinstance(turn, dict) for turn in value):
+        raise BadRow(f"history should be a list of [question, answer] pairs, not {quoted(value)}")
+    return read_messages(value, "history", fields.ignored_keys) if value else []
+
+
+def check_instruction(fields: Fields) -> None:
+    """Refuses an `input` beside a gap where its instruction should be."""
+    roles = fields.among(("instruction", "prompt", *QUESTIONS))
+    if roles and "input" not in fields.renamed and fields.name("input") in fields.read:
+        given = fields.filled if fields.origin == "table" else fields.has  # a table's gap is an empty cell
+        if not any(map(given, roles)):
+            raise fields.missing(roles[0])
+
+
+def check_context(fields: Fields, prompt: str | list[Message]) -> None:
+    """Refuses a question beside the passage or the choices that it asks about, which the model would never get."""
+    for role in fields.among(("context", "input", "choices", "options")):
+        value, name = fields.peek(role), fields.name(role)
+        if name in fields.read or not value:
+            continue
+        asked = prompt if isinstance(prompt, str) else "".join(str(message["content"]) for message in prompt)
+        if not all(str(part).strip() in asked for part in (value if isinstance(value, list) else [value])):
+            joined = role in ("context", "input") and isinstance(value, str)
+            question = next(filter(None, map(fields.name, (*QUESTIONS, "input"))))
+            remedy = f"set data.columns.instruction={question} to join them" if joined else "write it into the question"
+            raise BadRow(
+                f"column {quoted(name)} would not be shown with the question; {remedy}, or set "
+                f"data.columns.unused={name} if the question stands without it"
+            )
+
+
+def check_system(fields: Fields, prompt: Sequence[Message]) -> None:
+    """Refuses a column's system prompt that a system message has displaced."""
+    if (system := system_column(fields)) and system.strip() not in prompt[0]["content"]:
+        raise BadRow(
+            f"the row has two system prompts, in its first message and in column {quoted(fields.name('system'))}; "
+            f"keep one, or set data.columns.unused={fields.name('system')}"
+        )
+
+
+def check_asked(prompt: Sequence[Message], sides: Sequence[Sequence[Message]]) -> None:
+    """Refuses answers to nothing but empty messages."""
+    asked = [str(message["content"]) for message in itertools.chain(prompt, *sides) if message["role"] != "assistant"]
+    if asked and not any(map(str.strip, asked)):
+        raise BadRow("the prompt is empty")
+
+
+def check_finished(side: Sequence[Message]) -> None:
+    """Refuses to teach a reply that its API cut off, since the template would end it with a stop token."""
+    for message in filter(is_trained, side):
+        if key := next((key for key, reasons in CUT_OFF.items() if message.get(key) in reasons), None):
+            raise BadRow(f"an answer has {key}={quoted(message[key])}, so it was cut off; remove it, or set weight=0")
+
 
 IMPLICIT = "preference with an implicit prompt"
 INPUT_ALONE = "question/answer in input"
@@ -52,8 +259,8 @@ class Shapes:
     earlier_rules: bool = False  # as in `RowSettings`
 
     def read(self, fields: Fields) -> Row:
-        columns.refuse_media(fields)
-        columns.respell(fields)
+        refuse_media(fields)
+        respell(fields)
         self._prefer_renamed(fields)
         if tokenized := read_pretokenized(fields, self.kind):
             row = Row("already tokenized", "ids", *tokenized)
@@ -70,16 +277,16 @@ class Shapes:
 
     def _checked(self, row: Row, fields: Fields) -> Row:
         """`row` with its tool results in order. Raises BadRow if it lacks what its answer depends on."""
-        checks.check_instruction(fields)
+        check_instruction(fields)
         if row.sides and row.shape.startswith("question") and "prompt" not in fields.renamed:
-            checks.check_context(fields, row.prompt)  # online, rewards and agents get those columns
+            check_context(fields, row.prompt)  # online, rewards and agents get those columns
         if row.form != "chat":
             return row
-        checks.check_system(fields, row.prompt)
+        check_system(fields, row.prompt)
         if row.sides:  # online, an environment may add the question
-            checks.check_asked(row.prompt, row.sides)
+            check_asked(row.prompt, row.sides)
         if self.kind == "completions":
-            checks.check_finished(row.sides[0])
+            check_finished(row.sides[0])
         return replace(
             row, prompt=with_results_in_order(row.prompt), sides=tuple(map(with_results_in_order, row.sides))
         )
@@ -202,14 +409,14 @@ class Shapes:
             question = instruction or (self.questions and shape != IMPLICIT)
             if not (asked or (question and self.chat == "auto" and self.has_template)):
                 if instruction:
-                    system = columns.system_column(fields)
+                    system = system_column(fields)
                     prompt = "\n\n".join([*([system] if system else []), prompt, ""])
                 return Row(shape, "plain", prompt, tuple(sides))
             if shape == IMPLICIT:
                 raise BadRow("plain text with no prompt column cannot be cut into turns; leave data.chat off")
 
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        system_prompt = columns.system_column(fields) or self.system_prompt
+        system_prompt = system_column(fields) or self.system_prompt
         if system_prompt and not (messages and messages[0]["role"] in ("system", "developer")):
             messages = [{"role": "system", "content": system_prompt}, *messages]
         return Row(
@@ -217,8 +424,8 @@ class Shapes:
             "chat",
             messages,
             tuple([{"role": "assistant", "content": side}] if isinstance(side, str) else side for side in sides),
-            tools=columns.tools_column(fields),
-            template_kwargs=columns.template_variables(fields),
+            tools=tools_column(fields),
+            template_kwargs=template_variables(fields),
             begun=shape in ("prompt-completion", "preference"),
             written=prompt if isinstance(prompt, str) and not asked else None,
         )
@@ -253,7 +460,7 @@ def _prompt(fields: Fields, standard: str) -> tuple[str, Text | None]:
     if fields.has("instruction"):
         parts = [fields.text(role) for role in ("instruction", "input", "context") if fields.has(role)]
         prompt = "\n\n".join(part for part in parts if part.strip())
-        return "Alpaca", columns.with_history(prompt, fields, required=True)
+        return "Alpaca", with_history(prompt, fields, required=True)
     if role := _only(fields, QUESTIONS, "prompt"):
         return "question/answer", _asked(fields, role)
     if fields.has("input"):
@@ -263,7 +470,7 @@ def _prompt(fields: Fields, standard: str) -> tuple[str, Text | None]:
 
 def _asked(fields: Fields, role: str) -> Text:
     prompt = _text(fields, role)
-    return columns.with_history(prompt, fields, required=False) if isinstance(prompt, str) else prompt
+    return with_history(prompt, fields, required=False) if isinstance(prompt, str) else prompt
 
 
 def _shared_start(sides: list[Any], fields: Fields) -> Any:

@@ -3,28 +3,122 @@
 import hashlib
 import itertools
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 
 from framework.data.example import Continuation, Example, Ids, RowKind
-from framework.data.read.raw_row import BLANK, TOO_LONG, BadRow, Dropped, RawRow, folded
+from framework.data.read.raw_row import BLANK, TOO_LONG, BadRow, Dropped, RawRow, folded, quoted
 from framework.data.rows.fields import Fields
-from framework.data.rows.shapes import IMPLICIT, KNOWN_COLUMNS, Row, Shapes
-from framework.data.tokenize.abridged import HUGE, Abridger, characters
-from framework.data.tokenize.foreign_ids import OwnIds
-from framework.data.tokenize.lengths import in_pieces, sequence_length, trimmed, truncated
-from framework.data.tokenize.questions import Seams
-from framework.data.tokenize.scoring import score_padding
-from framework.data.tokenize.template import Template
+from framework.data.rows.messages import MESSAGE_KEYS
+from framework.data.rows.shapes import IMPLICIT, KNOWN_COLUMNS, TOKENIZED_COLUMNS, Row, Shapes
+from framework.data.tokenize.lengths import HUGE, Abridger, characters, in_pieces, sequence_length, trimmed, truncated
+from framework.data.tokenize.streams import with_streams
+from framework.data.tokenize.template import Template, any_of
 from framework.data.tokenize.text import Openings, TextEncoder
-from framework.data.tokenize.turns import SequenceText, Turns
-from framework.data.tokenize.unread import chat_columns, refuse_losses, unused_keys
-from framework.data.tokenize.vocabulary import Vocabulary, special_tokens
+from framework.data.tokenize.turns import (
+    EARLIER_REASONING_LEFT_OUT,
+    REASONING_LEFT_OUT,
+    TOOLS_LEFT_OUT,
+    SequenceText,
+    Turns,
+)
+from framework.data.tokenize.vocabulary import Vocabulary, score_padding, special_tokens
 from framework.data.trie import common_length
+
+IDS_FOR = "ids_for"
+
+
+class OwnIds:
+    """Tells a tokenizer's own ids from another's, which would train on other text without an error."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+
+    @cached_property
+    def digest(self) -> str:
+        """The value of `ids_for` for this vocabulary and chat template. Saving and loading them keeps it."""
+        described = json.dumps([self._tokenizer.get_vocab(), self._tokenizer.chat_template], sort_keys=True)
+        return f"tokenizer-{hashlib.sha256(described.encode()).hexdigest()[:16]}"
+
+    def of(self, fields: Fields) -> Fields:
+        """The row's columns, less its ids if they are for another tokenizer."""
+        mark = fields.values.get(IDS_FOR)
+        if isinstance(mark, str) and mark.startswith("tokenizer-"):
+            fields.read.add(IDS_FOR)
+            for role in TOKENIZED_COLUMNS if mark != self.digest else ():
+                fields.hide(role)
+        return fields
+
+
+# Any family's tokens, Llama 2's tag, a transcript's speakers, and a last line that is a label, such as `### Response:`.
+_TURNS = r"<\|\w+\|>|\[/INST\]|^(?:Human|Assistant):|(?:^[#\w ]{1,16}|\b(?:A|Answer|Assistant)):\Z"
+
+
+class Seams:
+    """Judges plain rows by the place where prompt and answer meet. `special` are the tokenizer's whole tokens."""
+
+    def __init__(self, special: Sequence[str]) -> None:
+        tokens = any_of(token for token in special if not token.isalnum())
+        self._marker = re.compile(f"{_TURNS}|{tokens.pattern}", re.MULTILINE)
+
+    def continues(self, prompt: str, sides: Sequence[str]) -> bool:
+        """Whether a row was written to be read as one text: it has a blank at the seam, or marks its own turns."""
+        blank = prompt[-1].isspace() or any(side[0].isspace() for side in sides)
+        return blank or self._marker.search(prompt) is not None
+
+
+_RESULT_KEYS = MESSAGE_KEYS | {"name", "tool_call_id"}  # many templates match results to calls by order alone
+
+
+def chat_columns(row: Row, fields: Fields) -> list[str]:
+    """The columns beside a plain prompt that only a conversation has a place for."""
+    given = filter(fields.filled, fields.among(("system", "tools"))) if row.form == "plain" and row.prompt else ()
+    return [str(fields.name(role)) for role in given if fields.name(role) not in fields.read]
+
+
+def refuse_losses(row: Row, fields: Fields, notes: set[str], template: Template) -> None:
+    """Raises BadRow if the row's tokens lack a part of it. `notes` are those that making the tokens gave."""
+    if columns := chat_columns(row, fields):
+        raise BadRow(
+            f"plain text has no place for column {quoted(columns[0])}; use a chat template with data.chat=true, or "
+            f"set the column aside with data.columns.unused={columns[0]}"
+        )
+    if TOOLS_LEFT_OUT in notes:
+        raise BadRow(
+            "the chat template has no place for the row's tools; set data.chat_template to one that has, such as "
+            f"trl:qwen2_5, or set them aside with data.columns.unused={fields.name('tools') or 'functions'}"
+        )
+    if template.thinking_is_off(row.template_kwargs):
+        return
+    if REASONING_LEFT_OUT in notes:
+        raise BadRow(
+            "the chat template leaves out the row's reasoning; set data.chat_template_kwargs.enable_thinking to true "
+            "if the template needs that, or to false to train without the reasoning, or set data.chat_template"
+        )
+    if EARLIER_REASONING_LEFT_OUT in notes:
+        raise BadRow(
+            "the chat template drops the reasoning of a side's earlier turns; move those turns into the prompt, or set "
+            "data.chat_template to one that keeps it, such as trl:qwen3_training"
+        )
+
+
+def unused_keys(row: Row, fields: Fields, template: Template) -> tuple[str, ...]:
+    """The keys of messages that neither we nor the template read."""
+    if row.form != "chat":
+        return ()
+    keys = set(fields.ignored_keys)
+    for message in itertools.chain(row.prompt, *row.sides):
+        for key in message.keys() - (_RESULT_KEYS if message["role"] == "tool" else MESSAGE_KEYS):
+            if message[key] not in ("", [], {}) and not template.reads(message["role"], key):
+                keys.add(key)
+    return tuple(sorted(keys))
+
 
 IDENTICAL = "are pairs whose sides are identical, which teach nothing"
 EMPTY_SIDE = "have a side with no text, which is trained as its stop token alone"
@@ -54,6 +148,8 @@ class RowSettings:
     scored: bool = False  # each side is a whole text, whose last token is marked as trained
     defaults: Mapping[str, float] = field(default_factory=dict)  # of the numeric columns that a row may lack
     choices: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # columns that must hold one of these names
+    streams: Mapping[str, bool] = field(default_factory=dict)  # the loss's per-token columns, and if each is required
+    inputs: tuple[str, ...] = ()  # the per-token columns that the model reads
     # For a stored run that began under them: plain prompts and the ids of any tokenizer are taken as they are, a
     # message's text may hold any token, what the template leaves out is only counted, and rows are checked less.
     earlier_rules: bool = False
@@ -104,6 +200,7 @@ class RowEncoder:
             while len(first) < _SURVEYED_ROWS and size < _SURVEYED_CHARACTERS and (raw := next(rows, None)) is not None:
                 first.append(raw)
                 size += raw.size
+            self._shapes = replace(self._shapes, questions=False)  # an earlier source has no say
             self._shapes = replace(self._shapes, questions=self._are_questions(first))
         return itertools.chain(first, rows)
 
@@ -146,9 +243,10 @@ class RowEncoder:
             outcome.shape = row.shape + {"plain": " (plain text)", "chat": " (chat template)", "ids": ""}[row.form]
             outcome.prompt_key = _prompt_key(row)
             columns = self._columns(row, fields)
+            example = self._example(index, row, columns, raw, outcome)
+            example = with_streams(example, fields, self.settings.streams, self.settings.inputs)
             if self.settings.kind != "prompts":
                 outcome.unused = tuple(name for name in fields.values if name not in fields.read)
-            example = self._example(index, row, columns, raw, outcome)
             if not self.settings.earlier_rules:
                 refuse_losses(row, fields, outcome.notes, self._template)
             outcome.unused_keys = unused_keys(row, fields, self._template)
@@ -295,6 +393,8 @@ class RowEncoder:
         """`example` within the length limit: as it is, in pieces, or truncated. Otherwise it is dropped."""
         settings, length = self.settings, sequence_length(example)
         if (limit := self._limit) is not None and length > limit:
+            if example.has_inputs:  # what such a stream stands for, as a picture, may not bear a cut
+                raise Dropped(TOO_LONG)
             lead = self._text.lead if row.form == "plain" else []  # nothing is added to a row of ids
             if self._may_split(row) and limit > len(lead) + 1:
                 notes.add(CUT)
@@ -316,7 +416,9 @@ class RowEncoder:
 
 def header_names(settings: RowSettings) -> frozenset[str]:
     """The column names that would mean something under `settings`."""
-    return KNOWN_COLUMNS.union(map(folded, (*settings.columns.values(), *settings.numeric_columns, *settings.choices)))
+    return KNOWN_COLUMNS.union(
+        map(folded, (*settings.columns.values(), *settings.numeric_columns, *settings.choices, *settings.streams))
+    )
 
 
 def _alternating(runs: Sequence[list[int] | Ids]) -> Continuation:

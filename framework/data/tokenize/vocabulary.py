@@ -1,18 +1,75 @@
 """The tokenizer that a run trains with and saves."""
 
+import copy
 import hashlib
 import json
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from framework.config.data import DataConfig
-from framework.data.read.paths import is_hub_id
-from framework.data.tokenize.control import note_added
+from framework.data.read.raw_row import is_hub_id
 from framework.data.tokenize.template import Template
 from framework.errors import UserError, first_line
 from framework.system.model_files import at_revision, expanded, find_file, split_revision
+
+# MERGED Tells a model's control tokens, which are no part of what it says, from the tokens that its users have added.
+# MERGED
+# MERGED A tokenizer marks both as special. So the added ones are listed in its settings, which are saved and loaded with it.
+_ADDED = "longrein_added"  # the key in tokenizer_config.json
+_MOST_RUNS = 16  # in a chain, each of which trained the last one's model
+
+
+def note_added(tokenizer: Any, model_path: str, named: Iterable[str], borrowed: Iterable[str]) -> None:
+    """Lists in the tokenizer the tokens that users have added, in earlier runs and now. Call it before adding them.
+
+    `named` are those of `data.special_tokens`, and `borrowed` those that come with another model's template.
+    """
+    earlier = tokenizer.init_kwargs.get(_ADDED)
+    if earlier is None:
+        earlier = _added_by_runs(Path(expanded(model_path)))
+    own = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+    tokenizer.init_kwargs[_ADDED] = sorted({*earlier, *named, *(set(borrowed) - own)})
+
+
+def control_ids(tokenizer: Any, stop_ids: Iterable[int]) -> frozenset[int]:
+    """The tokens that a sample's text leaves out: those that stop or pad, and the base model's own special ones."""
+    added = set(tokenizer.init_kwargs.get(_ADDED, ()))
+    special = {index: token.content for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+    own = {index for index, content in special.items() if content not in added}
+    return frozenset({*own, *stop_ids, tokenizer.pad_token_id} - {None})
+
+
+def _added_by_runs(model: Path) -> set[str]:
+    """What was added to a model that has no list, as the config.yaml of each run that made it says."""
+    added: set[str] = set()
+    # Any other model has no such file beside it, or one of another form.
+    with suppress(OSError, ValueError, LookupError, TypeError, yaml.YAMLError):
+        for _ in range(_MOST_RUNS):
+            model = model.resolve(strict=True)
+            if model.name not in ("final", "best") and model.parent.name != "exports":
+                break
+            run = model.parents[model.parent.name == "exports"]
+            settings = yaml.safe_load((run / "config.yaml").read_text("utf-8"))
+            added |= set(map(str, settings["data"]["special_tokens"]))
+            base = expanded(settings["model"]["path"])
+            added |= _special_in(str(model)) - _special_in(base) if settings["data"]["chat_template"] else set()
+            model = Path(base)
+    return added
+
+
+def _special_in(model: str) -> set[str]:
+    """The special tokens in a model's tokenizer.json."""
+    file = find_file(model, "tokenizer.json")
+    if file is None:
+        raise FileNotFoundError(model)
+    return {token["content"] for token in json.loads(file.read_bytes())["added_tokens"] if token["special"]}
+
 
 _OF_TRL = "trl:"
 
@@ -188,3 +245,48 @@ def _read_template(given: str) -> tuple[Any, list[str]]:
         raise UserError(f"data.chat_template={given} is a model with no chat template; choose an instruction-tuned one")
     source = str(donor.chat_template)
     return donor.chat_template, [token for token in special_tokens(donor) if token in source]
+
+
+# MERGED What a reward model's tokenizer is saved with: a padding token, and how the model's rows were rendered.
+# MERGED
+# MERGED The stock classifier reads the last token that is not padding. So padding must be a token that ends no sequence, which
+# MERGED rules out the EOS that many tokenizers pad with.
+SCORING = "longrein_scoring"  # the key in tokenizer_config.json
+
+
+def note_scoring(tokenizer: Any, data: DataConfig, shapes: Sequence[str]) -> None:
+    """Keeps in the tokenizer the `data` settings with which a sample reads as the training rows of `shapes` did."""
+    forms = {shape.rpartition(" (")[2] for shape in shapes}
+    tokenizer.init_kwargs[SCORING] = {
+        "chat": "chat template)" in forms and "plain text)" not in forms,
+        "system_prompt": data.system_prompt,
+        "chat_template_kwargs": data.chat_template_kwargs,
+        "date": data.date,
+        "special_tokens": data.special_tokens,
+    }
+
+
+def scoring_settings(tokenizer: Any) -> DataConfig:
+    """The settings that `note_scoring` kept. Any other model has the defaults."""
+    noted = tokenizer.init_kwargs.get(SCORING, {})
+    return DataConfig(**noted | {"chat": noted.get("chat") or "auto"})
+
+
+def score_padding(vocabulary: Vocabulary) -> int | None:
+    """A special token that neither stops a text nor is written by the chat template, if the tokenizer has one."""
+    tokenizer = vocabulary.tokenizer
+    template, rows = str(tokenizer.chat_template or ""), max(vocabulary.embeddings, *vocabulary.added_ids, 0)
+    special = {number: token.content for number, token in tokenizer.added_tokens_decoder.items() if token.special}
+    taken = {*vocabulary.stop_ids, tokenizer.eos_token_id}
+    free = [
+        number for number, text in special.items() if number not in taken and text not in template and number < rows
+    ]
+    own = [number for number in (tokenizer.pad_token_id, tokenizer.unk_token_id) if number in free]
+    return next(iter(own + free), None)
+
+
+def with_score_padding(vocabulary: Vocabulary) -> Vocabulary:
+    """The vocabulary with that token as its padding. With none, the stock class takes one sequence at a time."""
+    tokenizer, number = copy.deepcopy(vocabulary.tokenizer), score_padding(vocabulary)
+    tokenizer.pad_token = None if number is None else tokenizer.convert_ids_to_tokens(number)
+    return replace(vocabulary, tokenizer=tokenizer)

@@ -11,7 +11,7 @@
 """
 
 from framework.online.episodes.chat import ChatFormat, Reply
-from framework.online.episodes.live import EpisodeOver
+from framework.online.episodes.episode import EpisodeOver
 from framework.online.episodes.llm import LLM
 
 __all__ = ["LLM", "ChatFormat", "EpisodeOver", "Reply"]

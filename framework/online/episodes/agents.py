@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
 
-from framework import registry
-from framework.config.env import EnvConfig
+from framework.config import registry
 from framework.config.section import bind_options
+from framework.config.training import EnvConfig
 from framework.errors import UserError
 from framework.online.failures import described
 from framework.online.rewards.spec import is_async

@@ -11,30 +11,63 @@ import math
 import re
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from numbers import Real
 from time import monotonic, sleep
-from typing import Any
+from typing import Any, NamedTuple
 
 from framework.data.example import Example, Ids
 from framework.errors import UserError
 from framework.online.episodes.agents import Agent
-from framework.online.episodes.endpoint_address import without_address
+from framework.online.episodes.episode import Call, EpisodeOver, Limits, LiveEpisode
 from framework.online.episodes.host import AgentHost
-from framework.online.episodes.live import Call, EpisodeOver, Limits, LiveEpisode
-from framework.online.episodes.llm import LLM
-from framework.online.episodes.requests import Asked, requests_for
+from framework.online.episodes.llm import LLM, without_address
 from framework.online.episodes.watch import Watch
 from framework.online.failures import described, innermost
-from framework.online.generation import Generator, Sample, Sampling
+from framework.online.generation import Generator, Request, Sample, Sampling, StopStrings, check_samples
 from framework.online.rewards.call import RowId
-from framework.online.samples import check_samples
-from framework.online.stop_strings import StopStrings
 from framework.system import signals
-from framework.system.threads import in_background
+from framework.system.process import in_background
+
+
+class Asked(NamedTuple):
+    """A request, and the call behind each of its seeds."""
+
+    request: Request
+    calls: list[Call]
+
+
+def requests_for(rooms: Mapping[Call, int], sampling: Sampling, named: bool, together: bool) -> list[Asked]:
+    """The requests for calls that may each get so many tokens. With `named`, they say which episodes ask.
+
+    Without `together`, each call is a request of its own.
+    """
+    runs: list[list[Call]] = []
+    open_runs: dict[tuple[int, int, int], list[Call]] = {}
+    for call in rooms:
+        # Within a row, the offset of a call's seed stands for its prompt.
+        row, seed = id(call.episode.example), call.episode.seed
+        run = open_runs.pop((row, call.offset, seed - 1), [])
+        if not run:
+            runs.append(run)
+        run.append(call)
+        if together:
+            open_runs[row, call.offset, seed] = run
+
+    def request(calls: list[Call]) -> Request:
+        room = max(rooms[call] for call in calls)
+        return Request(
+            prompt=calls[0].prompt,
+            seeds=tuple(call.episode.seed + call.offset for call in calls),
+            max_new_tokens=room if room < sampling.max_new_tokens else None,
+            episodes=tuple(call.episode.seed for call in calls) if named else (),
+        )
+
+    return [Asked(request(calls), calls) for calls in runs]
+
 
 _TICK_SECONDS = 0.05
 _REST_SECONDS = 0.005  # between two looks at the episodes, where the trainer may want the interpreter

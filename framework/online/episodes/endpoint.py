@@ -1,9 +1,12 @@
 """The recording endpoint: an OpenAI-compatible server on loopback, whose requests become episodes' model calls."""
 
 import asyncio
+import hashlib
+import json
 import os
 import socket
 import threading
+import time
 import urllib.request
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -12,16 +15,206 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from aiohttp import web
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
-from framework.data.read.raw_row import BadRow
-from framework.data.rows.messages import Message
+from framework.data.read.raw_row import BadRow, quoted
+from framework.data.rows.messages import Message, read_messages, read_tools
 from framework.errors import UserError, first_line
 from framework.online.episodes.chat import Reply
-from framework.online.episodes.endpoint_address import HOST, KEY_PREFIX, base_url, new_key, without_address
-from framework.online.episodes.endpoint_request import ChatRequest, Refusal, read_request
-from framework.online.episodes.endpoint_response import completion, event_stream
-from framework.online.episodes.live import TOO_LONG, EpisodeOver
+from framework.online.episodes.episode import TOO_LONG, EpisodeOver
+from framework.online.episodes.llm import HOST, KEY_PREFIX, base_url, new_key, without_address
 from framework.online.generation import Sampling
+
+# These concern OpenAI's billing, storage or speed, and never what is sampled.
+_IMMATERIAL = (
+    *("user", "safety_identifier", "metadata", "store", "service_tier", "prediction"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+)
+# The values with which a field asks for what happens anyway.
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "n": (1,),
+    "logprobs": (False,),
+    "top_logprobs": (0,),
+    "modalities": (["text"],),
+    "frequency_penalty": (0,),
+    "presence_penalty": (0,),
+    "repetition_penalty": (1,),
+    "logit_bias": ({},),
+    "parallel_tool_calls": (True,),
+    "response_format": ({"type": "text"},),
+    "tool_choice": ("auto", "none"),  # under "none" the model is not shown the tools
+}
+# A harness would not get the kind of answer that these ask for.
+_REFUSED = {
+    "n": "send a request for each choice",
+    **dict.fromkeys(("logprobs", "top_logprobs"), "`llm.generate` gives the sampled tokens' log-probs"),
+    **dict.fromkeys(("functions", "function_call"), "give `tools` instead"),
+    **dict.fromkeys(("audio", "modalities"), "only text can be trained on"),
+    **dict.fromkeys(("web_search_options", "moderation"), "give the model a tool that does this"),
+}
+_RUNS_OWN = ("temperature", "top_p", "top_k", "min_p")
+# Why a field is overridden. Any other field is one that nothing here implements.
+_OVERRIDDEN = {
+    **{name: f"the run's generation.{name} (or eval's) holds for every call" for name in _RUNS_OWN},
+    **dict.fromkeys(
+        ("frequency_penalty", "presence_penalty", "repetition_penalty", "logit_bias"),
+        "tokens must come from the policy's own distribution",
+    ),
+    **dict.fromkeys(("tool_choice", "parallel_tool_calls", "response_format"), "sampling is never constrained"),
+    **dict.fromkeys(("reasoning_effort", "chat_template_kwargs"), "set data.chat_template_kwargs instead"),
+    "seed": "a call's seed comes from train.seed and its episode",
+}
+
+
+class Refusal(Exception):
+    """An error that the endpoint answers with. `code` and `param` are those of OpenAI's error object."""
+
+    def __init__(self, message: str, code: str, param: str | None = None, status: int = 400) -> None:
+        super().__init__(message)
+        self.code, self.param, self.status = code, param, status
+
+
+class _Used(BaseModel):
+    """The fields that are used. Pydantic keeps the others in `model_extra`."""
+
+    model_config = ConfigDict(extra="allow", strict=True)
+
+    messages: list[dict[str, Any]] = Field(min_length=1)
+    model: str = ""
+    tools: list[dict[str, Any]] = []
+    max_tokens: PositiveInt | None = None
+    max_completion_tokens: PositiveInt | None = None
+    stop: str | list[str] = []
+    stream: bool = False
+    stream_options: dict[str, Any] = {}
+
+
+@dataclass(frozen=True)
+class ChatRequest:
+    """What a request asks of the model, and how it wants to be answered."""
+
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None
+    max_new_tokens: int | None
+    stop: tuple[str, ...]
+    model: str
+    stream: bool
+    stream_usage: bool
+    overridden: dict[str, str]  # each field that is not obeyed, and the warning that says so
+
+
+def read_request(body: bytes, sampling: Sampling) -> ChatRequest:
+    """The request in `body`, for an episode that samples with `sampling`. Raises Refusal."""
+    used = _validated(body)
+    others = used.model_extra or {}
+    neutral = _NEUTRAL | {name: (getattr(sampling, name),) for name in _RUNS_OWN}
+    asked = {k: v for k, v in others.items() if k not in _IMMATERIAL and v not in neutral.get(k, ())}
+    _refuse_unanswerable(asked, used.tools)
+    try:
+        # A harness may send an empty reply back with null for its content.
+        messages = read_messages([_with_content(message) for message in used.messages], "messages", set())
+        tools = read_tools(used.tools) if others.get("tool_choice") != "none" else []
+    except BadRow as error:
+        raise Refusal(str(error), "invalid_value", "messages") from None
+    return ChatRequest(
+        messages=messages,
+        tools=tools or None,
+        max_new_tokens=min(filter(None, (used.max_tokens, used.max_completion_tokens)), default=None),
+        stop=tuple(filter(None, [used.stop] if isinstance(used.stop, str) else used.stop)),
+        model=used.model,
+        stream=used.stream,
+        stream_usage=bool(used.stream_options.get("include_usage")),
+        overridden={name: _warning(name, value) for name, value in asked.items()},
+    )
+
+
+def _validated(body: bytes) -> _Used:
+    try:
+        fields = json.loads(body)
+    except (ValueError, RecursionError) as error:
+        raise Refusal(f"the request is not JSON ({error}); send a JSON object", "invalid_json") from None
+    if not isinstance(fields, dict):
+        raise Refusal(f"the request is {quoted(fields)}; send a JSON object with `messages`", "invalid_json")
+    try:
+        return _Used.model_validate({name: value for name, value in fields.items() if value is not None})
+    except ValidationError as error:
+        first = error.errors()[0]
+        name = str(first["loc"][0]) if first["loc"] else None
+        raise Refusal(f"`{name}` is not valid: {first['msg']}", "invalid_value", name) from None
+
+
+def _refuse_unanswerable(asked: dict[str, Any], tools: list[dict[str, Any]]) -> None:
+    remedies = {name: _REFUSED[name] for name in asked if name in _REFUSED}
+    if asked.get("response_format") not in (None, {"type": "json_object"}):
+        remedies["response_format"] = "sampling is never constrained, so describe the format in the prompt"
+    if any(tool.get("type", "function") != "function" for tool in tools):
+        raise Refusal("`tools` may hold only functions; give each the type `function`", "unsupported_value", "tools")
+    for name, remedy in remedies.items():
+        raise Refusal(f"{name}={quoted(asked[name])} is not supported; {remedy}", "unsupported_parameter", name)
+
+
+def _with_content(message: dict[str, Any]) -> dict[str, Any]:
+    return message | {"content": ""} if message.get("content") is None and not message.get("refusal") else message
+
+
+def _warning(name: str, value: Any) -> str:
+    if name not in _OVERRIDDEN:  # its value is left out, since it could be a secret
+        return f"warning: the endpoint does not apply a request's {quoted(name)}: it knows no such setting"
+    return f"warning: the endpoint does not apply a request's {name}={quoted(value)}: {_OVERRIDDEN[name]}"
+
+
+def completion(request: ChatRequest, reply: Reply) -> dict[str, Any]:
+    """The `chat.completion` object."""
+    choice = {"index": 0, "message": _message(request, reply), "logprobs": None, "finish_reason": _finish(reply)}
+    return _head("chat.completion", request, reply) | {"choices": [choice], "usage": _usage(reply)}
+
+
+def event_stream(request: ChatRequest, reply: Reply) -> str:
+    """The server-sent events of a finished reply: its text, each tool call, why it ended, and perhaps its usage."""
+    head, message = _head("chat.completion.chunk", request, reply), _message(request, reply)
+    calls = message.pop("tool_calls", ())
+    deltas = [message, *({"tool_calls": [{"index": index, **call}]} for index, call in enumerate(calls))]
+    choices: list[dict[str, Any]] = [{"index": 0, "delta": delta, "finish_reason": None} for delta in deltas]
+    choices.append({"index": 0, "delta": {}, "finish_reason": _finish(reply)})
+    chunks = [head | {"choices": [choice]} for choice in choices]
+    if request.stream_usage:
+        chunks.append(head | {"choices": [], "usage": _usage(reply)})
+    return "".join(f"data: {event}\n\n" for event in (*map(json.dumps, chunks), "[DONE]"))
+
+
+def _head(kind: str, request: ChatRequest, reply: Reply) -> dict[str, Any]:
+    # A harness may put the id into a later prompt, so it depends on content alone.
+    digest = hashlib.sha256(reply.prompt.tobytes() + reply.sample.ids.tobytes()).hexdigest()
+    return {"id": f"chatcmpl-{digest[:24]}", "object": kind, "created": int(time.time()), "model": request.model}
+
+
+def _message(request: ChatRequest, reply: Reply) -> dict[str, Any]:
+    content = reply.message.get("content") or ""
+    for string in request.stop:  # the sample keeps its stop string, but OpenAI's content does not
+        content = content.partition(string)[0]
+    message: dict[str, Any] = {"role": "assistant", "content": content}
+    if reasoning := reply.message.get("reasoning_content"):
+        message["reasoning_content"] = reasoning
+    if calls := reply.message.get("tool_calls"):
+        message |= {"content": content or None, "tool_calls": list(map(_call, calls))}
+    return message
+
+
+def _call(call: dict[str, Any]) -> dict[str, Any]:
+    name, arguments = call["function"]["name"], json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return {"id": call["id"], "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _finish(reply: Reply) -> str:
+    if not reply.sample.finished:
+        return "length"
+    return "tool_calls" if reply.message.get("tool_calls") else "stop"
+
+
+def _usage(reply: Reply) -> dict[str, int]:
+    prompt, sampled = len(reply.prompt), len(reply.sample.ids)
+    return {"prompt_tokens": prompt, "completion_tokens": sampled, "total_tokens": prompt + sampled}
+
 
 _MOST_BYTES = 2**28
 _BACKLOG = 4096  # all of a rank's episodes connect at once

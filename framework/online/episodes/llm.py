@@ -2,6 +2,8 @@
 
 import asyncio
 import copy
+import re
+import secrets
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
@@ -13,14 +15,12 @@ import numpy as np
 
 from framework.data.example import Ids
 from framework.data.read.raw_row import RawRow
-from framework.data.rows.columns import template_variables
 from framework.data.rows.fields import Fields
+from framework.data.rows.shapes import template_variables
 from framework.errors import UserError
 from framework.online.episodes.chat import ChatSession, PromptTooLong, Reply
-from framework.online.episodes.live import Call, LiveEpisode
-from framework.online.episodes.record import Messages
-from framework.online.generation import Sample, Sampling
-from framework.online.stop_strings import StopStrings
+from framework.online.episodes.episode import Call, LiveEpisode, Messages
+from framework.online.generation import Sample, Sampling, StopStrings
 from framework.system.redaction import masked
 
 if TYPE_CHECKING:
@@ -209,3 +209,21 @@ class LLM:
                 f"{size - 1}, or use llm.chat for messages"
             )
         return array.astype(np.int32)
+
+
+HOST = "127.0.0.1"
+KEY_PREFIX = "sk-longrein-"
+_ADDRESS = re.compile(rf"(?:(?:http://{re.escape(HOST)}:\d+)?/)?{KEY_PREFIX}[0-9a-f]+")
+
+
+def new_key() -> str:
+    return KEY_PREFIX + secrets.token_hex(16)
+
+
+def base_url(port: int, key: str) -> str:
+    return f"http://{HOST}:{port}/{key}/v1"
+
+
+def without_address(text: str) -> str:
+    """`text` without any episode's URL or key, which an HTTP client's exception may quote."""
+    return _ADDRESS.sub("<endpoint>", text)

@@ -10,8 +10,8 @@ from time import monotonic
 from typing import Any
 
 from framework.errors import UserError
+from framework.online.episodes.episode import Call, LiveEpisode
 from framework.online.episodes.host import AgentHost
-from framework.online.episodes.live import Call, LiveEpisode
 from framework.online.episodes.task_tree import Task
 
 Working = dict[LiveEpisode, list[Task]]

@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from framework.config.online import RewardConfig
+from framework.config.training import RewardConfig
 from framework.data.example import Example, Ids
 from framework.online.rewards.call import RewardInputs, RewardValue, RewardValues, RowId
 from framework.online.rewards.function import EventLoop, RewardFunction

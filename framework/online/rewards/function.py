@@ -1,21 +1,166 @@
 """Runs one reward function within its time limits, and tries again where it fails."""
 
 import asyncio
+import faulthandler
+import os
+import signal
+import subprocess
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import count
+from multiprocessing.connection import Connection, Pipe
 from time import monotonic
 from typing import Any
 
 from tenacity import Retrying, retry_if_result, stop_after_attempt
 
-from framework.config.online import RewardConfig
+from framework.config.training import RewardConfig
 from framework.errors import UserError
 from framework.online.failures import BACKOFF
 from framework.online.rewards.call import BatchFault, RewardCall, RewardInputs, RewardValue, RewardValues
-from framework.online.rewards.deadline import Overdue, deadline
 from framework.online.rewards.spec import RewardSpec, is_async
-from framework.online.rewards.worker import RewardWorker
+from framework.system.signals import SIGNALS
+
+# Not SIGALRM: checkers such as math-verify set and cancel alarms of their own.
+_SIGNAL = signal.SIGVTALRM
+_REPEAT_SECONDS = 0.1
+
+
+class Overdue(BaseException):
+    """Not an Exception, which the interrupted code may well catch."""
+
+
+@contextmanager
+def deadline(seconds: float) -> Iterator[None]:
+    """Raises Overdue in the block. What it interrupts may be left in any state, so the run must not go on."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    end, left, thread = monotonic() + seconds, threading.Event(), threading.get_ident()
+
+    def interrupt(_: int, frame: Any) -> None:
+        own = frame is not None and frame.f_code.co_filename in (__file__, contextmanager.__code__.co_filename)
+        if not left.is_set() and not own and monotonic() >= end:
+            raise Overdue
+
+    def watch() -> None:
+        wait = seconds
+        while not left.wait(wait):
+            signal.pthread_kill(thread, _SIGNAL)
+            wait = _REPEAT_SECONDS
+
+    before = signal.signal(_SIGNAL, interrupt)
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    # The thread reaches code that waits. This timer reaches code that computes without letting other threads run.
+    signal.setitimer(signal.ITIMER_VIRTUAL, seconds, _REPEAT_SECONDS)
+    try:
+        yield
+    finally:
+        signal.signal(_SIGNAL, signal.SIG_IGN)
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        left.set()
+        watcher.join()
+        signal.signal(_SIGNAL, before or signal.SIG_DFL)
+    if monotonic() >= end:  # the block caught it after all, and its result cannot be trusted
+        raise Overdue
+
+
+# A scheduler signals every process of a job, and the rank may still need this one. It finds modules as the rank does.
+_START = f"""
+import signal, sys
+for number in {[int(number) for number in SIGNALS]}:
+    signal.signal(number, lambda *_: None)
+sys.path[:] = sys.argv[2:]
+from framework.online.rewards.function import serve
+serve(int(sys.argv[1]))
+"""
+
+
+class _ProcessEnded(UserError):
+    """The worker has died. That ends the run only if it was still setting the function up."""
+
+
+class RewardWorker:
+    """Scores samples within a time limit. After a time-out the process is replaced, which no sample's time pays for."""
+
+    def __init__(self, spec: RewardSpec, start_seconds: float) -> None:
+        self._spec, self._start_seconds = spec, start_seconds
+        self._process: subprocess.Popen[bytes] | None = None
+        self._start()
+
+    def score(self, samples: RewardInputs, seconds: float) -> RewardValues | None:
+        """The function's values, or None after a time-out."""
+        if self._process is None:
+            self._start()
+        try:
+            reward_values: RewardValues | None = self._ask((samples.for_another_process(), seconds), seconds)
+        except _ProcessEnded as ended:
+            return RewardValues.failed(samples, str(ended))
+        return reward_values
+
+    def close(self) -> None:
+        if self._process is not None:
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)  # with any program that the function has started
+            self._process.wait()
+            self._pipe.close()
+            self._process = None
+
+    def _start(self) -> None:
+        self._pipe, theirs = Pipe()
+        with theirs:
+            command = [sys.executable, "-c", _START, str(theirs.fileno()), *sys.path]
+            self._process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], start_new_session=True
+            )
+        if not self._ask(self._spec, self._start_seconds):
+            raise UserError(
+                f"the reward `{self._spec.name}` was not set up within reward.timeout_seconds={self._start_seconds:g}; "
+                "raise that"
+            )
+
+    def _ask(self, question: Any, seconds: float) -> Any:
+        """Sends the process a question, and gives its answer, or None after a time-out."""
+        assert self._process is not None
+        process = self._process
+        try:
+            self._pipe.send(question)
+            if not self._pipe.poll(min(seconds, 2e6)):  # it counts milliseconds in 32 bits
+                self.close()
+                return None
+            answer = self._pipe.recv()
+        except (EOFError, OSError):
+            self.close()
+            raise _ProcessEnded(
+                f"the reward `{self._spec.name}` ended its process, with exit code {process.returncode}"
+            ) from None
+        if isinstance(answer, UserError):
+            self.close()
+            raise answer
+        return answer
+
+
+def serve(descriptor: int) -> None:
+    """The worker's main function: builds the reward, and scores samples until the pipe closes."""
+    with Connection(descriptor) as pipe, asyncio.Runner() as runner, suppress(EOFError, ConnectionError):
+        try:
+            spec: RewardSpec = pipe.recv()
+            function = spec.build()
+            pipe.send(True)
+            while True:
+                samples, seconds = pipe.recv()
+                call = RewardCall(spec.name, function, samples)
+                # If the rank has died, nobody else would end a call that never returns.
+                faulthandler.dump_traceback_later(min(2 * seconds + 60, 2e6), exit=True)
+                reward_values = runner.run(call.run_async()) if is_async(function) else call.run()
+                faulthandler.cancel_dump_traceback_later()
+                pipe.send(reward_values)
+        except UserError as error:
+            pipe.send(error)
+
 
 _Call = asyncio.Task[RewardValues]
 

@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from framework import registry
-from framework.config.online import RewardConfig
+from framework.config import registry
+from framework.config.registry import reward_names
 from framework.config.section import bind_options, checked, unknown_key
+from framework.config.training import RewardConfig
 from framework.errors import UserError
-from framework.hooks import reward_names
 from framework.online.failures import described
 
 _SAMPLE_ARGUMENTS = {"prompts", "completions", "completion_ids", "environments"}

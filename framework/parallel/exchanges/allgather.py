@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import torch
 from torch.nn.functional import pad
 
-from framework.distributed.mesh import RankGroup, to_device
 from framework.parallel.exchanges.base import KernelExchange, join_kv, split_kv
 from framework.parallel.forest import Forest
 from framework.parallel.kernels import kernel_for
 from framework.parallel.kernels.base import Merged, Qkv, Reach, Scoring, Upstream, float_zeros
 from framework.parallel.layout import TokenLayout
+from framework.parallel.mesh import RankGroup, to_device
 from framework.parallel.plan import Plan, plan
 
 _ALL = slice(None)

@@ -10,13 +10,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from framework.distributed.mesh import RankGroup, to_device
-from framework.parallel.exchanges.base import KernelExchange, join_kv, split_kv
-from framework.parallel.exchanges.transfer import GRADIENT, KEYS, Transfer
+from framework.parallel.exchanges.base import GRADIENT, KEYS, KernelExchange, Transfer, join_kv, split_kv
 from framework.parallel.forest import Forest
 from framework.parallel.kernels import kernel_for
 from framework.parallel.kernels.base import Merged, Qkv, Reach, Scoring, Upstream, float_zeros
 from framework.parallel.layout import TokenLayout
+from framework.parallel.mesh import RankGroup, to_device
 from framework.parallel.plan import Plan, plan
 
 

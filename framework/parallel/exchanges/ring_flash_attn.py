@@ -6,12 +6,12 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from framework.distributed.mesh import Mesh, to_device
 from framework.errors import UserError
 from framework.parallel.exchanges.base import Kept
 from framework.parallel.forest import ROOT, Forest
 from framework.parallel.kernels.base import Qkv, Scoring
-from framework.system.extras import install_command
+from framework.parallel.mesh import Mesh, to_device
+from framework.system.libraries import install_command
 
 VARIANTS = ("ring", "zigzag", "stripe", "llama3")
 _SETTING, _REMEDY = "sp.backend=ring_flash_attn", "use sp.backend=native"

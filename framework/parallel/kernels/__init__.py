@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 
 from framework.parallel.kernels.base import Kernel, Scoring
-from framework.parallel.kernels.cpu import FusedCpu
 from framework.parallel.kernels.flash import FLASH
-from framework.parallel.kernels.tiled import Tiled
+from framework.parallel.kernels.plain import FusedCpu, Tiled
 
 DEFAULT_KERNEL = "torch"  # needs nothing installed, and nothing set up
 WIDEST_HEAD = 256  # that the fused kernels take on CUDA

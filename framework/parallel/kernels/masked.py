@@ -5,7 +5,7 @@ from torch import Tensor
 
 from framework.parallel.kernels import DEFAULT_KERNEL, obstacle
 from framework.parallel.kernels.base import Qkv, Scoring
-from framework.parallel.kernels.products import float32_product
+from framework.parallel.kernels.plain import float32_product
 
 # What a mask adds to a hidden score. It is finite, so that a query that sees nothing gets a low log-sum-exp, not NaN.
 HIDDEN = -(2.0**24)

@@ -6,25 +6,64 @@ from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import jinja2
 import yaml
 
+from framework.checkpoint import folders
 from framework.config import Config
-from framework.report import ownership
-from framework.report.html import chart, ranking
-from framework.report.html.chart import Point
-from framework.report.html.costs import Costs
-from framework.report.html.curves import Gallery, read_curves
-from framework.report.html.episode import Decode, ShownEpisode
-from framework.report.html.samples import sample_groups
-from framework.report.leading import MetricNames, set_label
+from framework.config.run import usual_sign
+from framework.report.html import charts
+from framework.report.html.charts import Costs, Curves, Gallery, Point, read_curves
+from framework.report.html.samples import Decode, ShownEpisode, sample_groups
+from framework.report.leading import MetricNames, set_label, widest_pass
+from framework.report.model_card import shared_message, shared_settings
 from framework.report.rank_log import read_status
 from framework.report.run_folder import RunFolder
-from framework.report.sharing import shared_message, shared_settings
 from framework.system.disk import replace_text, writing
 from framework.system.terminal import printable
+
+_SPEED, _MEMORY = "tokens/s", "peak GiB"
+
+
+@dataclass(frozen=True)
+class Column:
+    """One figure for each job that has it."""
+
+    name: str
+    values: Mapping[int, float]  # by the job's number
+    best: frozenset[int]
+
+
+def figures(curves: Curves, names: MetricNames) -> dict[str, float]:
+    """A job's measure in training and on each evaluation set, its pass@k, its speed and its memory."""
+    found, metrics = {}, {name: names.split(name)[0] for name in curves}
+    for wanted in (names.measure(curves), "pass@1", widest_pass(metrics.values())):
+        for name in sorted((name for name in curves if metrics[name] == wanted), key=lambda name: name == wanted):
+            points = curves[name]  # one training batch is noisy, so the last tenth of the steps count
+            found[name] = fmean(value for _, value in points[-max(len(points) // 10, 1) if name == wanted else -1 :])
+    # In whole sequences, so that a job which shares more is not taken for a slower one.
+    tokens, seconds = dict(curves.get("unshared_tokens", ())), dict(curves.get("step_seconds", ()))
+    if spent := sum(seconds.get(step, 0) for step in tokens):
+        found[_SPEED] = sum(tokens.values()) / spent
+    if (peak := Costs.of(curves).peak_bytes) is not None:
+        found[_MEMORY] = peak / 2**30
+    return found
+
+
+def columns(jobs: Sequence[Mapping[str, float]], finished: Sequence[bool]) -> list[Column]:
+    """The table's columns. Only finished jobs compete, and none is marked where all are equal."""
+    result = []
+    for name in sorted(dict.fromkeys(name for job in jobs for name in job), key=lambda n: (n == _MEMORY, n == _SPEED)):
+        values = {number: job[name] for number, job in enumerate(jobs) if name in job}
+        rivals = {number: float(f"{value:.4g}") for number, value in values.items() if finished[number]}  # as shown
+        choose = min if name == _MEMORY or usual_sign(name) < 0 else max
+        best = {number for number, value in rivals.items() if value == choose(rivals.values())}
+        result.append(Column(name, values, frozenset(best if len(best) < len(rivals) else ())))
+    return result
+
 
 _SHOWN_CHARACTERS = 3000
 
@@ -66,7 +105,7 @@ def write_run_report(folder: RunFolder, decode: Decode) -> None:
 
 def write_sweep_report(folder: Path, name: str, entries: Sequence[SweepEntry]) -> None:
     """Writes a table of a sweep's jobs, and their curves. A metric's chart has a line for each job."""
-    rows, figures, leading = [], [], dict[str, None]()
+    rows, table, leading = [], [], dict[str, None]()
     metrics: dict[str, dict[int, Sequence[Point]]] = defaultdict(dict)
     for number, entry in enumerate(entries):
         run = entry.config and RunFolder(entry.config.run_dir)
@@ -77,7 +116,7 @@ def write_sweep_report(folder: Path, name: str, entries: Sequence[SweepEntry]) -
             metrics[metric][number] = points
         for wanted in names.leading(curves):
             leading |= dict.fromkeys(sorted((own for own in curves if names.split(own)[0] == wanted), key=len))
-        figures.append(ranking.figures(curves, names))
+        table.append(figures(curves, names))
         rows.append(
             {
                 "folder": run.path if run else "",
@@ -92,7 +131,7 @@ def write_sweep_report(folder: Path, name: str, entries: Sequence[SweepEntry]) -
         title=name,
         rows=rows,
         labels=[entry.label for entry in entries],
-        columns=ranking.columns(figures, [row["state"] == "finished" for row in rows]),
+        columns=columns(table, [row["state"] == "finished" for row in rows]),
         gallery=Gallery.of(metrics, list(leading)),
     )
 
@@ -112,15 +151,15 @@ def _excerpt(text: str) -> str:
 def _templates() -> jinja2.Environment:
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     pages = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    pages.globals["frame"] = chart
+    pages.globals["frame"] = charts
     pages.filters |= {"excerpt": _excerpt, "printable": printable}
-    pages.filters["figure"] = lambda value: "" if value is None else chart.short(value, 4)
+    pages.filters["figure"] = lambda value: "" if value is None else charts.short(value, 4)
     pages.filters["duration"] = lambda seconds: timedelta(seconds=round(seconds))
     return pages
 
 
 def _write(folder: Path, template: str, **values: Any) -> None:
-    ownership.refuse_foreign(filter(ownership.is_foreign, [folder / "report.html"]))
+    folders.refuse_foreign(filter(folders.is_foreign, [folder / "report.html"]))
     with writing(folder / "report.html"):
         folder.mkdir(parents=True, exist_ok=True)
         replace_text(folder / "report.html", _templates().get_template(template).render(**values))

@@ -7,16 +7,25 @@ from functools import partial
 from typing import Any
 
 from framework.data.read.raw_row import RawRow
-from framework.data.rows.columns import system_column, tools_column
 from framework.data.rows.fields import Fields
 from framework.data.rows.messages import Message
+from framework.data.rows.shapes import system_column, tools_column
 from framework.errors import UserError
 from framework.online.episodes import LLM, ChatFormat, EpisodeOver, Reply
-from framework.system.extras import require
+from framework.system.libraries import require
 from framework.system.redaction import masked
-from framework_plugins.agents.environments import Environment, Environments, load_named
 from framework_plugins.agents.servers import ServerLost, connect
-from framework_plugins.agents.toolbox import WRONG_THREAD, Tool, WrongThread, by_name, call, function_tool
+from framework_plugins.agents.toolbox import (
+    WRONG_THREAD,
+    Environment,
+    Environments,
+    Tool,
+    WrongThread,
+    by_name,
+    call,
+    function_tool,
+    load_named,
+)
 
 __all__ = ["EndEpisode", "ToolAgent"]
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import yaml
 
 from framework.report.tracking import RolloutLines, TrackedRun
-from framework.system.extras import require
+from framework.system.libraries import require
 
 require("tensorboard", "tensorboard", "logger=tensorboard")
 

@@ -8,15 +8,15 @@ from typing import Any, Literal
 
 from pydantic import ValidationError
 
-from framework.bounds import NonNegativeInt, PositiveInt
 from framework.config import Config
 from framework.errors import UserError, first_line
-from framework.report.html.episode import is_episode
 from framework.report.html.pages import episode_page
+from framework.report.html.samples import is_episode
 from framework.report.run_folder import RunFolder
 from framework.report.tracking import RolloutLines, TrackedRun
+from framework.system.bounds import NonNegativeInt, PositiveInt
 from framework.system.disk import replace_text
-from framework.system.extras import require
+from framework.system.libraries import require
 from framework.system.terminal import say
 
 require("wandb", "wandb", "logger=wandb")

@@ -1,11 +1,12 @@
 """KTO: a loss on completions that are labelled desirable or not."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from framework.data.example import Continuation, Example
+from framework.data.example import Example
 from framework.loss import Labelled, Mean, NonNegative, Positive, Sequences, Statistic, Terms, needs
 
 
@@ -14,8 +15,8 @@ def _mismatched(examples: Sequence[Example], max_length: int) -> list[Example]:
     probes = []
     for index, example in enumerate(examples if len(examples) > 1 else ()):
         room = max_length - len(example.prompt)
-        borrowed = tuple(Continuation(c.ids[:room], c.trained[:room]) for c in examples[index - 1].continuations)
-        probes.append(Example(example.row, example.prompt, borrowed))
+        borrowed = tuple(c.cut(0, room) for c in examples[index - 1].continuations)
+        probes.append(replace(example, continuations=borrowed))
     return probes
 
 

@@ -10,8 +10,31 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from framework.loss import NonNegative, Positive, Rollouts, Term, Terms, group_relative, needs
-from framework_plugins.losses.clipping import clipped, with_entropy_bonus
+from framework.loss import Groups, NonNegative, Positive, Rollouts, Term, Terms, group_relative, needs
+from framework.loss.advantages import centred, deviation, scored
+
+
+def clipped(
+    log_ratio: Tensor, advantages: Tensor, epsilon: float, epsilon_high: float | None
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """-min(r A, clip(r, 1 - epsilon, 1 + epsilon_high) A) with r = exp(log_ratio), and where it clipped."""
+    floor, ceiling = 1 - epsilon, 1 + (epsilon if epsilon_high is None else epsilon_high)
+    ratio = log_ratio.detach().exp()
+    low, high = (ratio < floor) & (advantages < 0), (ratio > ceiling) & (advantages > 0)
+    # Select before the exponential: the zero gradient of a clipped ratio that overflows would be 0 * inf.
+    inactive = low | high | (advantages == 0)
+    ratio = torch.where(inactive, ratio.clamp(floor, ceiling), log_ratio.masked_fill(inactive, 0).exp())
+    metrics = {"clip_ratio/low_mean": low, "clip_ratio/high_mean": high, "clip_ratio/region_mean": low | high}
+    return -ratio * advantages, metrics
+
+
+def with_entropy_bonus(policy: Tensor | Term, rollouts: Rollouts, weight: float) -> Tensor | Term | dict[str, Term]:
+    """Takes away the mean entropy of the step's tokens, if that has any weight. A tensor is per sequence."""
+    if not weight:
+        return policy  # as it is, since a user's loss may add to a built-in one
+    policy = policy if isinstance(policy, Term) else Term(policy, per="sequences")
+    return {"policy_loss": policy, "entropy_bonus": Term(rollouts.entropy, per="tokens", weight=-weight)}
+
 
 _policy_gradient = partial(
     needs,
@@ -134,3 +157,34 @@ def _regularized(
     if use_bias_correction_kl:
         kl = kl * (rollouts.logp - rollouts.old_logp).exp()
     return loss + beta * kl, metrics | {"kl": kl}
+
+
+def _leave_one_out(groups: Groups, beta: float = 0.05, normalize_advantages: bool = False) -> Tensor:
+    rewards = groups.rewards if groups.kl is None else groups.rewards - beta * groups.kl
+    count = scored(rewards)
+    advantages = centred(rewards) * count / (count - 1)  # a reward less the mean of the others
+    return advantages / (deviation(advantages.flatten()) + 1e-4) if normalize_advantages else advantages
+
+
+@needs(
+    entropy=True,
+    advantages=_leave_one_out,
+    sample_kl=lambda beta: beta != 0,
+    zero_without_advantage=lambda entropy_coef: entropy_coef == 0,
+)
+def rloo(
+    rollouts: Rollouts,
+    beta: NonNegative = 0.05,
+    epsilon: NonNegative = 0.2,
+    epsilon_high: NonNegative | None = None,
+    entropy_coef: NonNegative = 0.0,
+) -> Terms:
+    """RLOO (Ahmadian et al., 2024): -A policy(y) / old(y) for whole sequences, clipped as in PPO.
+
+    A is the reward less beta (log old(y) - log reference(y)), less the mean of that over the group's other samples.
+    """
+    loss, metrics = clipped(rollouts.sum(rollouts.logp - rollouts.old_logp), rollouts.advantages, epsilon, epsilon_high)
+    metrics["entropy"] = rollouts.entropy
+    if beta:
+        metrics["kl"] = rollouts.old_logp - rollouts.ref_logp
+    return Terms(with_entropy_bonus(loss * rollouts.mean(rollouts.correction), rollouts, entropy_coef), metrics)

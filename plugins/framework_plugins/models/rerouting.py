@@ -3,16 +3,20 @@
 Only the one module is changed, never its class. Called without a mixer it stays the stock layer, to compare with.
 """
 
+import functools
+import importlib
 from collections.abc import Callable, Iterator
 from functools import partial
-from types import MethodType
+from types import MethodType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.functional import conv1d
 from transformers.activations import ACT2FN
 
+from framework.errors import first_line
 from framework.parallel.mixer import Mixer, convolve
+from framework.system.libraries import install_command
 
 
 def modules_named(model: nn.Module, *endings: str) -> Iterator[Any]:
@@ -43,3 +47,19 @@ def along_paths(layer: Any, values: Tensor, *, mixer: Mixer, activation: str | N
     reach = (layer.kernel_size[0] - 1) * layer.dilation[0]
     mixed = convolve(mixer, layer, convolution, values.flatten(0, 1), reach).view(values.shape)
     return ACT2FN[activation](mixed) if activation else mixed
+
+
+@functools.cache
+def load(module: str) -> ModuleType | Exception:
+    """The module, or what importing it raised."""
+    try:
+        return importlib.import_module(module)
+    except Exception as error:  # it starts Triton, which has errors of its own
+        return error
+
+
+def slow_without(what: str, library: str, error: Exception, extra: str) -> str:
+    return (
+        f"{what} runs in plain torch, which is exact but slow, since {library} does not import "
+        f"({first_line(error)}); run `{install_command(extra)}`"
+    )

@@ -3,16 +3,17 @@
 import inspect
 import sys
 from functools import partial
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from framework.errors import UserError
-from framework.parallel.mixer import Budget, Index, Mixer, select
+from framework.parallel.mixer import Budget, Index, Mixer, convolve, select
 from framework_plugins.models.decoder import Decoder
-from framework_plugins.models.rerouting import modules_named, reroute
+from framework_plugins.models.gated_delta import GatedDelta
+from framework_plugins.models.rerouting import along_paths, modules_named, reroute
 
 _MASK_BUILDER = "build_attention_mask_from_topk"
 
@@ -81,3 +82,90 @@ def _without_mask(attention: nn.Module) -> FunctionType:
     stock = inspect.unwrap(type(attention).forward)
     names = stock.__globals__ | {_MASK_BUILDER: lambda *_, **__: None}
     return FunctionType(stock.__code__, names, stock.__name__, stock.__defaults__, stock.__closure__)
+
+
+class Glm5Next(Sparse, GatedDelta):
+    """The family of GLM-5 Next."""
+
+    layer_types = Sparse.layer_types | GatedDelta.layer_types
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.span = self.text.index_kpool
+
+    def check(self, skeleton: Any) -> None:
+        super().check(skeleton)
+        if not self.text.index_kpool_always_select_tail:
+            raise UserError(
+                "without index_kpool_always_select_tail a sequence's first tokens see no key, which is not handled; "
+                "set model.config_overrides.index_kpool_always_select_tail=true"
+            )
+
+    @staticmethod
+    @torch.no_grad()
+    def indexer(layer: Any, hidden_states: Tensor, *, mixer: Mixer, **given: Any) -> Tensor:
+        """Each channel of a block's key is a weighted mean of its tokens', by their gates and their places in it."""
+        span = layer.index_kpool
+
+        def pooled(signal: Tensor) -> Tensor:
+            keys, gates = signal.unfold(1, span, 1).chunk(2, dim=2)  # each [batch, length, size, span]
+            shares = (gates.float() + layer.index_kpool_compress_ape.T).softmax(3)
+            return (shares.to(keys.dtype) * keys).sum(3)
+
+        parts = layer.k_norm(layer.wk(hidden_states)), hidden_states @ layer.index_kpool_compress_gate.T
+        k = convolve(mixer, layer, pooled, torch.cat(parts, dim=2).flatten(0, 1), span - 1).view(parts[0].shape)
+        q = layer.wq_b(given["q_resid"]).unflatten(2, (layer.n_heads, -1))
+        return selected(layer, mixer, q, k, head_weights(layer, hidden_states), Budget(layer.index_topk // span, span))
+
+
+class Qwen4(Sparse, GatedDelta):
+    """The family of Qwen4's dense and MoE models."""
+
+    layer_types = Sparse.layer_types | GatedDelta.layer_types
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.span = self.text.indexer_compress_ratio
+
+    def handles(self, module_name: str) -> bool:
+        return super().handles(module_name) or module_name.endswith("ple.conv1d")
+
+    def prepare(self, model: Any) -> None:
+        super().prepare(model)
+        for layer in modules_named(self.body(model), "PLELayer"):
+            reroute(layer.ple_embedding, _ngrams)
+            reroute(layer.conv1d, along_paths)
+            layer._short_conv = MethodType(_ngram_convolution, layer)
+
+    @staticmethod
+    @torch.no_grad()
+    def indexer(layer: Any, hidden_states: Tensor, *, mixer: Mixer, **given: Any) -> Tensor:
+        """A block's key is the mean of its tokens', and is rotated as its first token would be."""
+        span, size, (cos, sin) = layer.compress_ratio, layer.index_head_dim, given["position_embeddings"]
+        q, k = layer.index_qk_proj(hidden_states).unflatten(2, (-1, size)).split([layer.index_n_heads, 1], dim=2)
+
+        def pooled(signal: Tensor) -> Tensor:
+            blocks = signal.unfold(1, span, 1)  # [batch, length, channels, span]
+            mean = blocks[:, :, :size].mean(3, dtype=torch.float32).to(signal.dtype)
+            return torch.cat([mean, blocks[:, :, size:, 0]], dim=2)
+
+        each = torch.cat([k[:, :, 0], cos, sin], dim=2).flatten(0, 1)
+        ending_here = convolve(mixer, layer, pooled, each, span - 1).unflatten(0, q.shape[:2])
+        k, first_cos, first_sin = ending_here.split([size, cos.shape[2], sin.shape[2]], dim=2)
+        rotate = stock_functions(layer).apply_rotary_pos_emb
+        q = rotate(layer.q_layernorm(q), cos=cos, sin=sin, unsqueeze_dim=2)
+        k = rotate(layer.k_layernorm(k)[:, :, None], cos=first_cos, sin=first_sin, unsqueeze_dim=2)[:, :, 0]
+        return selected(layer, mixer, q, k, q.new_ones(q.shape[:3]), Budget(layer.token_budget // span, span))
+
+
+def _ngrams(layer: Any, ids: Tensor, *_: Any, mixer: Mixer, **__: Any) -> Tensor:
+    """Gives the stock layer each token's n-gram as a sequence of its own. EOS stands before a path's first token."""
+    size, eos = layer.ngram_size, layer.eos_token_id
+    grams = convolve(mixer, layer, lambda signal: signal[..., 0].unfold(1, size, 1), ids.reshape(-1, 1) - eos, size - 1)
+    return type(layer).forward(layer, grams + eos, None)[:, -1].unflatten(0, ids.shape)
+
+
+def _ngram_convolution(layer: Any, values: Tensor, *others: Any, mixer: Mixer | None = None, **keywords: Any) -> Tensor:
+    if mixer is None:
+        return type(layer)._short_conv(layer, values, *others, **keywords)
+    return layer.conv1d(values, mixer=mixer, activation="silu")

@@ -8,20 +8,18 @@ import torch
 from pydantic import AfterValidator
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
-from framework.bounds import NonNegativeInt, PositiveInt
 from framework.data.read.raw_row import BadRow, RawRow
-from framework.data.rows.columns import system_column, template_variables, tools_column
 from framework.data.rows.fields import Fields
 from framework.data.rows.messages import Message, read_messages
-from framework.data.rows.shapes import Row
-from framework.data.tokenize.scoring import scoring_settings
+from framework.data.rows.shapes import Row, system_column, template_variables, tools_column
 from framework.data.tokenize.template import Template
 from framework.data.tokenize.text import TextEncoder
 from framework.data.tokenize.turns import Turns
-from framework.data.tokenize.vocabulary import load_vocabulary
+from framework.data.tokenize.vocabulary import load_vocabulary, scoring_settings
 from framework.errors import UserError, first_line
 from framework.online.rewards import completion_text
 from framework.online.selection import TEMPLATE_COLUMNS
+from framework.system.bounds import NonNegativeInt, PositiveInt
 from framework.system.model_files import expanded
 
 

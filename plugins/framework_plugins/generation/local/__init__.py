@@ -10,10 +10,10 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from framework.bounds import Positive, PositiveInt
 from framework.model.runner import ModelRunner
 from framework.online.generation import Request, Sample, Sampling
-from framework.online.logp_check import allowed_gap
+from framework.online.worker import allowed_gap
+from framework.system.bounds import Positive, PositiveInt
 from framework_plugins.generation import footprint
 from framework_plugins.generation.local.cache import Cache
 from framework_plugins.generation.local.draft import Draft

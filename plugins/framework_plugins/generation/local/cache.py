@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from framework.data.example import Ids
-from framework.parallel.scanning import State
+from framework.parallel.recurrence import State
 
 Slots = NDArray[np.int64]  # for each token of a sequence, its row in the cache's tensors
 States = dict[Hashable, State]  # each recurrent layer's, for one sequence

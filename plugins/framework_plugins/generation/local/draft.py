@@ -1,13 +1,71 @@
 """A sample while it is being drawn."""
 
+import math
 from collections.abc import Hashable, Sequence
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.functional import pad
 
 from framework.data.example import Ids
 from framework.online.generation import Sample, Sampling
 from framework_plugins.generation.local.cache import Slots, States
-from framework_plugins.generation.local.picker import Noise
+
+
+class Noise:
+    """One sample's random numbers. Those of its nth token depend only on the seed and on n."""
+
+    def __init__(self, seed: int) -> None:
+        self._stream = np.random.default_rng(seed)
+        self._first = 0  # the token that `_drawn` starts at
+        self._drawn: list[NDArray[np.float64]] = []
+
+    def of_tokens(self, first: int, count: int, vocabulary: int) -> NDArray[np.float32]:
+        """[count, 2, about sqrt(vocabulary)]. `first` may not fall from call to call, nor skip a token."""
+        self._drawn, self._first = self._drawn[first - self._first :], first
+        side = math.isqrt(vocabulary - 1) + 1
+        self._drawn += list(self._stream.gumbel(size=(max(count - len(self._drawn), 0), 2, side)))
+        return np.array(self._drawn[:count], np.float32)
+
+
+def pick(logits: Tensor, noise: Tensor | None, sampling: Sampling) -> tuple[Tensor, Tensor]:
+    """A token for each row, and its log-prob over the whole vocabulary. With no `noise`, the likeliest."""
+    logp = (logits / (sampling.temperature or 1.0)).log_softmax(1)
+    tokens = logp.argmax(1) if noise is None else _draw(_truncated(logp, sampling), noise)
+    return tokens, logp.gather(1, tokens[:, None])[:, 0]
+
+
+def _truncated(logp: Tensor, sampling: Sampling) -> Tensor:
+    """The log-probs [rows, vocabulary], with -inf outside `min_p`, then `top_k`, then `top_p` of what is left."""
+    if sampling.min_p:
+        logp = _at_least(logp, logp.amax(1, keepdim=True) + math.log(sampling.min_p))
+    if 0 < sampling.top_k < logp.shape[1]:
+        logp = _at_least(logp, logp.topk(sampling.top_k).values[:, -1:])
+    if sampling.top_p < 1:
+        falling = logp.sort(1, descending=True).values
+        shares = falling.softmax(1) if sampling.min_p or sampling.top_k else falling.exp()
+        needed = (shares.cumsum(1) < sampling.top_p).sum(1, keepdim=True).clamp(max=logp.shape[1] - 1)
+        logp = _at_least(logp, falling.gather(1, needed))
+    return logp
+
+
+def _at_least(logp: Tensor, least: Tensor) -> Tensor:
+    return logp.masked_fill(logp < least, -torch.inf)
+
+
+def _draw(logp: Tensor, noise: Tensor) -> Tensor:
+    """Draws by the Gumbel-max trick, first among blocks of the vocabulary and then inside the block that won.
+
+    That is exact, and takes 2 sqrt(vocabulary) random numbers a token. Inverting the cumulative distribution takes
+    one, but there rounding in any logit moves every later boundary, so that batches of other shapes would disagree.
+    """
+    side = noise.shape[2]
+    blocks = pad(logp, (0, side * side - logp.shape[1]), value=-torch.inf).unflatten(1, (side, side))
+    block = (blocks.logsumexp(2) + noise[:, 0]).argmax(1)
+    within = (blocks[torch.arange(len(logp), device=logp.device), block] + noise[:, 1]).argmax(1)
+    return block * side + within
 
 
 class Draft:

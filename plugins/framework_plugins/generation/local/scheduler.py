@@ -7,16 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from framework.distributed.mesh import to_device
 from framework.model.runner import Decode, ModelRunner
 from framework.online.generation import Sampling
+from framework.parallel.mesh import to_device
 from framework.system import signals
 from framework_plugins.generation.footprint import HEADROOM
 from framework_plugins.generation.local.cache import Cache
-from framework_plugins.generation.local.decoding import Decoding
-from framework_plugins.generation.local.draft import Draft
-from framework_plugins.generation.local.picker import pick
-from framework_plugins.generation.local.prefill import Prefill
+from framework_plugins.generation.local.draft import Draft, pick
+from framework_plugins.generation.local.mixers import Decoding, Prefill
 
 _STEPS = 8  # between two waits for the device
 

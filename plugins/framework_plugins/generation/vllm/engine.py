@@ -1,47 +1,241 @@
 """Generation with a vLLM engine inside each training rank, or inside each tensor-parallel group of them."""
 
+import copy
+import hashlib
 import itertools
 import math
 import os
+import random
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
-from framework.bounds import NonNegative, Positive, PositiveInt, Share
 from framework.config import Config
-from framework.distributed.agreement import on_all
-from framework.errors import Stopped, UserError
+from framework.errors import Stopped, UserError, first_line
 from framework.model.export import checkpoint_weights
 from framework.model.runner import ModelRunner
 from framework.model.zero3 import full_shape
-from framework.online.generation import Request, Sample, Sampling
-from framework.online.logp_check import allowed_gap
-from framework.online.stop_strings import StopStrings
+from framework.online.generation import Request, Sample, Sampling, StopStrings
+from framework.online.worker import allowed_gap
+from framework.parallel.mesh import on_all
 from framework.system import signals
-from framework.system.extras import require
+from framework.system.bounds import NonNegative, Positive, PositiveInt, Share
+from framework.system.disk import cache_dir, replace_text, writing
+from framework.system.libraries import require
+from framework.system.model_files import split_revision
 from framework.system.terminal import say
+from framework.training.optimizer import state_bytes
 from framework_plugins.generation import footprint
-from framework_plugins.generation.vllm import memory
-from framework_plugins.generation.vllm.families import check_reloadable
 from framework_plugins.generation.vllm.sampling import (
+    RAW,
+    check_reloadable,
     distinct_seeds,
     for_each_seed,
     is_exact,
     read_sample,
     sampling_arguments,
 )
-from framework_plugins.generation.vllm.startup import (
-    RESERVED,
-    abandon_engine,
-    own_randomness,
-    start_engine,
-    stop_engine,
-)
 from framework_plugins.generation.vllm.tempering import Tempering
+
+# MERGED How much of a GPU an engine may take, given what the trainer will allocate after the engine has started.
+# MERGED
+# MERGED vLLM measures free memory once, and maps the same amount each time that it wakes. Adam's moments appear only in the
+# MERGED first update, so an engine that just fits at the start would fail at the second rollout.
+GIB = 2**30
+# For a layer's weights on their way into the engine, and for the buffers that NCCL and cuBLAS add in the first step.
+_SPARE = 2 * GIB
+# The least that an engine needs beside its weights, for activations and a cache.
+_LEAST_CACHE = GIB
+_REMEDY = (
+    "shard more (more ranks, zero=stage3, generation.tensor_parallel_size), or use zero.offload_optimizer=true, "
+    "peft=lora or generation=vllm_server"
+)
+
+
+@dataclass(frozen=True)
+class GpuMemory:
+    """One GPU before its engine starts, in bytes."""
+
+    total: int
+    free: int
+    later: int  # what the trainer will add, and hold while the engine has its memory
+
+    @property
+    def room(self) -> int:
+        return self.free - self.later - _SPARE
+
+
+def later_bytes_per_parameter(config: Config, ranks: int, sleeps: bool) -> float:
+    """What a rank's GPU will hold beside the engine for each trained parameter, and does not hold at the start."""
+    optim, zero = config.optim, config.zero
+    if not config.task.trains:
+        return 0.0
+    state = 0.0 if zero.offload_optimizer else state_bytes(optim) / (ranks if zero.stage else 1)
+    # Stage 3, and stage 1 in bfloat16, allocate gradients at the start. The others do in backward, and free them again.
+    if sleeps or zero.stage == 3 or (zero.stage == 1 and config.model.dtype != "float32"):
+        return state
+    return state + (4 if zero.stage < 2 else 0 if zero.offload_optimizer else 4 / ranks)
+
+
+def engine_share(wanted: float, memory: GpuMemory, weights: int, cache: int | None = None) -> float:
+    """The largest `gpu_memory_utilization` up to `wanted` that will still fit later. Raises UserError if none does.
+
+    `weights` is the engine's bytes of weights on this GPU. With a `cache` of fixed bytes, vLLM ignores the share.
+    """
+    if cache is None and wanted * memory.total <= memory.room:
+        return wanted
+    needed = weights + (_LEAST_CACHE if cache is None else cache)
+    if needed > memory.room:
+        smaller = "" if cache is None else "lower generation.engine_args.kv_cache_memory_bytes, "
+        raise UserError(
+            f"generation=vllm needs at least {needed / GIB:.1f} GiB of each GPU, but {describe(memory)}; "
+            f"{smaller}{_REMEDY}"
+        )
+    return min(wanted, math.floor(1000 * memory.room / memory.total) / 1000)
+
+
+def describe(memory: GpuMemory) -> str:
+    return (
+        f"of the {memory.free / GIB:.1f} GiB that are free, training will take {memory.later / GIB:.1f} from its first "
+        f"update on, and {_SPARE / GIB:g} are kept spare"
+    )
+
+
+# Engine arguments that are not the user's to give, and the keys to use instead where there are some.
+RESERVED = {
+    "model": "model.path",
+    "hf_overrides": "model.config_overrides",
+    "hf_config_path": "model.config_overrides",
+    "tensor_parallel_size": "generation.tensor_parallel_size",
+    "gpu_memory_utilization": "generation.gpu_memory_utilization",
+    "max_model_len": "generation.max_model_len",
+    "enable_sleep_mode": "generation.sleep",
+    **dict.fromkeys(("distributed_executor_backend", "load_format", "logprobs_mode", "generation_config")),
+    **dict.fromkeys(("pipeline_parallel_size", "data_parallel_size", "enable_lora")),
+}
+
+
+def quiet_vllm() -> None:
+    """Turns off vLLM's usage statistics and its logs below errors. Call it before importing vLLM."""
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    if not os.environ.get("LONGREIN_VERBOSE"):
+        os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+        warnings.filterwarnings("ignore", module=r"vllm(\.|$)")
+
+
+def start_engine(policy: ModelRunner, arguments: dict[str, Any]) -> Any:
+    """Starts an engine with the policy's shape and random weights. Collective."""
+    quiet_vllm()
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    defaults: dict[str, Any] = {"dtype": str(policy.dtype).removeprefix("torch."), "skip_tokenizer_init": True}
+    if policy.source.config is not policy.source.text_config:
+        # vLLM's classes for multimodal checkpoints read the tokenizer even when only their text part runs.
+        name, revision = split_revision(policy.source.path)
+        defaults |= {"language_model_only": True, "skip_tokenizer_init": False}
+        defaults |= {"tokenizer": name, "tokenizer_revision": revision}
+    if policy.mesh.device.type == "cpu":
+        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+        defaults |= _cpu_defaults(policy, arguments["max_model_len"])
+
+    with _own_environment(), own_randomness(policy.mesh.device):
+        from vllm import LLM
+
+        try:
+            return LLM(
+                model=str(_config_folder(policy)),
+                load_format="dummy",
+                distributed_executor_backend="external_launcher",
+                generation_config="vllm",
+                logprobs_mode=RAW,
+                **(defaults | arguments),
+            )
+        except (TypeError, ValueError) as error:  # how it reports arguments, models and memory that do not fit
+            reason = " ".join(str(error).split())[:600] or first_line(error)
+            raise UserError(
+                f"generation=vllm: the engine did not start ({reason}); check generation.gpu_memory_utilization, "
+                "generation.tensor_parallel_size and generation.engine_args, or use generation=local"
+            ) from error
+
+
+def stop_engine(engine: Any) -> None:
+    """Shuts the engine down, but spares the default process group, which is the trainer's."""
+    destroy = dist.destroy_process_group
+    with mock.patch.object(dist, "destroy_process_group", lambda group=None: group and destroy(group)):
+        engine.llm_engine.engine_core.shutdown()
+
+
+def abandon_engine(engine: Any) -> None:
+    """Leaves the engine to the end of the process, and cancels the shutdown that it has arranged for that moment."""
+    engine.llm_engine.engine_core._finalizer.detach()
+
+
+@contextmanager
+def own_randomness(device: torch.device) -> Iterator[None]:
+    """Restores the global random generators afterwards. vLLM seeds and draws from them, which would change dropout."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def _config_folder(policy: ModelRunner) -> Path:
+    """A folder with the policy's config: with the user's overrides and any added tokens, and with no quantization.
+
+    vLLM finds the code that it has compiled by the model's path, so the same config always gets the same folder.
+    """
+    config, model = copy.deepcopy(policy.source.config), policy.scorer.model
+    config.architectures = [type(model).__name__]
+    config.get_text_config().vocab_size = model.config.get_text_config().vocab_size
+    vars(config).pop("quantization_config", None)
+    text = config.to_json_string()
+    folder = cache_dir(f"vllm/{hashlib.sha256(text.encode()).hexdigest()[:32]}")
+    file = folder / "config.json"
+    if not file.exists() or file.read_bytes() != text.encode():
+        with writing(file):
+            replace_text(file, text)
+    return folder
+
+
+def _cpu_defaults(policy: ModelRunner, longest: int) -> dict[str, Any]:
+    """Engine arguments for a CPU, where compiling takes minutes and each rank would take its share of all memory."""
+    config = policy.source.layer_configs[-1]
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    sequence_bytes = 2 * config.num_hidden_layers * heads * width * policy.dtype.itemsize * (longest + 128)
+    return {
+        "enforce_eager": True,
+        "kv_cache_memory_bytes": max(2 * sequence_bytes, min(64 * sequence_bytes, 2**30)),
+        "worker_extension_cls": "framework_plugins.generation.vllm_cpu.ReplaceableWeights",
+    }
+
+
+@contextmanager
+def _own_environment() -> Iterator[None]:
+    """Restores the variables and the thread count that vLLM sets for its workers, since the trainer reads them too."""
+    before = {name: os.environ.get(name) for name in ("LOCAL_WORLD_SIZE", "LD_PRELOAD", "OMP_NUM_THREADS")}
+    threads, set_threads = torch.get_num_threads(), torch.set_num_threads
+    try:
+        yield
+    finally:
+        torch.set_num_threads = set_threads
+        set_threads(threads)
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            if value is not None:
+                os.environ[name] = value
+
 
 _STEPS_BETWEEN_SIGNAL_CHECKS = 32
 
@@ -130,7 +324,7 @@ class VllmEngine:
             raise UserError(f"generation.engine_args.{name} is set by the framework; {remedy}")
         if options["later_bytes_per_parameter"] is not None or not dist.is_initialized():
             return options
-        later = memory.later_bytes_per_parameter(config, dist.get_world_size(), options["sleep"])
+        later = later_bytes_per_parameter(config, dist.get_world_size(), options["sleep"])
         return options | {"later_bytes_per_parameter": later}
 
     def update(self) -> None:
@@ -226,8 +420,8 @@ class VllmEngine:
         )
         weights = int(stored * (0.5 if engine_args.get("quantization") else policy.dtype.itemsize) / self._group_size)
         free, total = torch.cuda.mem_get_info(mesh.device)
-        gpu, cache = memory.GpuMemory(total, free, int(trained * later)), engine_args.get("kv_cache_memory_bytes")
-        found = on_all(mesh.world, lambda: (memory.engine_share(wanted, gpu, weights, cache), memory.describe(gpu)))
+        gpu, cache = GpuMemory(total, free, int(trained * later)), engine_args.get("kv_cache_memory_bytes")
+        found = on_all(mesh.world, lambda: (engine_share(wanted, gpu, weights, cache), describe(gpu)))
         share, reason = min(found)
         if share < wanted and cache is None and mesh.rank == 0:
             say(f"warning: vLLM gets {share:g} of each GPU, not generation.gpu_memory_utilization={wanted:g}: {reason}")

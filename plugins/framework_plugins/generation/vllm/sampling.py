@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from framework.config import Config
 from framework.errors import UserError
+from framework.model.source import ModelSource
 from framework.online.generation import Request, Sample, Sampling
 
 # vLLM's two kinds of log-probs. Raw ones ignore the temperature. Processed ones follow it, but are renormalised over
@@ -72,3 +74,18 @@ def for_each_seed(samples: list[Sample], request: Request) -> list[Sample]:
 
 def _token_limit(request: Request, sampling: Sampling) -> int:
     return min(sampling.max_new_tokens, request.max_new_tokens or sampling.max_new_tokens)
+
+
+# During a reload vLLM's parameters are on the meta device, and only what goes through their `weight_loader` arrives.
+# For these parts the family's loader copies straight into the parameter, and no error is raised.
+_NEVER_RELOADED = {"gpt_oss": "experts and attention sinks"}
+
+
+def check_reloadable(config: Config, remedy: str) -> None:
+    """Raises UserError if an update would leave some of the engine's weights as they were."""
+    family = ModelSource.describe(config.model).text_config.model_type
+    if family in _NEVER_RELOADED:
+        raise UserError(
+            f"generation={config.generation.name}: vLLM cannot replace the {_NEVER_RELOADED[family]} of `{family}`, "
+            f"so it would not run the policy; {remedy}"
+        )

@@ -1,0 +1,110 @@
+"""What a checkpoint holds beside its tensors, in position.json and position.safetensors.
+
+That is the state of the loader, the callbacks or a script: plain values, NumPy arrays and examples.
+"""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+from framework.checkpoint.migrate import upgraded_state
+from framework.checkpoint.store import Checkpoint
+from framework.data.example import Continuation, Example
+
+_TEXT, _ARRAYS = "position.json", "position.safetensors"
+# All that a file can ask to have built. The names of these classes and of their fields are part of the format.
+_RECORDS = {"Example": Example, "Continuation": Continuation}
+# The least that is stored as an array although it is none.
+_LONG_LIST, _LONG_TEXT = 32, 1024
+
+
+class StoredState:
+    """A state, ready to be written.
+
+    Every JSON object has one key, which says what it stands for, so a user's column cannot pose as a record. Arrays,
+    long lists of token ids and long texts are stored apart, and once however often they come.
+    """
+
+    def __init__(self, state: Mapping[str, Any]) -> None:
+        self._arrays: dict[str, np.ndarray] = {}
+        self._lists: dict[int, Any] = {}  # by id(): a group's lines share one list of the prompt's ids
+        self._values = {key: self._plain(value, ()) for key, value in state.items()}
+
+    def write(self, folder: Path) -> list[Path]:
+        (folder / _TEXT).write_text(json.dumps(self._values))
+        if not self._arrays:
+            return [folder / _TEXT]
+        save_file(self._arrays, folder / _ARRAYS)
+        return [folder / _TEXT, folder / _ARRAYS]
+
+    def _plain(self, value: Any, inside: tuple[int, ...]) -> Any:
+        """A value as JSON. What JSON has no form for becomes text, as it does in a log."""
+        if isinstance(value, str) and len(value) >= _LONG_TEXT:
+            return self._apart("text", np.frombuffer(value.encode(errors="surrogatepass"), np.uint8))
+        if isinstance(value, str | int | float | None):
+            return value
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and value.itemsize <= 8:
+            return {"array": self._key(value)}
+        if id(value) in inside:
+            return str(value)
+        inside = (*inside, id(value))
+        if type(value) in _RECORDS.values():
+            return {type(value).__name__: {name: self._plain(own, inside) for name, own in vars(value).items()}}
+        if isinstance(value, Mapping):
+            keys = (key if isinstance(key, str | int | float | None) else str(key) for key in value)
+            return {"mapping": {key: self._plain(v, inside) for key, v in zip(keys, value.values(), strict=True)}}
+        if isinstance(value, tuple):
+            return {"tuple": [self._plain(inner, inside) for inner in value]}
+        return self._list(value, inside) if isinstance(value, list) else str(value)
+
+    def _list(self, value: list[Any], inside: tuple[int, ...]) -> Any:
+        if id(value) in self._lists:
+            return self._lists[id(value)]
+        if len(value) < _LONG_LIST or set(map(type, value)) != {int} or not 0 <= min(value) <= max(value) < 2**31:
+            return [self._plain(inner, inside) for inner in value]
+        return self._lists.setdefault(id(value), self._apart("list", np.array(value, np.int32)))
+
+    def _apart(self, kind: str, array: np.ndarray) -> dict[str, str]:
+        return {kind: self._key(array)}
+
+    def _key(self, array: np.ndarray) -> str:
+        key = hashlib.sha256(f"{array.dtype}{array.shape}".encode() + array.tobytes()).hexdigest()[:24]
+        if key not in self._arrays:
+            self._arrays[key] = array.copy()
+        return key
+
+
+def read_state(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The state that a checkpoint holds."""
+    folder = checkpoint.path
+    arrays = load_file(folder / _ARRAYS) if (folder / _ARRAYS).exists() else {}
+    unpacked: dict[tuple[str, str], Any] = {}
+
+    def built(value: Any) -> Any:
+        if isinstance(value, list):
+            return [built(inner) for inner in value]
+        if not isinstance(value, dict):
+            return value
+        ((kind, content),) = value.items()
+        if kind in ("array", "list", "text"):
+            if (kind, content) not in unpacked:
+                unpacked[kind, content] = _unpacked(kind, arrays[content])
+            return unpacked[kind, content]
+        if kind == "tuple":
+            return tuple(built(content))
+        fields = {key: built(inner) for key, inner in content.items()}
+        return fields if kind == "mapping" else _RECORDS[kind](**fields)
+
+    stored = upgraded_state(json.loads((folder / _TEXT).read_text()), checkpoint.manifest["format"])
+    return {key: built(value) for key, value in stored.items()}
+
+
+def _unpacked(kind: str, array: np.ndarray) -> Any:
+    if kind == "text":
+        return array.tobytes().decode(errors="surrogatepass")
+    return array.tolist() if kind == "list" else array

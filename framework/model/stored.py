@@ -1,0 +1,203 @@
+"""A model's weights as its files hold them, and the refusals of weights that do not fit."""
+
+import json
+import math
+import pickle
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+from transformers.modeling_utils import load_state_dict
+
+from framework.errors import UserError, first_line
+from framework.system.model_files import at_revision, fetch_file, find_file
+
+
+def stored_shapes(file: Path) -> dict[str, tuple[int, ...]]:
+    with safe_open(file, framework="pt") as tensors:
+        return {name: tuple(tensors.get_slice(name).get_shape()) for name in tensors.offset_keys()}
+
+
+def weight_files(key: str, path: str) -> dict[str, tuple[Path, tuple[int, ...]]]:
+    """The file and the shape of each weight in a folder's safetensors. It is empty for any other kind of model."""
+    try:
+        files = _files(Path(path), "model.safetensors")
+        return {name: (file, shape) for file in files for name, shape in stored_shapes(file).items()}
+    except (OSError, SafetensorError, ValueError, KeyError) as error:
+        raise unreadable_weights(key, path, error) from error
+
+
+def stored_names(key: str, path: str) -> dict[str, Path]:
+    """The file of each weight of a model that has been loaded, in the format that transformers prefers."""
+    folder = fetch_file(path, "config.json").parent
+    found = {name: file for name, (file, _) in weight_files(key, str(folder)).items()}
+    return found or {
+        name: file for file in _files(folder, "pytorch_model.bin") for name in load_state_dict(file, "meta")
+    }
+
+
+def read_weights(key: str, files: Mapping[str, Path]) -> Iterator[dict[str, Tensor]]:
+    """These weights as they are stored, one at a time."""
+    for file in sorted(set(files.values())):
+        names = [name for name in files if files[name] == file]
+        try:
+            if file.suffix == ".safetensors":
+                with safe_open(file, framework="pt") as tensors:
+                    yield from ({name: tensors.get_tensor(name)} for name in names)
+            else:
+                mapped = load_state_dict(file)
+                yield from ({name: mapped[name]} for name in names)
+        except (OSError, SafetensorError) as error:
+            raise unreadable_weights(key, str(file), error) from error
+
+
+def _files(folder: Path, name: str) -> list[Path]:
+    """The file of this name, or else the shards that its index lists."""
+    if (folder / name).is_file():
+        return [folder / name]
+    index = folder / f"{name}.index.json"
+    shards = json.loads(index.read_text(encoding="utf-8"))["weight_map"].values() if index.is_file() else ()
+    return [folder / shard for shard in sorted(set(shards))]
+
+
+def check_fit(key: str, path: str, skeleton: nn.Module) -> None:
+    """Raises UserError if a weight in the folder has another size than the config gives it. Nothing is allocated."""
+    stored = weight_files(key, path)
+    for name, parameter in skeleton.named_parameters():
+        # Some families' weights are transposed as they load.
+        if name in stored and math.prod(shape := stored[name][1]) != parameter.numel():
+            raise misfit(key, path, other_shape(name, shape, parameter.shape))
+
+
+def check_tie(key: str, path: str, model: Any) -> None:
+    """Raises UserError if a model was loaded with its head tied, though its files have another.
+
+    Transformers leaves such a head untied, but under ZeRO-3 it compares two empty tensors.
+    """
+    stored = weight_files(key, str(fetch_file(path, "config.json").parent))
+    head = model.get_output_embeddings().weight
+    names = [name for name, value in model.named_parameters(remove_duplicate=False) if value is head and name in stored]
+    if len(names) < 2:
+        return
+    with safe_open(stored[names[0]][0], framework="pt") as one, safe_open(stored[names[1]][0], framework="pt") as other:
+        if not one.get_tensor(names[0]).equal(other.get_tensor(names[1])):
+            raise UserError(
+                f"{key}={path} ties its LM head to its embeddings by its config, but stores another; set "
+                "model.config_overrides.tie_word_embeddings=false"
+            )
+
+
+def other_shape(name: str, stored: Sequence[int], wanted: Sequence[int]) -> str:
+    return f"{name} is {list(stored)} in its files, and {list(wanted)} by its config"
+
+
+def misfit(key: str, path: str, found: str) -> UserError:
+    return UserError(
+        f"{key}={path} has weights that do not fit its config: {found}; check its config.json, and take any change "
+        "of size out of model.config_overrides"
+    )
+
+
+def unreadable_weights(key: str, where: str, error: Exception) -> UserError:
+    return UserError(f"{key}: the weights in {where} cannot be read ({first_line(error)}); copy or download them again")
+
+
+_PREFIX = "base_model.model."
+_WRAPPERS = re.compile(r"\.(base_layer|token_adapter|original_module)(?=\.)")
+# With these initialisations, PEFT rewrites the base weights each time that it loads the adapter.
+_REWRITING = ("pissa", "olora", "corda", "astra", "loftq")
+_AS_WEIGHTS = "merge it with PEFT's merge_and_unload, and give that model"
+
+
+@dataclass(frozen=True)
+class StoredAdapter:
+    """A saved adapter, before it is put on a model."""
+
+    key: str  # the config key that named it
+    path: str
+    folder: str  # where its files are: for a hub's adapter, in the cache
+    settings: Mapping[str, Any]  # adapter_config.json
+    shapes: Mapping[str, tuple[int, ...]]  # of the tensors, under their names in the file
+
+    @classmethod
+    def find(cls, path: str, key: str) -> "StoredAdapter | None":
+        """The adapter at `path`; None if that is a whole model."""
+        found = find_file(path, "adapter_config.json")
+        if found is None:
+            return None
+        settings = json.loads(found.read_text(encoding="utf-8"))
+        if settings.get("peft_type") != "LORA" or not settings.get("base_model_name_or_path"):
+            raise ValueError("it is an adapter, but not a LoRA adapter that names its base model")
+        file = find_file(path, "adapter_model.safetensors") or find_file(path, "adapter_model.bin")
+        if file is None:
+            raise ValueError("it is an adapter, but has no adapter_model.safetensors")
+        return cls(key, path, str(file.parent), settings, _shapes(file, key))
+
+    @property
+    def base(self) -> str:
+        return at_revision(str(self.settings["base_model_name_or_path"]), self.settings.get("revision"))
+
+    @property
+    def rewrites_base(self) -> bool:
+        """Whether loading it computes new base weights or layers from the old ones."""
+        start = str(self.settings.get("init_lora_weights")).lower()
+        return start.startswith(_REWRITING) or self._has("kasa_config", "layer_replication")
+
+    def base_parameters(self, model: nn.Module) -> dict[str, nn.Parameter]:
+        """The stock model's parameters that the file has its own values for, such as embeddings and biases."""
+        stock = dict(model.named_parameters(remove_duplicate=False))
+        return {key: stock[name] for key in self.shapes if (name := _stock_name(key)) in stock}
+
+    def vocabulary_rows(self, model: Any) -> int | None:
+        """The size of the vocabulary that it was trained with, where it shows. It may be larger or smaller."""
+        names = {module: name for name, module in model.named_modules()}
+        embeddings, head = names[model.get_input_embeddings()], names.get(model.get_output_embeddings())
+        axes = {f"{embeddings}.weight": 0, f"{embeddings}.lora_embedding_A": 1}
+        axes |= {f"{head}.weight": 0, f"{head}.lora_B.weight": 0}
+        for key, shape in self.shapes.items():
+            if (axis := axes.get(_stock_name(key))) is not None:
+                return shape[axis]
+        tokens = self.settings.get("trainable_token_indices") or []
+        needed = 1 + max(max(ids, default=0) for ids in (tokens.values() if isinstance(tokens, dict) else [tokens]))
+        return needed if needed > model.config.get_text_config().vocab_size else None
+
+    def check(self, *, continued: bool, keep_start: bool, sharded: bool) -> None:
+        """Raises UserError if this use of it would not give the model that PEFT gives."""
+        name = f"{self.key}={self.path}"
+        if self._has("alora_invocation_tokens", "arrow_config"):
+            raise UserError(f"{name} is an aLoRA or Arrow adapter, which cannot run on packs; use a plain LoRA adapter")
+        if sharded and (self.rewrites_base or self._has("use_dora")):
+            raise UserError(
+                f"{name} needs whole base weights as it loads, as DoRA and PiSSA do; use zero=stage2, or {_AS_WEIGHTS}"
+            )
+        if sharded and continued and self._has("trainable_token_indices"):
+            raise UserError(f"{name} has trainable_token_indices, which ZeRO-3 cannot train; use zero=stage2")
+        # Two adapters in one model share its biases, and what was rewritten.
+        shared = self.settings.get("bias", "none") != "none" or self._has("kasa_config", "layer_replication")
+        if continued and keep_start and shared:
+            raise UserError(
+                f"{name} trains biases or other parts of its base model, so it cannot keep its own starting point as "
+                f"the reference; set reference.path={self.path}, or peft=none"
+            )
+
+    def _has(self, *settings: str) -> bool:
+        return any(self.settings.get(name) for name in settings)
+
+
+def _stock_name(key: str) -> str:
+    return _WRAPPERS.sub("", key.removeprefix(_PREFIX))
+
+
+def _shapes(file: Path, key: str) -> dict[str, tuple[int, ...]]:
+    try:
+        if file.suffix == ".safetensors":
+            return stored_shapes(file)
+        tensors = torch.load(file, map_location="meta", weights_only=True)
+    except (OSError, SafetensorError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
+        raise unreadable_weights(key, str(file), error) from error
+    return {name: tuple(tensor.shape) for name, tensor in tensors.items()}

@@ -1,0 +1,334 @@
+"""One episode while it runs: its calls, its limits and how it ends. The driver's lock guards all of it."""
+
+import asyncio
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from framework.data.example import Continuation, Example, Ids
+from framework.online.episodes.task_tree import TaskTree
+from framework.online.generation import Sample, StopStrings
+
+# MERGED A finished episode, and how its calls merge into the sequences that are trained on.
+# MERGED
+# MERGED A call whose prompt begins with all of a branch's tokens extends that branch; any other starts a new one. With sampled
+# MERGED tokens in capitals, the calls (ab, C), (abcd, E) and (abx, Y) give the branches abCdE and abxY. So each sampled token is
+# MERGED trained once, after exactly the tokens that it was sampled after. The pack's trie then computes `ab` once.
+Messages = list[dict[str, Any]]
+
+_TAIL = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Episode:
+    """What is kept of an episode, and sent to all ranks."""
+
+    shared: int  # how many of the row's prompt tokens all branches begin with; the branches leave those out
+    branches: tuple[
+        Continuation, ...
+    ]  # `trained` marks what was sampled, and the stream `sampler_logp` has its log-probs
+    last: Ids  # the last call's sample
+    before_last: Ids  # the end of that call's prompt, where a template may have opened a block of reasoning
+    calls: int
+    # "done", "error", or the limit that ended it: "tokens", "context", "time", "length" (its last call's), or one that
+    # the agent names, such as "turns".
+    ending: str
+    reward: float | None = None  # what the agent returned
+    error: str | None = None  # what it raised
+    messages: Messages | None = None  # the transcript
+    prompt_messages: int = 0  # how many of those came before the model's first
+    tools: Sequence[Any] | None = None  # those of the last chat call
+    counts: Mapping[str, float] = field(default_factory=dict)
+    turns: tuple[tuple[int, int], ...] = ()  # for each call in order: its branch, and how many tokens it sampled
+    returned: bool = True  # False if an exception or a limit cut the agent short
+
+    @property
+    def failure(self) -> str | None:
+        """What went wrong that was not the policy's doing. An agent may catch a time-out, and score it itself."""
+        if self.error is not None:
+            return f"the agent failed with {self.error}"
+        if self.ending == "time" and self.reward is None:
+            return "the episode ran for longer than env.timeout_seconds"
+        return None
+
+    @property
+    def turn_of_token(self) -> np.ndarray:
+        """For each of `ids`, the number of the call that sampled it."""
+        branch, sizes = np.array(self.turns, int).reshape(-1, 2).T
+        order = branch.argsort(kind="stable")
+        return order.repeat(sizes[order])
+
+    @property
+    def ids(self) -> Ids:
+        """All sampled tokens."""
+        return np.concatenate([self.last[:0], *(branch.ids[branch.trained] for branch in self.branches)])
+
+    @property
+    def length(self) -> int:
+        return sum(int(branch.trained.sum()) for branch in self.branches)
+
+    @property
+    def truncated(self) -> bool:
+        return self.ending not in ("done", "error")
+
+
+@dataclass(eq=False)
+class Branch:
+    """A sequence of tokens, with each sample in it and the place where that starts."""
+
+    ids: Ids
+    samples: list[tuple[int, Sample]]
+
+    def continuation(self, skipped: int) -> Continuation:
+        """The branch without its first `skipped` tokens, of which none was sampled."""
+        trained = np.zeros(len(self.ids), bool)
+        for start, sample in self.samples:
+            trained[start : start + len(sample.ids)] = True
+        logps = [sample.logps for _, sample in self.samples if sample.logps is not None]
+        streams = {"sampler_logp": np.concatenate(logps)} if len(logps) == len(self.samples) else {}
+        return Continuation(self.ids[skipped:].copy(), trained[skipped:].copy(), streams=streams)
+
+
+def merge(branches: list[Branch], prompt: Ids, sample: Sample) -> Branch:
+    """Adds a call to the longest of the branches that it extends, or as a new one. Gives that branch."""
+    extended = [branch for branch in branches if _begins_with(prompt, branch.ids)]
+    if extended:
+        branch = max(extended, key=lambda branch: len(branch.ids))
+    else:
+        branches.append(branch := Branch(prompt, []))
+    branch.ids = np.concatenate([prompt, sample.ids], dtype=np.int32)
+    branch.samples.append((len(prompt), sample))
+    return branch
+
+
+def shared_with(prompt: Ids, branches: Sequence[Branch]) -> int:
+    """How many of a prompt's tokens all branches begin with, before any that was sampled."""
+    count = len(prompt)
+    for branch in branches:
+        count = min(count, branch.samples[0][0])
+        if len(differing := np.flatnonzero(branch.ids[:count] != prompt[:count])):
+            count = int(differing[0])
+    return count
+
+
+def _begins_with(ids: Ids, prefix: Ids) -> bool:
+    # Branches of one episode begin alike, so their ends tell them apart soonest.
+    end = len(prefix)
+    return np.array_equal(ids[max(end - _TAIL, 0) : end], prefix[-_TAIL:]) and np.array_equal(ids[:end], prefix)
+
+
+_ENDING_TOKENS = 16
+# Anthropic's words and then OpenAI's. Harnesses, and LiteLLM, know an overflow by them and compact their context.
+TOO_LONG = "prompt is too long: this model's maximum context length is"
+_REASONS = {
+    "tokens": "the episode has sampled all of its env.max_tokens",
+    "context": f"{TOO_LONG} set by data.max_length, and the prompt leaves no room in it for a reply",
+    "time": "the episode has run for longer than env.timeout_seconds",
+}
+
+
+class EpisodeOver(Exception):
+    """What a call to the model raises once a limit allows no more. `ending` names that limit."""
+
+    def __init__(self, ending: str) -> None:
+        super().__init__(ending)
+        self.ending = ending
+
+    def __str__(self) -> str:
+        return _REASONS.get(self.ending, "the episode has ended")
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What bounds an episode, and how many run at once."""
+
+    context: int  # tokens in one sequence
+    tokens: float = math.inf  # sampled, in all
+    seconds: float = math.inf  # not counting the wait for the model
+    concurrency: float = math.inf
+
+
+@dataclass(eq=False)
+class Call:
+    """A call to the model, from when it is made until it is answered."""
+
+    episode: "LiveEpisode"
+    prompt: Ids
+    max_new_tokens: int
+    stop: StopStrings | None
+    task: asyncio.Task[Any] | None  # the one that waits for it; None if it came from another thread
+    traced: bool  # whether that task is known to be its episode's
+    offset: int  # of its seed from the episode's
+    depth: int  # the length of the longest chain of calls that lead to it
+    future: Future[Sample] = field(default_factory=Future)
+
+    @property
+    def order(self) -> tuple[int, int, int]:
+        """Its place among the episode's calls, which does not depend on which of two came first by the clock."""
+        return self.depth, len(self.prompt), self.offset
+
+
+class _Answered(NamedTuple):
+    order: tuple[int, int, int]
+    branch: Branch  # which begins with the call's prompt
+    prompt_tokens: int
+    sample: Sample
+
+
+@dataclass(eq=False)
+class LiveEpisode:
+    """The state of an episode that has not been recorded yet."""
+
+    example: Example
+    seed: int
+    limits: Limits
+    task: asyncio.Task[Any] | None = None
+    unanswered: set[Call] = field(default_factory=set)
+    seconds: float = 0.0
+    limit: str | None = None  # the one that it has met
+    closed: bool = False
+
+    # What the agent says of it.
+    reward: float | None = None
+    returned: bool = False
+    error: str | None = None
+    environment: Any = None
+    transcript: tuple[Any, Messages] | None = None  # the prompt, and the messages after it
+    last_chat: tuple[tuple[int, int, int], Messages, Sequence[Any] | None] | None = None  # order, messages, tools
+    on_scored: list[Callable[[], object]] = field(default_factory=list)
+    counts: Counter[str] = field(default_factory=Counter)
+
+    # Calls are merged as they are answered, so that memory does not grow with the square of the turns.
+    _branches: list[Branch] = field(default_factory=list)
+    _answered: list[_Answered] = field(default_factory=list)
+    _sent: Counter[bytes] = field(default_factory=Counter)
+    _sampled: int = 0
+    _depth: int = 0  # after all answered calls
+    _untraced_depth: int = 0  # after those that came from no task of the episode's
+
+    def call(
+        self,
+        prompt: Ids,
+        max_new_tokens: int,
+        stop: StopStrings | None,
+        task: asyncio.Task[Any] | None,
+        tasks: TaskTree,
+    ) -> Call:
+        """A new call, or EpisodeOver if there is no room for one."""
+        traced = task is not None and tasks.episode_of.get(task) is self
+        depth = tasks.next_depth(task, self._untraced_depth) if task is not None and traced else self._depth
+        call = Call(self, prompt, max_new_tokens, stop, task, traced, self._seed_offset(prompt), depth)
+        self.room(call)
+        self.unanswered.add(call)
+        return call
+
+    def room(self, call: Call) -> int:
+        """The most tokens that a call may get now. Raises EpisodeOver if that is none."""
+        room, limit = self._tightest(call)
+        if room <= 0 or self._is_over:
+            raise self.refusal(limit)
+        return min(room, call.max_new_tokens)
+
+    def refusal(self, limit: str) -> EpisodeOver:
+        """Notes that a call has met this limit, unless the episode is over already, and gives the exception for it."""
+        if not self._is_over:
+            self.limit = limit
+        return EpisodeOver(self.limit or "done")
+
+    @property
+    def _is_over(self) -> bool:
+        return self.closed or self.limit in ("tokens", "time")
+
+    def answer(self, call: Call, sample: Sample) -> Sample:
+        """Records a sample, cut to the call's limits and stop strings, and gives what is left of it."""
+        sample = _first(sample, self.room(call), finished=False)
+        if call.stop is not None and (end := call.stop.end(sample.ids.tolist())) is not None:
+            sample = _first(Sample(sample.ids, sample.logps, True), end, finished=True)
+        room, limit = self._tightest(call)
+        if not sample.finished and len(sample.ids) == room:
+            self.limit = limit
+        elif self.limit == "context":  # the agent has made room since
+            self.limit = None
+        self._sampled += len(sample.ids)
+        self._depth = max(self._depth, call.depth + 1)
+        if not call.traced:
+            self._untraced_depth = max(self._untraced_depth, call.depth + 1)
+        # The agent gets arrays of its own, so nothing that it does to them changes what is trained.
+        kept = Sample(
+            sample.ids.astype(np.int32), None if sample.logps is None else np.array(sample.logps), sample.finished
+        )
+        self._answered.append(_Answered(call.order, merge(self._branches, call.prompt, kept), len(call.prompt), kept))
+        return sample
+
+    def record(self) -> Episode:
+        """The finished episode. Its calls are merged again, in an order that does not depend on timing."""
+        answered, branches = sorted(self._answered, key=lambda call: call.order), list[Branch]()
+        merged = [merge(branches, call.branch.ids[: call.prompt_tokens], call.sample) for call in answered]
+        places = {branch: place for place, branch in enumerate(branches)}
+        shared = shared_with(self.example.prompt, branches)
+        last, prompt = Sample(np.zeros(0, np.int32), None, True), self.example.prompt
+        if answered:
+            last, prompt = answered[-1].sample, answered[-1].branch.ids[: answered[-1].prompt_tokens]
+        messages, prompt_messages = self._messages()
+        return Episode(
+            shared=shared,
+            branches=tuple(branch.continuation(shared) for branch in branches),
+            last=last.ids,
+            before_last=prompt[-_ENDING_TOKENS:].copy(),
+            calls=len(answered),
+            ending="error" if self.error else self.limit or ("done" if last.finished else "length"),
+            reward=self.reward,
+            error=self.error,
+            returned=self.returned,
+            messages=messages,
+            prompt_messages=prompt_messages,
+            tools=None if self.last_chat is None else self.last_chat[2],
+            counts=dict(sorted(self.counts.items())),
+            turns=tuple((places[branch], len(call.sample.ids)) for branch, call in zip(merged, answered, strict=True)),
+        )
+
+    def _messages(self) -> tuple[Messages | None, int]:
+        """The transcript, and how many of its messages come before the model's first."""
+        if self.transcript is not None:
+            prompt, later = self.transcript
+            prompt = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            return [*prompt, *later], len(prompt)
+        if self.last_chat is None:
+            return None, 0
+        # The row's prompt may have turns of the assistant's, which the agent may or may not have kept.
+        messages, prompt = self.last_chat[1], self.example.columns.get("prompt")
+        given = [message for message in prompt if message["role"] == "assistant"] if isinstance(prompt, list) else []
+        turns = [place for place, message in enumerate(messages) if message.get("role") == "assistant"]
+        kept = len(turns) > len(given) and [messages[place] for place in turns[: len(given)]] == given
+        return messages, turns[len(given) if kept else 0]
+
+    def _tightest(self, call: Call) -> tuple[int, str]:
+        """The tokens that the episode's limits leave to a call, and the limit that leaves fewest."""
+        left, free = self.limits.tokens - self._sampled, self.limits.context - len(call.prompt)
+        return (int(left), "tokens") if left <= free else (free, "context")
+
+    def _seed_offset(self, prompt: Ids) -> int:
+        """A number from the prompt and how often it has been sent. The row's own prompt gets 0 at first.
+
+        The episodes of a group have consecutive seeds, so their calls with one prompt do too, and make one request.
+        """
+        key = b"" if np.array_equal(prompt, self.example.prompt) else hashlib.sha256(prompt.tobytes()).digest()
+        count = self._sent[key]
+        self._sent[key] += 1
+        if not key and not count:
+            return 0
+        # Below 2^61, so that the sum with an episode's seed fits in 63 bits.
+        return int.from_bytes(hashlib.sha256(key + count.to_bytes(8)).digest()[:8]) >> 3
+
+
+def _first(sample: Sample, count: int, finished: bool) -> Sample:
+    """The first tokens of a sample. `finished` is what it becomes if that shortens it."""
+    if len(sample.ids) <= count:
+        return sample
+    return Sample(sample.ids[:count], None if sample.logps is None else sample.logps[:count], finished)

@@ -1,0 +1,430 @@
+"""Supplies each step's batch: the data's own rows, or rollouts. The loop sees no difference between them.
+
+Rollouts come from a queue of generation rounds, each sampled `algo.rollout_lag` rounds before it is trained on.
+
+With a lag of 1 and a step in each round, where w(n) are the weights after n steps:
+
+    step        1          2      3      4
+    trains on   a          b      c      d
+    samples     a, b       c      d
+    from        w(0)       w(1)   w(2)
+
+A round's sampling begins before the first passes of an earlier one, and ends before that one's last update. So with a
+step in each round, the weights never move under a batch in flight: a signal just drops it, and a resumed run samples it
+again. In a longer round they do move, and a save or an evaluation first waits for the batch.
+"""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from itertools import compress
+from operator import attrgetter
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from framework.config.training import AlgoConfig
+from framework.data.example import Continuation, Example
+from framework.data.order import RowOrder
+from framework.errors import UserError
+from framework.online.episodes.episode import Episode
+from framework.online.generation import Sampling
+from framework.online.rewards import SampleReward, TrainerState
+from framework.online.rewards.call import RowId
+from framework.online.rollouts import RolloutGroup, group_lines, logged_means, rollout_metrics
+from framework.online.worker import Alarms, Pending, RolloutWorker, require_calls
+from framework.system import signals
+from framework.system.seeds import first_seed
+from framework.training.advantages import RewardShaper, advantages_of
+from framework.training.objective import Objective, with_advantage
+from framework.training.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A step's examples, and what is to be logged about making them."""
+
+    examples: Sequence[Example]
+    metrics: dict[str, float] = field(default_factory=dict)
+    rollouts: Sequence[dict[str, Any]] = ()  # lines for rollouts.jsonl, in the first step that trains on them
+
+
+class Loader(Protocol):
+    """The source of each step's batch."""
+
+    def next(self, step: int) -> Batch:
+        """The batch of a step. Collective, and called for one step after another, from 1."""
+
+    def before_update(self, step: int) -> dict[str, float]:
+        """Ends the step's work, and gives more metrics. Collective, and called just before the weights move.
+
+        If it raises Stopped, the step is not taken, and the loader's state is still that after the step before.
+        """
+
+    def settle(self) -> None:
+        """Finishes whatever is being made in the background. Collective, and called between steps."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint holds of a settled loader. Its `cursor` counts the batches of rows that steps took."""
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Takes up a state, of which a branch may keep only the `cursor`."""
+
+
+@dataclass
+class RowLoader:
+    """Supplies the data's own rows, in the sampler's order."""
+
+    order: RowOrder
+    cursor: int = 0
+
+    def next(self, step: int) -> Batch:
+        return Batch(self.order.batch(step - 1))
+
+    def before_update(self, step: int) -> dict[str, float]:
+        self.cursor = step
+        return {}
+
+    def settle(self) -> None:
+        pass
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"cursor": self.cursor}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.cursor = state.get("cursor", 0)
+
+
+@dataclass(frozen=True)
+class ExampleBuilder:
+    """Builds the examples of some groups. Each trainable rollout is one entry, however many branches it has."""
+
+    trainer: Trainer
+    objective: Objective
+    shaper: RewardShaper
+
+    def build(self, groups: Sequence[RolloutGroup], rescore: bool, reference: bool = True) -> list[list[Example]]:
+        """The examples of each group. Collective.
+
+        With `rescore`, the weights will move first, so old log-probs are kept. Without `reference`, it is asked later.
+        """
+        trainer, objective = self.trainer, self.objective
+        of_group = [self._unscored(group) if group.trainable else [] for group in groups]
+        examples: Sequence[Example] = [example for own in of_group for example in own]
+        examples = trainer.with_reference(examples, objective) if reference else examples
+        if rescore or objective.sample_kl:
+            examples = trainer.with_old_logp(examples, objective)
+
+        rollouts, kl = [rollout for group in groups for rollout in group.rollouts], None
+        trainable = [rollout.score.failure is None for rollout in rollouts]
+        if objective.sample_kl:
+            sums = [sum(map(_sample_kl, entry)) for example in examples for entry in example.entries]
+            kl = torch.full((len(groups), len(groups[0].rollouts)), torch.nan, dtype=torch.float64)
+            kl.view(-1)[torch.tensor(trainable)] = torch.tensor(sums, dtype=torch.float64)
+        turns = [rollout.episode.turn_of_token for rollout in rollouts]
+        advantages = compress(advantages_of(objective, self.shaper.view(groups, kl), turns), trainable)
+
+        def advantaged(example: Example) -> Example:
+            entries = (with_advantage(entry, next(advantages)) for entry in example.entries)
+            return replace(example, continuations=tuple(c for entry in entries for c in entry))
+
+        done = map(advantaged, examples)
+        return [[next(done) for _ in own] for own in of_group]
+
+    def _unscored(self, group: RolloutGroup) -> list[Example]:
+        whole = self.objective.groups
+        examples = [group.as_one_example(self._trained)] if whole else group.examples(self._trained)
+        for example in examples:
+            for place, branch in enumerate(example.continuations):
+                if not np.isfinite(branch.streams.get("sampler_logp", 0)).all():
+                    raise self._not_finite(example.part([place]))
+        return examples
+
+    def _trained(self, episode: Episode) -> tuple[Continuation, ...]:
+        if not (episode.truncated and self.objective.algo.mask_truncated_completions):
+            return episode.branches
+        return tuple(replace(b.cut(0, 0), ids=b.ids, trained=np.zeros_like(b.trained)) for b in episode.branches)
+
+    def _not_finite(self, sampled: Example) -> UserError:
+        """The error for a sample whose log-probs are not finite. The trainer's show whose fault that is. Collective."""
+        found = f"the generator gave a log-prob that is not finite for {RowId(sampled.row, sampled.source_name)}"
+        ((own,),) = self.trainer.passes(self.objective).logprobs([sampled])
+        if np.isfinite(own).all():
+            return UserError(
+                f"{found}, and the policy's own are finite, so the fault is in the generation back end; check how it "
+                "computes them and its dtype, or let it give logps=None"
+            )
+        return UserError(f"{found}, and so does the policy, which has overflowed; lower optim.lr, or use a wider dtype")
+
+
+def _sample_kl(continuation: Continuation) -> float:
+    return float((continuation.streams["old_logp"] - continuation.streams["ref_logp"]).sum(dtype=np.float64))
+
+
+StepGroups = list[list[RolloutGroup]]
+RowRewards = list[list[float | None]]  # of each sample of each row of a batch
+
+
+@dataclass(frozen=True)
+class Round:
+    """The steps whose rollouts were generated together. They are trained on `algo.num_iterations` times."""
+
+    first_step: int
+    batches: Sequence[Batch]  # one pass
+    policy_step: int = 0  # the steps that the sampling weights had taken
+    next_batch: int = 0  # the number of the first batch of prompts after its own and its refills
+
+    def to_dict(self) -> dict[str, Any]:
+        """The round as a checkpoint holds it. The names of its fields and of a batch's are part of the format."""
+        return vars(self) | {"batches": [vars(batch) for batch in self.batches]}
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> "Round":
+        return cls(**{**stored, "batches": [Batch(**batch) for batch in stored["batches"]]})
+
+
+@dataclass(frozen=True)
+class RoundInFlight:
+    """StepGroups of prompts whose sampling has begun."""
+
+    numbers: range  # of the batches
+    sizes: Sequence[int]
+    pending: Pending
+
+
+@dataclass(frozen=True)
+class RoundMaker:
+    """Turns prompts into rounds: samples, rewards, refills, log-probs and advantages. Every method is collective."""
+
+    order: RowOrder
+    worker: RolloutWorker
+    builder: ExampleBuilder
+    algo: AlgoConfig
+    sampling: Sampling
+    seed: int
+    alarms: Alarms
+    observed: Callable[[SampleReward], float | None] = attrgetter("reward")  # what the sampler is told of a sample
+
+    def start(self, numbers: range, state: TrainerState) -> RoundInFlight:
+        """Begins to sample for these batches of prompts, from the weights of `state.global_step`."""
+        batches = [self.order.batch(number) for number in numbers]
+        seeds = [
+            first_seed(self.seed, 0, number, place)
+            for number, batch in zip(numbers, batches, strict=True)
+            for place in range(len(batch))
+        ]
+        prompts = [example for batch in batches for example in batch]
+        pending = self.worker.start(prompts, seeds, self.algo.num_generations, self.sampling, state)
+        return RoundInFlight(numbers, [len(batch) for batch in batches], pending)
+
+    def finish(self, flight: RoundInFlight, first_step: int) -> Round:
+        """The round for the steps from `first_step` on. Under a lag, it has yet to be `scored`."""
+        batches, logged = self._collect(flight)
+        # Metrics describe what was first drawn: after refilling, rewards would no longer be the policy's own.
+        metrics = [logged | rollout_metrics(batch) for batch in batches]
+        rewards = dict(zip(flight.numbers, map(self._rewards, batches), strict=True))
+        rounds = self._refill(batches, flight, rewards)
+        if self.algo.dynamic_sampling_rounds:
+            metrics = [values | {"dynamic_sampling/rounds": rounds} for values in metrics]
+
+        groups = [group for batch in batches for group in batch]
+        if first_step == 1:
+            require_calls(groups)
+        if first_step == 1 and self.builder.objective.rewards:
+            self.alarms.observe_first([rollout.score for group in groups for rollout in group.rollouts])
+        self.worker.release()
+        if lagged := self.algo.rollout_lag > 0:
+            _require_logps(groups)
+        rescore = not lagged and len(batches) * self.algo.num_iterations > 1
+        with self.worker.timings.phase("scoring"):
+            of_group = iter(self.builder.build(groups, rescore, reference=not lagged))
+
+        steps, policy_step = [], flight.pending.state.global_step
+        for index, batch in enumerate(batches):
+            built = [(group, next(of_group)) for group in batch]
+            when = {"step": first_step + index, "policy_step": policy_step}
+            lines = [when | line for group, own in built for line in group_lines(group, own)]
+            steps.append(Batch([example for _, own in built for example in own], metrics[index], lines))
+        # Last, so that a round which a signal cuts short leaves no mark on the sampler.
+        for number, own in rewards.items():
+            self.order.observe(number, own)
+        return Round(first_step, steps, policy_step, flight.numbers.stop + rounds * len(batches))
+
+    def scored(self, current: Round) -> Round:
+        """A round that has waited, with the reference's log-probs, and with the present policy's as the old ones."""
+        trainer, objective = self.builder.trainer, self.builder.objective
+        with self.worker.timings.phase("scoring"):
+            examples = trainer.with_reference([e for made in current.batches for e in made.examples], objective)
+            if len(current.batches) * self.algo.num_iterations > 1:  # or else the training pass gives them
+                examples = trainer.with_old_logp(examples, objective)
+        done = iter(examples)
+        steps = [replace(made, examples=[next(done) for _ in made.examples]) for made in current.batches]
+        return replace(current, batches=steps)
+
+    def _collect(self, flight: RoundInFlight) -> tuple[StepGroups, dict[str, float]]:
+        groups, logged = self.worker.finish(flight.pending)
+        shaped = iter(self.builder.shaper.shaped(groups))
+        return [[next(shaped) for _ in range(size)] for size in flight.sizes], logged_means(logged)
+
+    def _refill(self, batches: StepGroups, flight: RoundInFlight, rewards: dict[int, RowRewards]) -> int:
+        """Replaces the groups that the filter does not keep, in place and from the same weights, as DAPO does.
+
+        Those that no round could replace stay. Each new batch's rewards go into `rewards`. Gives the number of rounds.
+        """
+        if not self.algo.dynamic_sampling_rounds:
+            return 0
+        kept, rounds = self.builder.shaper.kept, 0
+        wanting = [(batch, place) for batch in batches for place, keep in enumerate(kept(batch)) if not keep]
+        while wanting and rounds < self.algo.dynamic_sampling_rounds:
+            rounds += 1
+            flight = self.start(range(flight.numbers.stop, flight.numbers.stop + len(batches)), flight.pending.state)
+            drawn, _ = self._collect(flight)
+            rewards |= zip(flight.numbers, map(self._rewards, drawn), strict=True)
+            fresh = [group for batch in drawn for group in compress(batch, kept(batch))]
+            for (batch, place), group in zip(wanting, fresh, strict=False):
+                batch[place] = group
+            wanting = wanting[len(fresh) :]
+        return rounds
+
+    def _rewards(self, batch: Sequence[RolloutGroup]) -> RowRewards:
+        return [[self.observed(rollout.score) for rollout in group.rollouts] for group in batch]
+
+
+def _require_logps(groups: Sequence[RolloutGroup]) -> None:
+    branches = (branch for group in groups for rollout in group.rollouts for branch in rollout.episode.branches)
+    if any("sampler_logp" not in branch.streams and branch.trained.any() for branch in branches):
+        raise UserError(
+            "algo.rollout_lag weighs each token by how likely the older weights made it, but the generation back end "
+            "gave samples without log-probs; use one that gives them, or set algo.rollout_lag=0"
+        )
+
+
+class RolloutLoader:
+    """Supplies each step with rollouts. What it gives depends on the step's number, and never on timing."""
+
+    def __init__(self, maker: RoundMaker, steps: int, whole_passes: bool) -> None:
+        """With `whole_passes`, the last round is passed over as often as the others, since `steps` counts epochs."""
+        self.maker, self._steps, self._whole_passes = maker, steps, whole_passes
+        self._algo, self._worker = maker.algo, maker.worker
+        self._cursor = 0  # batches of prompts that went into the rounds which have begun
+        self._round: Round | None = None  # between its first update and its last
+        self._waiting: list[Round] = []
+        self._flight: tuple[RoundInFlight, int] | None = None  # with the first step that it is for
+        self._waits = _Waits()
+
+    def next(self, step: int) -> Batch:
+        self._worker.timings.take()  # discard the timings of an evaluation
+        if self._round is None:
+            self._fill(step)
+            if self._algo.rollout_lag:
+                self._waiting[0] = self.maker.scored(self._waiting[0])
+        if self._flight is None:
+            self._worker.release()  # an evaluation inside a round leaves the generator awake
+        current = self._round or self._waiting[0]
+        iteration, index = divmod(step - current.first_step, len(current.batches))
+        made = current.batches[index]
+        if not iteration:
+            signal = any(c.has_advantage and c.trained.any() for e in made.examples for c in e.continuations)
+            signal |= not self.maker.builder.objective.rewards
+            limit = self.maker.sampling.max_new_tokens
+            self.maker.alarms.observe(step, signal, made.metrics["completions/clipped_ratio"], limit)
+        return replace(made, rollouts=()) if iteration else made
+
+    def before_update(self, step: int) -> dict[str, float]:
+        current = self._round or self._waiting[0]
+        last = step + 1 == self._after(current)
+        if last:
+            self.settle()
+        if self._round is None:
+            self._cursor = self._waiting.pop(0).next_batch
+        # A step's lines are logged once, and then need not be kept.
+        steps = [
+            replace(made, rollouts=()) if at <= step else made
+            for at, made in enumerate(current.batches, current.first_step)
+        ]
+        self._round = None if last else replace(current, batches=steps)
+        lag = {"policy_lag": step - 1 - current.policy_step, **self._waits.take()}
+        return self._worker.timings.take() | (lag if self._algo.rollout_lag else {})
+
+    def settle(self) -> None:
+        if self._flight is None:
+            return
+        (flight, first_step), self._flight = self._flight, None
+        # Once the policy has moved, a batch that a signal cut short could not be sampled again.
+        with nullcontext() if self._round is None else signals.postponed(), self._waits.of_trainer():
+            self._waiting.append(self.maker.finish(flight, first_step))
+        self._waits.generator_done(
+            flight.pending.done_at if self._waiting[-1].next_batch == flight.numbers.stop else None
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        assert self._flight is None
+        state = {"cursor": self._cursor, "whole_passes": self._whole_passes}
+        more = {
+            "round": self._round and self._round.to_dict(),
+            "waiting": [waiting.to_dict() for waiting in self._waiting],
+            "sampler": self.maker.order.state_dict(),
+        }
+        return state | {key: value for key, value in more.items() if value}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._cursor, self._whole_passes = state.get("cursor", 0), state.get("whole_passes", False)
+        self._round = Round.from_dict(state["round"]) if state.get("round") else None
+        self._waiting = list(map(Round.from_dict, state.get("waiting", ())))
+        if "sampler" in state:
+            self.maker.order.load_state_dict(state["sampler"])
+
+    def close(self) -> None:
+        if self._flight is not None:
+            self._flight[0].pending.abandon()
+
+    def _fill(self, step: int) -> None:
+        """Samples from the present weights until there is a round for `step`, and `rollout_lag` more if the run has."""
+        algo = self._algo
+        while len(self._waiting) <= algo.rollout_lag:
+            last = self._waiting[-1] if self._waiting else None
+            first_step, cursor = (step, self._cursor) if last is None else (self._after(last), last.next_batch)
+            if (left := self._steps - first_step + 1) <= 0:
+                return
+            count = min(algo.steps_per_generation, left // algo.num_iterations if self._whole_passes else left)
+            state = TrainerState(step - 1, self._steps, cursor / self.maker.order.batches_per_epoch)
+            self._waits.generator_begins()
+            with self._waits.of_trainer():
+                self._flight = self.maker.start(range(cursor, cursor + count), state), first_step
+            if self._worker.overlaps and len(self._waiting) == algo.rollout_lag > 0:
+                return
+            self.settle()
+
+    def _after(self, current: Round) -> int:
+        """The first step after a round's last."""
+        return current.first_step + len(current.batches) * self._algo.num_iterations
+
+
+class _Waits:
+    """How long the trainer and the generator have each waited for the other."""
+
+    def __init__(self) -> None:
+        self._trainer = self._generator = 0.0
+        self._idle_since: float | None = None
+
+    @contextmanager
+    def of_trainer(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self._trainer += time.perf_counter() - started
+
+    def generator_done(self, at: float | None) -> None:
+        """The generator's work ended then, or else just now."""
+        self._idle_since = at or time.perf_counter()
+
+    def generator_begins(self) -> None:
+        if self._idle_since is not None:
+            self._generator += time.perf_counter() - self._idle_since
+
+    def take(self) -> dict[str, float]:
+        """The metrics since the last call."""
+        taken = {"time/trainer_wait": self._trainer, "time/generator_wait": self._generator}
+        self._trainer = self._generator = 0.0
+        return taken

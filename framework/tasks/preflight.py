@@ -1,0 +1,104 @@
+"""The mistakes that would stop training and can be found before any weights load."""
+
+from framework.errors import UserError
+from framework.system.bounds import MAX_COUNT
+from framework.tasks.unread_keys import check_settings
+from framework.training.checks import check_objective, check_rollouts, check_trainer
+from framework.training.job import Job
+from framework.training.loss_check import check_loss, ignores_sampler
+from framework.training.objective import Objective
+
+MAX_STEPS_SCORED_AHEAD = 10**7
+MAX_SAMPLES = 2**22  # that are generated together; every rank holds them all
+
+
+def check_size(job: Job) -> None:
+    """Raises UserError for too many steps, or too many samples at once."""
+    config = job.config
+    steps = job.steps(job.order())
+    length = "train.epochs" if config.train.steps is None else "train.steps"
+    if steps > MAX_COUNT:
+        raise UserError(f"the run would have {steps:,} steps, more than the limit of {MAX_COUNT:,}; lower {length}")
+    if steps > MAX_STEPS_SCORED_AHEAD and config.task.name == "train" and _scores_ahead(job):
+        raise UserError(
+            f"the reference would be scored ahead for {steps:,} steps, more than the limit of "
+            f"{MAX_STEPS_SCORED_AHEAD:,}; lower {length}, or use reference=live"
+        )
+    if job.objective.online:
+        samples, batch = config.algo.num_generations, config.train.batch_size
+        prompts = min(batch, len(job.splits.train)) * min(config.algo.steps_per_generation, steps)
+        _check_samples(prompts, samples, "algo.num_generations, train.batch_size or algo.steps_per_generation")
+        for rows in map(len, job.splits.eval.values()):
+            prompts = min(config.eval.batch_size or batch, rows)
+            _check_samples(prompts, config.eval.num_generations or samples, "eval.num_generations or eval.batch_size")
+
+
+def _scores_ahead(job: Job) -> bool:
+    objective = job.objective
+    return objective.reference and not objective.online and not job.config.reference_is_live(online=False)
+
+
+def _check_samples(prompts: int, samples: int, keys: str) -> None:
+    if prompts * samples > MAX_SAMPLES:
+        raise UserError(
+            f"{samples:,} samples for each of {prompts:,} prompts would be generated together, more than the limit of "
+            f"{MAX_SAMPLES:,} in all; lower {keys}"
+        )
+
+
+def check_job(job: Job) -> None:
+    """Raises UserError for all that would stop training and can be known now."""
+    config, objective = job.config, job.objective
+    check_size(job)
+    check_trainer(job)
+    check_objective(job, objective, config.train.batch_size, "train.batch_size")
+    if objective.online:
+        check_rollouts(job, objective.reference, objective.rewards)
+    elif config.env.episodes:
+        raise UserError(f"env={config.env.name} is set, but algo={config.algo.name} generates nothing; use algo=grpo")
+    if objective.loss is not None:
+        check_loss(objective, across_packs=config.task.name != "verify")  # which is there to measure that
+    check_settings(job)
+    _check_lag(job)
+
+
+def _check_lag(job: Job) -> None:
+    """Raises UserError unless the objective can be trained with its `algo.rollout_lag`."""
+    algo = job.config.algo
+    if not algo.rollout_lag:
+        return
+    if (found := _obstacle(job.objective)) is not None:
+        raise UserError(
+            f"algo.rollout_lag={algo.rollout_lag} samples from older weights, and {found}, or remove the lag"
+        )
+
+
+def _obstacle(objective: Objective) -> str | None:
+    algo, key = objective.algo, "algo.vllm_importance_sampling"
+    low, high = algo.vllm_importance_sampling_clip_min, algo.vllm_importance_sampling_clip_max
+    if not algo.vllm_importance_sampling_correction:
+        return f"{key}_correction=false would train on those samples as if they were the policy's own; set it to true"
+    if algo.vllm_importance_sampling_mode.startswith("sequence"):
+        return (
+            f"under {key}_mode={algo.vllm_importance_sampling_mode} a long sample's weight, a product over all its "
+            "tokens, would be about 0; use token_truncate or token_mask"
+        )
+    if (low is not None and low >= 1) or (
+        high is not None and high <= 1 and algo.vllm_importance_sampling_mode == "token_mask"
+    ):
+        return (
+            f"their weights lie on both sides of 1, where {key}_clip_min and _clip_max leave no room; widen those, as "
+            "to 0.5 and 5"
+        )
+    if objective.sample_kl:
+        return (
+            "this loss takes a KL from each sample's reward, which only the policy's own samples estimate; set "
+            "algo.beta=0, or use a loss with the KL as a term of its own, such as algo=grpo"
+        )
+    # A divergence is over the whole vocabulary, whichever token was drawn.
+    if objective.divergence is None and ignores_sampler(objective):
+        return (
+            f"the loss `{algo.loss or algo.name}` would train on those samples as if they were the policy's own; "
+            "multiply its per-token terms by `rollouts.correction`"
+        )
+    return None

@@ -1,0 +1,116 @@
+"""From rewards to advantages: shows rewarded groups to the objective's functions, and checks what they give."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from framework.data.example import Logps
+from framework.errors import UserError
+from framework.loss import Groups, PerToken, PerTurn
+from framework.online.rollouts import Rollout, RolloutGroup
+from framework.training.objective import Objective
+
+
+@dataclass(frozen=True)
+class RewardShaper:
+    """Applies `algo.reward_shaping` and `algo.group_filter`. Every rank does so alike, to all groups."""
+
+    objective: Objective
+    weights: Mapping[str, float]  # of the reward functions; any other part has a weight of 1
+    max_tokens: int  # that one rollout may sample
+
+    def view(self, groups: Sequence[RolloutGroup], kl: Tensor | None = None) -> Groups:
+        """The groups as such a function gets them."""
+        rollouts = [rollout for group in groups for rollout in group.rollouts]
+
+        def table(values: Sequence[float | None], dtype: type = float) -> Tensor:
+            return torch.from_numpy(np.array(values, dtype).reshape(len(groups), -1))
+
+        names = dict.fromkeys(name for rollout in rollouts for name in rollout.score.parts)
+        return Groups(
+            rewards=table([rollout.score.reward for rollout in rollouts]),
+            kl=kl,
+            parts={name: table([rollout.score.parts.get(name) for rollout in rollouts]) for name in names},
+            weights={name: self.weights.get(name, 1.0) for name in names},
+            lengths=table([rollout.episode.length for rollout in rollouts], int),
+            turns=table([rollout.episode.calls for rollout in rollouts], int),
+            max_tokens=self.max_tokens,
+            completion_ids=[rollout.episode.ids for rollout in rollouts],
+            extras=[rollout.score.extras for rollout in rollouts],
+        )
+
+    def shaped(self, groups: Sequence[RolloutGroup]) -> Sequence[RolloutGroup]:
+        """The groups with each shaping function's part added to their rewards. An unscored sample stays unscored."""
+        for name, function in self.objective.reward_shaping.items():
+            if (found := function(view := self.view(groups))) is None:
+                continue
+            if not per_sample(found, view, f"algo.reward_shaping's `{name}`")[~view.rewards.isnan()].isfinite().all():
+                raise UserError(
+                    f"algo.reward_shaping's `{name}` gave a value that is not finite; give 0 to add nothing"
+                )
+            groups = [
+                replace(
+                    group, rollouts=tuple(_added(r, name, value) for r, value in zip(group.rollouts, own, strict=True))
+                )
+                for group, own in zip(groups, found.double().nan_to_num().tolist(), strict=True)
+            ]
+        return groups
+
+    def kept(self, groups: Sequence[RolloutGroup]) -> list[bool]:
+        """Whether each group is worth training on."""
+        assert self.objective.group_filter is not None
+        found = self.objective.group_filter(self.view(groups))
+        if not isinstance(found, Tensor) or found.shape != (len(groups),) or found.dtype != torch.bool:
+            raise UserError("algo.group_filter must give a tensor of booleans, with one for each prompt")
+        return list(found.tolist())
+
+
+def _added(rollout: Rollout, name: str, value: float) -> Rollout:
+    score = rollout.score
+    if score.reward is None:  # its part must not move the baseline of an advantage function that reads the parts
+        return replace(rollout, score=replace(score, parts=score.parts | {name: None}))
+    return replace(rollout, score=replace(score, reward=score.reward + value, parts=score.parts | {name: value}))
+
+
+def advantages_of(objective: Objective, groups: Groups, turn_of_token: Sequence[np.ndarray]) -> Sequence[float | Logps]:
+    """For each sample, its advantage or that of each of its tokens. NaN becomes 0.
+
+    `turn_of_token` says for each sample which of its calls each token came from.
+    """
+    if not objective.rewards:
+        return [0.0] * groups.rewards.numel()
+    found = objective.advantages(groups)
+    if not isinstance(found, PerToken | PerTurn):
+        return list(_nan_as_0(per_sample(found, groups, "the loss's advantage function")).flatten().tolist())
+    if not objective.token_advantages:
+        raise UserError(
+            "the advantage function tells a sample's tokens apart, but the loss takes one advantage for each sample; "
+            "use algo=grpo, or read `rollouts.token_advantages` under @needs(token_advantages=True)"
+        )
+    unit, counts = ("turn", groups.turns) if isinstance(found, PerTurn) else ("token", groups.lengths)
+    values = [_nan_as_0(torch.as_tensor(own, dtype=torch.float32)).numpy() for own in found.values]
+    if (shapes := [list(own.shape) for own in values]) != (wanted := counts.view(-1, 1).tolist()):
+        raise UserError(
+            f"the advantage function gave the shapes {str(shapes)[:60]} for samples of {str(wanted)[:60]} {unit}s; "
+            f"give each sample a value for each {unit}"
+        )
+    return [own[turns] for own, turns in zip(values, turn_of_token, strict=True)] if unit == "turn" else values
+
+
+def per_sample(found: Any, groups: Groups, who: str) -> Tensor:
+    """`found`, which must have a value for each sample."""
+    if not isinstance(found, Tensor) or found.shape != groups.rewards.shape:
+        given = f"shape {list(found.shape)}" if isinstance(found, Tensor) else f"a {type(found).__name__}"
+        raise UserError(
+            f"{who} gave {given} for rewards of shape {list(groups.rewards.shape)}; return a tensor with a value for "
+            "each sample"
+        )
+    return found
+
+
+def _nan_as_0(values: Tensor) -> Tensor:
+    return torch.where(values.isnan(), 0, values.detach())

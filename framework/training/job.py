@@ -1,0 +1,211 @@
+"""What is known before any weights load: of a trainer, its `TrainerSpec`; and of a task, its `Job`, with the data."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from framework.config import Config, registry
+from framework.config.section import Choice, bind_options
+from framework.data.dataset import DataNeeds, Splits, prepare_data
+from framework.data.example import Example
+from framework.data.order import AdaptiveOrder, EpochOrder, RowOrder
+from framework.data.tokenize.vocabulary import Vocabulary, load_vocabulary, note_scoring
+from framework.errors import UserError
+from framework.loss import Rollouts
+from framework.model.family import input_streams
+from framework.model.source import ModelSource
+from framework.packing.packer import Packer, pack_budget
+from framework.parallel.mesh import Mesh
+from framework.training.objective import Objective
+
+_NO_LIMIT = 2**24  # tokens in a sequence, for a model that states no limit
+
+
+@dataclass(frozen=True)
+class TrainerSpec:
+    """What a trainer is built from: the settings, the policy's description and its tokenizer. It knows no data."""
+
+    config: Config
+    source: ModelSource
+    vocabulary: Vocabulary
+
+    @classmethod
+    def load(cls, config: Config, classifier: bool) -> "TrainerSpec":
+        if config.model.revision and config.model.pinned_path == config.model.path:
+            raise UserError(
+                f"model.revision is set, but model.path={config.model.path} is a folder, which has none; remove it"
+            )
+        vocabulary, source = load_vocabulary(config.model.pinned_path, config.data), policy_source(config, classifier)
+        if source.adapter_vocabulary is not None:
+            vocabulary = replace(vocabulary, embeddings=source.adapter_vocabulary)
+        return cls(config, source, vocabulary)
+
+    def plugin(self, group: str, kind: str, given: int) -> Callable[..., Any]:
+        """The plugin that a config group chooses, with its options bound. The caller gives `given` arguments."""
+        choice: Choice = getattr(self.config, group)
+        plugin = registry.load(kind, choice.name, group)
+        return partial(plugin, **bind_options(plugin, choice.options, group, skip=given))
+
+    def reference_source(self) -> ModelSource:
+        path = self.config.reference.path
+        return self.source if path is None else ModelSource.describe(self.config.model, path, "reference.path")
+
+    def teacher_sources(self) -> dict[str | None, ModelSource]:
+        return teacher_sources(self.config)
+
+    def needs(self, objective: Objective) -> DataNeeds:
+        """What the objective and the model ask of each row."""
+        teacher = self.config.teacher
+        several = objective.teacher and isinstance(teacher.path, dict)
+        return DataNeeds(
+            kind=objective.kind,
+            context=self.source.context,
+            numeric_columns=objective.columns,
+            scored=objective.scores,
+            defaults=objective.column_defaults,
+            choices={teacher.column: tuple(teacher.path or ())} if several else {},
+            streams={name: default is None for name, default in objective.streams.items()},
+            inputs=self.input_streams,
+        )
+
+    def pack_budget(self, mesh: Mesh, examples: Sequence[Example] = ()) -> int:
+        """The tokens in a pack. It has room for any prompt's continuations, up to twice its longest sequence."""
+        tokens, longest = Counter[bytes](), Counter[bytes]()
+        for example in examples:
+            prompt, lengths = example.prompt.tobytes(), [len(c.ids) for c in example.continuations]
+            tokens[prompt] += sum(lengths) + len(example.prompt) * (prompt not in tokens)
+            longest[prompt] = max(longest[prompt], len(example.prompt) + max(lengths, default=0))
+        needed = max((min(count, 2 * longest[prompt]) for prompt, count in tokens.items()), default=0)
+        return pack_budget(self.config, needed, False, mesh.sp.size, mesh.device.type)
+
+    def packer(self, mesh: Mesh, examples: Sequence[Example] = ()) -> Packer:
+        collator, hidden = self.plugin("collator", "collators", 1)(mesh.sp.size), self.source.text_config.hidden_size
+        return Packer(collator, self.pack_budget(mesh, examples), mesh.dp_size, pairs_per_token=6 * hidden)
+
+    def largest_pack(self, mesh: Mesh) -> int:
+        """The most tokens that a pack is expected to have."""
+        return self.max_length
+
+    @property
+    def input_streams(self) -> tuple[str, ...]:
+        return input_streams(self.source.family)
+
+    @property
+    def keeps_start(self) -> bool:
+        """Whether an adapter that is continued keeps a copy of its start, to be the reference."""
+        return False
+
+    @property
+    def longest_sequence(self) -> int:
+        """The most tokens in one sequence, counting those that generation may add."""
+        return self.max_length
+
+    @property
+    def max_length(self) -> int:
+        """The longest sequence that may be taken, or made up as KTO does from mismatched rows."""
+        return self._length_limit or _NO_LIMIT
+
+    @property
+    def _length_limit(self) -> int | None:
+        source = self.source
+        limits = self.config.data.max_length or source.context, source.family.exact_length, source.position_limit
+        return min(filter(None, limits), default=None)
+
+
+@dataclass(frozen=True)
+class Job(TrainerSpec):
+    """A task before it has weights or ranks. With its objective and its prepared data, it knows its sizes."""
+
+    objective: Objective
+    splits: Splits
+    callbacks: tuple[Any, ...] = ()  # objects to call beside those that the config names
+
+    def order(self) -> RowOrder:
+        train = self.config.train
+        if not hasattr(registry.load("samplers", self.config.sampler.name, "sampler"), "next_batch"):
+            return EpochOrder(self.splits.train, self.plugin("sampler", "samplers", 3), train.seed, train.batch_size)
+        if not self.objective.online:
+            raise UserError(
+                f"sampler={self.config.sampler.name} goes by rewards, and algo={self.config.algo.name} has none; use "
+                "another sampler"
+            )
+        return AdaptiveOrder(self.splits.train, self.plugin("sampler", "samplers", 2), train.seed, train.batch_size)
+
+    def steps(self, order: RowOrder) -> int:
+        """The run's length in optimizer steps."""
+        train = self.config.train
+        return train.steps or math.ceil(train.epochs * order.batches_per_epoch) * self.config.algo.num_iterations
+
+    def frozen_sources(self) -> list[ModelSource]:
+        """The models that the config names beside the policy: a reference of its own, and teachers."""
+        reference = [self.reference_source()] if self.objective.reference and self.config.reference.path else []
+        return [*reference, *(self.teacher_sources().values() if self.objective.teacher else ())]
+
+    def pack_budget(self, mesh: Mesh, examples: Sequence[Example] = ()) -> int:
+        longest, online = self.splits.train.longest, self.objective.online
+        return pack_budget(self.config, longest, online, mesh.sp.size, mesh.device.type)
+
+    def largest_pack(self, mesh: Mesh) -> int:
+        return max(self.pack_budget(mesh), self.splits.train.longest)
+
+    @property
+    def keeps_start(self) -> bool:
+        return self.objective.reference and self.config.reference.path is None
+
+    @property
+    def longest_sequence(self) -> int:
+        if self.config.env.episodes:  # nothing else bounds what tools may add
+            return self.max_length
+        return self._longest_row + _reserve(self.config, self.objective)
+
+    @property
+    def max_length(self) -> int:
+        room = max(_reserve(self.config, self.objective), self.config.rollout_tokens * self.config.env.episodes)
+        return self._length_limit or 2 * (self._longest_row + room)
+
+    @property
+    def _longest_row(self) -> int:
+        return max(dataset.longest_sequence for dataset in (self.splits.train, *self.splits.eval.values()))
+
+
+def load_job(config: Config, quiet: bool = False, resumed: str | None = None) -> Job:
+    """Loads the loss, the tokenizer and the model's config, and prepares the data. `resumed` is `prepare_data`'s."""
+    objective = Objective(Rollouts) if config.task.name == "generate" else Objective.of(config)
+    spec = TrainerSpec.load(config, objective.scores)
+    needs, vocabulary = replace(spec.needs(objective), reserve=_reserve(config, objective)), spec.vocabulary
+    if objective.online and spec.input_streams:
+        raise UserError("this model's family reads input streams, which no generator is given; use an offline algo")
+    needs = replace(needs, streams={}) if objective.online else needs
+    data = config.data
+    if data.path is None and data.eval_path:
+        if config.task.name not in ("eval", "inspect", "prepare"):
+            raise UserError("data.eval_path is set, but data.path is not; set it, or use task=eval")
+        first = data.eval_path if isinstance(data.eval_path, str) else next(iter(data.eval_path.values()))
+        data = replace(data, path=[first], split=data.eval_split)  # in place of the generated task
+    splits = prepare_data(data, vocabulary, needs, quiet, resumed)
+    if objective.scores:
+        shapes = [shape for summary in splits.train.summaries for shape in summary.shapes]
+        note_scoring(vocabulary.tokenizer, data, shapes)
+    return Job(config, spec.source, vocabulary, objective, splits)
+
+
+def policy_source(config: Config, classifier: bool) -> ModelSource:
+    source = ModelSource.describe(config.model)
+    return source.as_classifier() if classifier else source
+
+
+def teacher_sources(config: Config) -> dict[str | None, ModelSource]:
+    """Each teacher under its name, which a lone one does not have."""
+    settings = config.teacher.settings(config.model)
+    return {
+        name: ModelSource.describe(settings, path, "teacher.path" + ("" if name is None else f".{name}"), "teacher")
+        for name, path in config.teacher.paths.items()
+    }
+
+
+def _reserve(config: Config, objective: Objective) -> int:
+    """The tokens that generation may add to a prompt."""
+    return max(config.generation.max_new_tokens, config.eval.max_new_tokens or 0) if objective.online else 0

@@ -1,0 +1,154 @@
+"""The torch optimizer that DeepSpeed wraps: its plugin, its options and its groups of parameters."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from framework.config import registry
+from framework.config.section import bind_options, option_parameters
+from framework.config.training import OptimConfig, ParameterGroup, ScheduleConfig
+from framework.errors import UserError, first_line
+from framework.model.adapter import head_of
+from framework.model.loading import matching, trained_names
+from framework.model.runner import Scorer
+from framework.model.zero3 import full_shape
+
+# Keys of a group of parameters, beside torch's own.
+OWN_LR = "own_lr"  # its peak learning rate from `optim.groups`, or None
+WHOLE = "whole"  # True for the hidden matrices of an optimizer that has `whole_update`
+
+_FIELDS = ("lr", "weight_decay", "betas", "eps", "momentum")
+_ADAM_BYTES = 8
+
+
+def configured_optimizer(optim: OptimConfig) -> "partial[torch.optim.Optimizer]":
+    """The plugin with its options bound, which builds an optimizer from groups of parameters."""
+    plugin: Callable[..., torch.optim.Optimizer] = registry.load("optimizers", optim.name, "optim")
+    taken = option_parameters(plugin, 1)
+    given = {name: getattr(optim, name) for name in _FIELDS if name in taken} | optim.options
+    return partial(plugin, **bind_options(plugin, given, "optim", skip=1))
+
+
+def state_bytes(optim: OptimConfig) -> float:
+    """What the optimizer keeps for each trained parameter. A plugin that does not say is taken to be like Adam."""
+    build = configured_optimizer(optim)
+    said = getattr(build.func, "state_bytes", _ADAM_BYTES)
+    return float(said(build.keywords) if callable(said) else said)
+
+
+def build_optimizer(scorer: Scorer, optim: OptimConfig) -> torch.optim.Optimizer:
+    """The optimizer for the trained parameters. Weight decay applies to matrices, and not to biases and norms."""
+    build = configured_optimizer(optim)
+    chosen: dict[nn.Parameter, ParameterGroup] = {}
+    for group in reversed(optim.groups):  # the first that matches wins
+        chosen |= dict.fromkeys(matching(trained_names(scorer.model), group.pattern, "optim.groups"), group)
+    stepped_whole = _hidden_matrices(scorer) if hasattr(build.func, "whole_update") else set()
+
+    members: dict[tuple[float | None, float, bool, bool], list[nn.Parameter]] = {}
+    trained = [parameter for parameter in scorer.parameters() if parameter.requires_grad]
+    for parameter in sorted(trained, key=lambda parameter: not _is_matrix(parameter)):
+        own, is_matrix = chosen.get(parameter), _is_matrix(parameter)
+        decay = optim.weight_decay * is_matrix if own is None or own.weight_decay is None else own.weight_decay
+        lr = None if own is None else own.lr
+        members.setdefault((lr, decay, parameter in stepped_whole, is_matrix), []).append(parameter)
+    groups: list[dict[str, Any]] = [
+        {"params": parameters, "lr": optim.lr, "weight_decay": decay, OWN_LR: lr, WHOLE: whole}
+        for (lr, decay, whole, _), parameters in members.items()
+    ]
+    return build(groups)
+
+
+def _hidden_matrices(scorer: Scorer) -> set[nn.Parameter]:
+    """All matrices but the embedding, the head, and those of one row or column."""
+    ends = nn.ModuleList([scorer.model.get_input_embeddings(), head_of(scorer.model)])
+    inner = set(scorer.parameters()) - set(ends.parameters())
+    return {parameter for parameter in inner if _is_matrix(parameter) and min(full_shape(parameter)[-2:]) > 1}
+
+
+def _is_matrix(parameter: nn.Parameter) -> bool:
+    return len(full_shape(parameter)) > 1
+
+
+_SHAPE, _SHARDS, _STEPS, _LR = (8, 8), (27, 37), 6, 0.01
+_TOLERANCE = 1e-4  # of the update, unless the plugin has a `layout_tolerance`
+
+
+def stored_state(state: Mapping[str, Any], like: Tensor) -> dict[str, Tensor]:
+    """What a checkpoint gives back of a parameter's state: its count of steps, and a number for each element."""
+    kept = {}
+    for slot, value in state.items():
+        if slot == "step":
+            kept[slot] = torch.tensor(int(value), dtype=torch.float32, device=like.device)
+        elif hasattr(value, "decoded"):
+            kept[slot] = value.decoded(0, like.numel()).view_as(like)
+        elif isinstance(value, Tensor) and value.shape == like.shape and value.dtype == torch.float32:
+            kept[slot] = value.clone()
+        elif value is not None:
+            raise UserError(f"its state `{slot}` is not a float32 number for each element, so no checkpoint holds it")
+    return kept
+
+
+def check_optimizer(optim: OptimConfig, device: torch.device) -> None:
+    """Raises UserError unless a matrix gets the same update whole, and in flat shards that are saved and resumed."""
+    build = configured_optimizer(optim)
+    start, *gradients = torch.randn(1 + _STEPS, *_SHAPE, generator=torch.Generator().manual_seed(0)).to(device)
+    try:
+        whole = _update(build, [start], [[gradient] for gradient in gradients], resume=False)
+        pieces = [tensor.flatten().split(_SHARDS) for tensor in (start, *gradients)]
+        sharded = _update(build, pieces[0], pieces[1:], resume=True)
+        if (whole - sharded).norm() > getattr(build.func, "layout_tolerance", _TOLERANCE) * whole.norm():
+            raise UserError("its update changes when a matrix is cut into shards, saved and resumed")
+    except Exception as error:  # it is the user's code
+        raise UserError(
+            f"optim={optim.name} cannot be used: {error if isinstance(error, UserError) else first_line(error)}; an "
+            "optimizer must treat each element on its own, and keep all its state in `state`; see docs/plugins.md"
+        ) from error
+
+
+def _update(
+    build: Callable[..., Any], start: Sequence[Tensor], gradients: Sequence[Sequence[Tensor]], resume: bool
+) -> Tensor:
+    parameters = [tensor.clone().requires_grad_() for tensor in start]
+
+    def new() -> Any:
+        return build([{"params": parameters, "lr": _LR, "weight_decay": 0.1, OWN_LR: None, WHOLE: False}])
+
+    optimizer = new()
+    for step, own in enumerate(gradients):
+        if resume and step == _STEPS // 2:
+            states = {parameter: stored_state(state, parameter) for parameter, state in optimizer.state.items()}
+            optimizer = new()
+            for parameter, state in states.items():
+                optimizer.state[parameter] = _restored(optimizer, parameter, state)
+        for parameter, gradient in zip(parameters, own, strict=True):
+            parameter.grad = gradient.clone()
+        optimizer.step()
+    return torch.cat([(now.detach() - before).flatten() for now, before in zip(parameters, start, strict=True)])
+
+
+def _restored(optimizer: Any, parameter: Tensor, stored: dict[str, Tensor]) -> dict[str, Any]:
+    """The state that a checkpoint gives an optimizer: where it has `empty_state`, only those slots, in their form."""
+    if not hasattr(optimizer, "empty_state"):
+        return stored
+    state = optimizer.empty_state(optimizer.param_groups[0], parameter)
+    for slot in state.keys() & stored.keys():
+        if isinstance(state[slot], Tensor):
+            state[slot].copy_(stored[slot])
+        else:
+            state[slot].encode(0, stored[slot].flatten())
+    return dict(state) | {slot: value for slot, value in stored.items() if slot == "step"}
+
+
+def lr_factor(schedule: ScheduleConfig, step: int, steps: int) -> float:
+    """The share of `optim.lr` for `step`, which counts from 1."""
+    done = step - 1
+    warmup = math.ceil(schedule.warmup * steps) if schedule.warmup < 1 else int(schedule.warmup)
+    if done < warmup:
+        return done / warmup
+    progress = (done - warmup) / max(steps - warmup, 1)
+    height = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[schedule.name]
+    return schedule.min_lr_ratio + (1 - schedule.min_lr_ratio) * height

@@ -1,0 +1,234 @@
+"""The rows that a script gives the trainer, as examples. They are read as a file of just those rows would be."""
+
+import json
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from framework.data.dataset import DataNeeds, row_settings
+from framework.data.example import Continuation, Example
+from framework.data.read.raw_row import TOO_LONG, BadRow, RawRow
+from framework.data.tokenize.encoder import RowEncoder
+from framework.data.tokenize.lengths import sequence_length
+from framework.errors import UserError
+from framework.training.job import TrainerSpec
+from framework.training.objective import Objective, with_advantage
+
+Rows = Iterable[Mapping[str, Any] | Example]
+_ADVANTAGES = "advantages"  # the stream into which a row's `advantage` is read
+_LOGPS = ("old_logp", "sampler_logp")
+
+
+class RowReader:
+    """Turns rows into examples. A row that cannot be used is an error, since a script counts on each."""
+
+    def __init__(self, spec: TrainerSpec, note: Callable[[str], None]) -> None:
+        self._spec, self._note = spec, note
+        self._encoders: dict[str, RowEncoder] = {}
+        self._noted: set[str] = set()
+
+    def for_loss(self, rows: Rows, objective: Objective) -> list[Example]:
+        """The examples to compute a loss on. For a loss on rollouts, a row is one sample with its advantage."""
+        needs = self._spec.needs(objective)
+        if not objective.online:
+            examples = self._read(rows, needs)
+        else:
+            streams = {**needs.streams, _ADVANTAGES: False, **dict.fromkeys(_LOGPS, False)}
+            needs = replace(needs, kind="completions", streams=streams)
+            if objective.groups:
+                needs = replace(needs, numeric_columns=(*needs.numeric_columns, "reward"))
+            examples = _as_rollouts(self._read(map(_with_advantages_column, _listed(rows)), needs), objective)
+        for example in examples:
+            _check_needs(example, objective, needs)
+        return examples
+
+    def for_logprobs(self, rows: Rows) -> list[Example]:
+        """An example for each row: a pair if the row is one."""
+        needs = DataNeeds("completions", self._spec.source.context, inputs=self._spec.input_streams)
+        return self._read(rows, needs, or_pairs=True)
+
+    def prompts(self, rows: Rows, max_new_tokens: int) -> list[Example]:
+        """An example for each row, with no continuation."""
+        needs = DataNeeds("prompts", self._spec.max_length, max_new_tokens, inputs=self._spec.input_streams)
+        examples = [replace(example, continuations=()) for example in self._read(rows, needs)]
+        for example in examples:
+            if example.inputs or not 0 < len(example.prompt) <= self._spec.max_length - max_new_tokens:
+                raise UserError(
+                    f"row {example.row}: a prompt to sample from has no input stream, and from 1 to "
+                    f"{self._spec.max_length - max_new_tokens:,} tokens; change it, or lower max_new_tokens"
+                )
+        return examples
+
+    def _read(self, rows: Rows, needs: DataNeeds, or_pairs: bool = False) -> list[Example]:
+        given = [row if isinstance(row, Example) else _raw(index, row) for index, row in enumerate(_listed(rows))]
+        encoders = list(map(self._encoder, [replace(needs, kind="pairs"), needs] if or_pairs else [needs]))
+        for encoder in encoders:
+            encoder.surveyed(row for row in given if isinstance(row, RawRow))
+        examples, unused = list[Example](), dict[str, None]()
+        for index, raw in enumerate(given):
+            if isinstance(raw, Example):
+                examples.append(self._own_copy(index, raw))
+                continue
+            encoder = next((encoder for encoder in encoders[:-1] if encoder.shape(raw)), encoders[-1])
+            outcome, limit = encoder.encode(index, raw), encoder.settings.max_length
+            if outcome.dropped == TOO_LONG or (or_pairs and len(outcome.examples) > 1):
+                raise UserError(
+                    f"row {index} needs {(outcome.length or 0) + needs.reserve:,} tokens, and the limit is {limit:,}; "
+                    "shorten it, raise data.max_length, or set data.overlong=truncate"
+                )
+            if not outcome.examples:
+                raise UserError(f"row {index}: {outcome.bad or f'it has {outcome.dropped}; leave it out'}")
+            for example in outcome.examples:
+                turns = encoder.settings.kind == "completions" and len(example.continuations) > 1
+                examples.append(replace(example, first_turn=0) if turns else example)
+            if "weights" in outcome.unused and not or_pairs:
+                raise UserError(
+                    f"row {index} has `weights`, which this loss does not read; remove them, or use a loss with "
+                    '@needs(streams=["weights"])'
+                )
+            unused |= dict.fromkeys(() if or_pairs else (*outcome.unused, *outcome.unused_keys))
+        if new := [name for name in unused if name not in self._noted]:
+            self._note(f"columns not used: {', '.join(map(repr, new))}")
+            self._noted.update(new)
+        return examples
+
+    def _encoder(self, needs: DataNeeds) -> RowEncoder:
+        """The encoder for these needs. It is kept, since it learns the chat template from trial conversations."""
+        data = self._spec.config.data
+        if (key := repr(needs)) not in self._encoders:
+            settings = replace(row_settings(data, needs), columns=data.columns, max_length=self._spec.max_length)
+            self._encoders[key] = RowEncoder(self._spec.vocabulary, settings)
+        return self._encoders[key]
+
+    def _own_copy(self, index: int, example: Example) -> Example:
+        """A script's example, checked, in arrays of the right types that the script cannot change."""
+        size = max(len(self._spec.vocabulary.tokenizer), self._spec.vocabulary.embeddings)
+
+        def require(holds: Any, what: str) -> None:
+            if not holds:
+                raise UserError(f"row {index} is an Example, and needs {what}")
+
+        def tokens(given: Any) -> Any:
+            ids = np.array(given)
+            whole = ids.ndim == 1 and (ids.dtype.kind in "iu" or not ids.size)
+            require(whole and ((ids >= 0) & (ids < size)).all(), f"token ids from 0 to {size - 1:,}")
+            return ids.astype(np.int32)
+
+        def inputs(given: Mapping[str, Any], count: int) -> dict[str, Any]:
+            found = {name: np.array(values) for name, values in given.items()}
+            require(found.keys() <= set(self._spec.input_streams), "only the input streams of the model's family")
+            fit = (values.dtype.kind in "iub" and values.shape[:1] == (count,) for values in found.values())
+            require(all(fit), "a whole number for each token in each input stream")
+            return found
+
+        def continuation(c: Continuation) -> Continuation:
+            ids, trained = tokens(c.ids), np.array(c.trained, bool)
+            streams = {name: np.array(values, np.float32) for name, values in c.streams.items()}
+            require(trained.shape == ids.shape, "a flag in `trained` for each token")
+            fit = (values.shape == (trained.sum(),) and np.isfinite(values).all() for values in streams.values())
+            require(all(fit), "a finite number for each trained token in each stream")
+            require(len(prompt) or (len(ids) and not trained[0]), "a token before the first that is trained")
+            return replace(c, ids=ids, trained=trained, streams=streams, inputs=inputs(c.inputs, len(ids)))
+
+        prompt = tokens(example.prompt)
+        continuations = tuple(map(continuation, example.continuations))
+        copy = replace(example, prompt=prompt, continuations=continuations, inputs=inputs(example.inputs, len(prompt)))
+        require(sequence_length(copy) <= self._spec.max_length, f"at most {self._spec.max_length:,} tokens")
+        return replace(copy, row=index)
+
+
+def digest(examples: Sequence[Example]) -> int:
+    """A checksum of all in the examples that a gradient depends on, for ranks to compare."""
+    crc = 0
+    for e in examples:
+        scalars = [(len(c.ids), c.label, c.advantage, c.sample, c.reward) for c in e.continuations]
+        numbers = sorted((name, value) for name, value in e.columns.items() if isinstance(value, str | int | float))
+        crc = zlib.crc32(ascii((len(e.prompt), e.first_turn, scalars, numbers)).encode(), crc)
+        arrays = e.prompt, *(array for c in e.continuations for array in (c.ids, c.trained))
+        for array in (*arrays, *(values for _, values in e.stream_arrays())):
+            crc = zlib.crc32(np.ascontiguousarray(array).data, crc)
+    return crc
+
+
+def _listed(rows: Any) -> list[Any]:
+    if isinstance(rows, Mapping | str | bytes) or not isinstance(rows, Iterable):
+        raise UserError(f"the rows are a {type(rows).__name__}; give a list of dicts, one for each row")
+    return list(rows)
+
+
+def _raw(index: int, row: Any) -> RawRow:
+    """A row as a line of a file. Arrays and tensors become lists, and other objects text."""
+    text: str | BadRow = BadRow(f"it is a {type(row).__name__}; give a dict, as in a file, or an Example")
+    if isinstance(row, Mapping):
+        try:
+            text = json.dumps(dict(row), default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x))
+        except (TypeError, ValueError, RecursionError) as error:
+            text = BadRow(f"it could not be a line of a file ({error})")
+    return RawRow(f"row {index}", "json", text, len(str(text)), 0.0)
+
+
+def _with_advantages_column(row: Any) -> Any:
+    if isinstance(row, Mapping) and "advantage" in row and _ADVANTAGES not in row:
+        return {_ADVANTAGES if name == "advantage" else name: value for name, value in row.items()}
+    return row
+
+
+def _as_rollouts(examples: Sequence[Example], objective: Objective) -> list[Example]:
+    """The examples with their advantages in place. For a loss on groups, those of one prompt become one."""
+    for name in _LOGPS:
+        if len({name in c.streams for example in examples for c in example.continuations}) > 1:
+            raise UserError(f"only some of the rows have `{name}`; give it for all, or for none")
+    examples = [
+        replace(e, continuations=tuple(c for entry in e.entries for c in _advantaged(e.row, entry, objective)))
+        for e in examples
+    ]
+    if not objective.groups:
+        return examples
+    groups: dict[Any, list[Example]] = {}
+    for e in examples:
+        alone = len(e.continuations) != 1 or "reward" not in e.columns  # it is a whole group already
+        groups.setdefault(id(e) if alone else e.keyed().prompt.tobytes(), []).append(e)
+    return list(map(_as_group, groups.values()))
+
+
+def _as_group(samples: Sequence[Example]) -> Example:
+    if "reward" not in samples[0].columns:
+        return samples[0]
+    continuations = (replace(e.continuations[0], sample=n, reward=e.columns["reward"]) for n, e in enumerate(samples))
+    return replace(samples[0], continuations=tuple(continuations))
+
+
+def _advantaged(row: int, entry: Sequence[Continuation], objective: Objective) -> Sequence[Continuation]:
+    """One sample, whose advantage is a number unless its tokens' differ."""
+    if entry and all(_ADVANTAGES in c.streams for c in entry):
+        values = np.concatenate([c.streams[_ADVANTAGES] for c in entry])
+        entry = with_advantage(entry, values if len(np.unique(values)) > 1 else float(values[:1].sum()))
+    elif any(c.advantage is None for c in entry):
+        if objective.rewards and not objective.groups:
+            raise UserError(f"row {row} has no `advantage`, which the loss needs; give a number, or one for each token")
+        entry = with_advantage(entry, 0.0)
+    if not objective.token_advantages and any("token_advantages" in c.streams for c in entry):
+        raise UserError(f"row {row}: this loss takes one advantage for each sample; give a number, or use grpo")
+    return entry
+
+
+def _check_needs(example: Example, objective: Objective, needs: DataNeeds) -> None:
+    """Raises UserError if an example lacks something that the loss reads. Only a script's own can."""
+    sides, columns = example.continuations, example.columns
+    lacking = {
+        "a continuation": not sides,
+        "two sides with trained tokens": objective.paired and [c.trained.any() for c in sides] != [True, True],
+        "a `label` for each continuation": objective.kind == "labelled" and any(c.label is None for c in sides),
+        "a `sample` for each continuation": objective.groups and any(c.sample is None for c in sides),
+        **{f"the column {name!r}": name not in columns for name in objective.columns},
+        **{f"a teacher in {name!r}": columns.get(name) not in names for name, names in needs.choices.items()},
+        **{
+            f"the stream {name!r}": default is None and any(name not in c.streams for c in sides)
+            for name, default in objective.streams.items()
+        },
+    }
+    if what := next(filter(lacking.get, lacking), None):
+        raise UserError(f"row {example.row} lacks {what}, which the loss needs")

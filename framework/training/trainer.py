@@ -1,0 +1,569 @@
+"""The trainer: a model with its engine and optimizer, and the few calls from which every loop is made."""
+
+import math
+import os
+import time
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import torch
+from torch import Tensor
+
+from framework.checkpoint import folders, store
+from framework.checkpoint.identity import Identity, weights_digest
+from framework.checkpoint.state import StoredState, read_state
+from framework.checkpoint.store import Checkpoint
+from framework.checkpoint.tensors import StoredTensors, describe, shapes_of, write_share
+from framework.config.registry import plain_state
+from framework.data.example import Example, Ids, Logps, with_stream
+from framework.errors import UserError, agreed, first_line
+from framework.loss import Completions, Rollouts, Term, Terms
+from framework.model.export import export
+from framework.model.routers import balancing_weight
+from framework.model.runner import ModelRunner
+from framework.model.selfcheck import check_against_stock, check_balancing_loss
+from framework.online.generation import Sample
+from framework.online.rewards import TrainerState
+from framework.online.worker import RolloutWorker, open_worker, sampling_of
+from framework.packing.packer import PackingCache
+from framework.parallel.forest import Forest
+from framework.parallel.mesh import Mesh, on_all, on_first
+from framework.parallel.shard import Variant
+from framework.system.disk import replace_text, writing
+from framework.system.seeds import first_seed
+from framework.training.accumulator import LossAccumulator, Sums
+from framework.training.checks import check_objective, check_rollouts
+from framework.training.engine import Engine, release_frozen, serve_frozen, start_deepspeed
+from framework.training.forward_backward import ForwardBackward, Teachers
+from framework.training.job import TrainerSpec
+from framework.training.loss_check import check_batch, checked_loss, refuse_own_parameters
+from framework.training.models import choose_kernel, load_frozen, load_policy, reference_cache
+from framework.training.objective import Loss, Objective, call_argument
+from framework.training.optimizer import check_optimizer
+from framework.training.reference import CachedReference
+from framework.training.rows import RowReader, Rows, digest
+
+T = TypeVar("T")
+Place = str | os.PathLike[str]
+
+
+@dataclass(frozen=True, eq=False)
+class Completion(Sample):
+    """A sample as `Trainer.sample` gives it: with its prompt, its text and, if the settings name rewards, their sum."""
+
+    prompt_ids: Ids
+    text: str
+    reward: float | None
+
+    def row(self, **columns: Any) -> dict[str, Any]:
+        """The sample as a row for `forward_backward` or `logprobs`, with further columns, such as its `advantage`."""
+        return {"prompt_ids": self.prompt_ids, "completion_ids": self.ids} | columns
+
+
+class Trainer:
+    """A policy, its engine and its optimizer; and, once a call asks for them, a reference, teachers and a generator.
+
+    It is SPMD: every rank makes the same calls on the same rows, the trainer divides the work, and every rank gets the
+    whole result. A mistake in a call raises UserError on all ranks, and changes nothing.
+    """
+
+    def __init__(
+        self,
+        spec: TrainerSpec,
+        mesh: Mesh,
+        note: Callable[[str], None],
+        trains: bool = True,
+        already_trained: Collection[str] = (),
+        keeping: Container[int] = (),
+    ) -> None:
+        """Loads the policy. Without `trains` it gets no optimizer. The last two are as for `load_policy`."""
+        self.spec, self.mesh, self.config = spec, mesh, spec.config
+        self.step = 0  # the calls of `optim_step` so far
+        self.balancing = balancing_weight(spec.source.text_config)  # the weight of the routers' loss
+        self.count_flops: Callable[[Sequence[tuple[Forest, int]]], float] | None = None  # of packs, with their targets
+        self._note, self._rows, self._packings = note, RowReader(spec, note), PackingCache()
+        self._cached: CachedReference | None = None
+        self._draws = 0  # the calls of `sample` so far
+        self._backwards = 0  # the calls of `forward_backward` since the last update
+        self._unusable: str | None = None  # why, once no more passes can run
+        self._closed, config = False, spec.config
+        start_deepspeed()
+        kernel = choose_kernel(spec, mesh, note)
+        if trains:
+            check_optimizer(config.optim, mesh.device)
+        self.policy = load_policy(spec, mesh, already_trained, keeping)
+        self.policy.kernel = kernel
+        with ExitStack() as closing:
+            if trains:
+                self.engine = Engine(self.policy, config.zero, config.optim)
+                closing.callback(self.engine.close)
+            else:
+                serve_frozen(self.policy, config.zero)
+            if config.model.startup_check:
+                check_against_stock(self.policy)
+            if config.model.startup_check and self.balancing:
+                check_balancing_loss(self.policy)
+            self._closing = closing.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def rank(self) -> int:
+        return self.mesh.rank
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.spec.vocabulary.tokenizer
+
+    def forward_backward(
+        self, rows: Rows, loss: Loss | Objective = "sft", weight: float = 1.0, **options: Any
+    ) -> dict[str, float]:
+        """Adds `weight` times the gradient of a loss on these rows, and gives the loss and its metrics.
+
+        Rows are dicts as in a file, or `Example`s. The loss is a name or a function, and `options` are its own. Each
+        call is normalised over its own rows.
+        """
+        failures: list[Exception] = []
+        objective, examples = self._agreed_loss("forward_backward", rows, loss, options, failures, weight)
+        examples, statistic = self.annotated(examples, objective)
+
+        def backward(share: Tensor) -> None:
+            self.engine.backward(share * float(weight))
+
+        sent, stopwatch = self.mesh.sp_bytes_sent, _Stopwatch(self.mesh.device)
+        with self._passing(), self._own_noise() if self.config.has_dropout else nullcontext():
+            own = self.passes(objective, examples).train(examples, statistic, backward, self.balancing)
+        self._backwards += 1
+        costs = {"sp_bytes_sent": self.mesh.sp_bytes_sent - sent, f"seconds/{self.rank}": stopwatch.seconds()}
+        if self.count_flops is not None and self.mesh.sp.index == 0:
+            costs["flops"] = self.count_flops(own.packs)
+        try:
+            sums = self._reduced(own, failures, costs)
+        except UserError as error:
+            self._drop_gradient()
+            error.args = (f"{error}. The gradient since the last optim_step has been dropped",)
+            raise
+        seconds = [sums.costs.pop(f"seconds/{rank}") for rank in range(self.mesh.world.size)]
+        counts = {"tokens": sums.tokens, "unshared_tokens": own.unshared_tokens, "trained_tokens": own.trained_tokens}
+        times = {"time/forward_backward": max(seconds), "time/waiting": max(seconds) - sum(seconds) / len(seconds)}
+        return {**counts, **sums.costs, **times, **sums.means()}
+
+    def forward(self, rows: Rows, loss: Loss | Objective = "sft", **options: Any) -> dict[str, float]:
+        """The loss and its metrics on these rows, with no gradient."""
+        return self.sums(rows, loss, **options).means()
+
+    def optim_step(self, lr: float | None = None, scale: float = 1.0) -> dict[str, float]:
+        """Clips the gradient, updates the weights, and clears it. One that is not finite is only cleared.
+
+        The rate is `lr`, by default `optim.lr`, times `scale`. The rates of `optim.groups` keep their ratio to it.
+        """
+
+        def prepare() -> tuple[tuple[float, float], Any]:
+            if not self._backwards:
+                raise UserError("optim_step has no gradient to apply; call forward_backward first")
+            base = self.config.optim.lr
+            rate, factor = call_argument("lr", base if lr is None else lr, 0.0), call_argument("scale", scale, 0.0)
+            return ((base, factor * (rate / base)) if base else (rate, factor)), (rate, factor)
+
+        rate, factor = self._agreed("optim_step", prepare)
+        with self._passing():
+            norm = self.engine.step(rate, factor)
+        self.step, self._backwards = self.step + 1, 0
+        return {"grad_norm": norm, "lr": rate * factor}
+
+    def logprobs(self, rows: Rows, temperature: float | None = None) -> list[list[Logps]]:
+        """For each row, an array for each of its continuations: the log-probs of its trained tokens.
+
+        They are taken at `temperature`, by default `generation.temperature`, as those of samples are.
+        """
+
+        def prepare() -> tuple[tuple[Objective, list[Example]], Any]:
+            self._require_language_model("logprobs")
+            wanted = self.config.generation.temperature if temperature is None else temperature
+            objective = Objective(Completions, sums_tokens=True, temperature=call_argument("temperature", wanted, 1e-6))
+            examples = self._rows.for_logprobs(rows)
+            return (objective, examples), (objective.temperature, digest(examples))
+
+        objective, examples = self._agreed("logprobs", prepare)
+        with self._passing():
+            return self.passes(objective, examples).logprobs(examples)
+
+    def sample(self, rows: Rows, n: int = 1, seed: int | None = None, **sampling: Any) -> list[list[Completion]]:
+        """For each prompt row, `n` samples from the present weights. They do not depend on the layout.
+
+        `sampling` may set `max_new_tokens`, `temperature`, `top_p`, `top_k`, `min_p` and `stop`, which are otherwise
+        those of `generation`. Each call draws anew, unless it is given a `seed`.
+        """
+
+        def prepare() -> tuple[Any, Any]:
+            self._require_language_model("sample")
+            config, count = self.config.sampling_with(sampling), int(call_argument("n", n, 1, whole=True))
+            if "worker" not in vars(self) or sampling.keys() & {"top_k", "min_p"}:
+                check_rollouts(replace(self.spec, config=config))
+            origin = (6, self._draws) if seed is None else (7, int(call_argument("seed", seed, 0, whole=True)))
+            how = sampling_of(config, self.spec.vocabulary)
+            how = replace(how, temperature=0.0) if sampling.get("temperature") == 0 else how
+            prompts = self._rows.prompts(rows, how.max_new_tokens)
+            seeds = [first_seed(config.train.seed, *origin, place) for place in range(len(prompts))]
+            return (prompts, seeds, count, how), (digest(prompts), origin, count, sorted(sampling.items()))
+
+        prompts, seeds, count, how = self._agreed("sample", prepare)
+        if not prompts:
+            return []
+        groups, _ = self.worker.sample(prompts, seeds, count, how, TrainerState(self.step, 0, 0.0))
+        self.worker.release()
+        self._draws += seed is None
+        return [
+            [
+                Completion(
+                    ids=rollout.episode.branches[0].ids,
+                    logps=rollout.episode.branches[0].streams.get("sampler_logp"),
+                    finished=not rollout.episode.truncated,
+                    prompt_ids=group.example.prompt,
+                    text=rollout.text,
+                    reward=rollout.score.reward,
+                )
+                for rollout in group.rollouts
+            ]
+            for group in groups
+        ]
+
+    def save(self, path: Place, state: Mapping[str, Any] | None = None) -> None:
+        """Writes a checkpoint, which opens in any layout, in the place of any that is there.
+
+        It holds the weights, the optimizer's state, and `state`, which `load` gives back. It holds no gradient.
+        """
+        folder = self._agreed_place("save", path, folders.is_checkpoint, lambda: plain_state(state or {}, "`state`"))
+        identity = Identity.of_config(self.config)
+        contents = {"model.path": self._base_digest} if self._base_digest else {}
+        manifest = {"progress": {"step": self.step}, **vars(replace(identity, contents=contents))}
+        self.write_checkpoint(folder, manifest, {"draws": self._draws, "script": dict(state or {})})
+
+    def load(self, path: Place) -> dict[str, Any]:
+        """Takes up a checkpoint, or a run's last, and gives the `state` that it was saved with. A gradient is dropped."""
+        given = str(self._agreed("load", lambda: (_as_path(path),) * 2))
+        paths = on_first(self.mesh.world, lambda: store.named(given, "path"))
+        checkpoint = store.first_intact(paths, self.mesh.world, self._note)
+        checkpoint.check_shapes(shapes_of(self.engine.partition.parameters))
+        checkpoint.check_base(self.config, lambda: self._base_digest)
+        theirs, ours = checkpoint.manifest["config"]["optim"], self.config.optim
+        if not (same_optimizer := (theirs["name"], theirs["momentum"]) == (ours.name, ours.momentum)):
+            self._note(f"{checkpoint.path} was saved with another optimizer, so this one's state starts anew")
+        state = self.restore(checkpoint, same_optimizer)
+        self._draws = state.get("draws", 0)
+        return dict(state.get("script", {}))
+
+    def export(self, path: Place) -> None:
+        """Writes the model as transformers loads it, or its adapter as PEFT does, in the place of any that is there."""
+        self.write_model(self._agreed_place("export", path, folders.is_whole))
+
+    def close(self) -> None:
+        """Stops the generator, and frees the engine."""
+        self._closed = True
+        self._closing.close()
+
+    # What follows serves Longrein's own tasks, whose examples need no reading and whose objective is loaded once.
+
+    def summary(self) -> str:
+        """The layout and the dtypes, in words."""
+        config, mesh, dtype = self.config, self.mesh, str(self.policy.dtype).removeprefix("torch.")
+        stage = self.engine.partition.stage if hasattr(self, "engine") else config.zero.stage
+        return (
+            f"ranks: {mesh.world.size} on {mesh.device.type}, as {mesh.dp_size} data-parallel x {mesh.sp.size} "
+            f"sequence-parallel (sp={config.sp.name}); ZeRO stage {stage}; "
+            f"packs of {self.spec.pack_budget(mesh)} tokens\n"
+            f"dtypes: weights and compute {dtype}; master weights, gradient sums and optimizer state float32"
+        )
+
+    def passes(self, objective: Objective, examples: Sequence[Example] = ()) -> ForwardBackward:
+        """The passes of an objective, in packs that have room for the largest of these examples."""
+        sp, packer = self.config.sp, self.spec.packer(self.mesh, examples)
+        room = packer.budget // self.mesh.sp.size
+        variant = Variant(sp.name, sp.heads_k_stride, sp.backend, self.policy.kernel, packer.pairs_per_token, room)
+        teachers = self.teachers if objective.teacher else None
+        return ForwardBackward(self.policy, objective, variant, packer, self._packings, teachers)
+
+    def sums(self, rows: Rows, loss: Loss | Objective, **options: Any) -> Sums:
+        """What `forward` gives, as sums that can be added to those of other rows."""
+        failures: list[Exception] = []
+        objective, examples = self._agreed_loss("forward", rows, loss, options, failures)
+        examples, statistic = self.annotated(examples, objective)
+        with self._passing():
+            own = self.passes(objective, examples).measure(examples, statistic)
+        return self._reduced(own, failures)
+
+    def annotated(self, examples: Sequence[Example], objective: Objective) -> tuple[Sequence[Example], Tensor | None]:
+        """The examples with the reference's log-probs, and the step-wide statistic, if the objective asks for them."""
+        if not all("ref_logp" in c.streams for example in examples for c in example.continuations):
+            examples = self.with_reference(examples, objective)
+        if objective.statistic is None:
+            return examples, None
+        probes = self.with_reference(objective.statistic.probes(examples, self.spec.max_length), objective)
+        return examples, self.passes(objective, probes).statistic(probes)
+
+    def with_reference(self, examples: Sequence[Example], objective: Objective) -> Sequence[Example]:
+        """The examples with the stream `ref_logp`, if the objective asks for it."""
+        if not objective.reference:
+            return examples
+        if self._cached is not None:
+            return with_stream(examples, "ref_logp", self._cached.logprobs(examples))
+        return with_stream(examples, "ref_logp", self.passes(objective, examples).logprobs(examples, self.reference))
+
+    def with_old_logp(self, examples: Sequence[Example], objective: Objective) -> list[Example]:
+        """The examples with the present policy's log-probs as the stream `old_logp`."""
+        return with_stream(examples, "old_logp", self.passes(objective, examples).logprobs(examples))
+
+    def score_reference_ahead(self, batches: Iterable[Sequence[Example]], objective: Objective) -> None:
+        """Caches the reference's log-probs for all that it will be asked, so that no second model stays in memory.
+
+        Call it before the policy moves.
+        """
+
+        def score(examples: Sequence[Example]) -> list[list[Logps]]:
+            model = self.policy if self.config.reference.path is None else self.reference
+            return self.passes(objective, examples).logprobs(examples, model)
+
+        self._cached, statistic = (
+            CachedReference(reference_cache(self.spec, self.policy), self.mesh),
+            objective.statistic,
+        )
+        for examples in batches:
+            self._cached.fill(examples, score)
+            if statistic is not None:
+                self._cached.fill(statistic.probes(examples, self.spec.max_length), score)
+        self._cached.flush()
+        if "reference" in vars(self):  # it was loaded only if the cache lacked something
+            release_frozen(vars(self).pop("reference"))
+
+    @cached_property
+    def reference(self) -> ModelRunner:
+        """The model that a loss compares the policy with: the policy under its starting adapter, or a frozen one."""
+        spec = self.spec
+        if self.config.reference_in_policy and (spec.keeps_start or spec.source.stored_adapter is None):
+            return self.policy
+        return self._frozen(load_frozen(spec, self.policy, spec.reference_source(), self.config.model))
+
+    @cached_property
+    def teachers(self) -> Teachers:
+        """The teachers, which ZeRO-3 shards as it does the policy."""
+        spec, teacher = self.spec, self.config.teacher
+        settings = teacher.settings(self.config.model)
+        sources = spec.teacher_sources().items()
+        models = {name: self._frozen(load_frozen(spec, self.policy, source, settings)) for name, source in sources}
+        return Teachers(models, teacher.column)
+
+    @cached_property
+    def worker(self) -> RolloutWorker:
+        """The rollout worker, with the generator, the rewards and any agent."""
+        spec, scoring = self.spec, Objective(Rollouts, temperature=self.config.generation.temperature)
+
+        def logprobs(examples: Sequence[Example]) -> list[list[Logps]]:
+            return self.passes(scoring, examples).logprobs(examples)
+
+        opening = open_worker(self.config, spec.vocabulary, self.policy, spec.longest_sequence, logprobs, self._note)
+        return self._closing.enter_context(opening)
+
+    def write_checkpoint(self, folder: Path, manifest: Mapping[str, Any], state: Mapping[str, Any]) -> None:
+        """Saves the tensors, these entries of the manifest, and rank 0's `state`."""
+        partition, stored = self.engine.partition, StoredState(state if self.rank == 0 else {})
+
+        def write(partial: Path) -> Iterator[Path]:
+            yield from write_share(partition, partial)
+            yield from stored.write(partial) if self.rank == 0 else ()
+
+        of_the_model = {
+            "vocabulary": store.stored_vocabulary(self.spec.vocabulary),
+            "dtype": str(self.policy.dtype).removeprefix("torch."),
+            "tensors": describe(partition),
+            "classifier": self.spec.source.classifier,
+        }
+        store.save(folder, {**manifest, **of_the_model}, write, self.mesh.world)
+
+    def restore(self, checkpoint: Checkpoint, optimizer: bool = True) -> dict[str, Any]:
+        """Loads a checkpoint's weights and, with `optimizer`, that one's state. Gives the `state` that it holds."""
+        tensors = checkpoint.manifest["tensors"]
+        self._drop_gradient()
+        with self._passing():
+            stored = StoredTensors(checkpoint.tensor_files)
+            stored.restore(self.engine.partition, tensors["slots"] if optimizer else [], tensors["updates"])
+        self.step = checkpoint.step
+        if "worker" in vars(self):
+            self.worker.forget_weights()
+        return read_state(checkpoint)
+
+    def write_model(self, folder: Path, texts: Mapping[str, str] | None = None) -> None:
+        """Exports the model, with these files beside it. `folder` keeps its earlier model until this one is whole."""
+        new = folders.staging(folder)
+
+        def promote() -> None:
+            with writing(folder):
+                for name, text in (texts or {}).items():
+                    replace_text(new / name, text)
+                folders.promote(folder, new)
+
+        with writing(folder):
+            export(self.policy, self.spec.vocabulary, new, self.config.peft.merge)
+        on_first(self.mesh.world, promote)
+
+    def _agreed(self, call: str, prepare: Callable[[], tuple[T, Any]]) -> T:
+        """Begins a call. `prepare` checks its arguments, and gives them with a summary that all ranks must share."""
+        if self._closed or (self._unusable and call not in ("save", "export")):
+            raise UserError(self._unusable or f"{call} was called after the trainer was closed; open a new one")
+        prepared = []
+
+        def own() -> tuple[str, Any]:
+            arguments, summary = prepare()
+            prepared.append(arguments)
+            return call, summary
+
+        first, *others = on_all(self.mesh.world, own)
+        for rank, theirs in enumerate(others, 1):
+            if theirs != first:
+                how = f"were given different rows or arguments for {call}"
+                how = how if theirs[0] == first[0] else f"called {first[0]} and {theirs[0]}"
+                raise agreed(
+                    UserError(
+                        f"ranks 0 and {rank} {how}; every rank must make the same calls on the same rows, which the "
+                        "trainer divides among them, so seed whatever chooses them alike"
+                    )
+                )
+        return prepared[0]
+
+    def _agreed_loss(
+        self,
+        call: str,
+        rows: Any,
+        loss: Loss | Objective,
+        options: Mapping[str, Any],
+        failures: list[Exception],
+        weight: float = 1.0,
+    ) -> tuple[Objective, Sequence[Example]]:
+        """A call's objective and examples. What a script's loss raises in a pass will be put into `failures`."""
+
+        def of_a_task(objective: Objective) -> tuple[tuple[Objective, Sequence[Example]], Any]:
+            check_batch(objective, rows)
+            return (objective, rows), [(example.source, example.row) for example in rows]
+
+        def of_a_script(loss: Loss) -> tuple[tuple[Objective, Sequence[Example]], Any]:
+            objective = checked_loss(Objective.for_call(self.config, loss, options))
+            refuse_own_parameters(objective)
+            examples = self._rows.for_loss(rows, objective)
+            check_objective(self.spec, objective, len(examples), loaded=vars(self).keys())
+            try:
+                check_batch(objective, examples)
+            except UserError:
+                raise
+            except Exception as error:  # it is the user's code
+                raise UserError(f"the loss failed: {first_line(error)}") from error
+            guarded = replace(objective, loss=partial(_guarded, objective, self.mesh.device, failures))
+            plain = {name: value for name, value in options.items() if isinstance(value, str | int | float | None)}
+            return (guarded, examples), (objective.algo.name, call_argument("weight", weight), plain, digest(examples))
+
+        return self._agreed(
+            call, partial(of_a_task, loss) if isinstance(loss, Objective) else partial(of_a_script, loss)
+        )
+
+    def _agreed_place(
+        self, call: str, path: Place, replaceable: Callable[[Path], bool], check: Callable[[], Any] = lambda: None
+    ) -> Path:
+        """The folder that a call is to write, if nothing would be lost there but an earlier one of its kind."""
+
+        def prepare() -> tuple[Path, Any]:
+            folder, source = _as_path(path), self.spec.source
+            check()
+            read = {source.path, source.adapter, self.config.reference.path, *self.config.teacher.paths.values()}
+            if folder.resolve() in {Path(model).resolve() for model in read if model}:
+                raise UserError(f"{folder} holds a model that this trainer reads; {call} to another folder")
+            if not (folders.is_vacant(folder) or replaceable(folder)):
+                raise UserError(f"{folder} holds something else than {call} writes; give another folder")
+            return folder, str(folder)
+
+        return self._agreed(call, prepare)
+
+    def _reduced(
+        self, own: LossAccumulator, failures: Sequence[Exception], costs: Mapping[str, float] | None = None
+    ) -> Sums:
+        """All ranks' sums. Raises UserError if a script's loss has failed on any pack."""
+        sums = own.reduce(self.mesh, costs, first_line(failures[0]) if failures else None)
+        if sums.failure is not None:
+            raise agreed(UserError(f"the loss failed: {sums.failure}")) from next(iter(failures), None)
+        return sums
+
+    def _drop_gradient(self) -> None:
+        if self._backwards:
+            self.engine.drop_gradient()
+            self._backwards = 0
+
+    @contextmanager
+    def _passing(self) -> Iterator[None]:
+        """Surrounds work that cannot be taken up again if it is cut short, as by Ctrl-C or a lack of memory."""
+        try:
+            yield
+        except BaseException as error:
+            self._unusable = (
+                f"an earlier call was cut short in the middle ({first_line(error)}); `save` what has been trained, and "
+                "load it into a new trainer"
+            )
+            raise
+
+    @contextmanager
+    def _own_noise(self) -> Iterator[None]:
+        """Seeds dropout by the step, the call and the rank, and leaves the script's own generator as it was."""
+        with torch.random.fork_rng([self.mesh.device] if self.mesh.device.type == "cuda" else []):
+            torch.manual_seed(first_seed(self.config.train.seed, 8, self.step, self._backwards, self.rank))
+            yield
+
+    def _frozen(self, model: ModelRunner) -> ModelRunner:
+        self._closing.callback(release_frozen, model)
+        return model
+
+    def _require_language_model(self, call: str) -> None:
+        if self.spec.source.classifier:
+            raise UserError(f"{call} needs a language model, and algo={self.config.algo.name} has loaded a classifier")
+
+    @cached_property
+    def _base_digest(self) -> str | None:
+        return on_first(self.mesh.world, lambda: weights_digest(self.spec.source))
+
+
+def _guarded(objective: Objective, device: torch.device, failures: list[Exception], record: Any) -> Terms:
+    """A script's loss. If it fails on one pack, that rank still goes through the pass with the others."""
+    try:
+        return objective.terms(record)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # it is the user's code
+        failures.append(error)
+        return Terms({"failed": Term(torch.full((1,), math.nan, device=device), per=1.0)})
+
+
+def _as_path(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise UserError(f"{path!r} is not a path; give a folder")
+    return Path(path).expanduser().absolute()
+
+
+class _Stopwatch:
+    """Times a rank's own work. On a GPU it goes by events, since the host runs ahead of the device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._began = time.perf_counter()
+        self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2 * (device.type == "cuda"))]
+        for event in self._events[:1]:
+            event.record()
+
+    def seconds(self) -> float:
+        if not self._events:
+            return time.perf_counter() - self._began
+        began, ended = self._events
+        ended.record()
+        ended.synchronize()
+        return began.elapsed_time(ended) / 1000
