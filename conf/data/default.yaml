@@ -12,7 +12,7 @@ eval_path: null  # one source, or {name: source, ...}
 eval_split: null  # null is validation, else test; without eval_path, it is that split of data.path
 eval_share: 0.0  # share of the training rows to hold out; rows with the same prompt stay together
 
-chat: auto  # put plain rows into the chat template: true, false, or auto (questions, which the answers do not continue)
+chat: auto  # put plain rows into the chat template: true, false, by_shape (Alpaca and question/answer rows), or auto (all questions)
 system_prompt: null  # for rows that have none; it turns chat on
 chat_template: null  # a Jinja file, Jinja text, trl:<name>, or a model to take it from; null is the model's own
 chat_template_kwargs: {}  # as in {enable_thinking: false}

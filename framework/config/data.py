@@ -46,7 +46,7 @@ class DataConfig:
     eval_split: Annotated[str | None, Role.LAYOUT] = None
     eval_share: BelowOne = 0.0
 
-    chat: Literal["auto"] | bool = "auto"
+    chat: Literal["auto", "by_shape"] | bool = "auto"
     system_prompt: str | None = None
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)

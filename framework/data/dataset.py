@@ -3,7 +3,6 @@
 import copy
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -138,25 +137,12 @@ class Splits:
     eval: Mapping[str, Dataset]  # a lone evaluation set has the name ""
 
 
-def prepare_data(
-    data: DataConfig, vocabulary: Vocabulary, needs: DataNeeds, quiet: bool = False, resumed: str | None = None
-) -> Splits:
+def prepare_data(data: DataConfig, vocabulary: Vocabulary, needs: DataNeeds, quiet: bool = False) -> Splits:
     """The sets that `data` describes, tokenized or found in the cache.
 
     Many processes may call it at once: one of them tokenizes, and all map the same files.
-
-    `resumed` is the digest of the training set of a run that is carried on. If only an earlier release's rules give
-    that digest, the run keeps those rules.
     """
     settings = row_settings(data, needs)
-    for rules in (settings, replace(settings, earlier_rules=True)) if resumed else ():
-        with suppress(UserError):
-            if _prepared(data, vocabulary, needs, rules, quiet=True).train.fingerprint == resumed:
-                return _prepared(data, vocabulary, needs, rules, quiet)
-    return _prepared(data, vocabulary, needs, settings, quiet)
-
-
-def _prepared(data: DataConfig, vocabulary: Vocabulary, needs: DataNeeds, settings: RowSettings, quiet: bool) -> Splits:
     sources = _sources(data, settings, quiet)  # all are found before any takes an hour to tokenize
     preparation = Preparation(vocabulary, data.workers, quiet)
     stores: dict[str | None, list[Store]] = {}
@@ -243,7 +229,7 @@ def _sources(
             sample_by=given.sample_by or data.sample_by,
         )
         key = "data.path" if name is None or not data.eval_path else f"data.eval_path.{name}".rstrip(".")
-        source = find_source(given, key, name is not None, quiet, settings.earlier_rules)
+        source = find_source(given, key, name is not None, quiet)
         sources.append((name, source, data.columns if given.columns is None else given.columns))
     return sources
 

@@ -8,6 +8,7 @@ import torch
 
 from framework.checkpoint.folders import is_vacant
 from framework.checkpoint.identity import weights_digest
+from framework.checkpoint.migrate import note_tokens_added_by_runs
 from framework.checkpoint.store import MANIFEST, Checkpoint, first_intact, named, restored_vocabulary
 from framework.checkpoint.tensors import WEIGHT, StoredTensors, shapes_of
 from framework.config import Config
@@ -70,6 +71,7 @@ def _spec_of(checkpoint: Checkpoint, asked: Config) -> TrainerSpec:
         peft=replace(saved.peft, merge=saved.peft.merge or asked.peft.merge),
     )
     vocabulary, source = _vocabulary(checkpoint, config, asked), ModelSource.describe(config.model)
+    note_tokens_added_by_runs(vocabulary, config.model.path)
     source = source.as_classifier() if checkpoint.manifest.get("classifier") else source
     return TrainerSpec(config, source, vocabulary)
 

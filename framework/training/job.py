@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from framework.checkpoint.migrate import note_tokens_added_by_runs, reading_of
 from framework.config import Config, registry
 from framework.config.section import Choice, bind_options
 from framework.data.dataset import DataNeeds, Splits, prepare_data
@@ -39,6 +40,7 @@ class TrainerSpec:
                 f"model.revision is set, but model.path={config.model.path} is a folder, which has none; remove it"
             )
         vocabulary, source = load_vocabulary(config.model.pinned_path, config.data), policy_source(config, classifier)
+        note_tokens_added_by_runs(vocabulary, config.model.path)
         if source.adapter_vocabulary is not None:
             vocabulary = replace(vocabulary, embeddings=source.adapter_vocabulary)
         return cls(config, source, vocabulary)
@@ -172,7 +174,10 @@ class Job(TrainerSpec):
 
 
 def load_job(config: Config, quiet: bool = False, resumed: str | None = None) -> Job:
-    """Loads the loss, the tokenizer and the model's config, and prepares the data. `resumed` is `prepare_data`'s."""
+    """Loads the loss, the tokenizer and the model's config, and prepares the data.
+
+    `resumed` is the digest of the training set of a run that is carried on, and keeps the tokens that it began with.
+    """
     objective = Objective(Rollouts) if config.task.name == "generate" else Objective.of(config)
     spec = TrainerSpec.load(config, objective.scores)
     needs, vocabulary = replace(spec.needs(objective), reserve=_reserve(config, objective)), spec.vocabulary
@@ -185,7 +190,7 @@ def load_job(config: Config, quiet: bool = False, resumed: str | None = None) ->
             raise UserError("data.eval_path is set, but data.path is not; set it, or use task=eval")
         first = data.eval_path if isinstance(data.eval_path, str) else next(iter(data.eval_path.values()))
         data = replace(data, path=[first], split=data.eval_split)  # in place of the generated task
-    splits = prepare_data(data, vocabulary, needs, quiet, resumed)
+    splits = prepare_data(*reading_of(resumed, data, vocabulary, needs), needs, quiet)
     if objective.scores:
         shapes = [shape for summary in splits.train.summaries for shape in summary.shapes]
         note_scoring(vocabulary.tokenizer, data, shapes)

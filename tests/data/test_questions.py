@@ -2,6 +2,7 @@
 
 import pytest
 
+from framework.checkpoint.migrate import reading_of
 from framework.config.data import DataConfig
 from framework.data.dataset import DataNeeds, prepare_data
 from framework.data.tokenize.encoder import OwnIds
@@ -77,16 +78,30 @@ def test_tools_that_the_template_has_no_place_for_make_a_bad_row(model, question
     assert prompts(model, [row], columns={"unused": "tools"}) == [asked(question)]
 
 
-def test_a_run_that_began_under_the_earlier_rules_keeps_its_tokens(model, tmp_path):
-    chat = {"prompt": [user(f"Q{END}")], "tools": TOOLS, "chosen": "A", "rejected": "B"}
-    data, needs = DataConfig(path=write_rows(tmp_path / "rows.jsonl", [PAIR, chat])), DataNeeds("pairs", None)
-    digest = model.prepare([PAIR, chat | {"tools": None}], "pairs", chat=False, special_tokens=[END]).fingerprint
-    resumed = prepare_data(data, model.vocabulary, needs, True, digest).train
-    assert [example.prompt.tolist() for example in resumed] == [
-        model.tokenizer.encode(text) for text in (PAIR["prompt"], asked(f"Q{END}"))
-    ]
-    with pytest.raises(UserError, match="no place for the row's tools"):
-        prepare_data(data, model.vocabulary, needs, True, "another run's")
+def test_by_shape_leaves_prompt_and_completion_plain(model):
+    rows = [PAIR, {"question": "Q", "chosen": "A", "rejected": "B"}, PAIR]
+    assert prompts(model, rows, chat="by_shape") == [PAIR["prompt"], asked("Q"), PAIR["prompt"]]
+
+
+CHAT = {"prompt": [user(f"Q{END}")], "chosen": "A", "rejected": "B"}
+
+
+@pytest.mark.parametrize(
+    ("row", "left_out", "prompt"),
+    [
+        (PAIR, {}, PAIR["prompt"]),
+        (PAIR, {"system": "S"}, PAIR["prompt"]),
+        (CHAT, {}, asked(f"Q{END}")),
+        (CHAT, {"tools": TOOLS}, asked(f"Q{END}")),
+        (CHAT, {"chosen": [assistant("A", reasoning_content="So")]}, asked(f"Q{END}")),
+    ],
+)
+def test_a_run_that_an_earlier_release_began_keeps_its_tokens(model, tmp_path, row, left_out, prompt):
+    digest = model.prepare([row], "pairs", chat=False, special_tokens=[END]).fingerprint
+    data, needs = DataConfig(path=write_rows(tmp_path / "rows.jsonl", [row | left_out])), DataNeeds("pairs", None)
+    (example,) = prepare_data(*reading_of(digest, data, model.vocabulary, needs), needs, True).train
+    assert example.prompt.tolist() == model.tokenizer.encode(prompt)
+    assert reading_of("another run's", data, model.vocabulary, needs) == (data, model.vocabulary)
 
 
 def test_a_generated_rows_ids_serve_only_the_tokenizer_that_they_are_for(model):

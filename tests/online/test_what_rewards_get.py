@@ -5,8 +5,9 @@ import json
 import numpy as np
 import pytest
 
+from framework.checkpoint.migrate import note_tokens_added_by_runs
 from framework.cli.compose import compose
-from framework.data.tokenize.vocabulary import control_ids, note_added
+from framework.data.tokenize.vocabulary import Vocabulary, control_ids
 from framework.errors import UserError
 from framework.online.checks import check_online
 from framework.online.generation import Sample
@@ -57,10 +58,11 @@ def test_a_model_with_no_list_of_added_tokens_has_them_from_the_runs_that_made_i
     for name, base, tag in (("first", "some/model", TAGS[0]), ("second", tmp_path / "first" / "final", TAGS[1])):
         (tmp_path / name / "final").mkdir(parents=True)
         settings = {"model": {"path": str(base)}, "data": {"special_tokens": [tag], "chat_template": None}}
+        (tmp_path / name / "final" / "tokenizer_config.json").write_text("{}")
         (tmp_path / name / "config.yaml").write_text(json.dumps(settings))
     tokenizer = tiny_tokenizer()
     tokenizer.add_tokens(TAGS, special_tokens=True)
-    note_added(tokenizer, str(tmp_path / "second" / "final"), [], [])
+    note_tokens_added_by_runs(Vocabulary(tokenizer, ()), str(tmp_path / "second" / "final"))
     assert control_ids(tokenizer, [1]) == {0, 1, 2, 3}
 
 

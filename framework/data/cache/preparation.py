@@ -107,7 +107,7 @@ def _encode(encoder: RowEncoder, chunk: Chunk) -> Encoded:
     summary, examples = SourceSummary("", reserve=settings.reserve, rows=len(chunk.raw_rows)), []
     for index, raw in enumerate(chunk.raw_rows, chunk.start):
         outcome = encoder.encode(index, raw)
-        if gap := _gap(outcome.shape, chunk.first_shape, settings.earlier_rules):
+        if gap := _gap(outcome.shape, chunk.first_shape):
             outcome = Outcome(bad=gap)
         if outcome.bad and not settings.skip_bad_rows:
             raise UserError(f"{raw.where}: {outcome.bad}. To leave such rows out, set data.skip_bad_rows=true")
@@ -126,11 +126,11 @@ def _encode(encoder: RowEncoder, chunk: Chunk) -> Encoded:
     return Encoded(pack(examples), hashes, DigestPart.of(examples), summary, chunk.raw_rows[-1].done)
 
 
-def _gap(shape: str | None, first_shape: str | None, earlier_rules: bool) -> str | None:
+def _gap(shape: str | None, first_shape: str | None) -> str | None:
     """What is wrong with a row that fits a shape only because it lacks the prompt that the first row has."""
     if first_shape == "preference" and shape == f"{IMPLICIT} (plain text)":
         return "the row has no 'prompt' column, though the first row has one"
-    asks = not earlier_rules and first_shape and first_shape.startswith(("Alpaca", "question", "prompt", "preference"))
+    asks = first_shape and first_shape.startswith(("Alpaca", "question", "prompt", "preference"))
     if asks and INPUT_ALONE not in str(first_shape) and INPUT_ALONE in str(shape):
         return "the row has only 'input', though the first row has its instruction or question in another column"
     return None

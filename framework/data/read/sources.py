@@ -129,19 +129,14 @@ class FileSource:
                 yield RawRow(where, origin, value, size, (number + done) / len(self.files))
 
 
-def find_source(
-    given: SourceConfig, key: str, evaluation: bool, quiet: bool, earlier_rules: bool = False
-) -> DataSource:
-    """The source that `given` names. `key` is the setting to name in errors.
-
-    Under `earlier_rules`, which a stored run may need, doubtful files are left out and not refused.
-    """
+def find_source(given: SourceConfig, key: str, evaluation: bool, quiet: bool) -> DataSource:
+    """The source that `given` names. `key` is the setting to name in errors."""
     path = Path(os.path.expanduser(given.path))  # noqa: PTH111 (pathlib raises for an unknown user)
     setting = f"{key}={given.path}"
-    if given.revision and not (is_hub_id(given.path) or earlier_rules):
+    if given.revision and not is_hub_id(given.path):
         raise UserError(f"{setting} is not on the hub, and so has no revisions; remove data.revision")
     if os.path.isdir(path):  # noqa: PTH112 (and for a name that is too long)
-        return _folder(path, given, setting, evaluation, earlier_rules)
+        return _folder(path, given, setting, evaluation)
     if os.path.isfile(path):  # noqa: PTH113
         found = files = [path]
     elif os.path.exists(path):  # noqa: PTH110
@@ -150,7 +145,7 @@ def find_source(
         return FunctionSource.of(given, key)
     elif re.search(r"[*?\[]", given.path):
         found = sorted(filter(Path.is_file, map(Path, glob.glob(str(path), recursive=True))))  # noqa: PTH207
-        files = _row_files(found, given, setting, earlier_rules) or found
+        files = _row_files(found, given, setting) or found
         if not files:
             raise UserError(f"{setting} matches no file")
     elif is_hub_id(given.path):
@@ -162,7 +157,7 @@ def find_source(
     return FileSource(given.path, tuple(files), given.encoding, given.sample_by == "document", _left_out(found, files))
 
 
-def _folder(folder: Path, given: SourceConfig, setting: str, evaluation: bool, earlier_rules: bool) -> FileSource:
+def _folder(folder: Path, given: SourceConfig, setting: str, evaluation: bool) -> FileSource:
     """The files of one split of a folder."""
     if given.subset:
         folder /= given.subset
@@ -170,7 +165,7 @@ def _folder(folder: Path, given: SourceConfig, setting: str, evaluation: bool, e
             raise UserError(f"{setting} has no folder for the subset {given.subset!r}")
     inside = (file for file in folder.rglob("*") if not any(p.startswith(".") for p in file.relative_to(folder).parts))
     found = sorted(filter(Path.is_file, inside))
-    files = _row_files(found, given, setting, earlier_rules)
+    files = _row_files(found, given, setting)
     if not files:
         raise UserError(f"{setting} holds no file that ends in one of {', '.join(FORMATS)}")
 
@@ -182,7 +177,7 @@ def _folder(folder: Path, given: SourceConfig, setting: str, evaluation: bool, e
             doubtful = [] if evaluation else unnamed
         else:  # `test.jsonl` is a split beside any file, but `unit_test_writing.jsonl` is only beside a training split
             doubtful = [file for own in splits.values() for file in own if not _is_split(file.relative_to(folder))]
-        if doubtful and not (given.split or earlier_rules):
+        if doubtful and not given.split:
             raise UserError(
                 f"{setting} has files that name a split and files that do not, so it is unclear whether to read "
                 f"{_listed(doubtful)}; give the path as '{folder}/**' to read every file, or set "
@@ -194,12 +189,10 @@ def _folder(folder: Path, given: SourceConfig, setting: str, evaluation: bool, e
     return FileSource(name, tuple(chosen), given.encoding, given.sample_by == "document", _left_out(found, chosen))
 
 
-def _row_files(found: list[Path], given: SourceConfig, setting: str, earlier_rules: bool) -> list[Path]:
+def _row_files(found: list[Path], given: SourceConfig, setting: str) -> list[Path]:
     """The files that hold rows. A .txt beside other formats may be data or a note, so the user must say."""
     files = [file for file in found if format_of(file) in FORMATS and not _is_note(file)]
     texts = [file for file in files if format_of(file) == ".txt"]
-    if earlier_rules:
-        return [file for file in files if format_of(file) != ".txt"] or files
     if 0 < len(texts) < len(files) and given.sample_by != "document":
         raise UserError(
             f"{setting} has {_listed(texts)} beside files of other formats; set data.sample_by=document to read each "

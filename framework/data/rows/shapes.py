@@ -252,11 +252,10 @@ class Shapes:
     """The reader that turns a row's columns into the `Row` that an objective needs."""
 
     kind: RowKind
-    chat: Literal["auto"] | bool
+    chat: Literal["auto", "by_shape"] | bool
     system_prompt: str | None
     has_template: bool
     questions: bool = False  # whether this source's plain prompts are questions, which their answers do not continue
-    earlier_rules: bool = False  # as in `RowSettings`
 
     def read(self, fields: Fields) -> Row:
         refuse_media(fields)
@@ -272,8 +271,7 @@ class Shapes:
             row = self._pair(fields)
         else:
             row = self._single(fields)
-        row = self._labelled(row, fields)
-        return row if self.earlier_rules else self._checked(row, fields)
+        return self._checked(self._labelled(row, fields), fields)
 
     def _checked(self, row: Row, fields: Fields) -> Row:
         """`row` with its tool results in order. Raises BadRow if it lacks what its answer depends on."""
@@ -374,7 +372,7 @@ class Shapes:
             # A log of a request holds the reply beside it, and the request's own answers are only history.
             if holds_replies(fields.peek("choices")) and not fields.has("response"):
                 fields.spread("choices", {"response": {"choices": fields.peek("choices")}})
-            replied = fields.filled("response") and messages[-1]["role"] != "assistant" and not self.earlier_rules
+            replied = fields.filled("response") and messages[-1]["role"] != "assistant"
             if turns and not replied:
                 start = turns[-1] if self.kind == "labelled" else turns[0]  # a label judges the last answer
                 return self._row(shape, messages[:start], [messages[start:]], fields)
@@ -407,7 +405,7 @@ class Shapes:
         instruction = shape.startswith(("Alpaca", "question"))
         if isinstance(prompt, str) and all(isinstance(side, str) for side in sides):
             question = instruction or (self.questions and shape != IMPLICIT)
-            if not (asked or (question and self.chat == "auto" and self.has_template)):
+            if not (asked or (question and self.chat and self.has_template)):
                 if instruction:
                     system = system_column(fields)
                     prompt = "\n\n".join([*([system] if system else []), prompt, ""])

@@ -141,7 +141,7 @@ class RowSettings:
     overlong: Literal["drop", "truncate", "split", "error"]
     skip_bad_rows: bool
     columns: Mapping[str, str]
-    chat: Literal["auto"] | bool
+    chat: Literal["auto", "by_shape"] | bool
     system_prompt: str | None
     template_kwargs: Mapping[str, Any]
     date: str
@@ -150,9 +150,6 @@ class RowSettings:
     choices: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # columns that must hold one of these names
     streams: Mapping[str, bool] = field(default_factory=dict)  # the loss's per-token columns, and if each is required
     inputs: tuple[str, ...] = ()  # the per-token columns that the model reads
-    # For a stored run that began under them: plain prompts and the ids of any tokenizer are taken as they are, a
-    # message's text may hold any token, what the template leaves out is only counted, and rows are checked less.
-    earlier_rules: bool = False
 
 
 @dataclass
@@ -179,16 +176,8 @@ class RowEncoder:
         self._tokenizer = tokenizer = vocabulary.tokenizer
         self._size = max(len(tokenizer), vocabulary.embeddings)
         self._text = TextEncoder(vocabulary)
-        self._shapes = Shapes(
-            settings.kind,
-            settings.chat,
-            settings.system_prompt,
-            bool(tokenizer.chat_template),
-            earlier_rules=settings.earlier_rules,
-        )
+        self._shapes = Shapes(settings.kind, settings.chat, settings.system_prompt, bool(tokenizer.chat_template))
         self._template = Template(tokenizer, settings.template_kwargs, settings.date)
-        if settings.earlier_rules:
-            vocabulary = replace(vocabulary, kept=tuple(special_tokens(tokenizer)))
         self._turns, self._own_ids = Turns(vocabulary, self._template), OwnIds(tokenizer)
         self._padding = score_padding(vocabulary) if settings.scored else None
         self._limit = None if settings.max_length is None else settings.max_length - settings.reserve
@@ -196,7 +185,7 @@ class RowEncoder:
     def surveyed(self, raw_rows: Iterable[RawRow]) -> Iterator[RawRow]:
         """A source's rows, once its first have decided whether all of its plain prompts get the chat template."""
         rows, first, size = iter(raw_rows), list[RawRow](), 0
-        if self.settings.chat == "auto" and self._shapes.has_template and not self.settings.earlier_rules:
+        if self.settings.chat == "auto" and self._shapes.has_template:
             while len(first) < _SURVEYED_ROWS and size < _SURVEYED_CHARACTERS and (raw := next(rows, None)) is not None:
                 first.append(raw)
                 size += raw.size
@@ -222,8 +211,7 @@ class RowEncoder:
         return votes > 0
 
     def _fields(self, raw: RawRow) -> Fields:
-        fields = Fields(raw, self.settings.columns)
-        return fields if self.settings.earlier_rules else self._own_ids.of(fields)
+        return self._own_ids.of(Fields(raw, self.settings.columns))
 
     def shape(self, raw: RawRow) -> str | None:
         """The name of a raw row's shape, or None if it is bad or dropped."""
@@ -247,8 +235,7 @@ class RowEncoder:
             example = with_streams(example, fields, self.settings.streams, self.settings.inputs)
             if self.settings.kind != "prompts":
                 outcome.unused = tuple(name for name in fields.values if name not in fields.read)
-            if not self.settings.earlier_rules:
-                refuse_losses(row, fields, outcome.notes, self._template)
+            refuse_losses(row, fields, outcome.notes, self._template)
             outcome.unused_keys = unused_keys(row, fields, self._template)
             outcome.examples = self._fitted(example, row, outcome.notes)
         except Dropped as reason:
