@@ -3,6 +3,8 @@
 import signal
 from typing import TypeVar
 
+__all__ = ["RankError", "Stopped", "UserError", "first_line"]
+
 _E = TypeVar("_E", bound=Exception)
 
 

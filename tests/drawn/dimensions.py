@@ -132,9 +132,9 @@ SHRUNK = {
     "framework.parallel.recurrence._SHORT_TRUNK": 2,
     "framework.parallel.selection._TILE": 9,
     "framework.training.reference._FILE_TOKENS": 10,
-    "framework_plugins.generation.local.cache._TOKENS_FOR_A_STATE": 4,
-    "framework_plugins.generation.local.scheduler._STEPS": 3,
-    "framework_plugins.generation.local.mixers._MOST_KEYS": 16,
+    "framework.online.local.cache._TOKENS_FOR_A_STATE": 4,
+    "framework.online.local.generator._STEPS": 3,
+    "framework.online.local.mixers._MOST_KEYS": 16,
     "framework_plugins.models.gated_delta._CHUNK": 8,
     "framework_plugins.optimizers._CHUNK": 512,
 }

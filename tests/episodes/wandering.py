@@ -16,7 +16,7 @@ import torch
 
 from framework.online.episodes import EpisodeOver
 from framework.online.generation import Sample
-from framework_plugins.generation.local import LocalGenerator
+from framework.online.local.generator import LocalGenerator
 
 
 async def _tool(pause):

@@ -75,7 +75,7 @@ def wander(generator, rounds):
 @pytest.mark.parametrize("name", KINDS)
 def test_any_calls_have_the_stock_log_probs_within_the_budget_and_repeat_bit_for_bit(family, name, budget):
     watched, stock = Watched(family(name), budget), reference.load(family(name))
-    with mock.patch("framework_plugins.generation.local.scheduler.HEADROOM", 8):
+    with mock.patch("framework.online.local.generator._HEADROOM", 8):
         calls = wander(watched.generator, rounds=8)
         watched.generator.release()
         again = wander(watched.generator, rounds=8)

@@ -9,10 +9,10 @@ import torch
 
 from framework.config.model import ModelConfig
 from framework.online.generation import Request, Sampling, StopStrings
+from framework.online.local.draft import Noise, pick
+from framework.online.local.generator import LocalGenerator
 from framework.system import signals
 from framework.testing.tiny import tiny_model, tiny_tokenizer
-from framework_plugins.generation.local import LocalGenerator
-from framework_plugins.generation.local.draft import Noise, pick
 from tests import reference
 from tests.model.families import FAMILIES
 from tests.model.long_families import LONG_FAMILIES
@@ -96,7 +96,7 @@ def test_a_seed_gives_the_tokens_of_its_own_stream_of_gumbel_noise(llama):
 def test_the_budget_holds_when_every_sample_runs_to_its_limit_and_changes_no_token(family, name):
     sampling, tight = Sampling(30, 1.0, 1.0, ()), Watched(family(name), budget=90)
     expected = Watched(family(name)).generate(requests(), sampling)
-    with mock.patch("framework_plugins.generation.local.scheduler.HEADROOM", 8):
+    with mock.patch("framework.online.local.generator._HEADROOM", 8):
         found = tight.generate(requests(), sampling)
     assert tight.most_slots == 90
     assert max(tight.steps) > 90 // 30, "samples were not given their room as they grew"

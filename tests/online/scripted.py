@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from framework.model.export import checkpoint_weights
-from framework_plugins.generation.local import LocalGenerator
+from framework.online.local.generator import LocalGenerator
 
 
 class Off:

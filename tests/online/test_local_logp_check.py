@@ -5,7 +5,8 @@ from unittest import mock
 import pytest
 
 from framework.errors import UserError
-from framework_plugins.generation.local import LocalGenerator, mixers
+from framework.online.local import mixers
+from framework.online.local.generator import LocalGenerator
 from tests.runs import GRPO, Run, assert_identical, on_rank
 
 SHORT = (*GRPO, "train.steps=2")
@@ -37,7 +38,7 @@ def test_a_generator_that_drops_the_adapter_is_found_out_once_the_adapter_has_mo
 
 
 def _unchecked(config):
-    with mock.patch("framework_plugins.generation.local.allowed_gap", return_value=None):
+    with mock.patch("framework.online.local.generator.allowed_gap", return_value=None):
         return on_rank(config, {})
 
 

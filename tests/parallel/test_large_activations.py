@@ -10,11 +10,11 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from framework.online.local.cache import Cache
+from framework.online.local.mixers import Decoding
 from framework.parallel.kernels.base import Merged, Qkv, Scoring
 from framework.parallel.kernels.plain import float32_product
 from framework.parallel.layout import zigzag
-from framework_plugins.generation.local.cache import Cache
-from framework_plugins.generation.local.mixers import Decoding
 from tests.parallel import dense
 from tests.parallel.test_kernels import KERNELS, by_blocks
 

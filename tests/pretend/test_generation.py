@@ -10,8 +10,8 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from framework.config.model import ModelConfig
 from framework.online.generation import Request, Sampling
+from framework.online.local.generator import LocalGenerator
 from framework.testing.tiny import tiny_model, tiny_tokenizer
-from framework_plugins.generation.local import LocalGenerator
 from framework_plugins.rewards.model import RewardModel
 from tests import reference
 from tests.model import families

@@ -1,25 +1,101 @@
-"""Decides which samples run, within the cache's budget, and runs them."""
+"""The `local` back end, and its decoding loop, which decides which samples run within the cache's budget."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from framework.model.runner import Decode, ModelRunner
-from framework.online.generation import Sampling
+from framework.online.generation import Request, Sample, Sampling
+from framework.online.local.cache import Cache
+from framework.online.local.draft import Draft, pick
+from framework.online.local.mixers import Decoding, Prefill
+from framework.online.worker import allowed_gap
 from framework.parallel.mesh import to_device
 from framework.system import signals
-from framework_plugins.generation.footprint import HEADROOM
-from framework_plugins.generation.local.cache import Cache
-from framework_plugins.generation.local.draft import Draft, pick
-from framework_plugins.generation.local.mixers import Decoding, Prefill
+from framework.system.bounds import Positive, PositiveInt
+
+if TYPE_CHECKING:
+    from framework.planning.memory import GenerationSizes
 
 _STEPS = 8  # between two waits for the device
+# A sample starts only if it, and each that runs, has room for so many more tokens, or for all of its own.
+_HEADROOM = 512
+_LOGIT_BYTES = 20  # for each sample and word: the logits, and the float32 copies that drawing a token makes
 
 
-class Scheduler:
+@dataclass
+class LocalGenerator:
+    """The back end that decodes with the policy's own weights, and holds at most `max_batch_tokens` at once.
+
+    Only a sample that is longer than that on its own, with its prompt, takes more.
+    """
+
+    policy: ModelRunner
+    longest: int
+    max_batch_tokens: PositiveInt = 65536
+    gather_weights: bool = True
+    max_logp_gap: Positive | None = None
+
+    memory_options = ("max_batch_tokens",)
+    sampling_options = ("top_k", "min_p")
+
+    def __post_init__(self) -> None:
+        self.max_logp_gap = self.max_logp_gap or allowed_gap(self.policy, exact_engines=True)
+        self._cache = Cache(self.max_batch_tokens)
+
+    @staticmethod
+    def device_bytes(options: Mapping[str, Any], sizes: "GenerationSizes") -> tuple[float, float]:
+        """The gathered weights, and the cache with a pass over its prompts, or with a step of decoding."""
+        sequence = sizes.prompt_tokens + sizes.new_tokens
+        budget = max(options["max_batch_tokens"], sequence)
+        held = min(sizes.prompts * (sizes.prompt_tokens + sizes.samples * sizes.new_tokens), budget)
+        running = min(sizes.prompts * sizes.samples, budget // min(sizes.new_tokens, _HEADROOM))
+        prefill = min(sizes.prompts * sizes.prompt_tokens, budget) * sizes.layer_bytes
+        # A step copies one layer's keys and values, which are smaller than what a token needs to pass through a layer.
+        decoding = held * min(sizes.kv_bytes, sizes.layer_bytes) + running * sizes.vocabulary * _LOGIT_BYTES
+        return sizes.gathered_bytes * options["gather_weights"] + held * sizes.kv_bytes + max(prefill, decoding), 0.0
+
+    def update(self) -> None:
+        """Forgets what the old weights computed. The new ones are the policy's own tensors."""
+        self._cache.clear()
+
+    def release(self) -> None:
+        self._cache.clear()
+
+    def close(self) -> None:
+        self._cache.clear()
+
+    def end_episodes(self, episodes: Iterable[int]) -> None:
+        self._cache.forget(episodes)
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
+        groups = [_drafts(request, sampling) for request in requests]
+        drafts = [draft for group in groups for draft in group]
+        self._cache.expect(sum(len(request.prompt) for request in requests) + sum(draft.limit for draft in drafts))
+        try:
+            with self.policy.decoding(self.gather_weights) as decode:
+                _Scheduler(self._cache, sampling, decode, self.policy).complete(drafts)
+        finally:
+            if any(draft.remaining for draft in drafts):  # after a signal or an error; the caller throws these away
+                self._cache.clear()
+        self._cache.forget(draft for draft in drafts if draft.episode is None)
+        return [[draft.sample() for draft in group] for group in groups]
+
+
+def _drafts(request: Request, sampling: Sampling) -> list[Draft]:
+    limit = sampling.max_new_tokens
+    if request.max_new_tokens is not None:
+        limit = min(limit, request.max_new_tokens)
+    episodes = request.episodes or [None] * len(request.seeds)
+    return [Draft(request.prompt, seed, limit, episode) for seed, episode in zip(request.seeds, episodes, strict=True)]
+
+
+class _Scheduler:
     """One call's decoding loop: it starts the samples that fit, draws a few tokens each, and frees those that ended.
 
     A sample gets its slots as it grows. If they run out, the samples that started last step back, and go on later from
@@ -46,12 +122,12 @@ class Scheduler:
 
     def _start_those_that_fit(self) -> None:
         cache, started = self._cache, []
-        promised = sum(min(draft.remaining, HEADROOM) for draft in self._running)
+        promised = sum(min(draft.remaining, _HEADROOM) for draft in self._running)
         while self._waiting:
             draft = self._waiting[0]
             context = draft.context()
             known = cache.longest_prefix(draft.owner, context)
-            promised += min(draft.remaining, HEADROOM)
+            promised += min(draft.remaining, _HEADROOM)
             if self._running and len(context) - len(known) + promised > cache.spare(known):
                 break
             cache.pin(known)

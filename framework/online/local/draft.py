@@ -1,4 +1,4 @@
-"""A sample while it is being drawn."""
+"""A sample while it is being drawn: its own random numbers, the choice of each token, and its tokens so far."""
 
 import math
 from collections.abc import Hashable, Sequence
@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from framework.data.example import Ids
 from framework.online.generation import Sample, Sampling
-from framework_plugins.generation.local.cache import Slots, States
+from framework.online.local.cache import Slots, States
 
 
 class Noise:
