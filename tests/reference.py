@@ -82,6 +82,12 @@ def sft(policy, reference, rows, completion_only_loss=True):
     return -token_mean(s.logp for s in scored), metrics
 
 
+def emphasised(policy, reference, rows):
+    logps = torch.cat([score(policy, row["prompt_ids"], row["completion_ids"]).logp for row in rows])
+    weights = torch.tensor([x for row in rows for x in row.get("emphasis", [1.0] * len(row["completion_ids"]))])
+    return -(weights * logps).sum() / weights.sum(), {}
+
+
 def sides(model, rows):
     return ([score(model, row["prompt_ids"], row[side]) for row in rows] for side in ("chosen_ids", "rejected_ids"))
 

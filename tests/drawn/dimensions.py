@@ -10,6 +10,7 @@ from tests.model.families import FAMILIES
 from tests.model.long_families import LONG_FAMILIES
 
 _PROBES, _TOYS = Path(__file__).parents[1] / "probes.py", Path(__file__).with_name("toys.py")
+_STREAMS = Path(__file__).with_name("streams.py")
 _SCORED = f"reward.functions=['{_TOYS}:reward']"
 _SAMPLING = "algo.num_generations=3 generation.max_new_tokens=6 generation.temperature=0.8"
 _ADAM = "optim.eps=1e-3 optim.weight_decay=0.1"
@@ -25,6 +26,7 @@ OFFLINE = {
     "pairs_probe": f"algo=dpo algo.loss='{_PROBES}:pairs_probe' algo.params.prompt=false",
     "reward": "algo=reward algo.center_rewards_coefficient=0.1",
     "distill_offline": "algo=distill_offline algo.beta=0.5 teacher.path='{teacher}'",
+    "emphasised": f"algo=sft algo.loss='{_STREAMS}:emphasised'",
     "sft_with_prompts": "algo=sft algo.completion_only_loss=false",
     "ipo": "algo=ipo",
     "cpo": "algo=cpo",
@@ -106,7 +108,10 @@ DIMENSIONS = {
         "episodes": f"algo.num_iterations=2 env=agent env.function='{_TOYS}:agent'",
     },
     "decoding": {"roomy": "", "cramped": "generation.max_batch_tokens=200 generation.gather_weights=false"},
-    # How the run ends after its first step. It then resumes in another layout.
+    "inputs": {"ids": "", "gains": f"model.family='{_STREAMS}:Amplified'"},
+    # Who takes the steps: the command's loop, or a script that calls the trainer.
+    "caller": {"loop": "", "script": ""},
+    # How the run ends after its first step; a script just saves. It then resumes in another layout.
     "ending": {"none": "", "signal": "", "kill": _SAVING, "kill_in_save": _SAVING},
 }
 RARE = {
@@ -160,7 +165,13 @@ RULES = [
     lambda objective, rollouts: rollouts != "lagged" or objective in _PER_TOKEN,
     lambda objective, family: objective != "reward" or family not in _NO_CLASSIFIER,
     lambda objective, adapter: (objective, adapter) != ("reward", "lora_and_head"),
-    # What the reference has no version of.
+    lambda caller, rollouts: caller == "loop" or rollouts in ("none", "fresh", "two_passes"),
+    lambda caller, reference: caller == "loop" or reference != "cached",
+    lambda caller, ending: caller == "loop" or ending in ("none", "signal"),
+    lambda inputs, objective: inputs == "ids" or objective in ("sft", "emphasised", "sft_with_prompts"),
+    # What the reference, or the plugins and the script of these tests, have no version of.
+    lambda inputs, family: inputs == "ids" or family in ("llama", "gemma2", "gpt_oss"),
+    lambda caller, objective: caller == "loop" or objective not in ("rloo", "rollouts_probe"),
     lambda objective, rollouts: rollouts != "episodes" or objective != "rollouts_probe",
     lambda family, rollouts: (family, rollouts) != ("balanced_mixtral", "episodes"),
     lambda reference, rollouts: (reference, rollouts) != ("another", "lagged"),

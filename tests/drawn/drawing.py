@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import random
+from collections import Counter
 from functools import cache
 from pathlib import Path
 
@@ -92,6 +93,7 @@ def wanted_meetings():
 def covering_array(cases=(), tries=30):
     """The cases that are still allowed, and then, greedily, as many more as it takes for all wanted meetings."""
     cases, draw = [case for case in cases if is_allowed(case)], random.Random(0)
+    cases = _improved(cases)
     missing = set(wanted_meetings()).difference(*map(meetings, cases))
 
     def ranked(case, name):
@@ -110,6 +112,26 @@ def covering_array(cases=(), tries=30):
         best = max(found, key=lambda case: len(meetings(case) & missing))
         cases.append(best | {"seed": str(len(cases))})
         missing -= meetings(best)
+    return cases
+
+
+def _improved(cases):
+    """The cases, each with one value changed at a time wherever that makes more meetings than it ends.
+
+    So a new dimension mostly rides on the cases that there are.
+    """
+    wanted, counts = wanted_meetings(), Counter(meeting for case in cases for meeting in meetings(case))
+
+    def of(case, name):
+        return {(scope, tuple(case[other] for other in scope)) for scope in _SCOPES_OF[name]} & wanted
+
+    lacking = {pair for scope, values in wanted - counts.keys() for pair in zip(scope, values, strict=True)}
+    for (name, value), case in itertools.product(sorted(lacking), cases):
+        before, after = of(case, name), of(case | {name: value}, name)
+        if _fits(case | {name: value}, name) and sum(not counts[m] for m in after) > sum(counts[m] == 1 for m in before):
+            counts.subtract(before)
+            counts.update(after)
+            case[name] = value
     return cases
 
 

@@ -20,15 +20,19 @@ from framework.testing.parity import comparing_collectives, update_of
 from framework.testing.tiny import tiny_tokenizer
 from framework_plugins.optimizers import AdamW8bit
 from tests import reference
+from tests.drawn import streams
 from tests.drawn.dimensions import OFFLINE, SHRUNK, count_of_ranks, words_of
 from tests.drawn.drawing import in_another_layout
+from tests.drawn.script import take_steps
 from tests.model import families
 from tests.runs import on_rank, signal_last_rank
 
 ALWAYS = "sampler=sequential schedule=constant checkpoint.at_end=false run.dir='{run}' train.seed={seed} optim.lr={lr}"
 _BALANCING = 0.7
 _TEMPERATURE = 0.8
-_KINDS = {"sft": "completions", "sft_with_prompts": "completions", "distill_offline": "completions", "kto": "labelled"}
+_KINDS = dict.fromkeys(("sft", "emphasised", "sft_with_prompts", "distill_offline"), "completions") | {
+    "kto": "labelled"
+}
 # What PEFT takes for a linear layer, and cannot adapt.
 _NOT_ADAPTED = {"llama4_text": ["router"], "falcon_h1": ["out_proj"], "nemotron_h": ["out_proj"]}
 # Muon's polynomial multiplies the rounding in a gradient's smallest singular values by several hundred.
@@ -54,7 +58,7 @@ class Judge:
         names = {"model": model, "teacher": teacher, "run": folder / "run", "seed": case["seed"], "lr": lr}
         names |= {name: folder / f"{name}.jsonl" for name in ("rows", "held_out")}
         with mock.patch.dict(os.environ, LONGREIN_CACHE=str(folder / "cache")):
-            self._train(case, names)
+            self._train(case, names) if case["caller"] == "loop" else self._script(case, names, rows, held_out)
 
         adapted = "lora" in case["adapter"]
         merged = adapted and (case["adapter"] == "lora_merged" or case["objective"] == "reward")
@@ -81,8 +85,7 @@ class Judge:
 
     def _train(self, case, names):
         def run(case, at):
-            config = compose([word.format(**names) for word in (*ALWAYS.split(), *words_of(case))])
-            return self._ranks(count_of_ranks(case)).run(_on_rank, config, case["thresholds"] == "shrunk", at)
+            return self._ranks(count_of_ranks(case)).run(_on_rank, case, on_rank, compose(_words(case, names)), at)
 
         if case["ending"] == "signal":
             assert all("after step 1;" in str(stop) for stop in run(case, {("updating", 0): signal_last_rank}))
@@ -94,6 +97,17 @@ class Judge:
         run(case if case["ending"] == "none" else in_another_layout(case), {})
         if case["ending"] != "none":
             assert "resuming after step 1," in (names["run"] / "logs/rank-0.log").read_text()
+
+    def _script(self, case, names, rows, held_out):
+        def run(case, *steps):
+            arguments = case, _words(case, names), rows, held_out, names["run"], steps
+            self._ranks(count_of_ranks(case)).run(_on_rank, case, take_steps, *arguments)
+
+        if case["ending"] == "none":
+            run(case, *(1, 2)[: 1 + (case["dtype"] == "float32")])
+        else:
+            run(case, 1)
+            run(in_another_layout(case), 2)
 
     def _model(self, family, classifier=False):
         folder = self._models / (family + "-classifier" * classifier)
@@ -116,13 +130,17 @@ class Judge:
         return folder
 
 
-def _on_rank(config, shrunk, at):
+def _words(case, names):
+    return [word.format(**names) for word in (*ALWAYS.split(), *words_of(case))]
+
+
+def _on_rank(case, function, *arguments):
     with ExitStack() as stack:
         stack.enter_context(comparing_collectives())
         stack.enter_context(mock.patch("framework.tasks.train.write_run_report", return_value=None))
-        for name, size in SHRUNK.items() if shrunk else ():
+        for name, size in SHRUNK.items() if case["thresholds"] == "shrunk" else ():
             stack.enter_context(mock.patch(name, size))
-        return on_rank(config, at)
+        return function(*arguments)
 
 
 def _kill_last_rank(mark, rank):
@@ -158,7 +176,10 @@ def _rows(case):
         }
         kind = _KINDS.get(case["objective"], "pairs") if case["objective"] in OFFLINE else "prompts"
         weight = {"weight": (2.0, 0.5, 3.0)[place % 3]} if case["objective"].endswith("probe") else {}
-        rows.append({"prompt_ids": prompt} | shapes[kind] | weight)
+        if case["objective"] == "emphasised" and place != 1:  # which gets the default
+            weight = {"emphasis": [token % 4 / 2 + 0.25 for token in first]}
+        gain = {"gain": streams.gains(prompt + first)} if case["inputs"] == "gains" else {}
+        rows.append({"prompt_ids": prompt} | shapes[kind] | weight | gain)
     return rows
 
 
@@ -173,6 +194,8 @@ def _samples(case, run, rows):
 def _stock(case, model):
     classifier = case["objective"] == "reward"
     stock = reference.load(model, AutoModelForSequenceClassification) if classifier else reference.load(model)
+    if case["inputs"] == "gains":
+        streams.amplify(stock)
     if case["adapter"] == "frozen":
         for name, parameter in stock.named_parameters():
             parts = name.split(".")
@@ -194,6 +217,7 @@ def _loss(case, teacher):
     online = partial(reference.Online, name, lagged=lagged, **sampling)
     loss = {
         "sft_with_prompts": lambda: partial(reference.sft, completion_only_loss=False),
+        "emphasised": lambda: reference.emphasised,
         "dpo": lambda: partial(reference.dpo, rpo_alpha=0.2),
         "pairs_probe": lambda: partial(reference.pairs_probe, prompt=False),
         "reward": lambda: reference.bradley_terry,

@@ -13,12 +13,12 @@ from framework.config.naming import is_later_key
 from framework.config.training import AlgoConfig
 from framework.data.example import Continuation, Example
 from framework.errors import UserError
-from framework.loss import Groups, Mean, Terms, Weight
+from framework.loss import Completions, Groups, Mean, Pairs, Terms, Weight
 from framework.parallel.mesh import Mesh
-from framework.training.accumulator import Tally, Totals
+from framework.training.accumulator import Denominators, LossAccumulator
 from framework.training.loss_check import check_loss
 from framework.training.objective import Objective
-from framework.training.records import RecordBuilder
+from framework.training.records import build_record
 from tests import reference
 
 
@@ -29,9 +29,7 @@ def own_loss(folder, body, signature="rows: Completions", decorator=""):
 
 
 def checked(*overrides):
-    algo = compose(overrides).algo
-    objective = Objective.load(algo)
-    check_loss(RecordBuilder(objective, algo, 8))
+    check_loss(objective := Objective.of(compose(overrides)))
     return objective
 
 
@@ -127,7 +125,12 @@ def example(prompt, masks, **fields):
     ],
 )
 def test_the_totals_of_a_step(paired, per, total):
-    assert Totals([example(3, [[1, 0, 1], [1]]), example(5, [[1], [1, 1, 1]])], paired).of(per) == total
+    assert (
+        Denominators(
+            Objective(Pairs if paired else Completions), [example(3, [[1, 0, 1], [1]]), example(5, [[1], [1, 1, 1]])]
+        ).of(per)
+        == total
+    )
 
 
 @pytest.mark.parametrize(
@@ -143,28 +146,27 @@ def test_the_totals_of_a_step(paired, per, total):
 )
 def test_the_importance_correction_is_the_trainers_probability_over_the_generators(settings, expected):
     algo = AlgoConfig(name="grpo", **{f"vllm_importance_sampling_{key}": value for key, value in settings.items()})
-    rollout = example(2, [[1, 1, 1]], advantage=1.0, sampler_logp=np.log(np.float32([0.4, 0.05, 0.025])))
+    rollout = example(2, [[1, 1, 1]], advantage=1.0, streams={"sampler_logp": np.log(np.float32([0.4, 0.05, 0.025]))})
     objective, values = Objective.load(algo), torch.full((3, 3), 0.1).log().requires_grad_()
-    record = RecordBuilder(objective, algo, 3).build([rollout], values, None)
+    record = build_record(objective, [rollout], values, None)
     assert record.correction.tolist() == pytest.approx(expected)
     objective.loss(record).loss.sum().backward()
     assert (-3 * values.grad[:, 0]).tolist() == pytest.approx(expected)
 
 
 def loss_on_fixed_rows(*overrides):
-    algo = compose(overrides).algo
-    objective, draw = Objective.load(algo), np.random.default_rng(0)
+    objective, draw = Objective.of(compose(overrides)), np.random.default_rng(0)
     values = -torch.from_numpy(draw.random((8 * 6, 3), dtype=np.float32))
     rewards, kl = torch.from_numpy(draw.random((2, 8, 2)))
     advantages = objective.advantages(Groups(rewards, kl)) if objective.online else rewards
 
     def continuation(length, advantage):
-        reference, old = -draw.random((2, length), dtype=np.float32)
-        return Continuation(np.zeros(length, np.int32), np.ones(length, bool), length == 2, advantage, reference, old)
+        streams = dict(zip(("ref_logp", "old_logp"), -draw.random((2, length), dtype=np.float32), strict=True))
+        return Continuation(np.zeros(length, np.int32), np.ones(length, bool), length == 2, advantage, streams=streams)
 
     rows = [Example(0, np.zeros(2, np.int32), tuple(map(continuation, (2, 3), pair))) for pair in advantages.tolist()]
-    record = RecordBuilder(objective, algo, 8).build(rows, values, torch.zeros(()))
-    return Tally(Totals(rows, objective.paired), objective.paired).add(objective.loss(record), len(record)).item()
+    record = build_record(objective, rows, values, torch.zeros(()))
+    return LossAccumulator(objective, rows).add(objective.loss(record), len(record)).item()
 
 
 @pytest.mark.slow
@@ -180,14 +182,17 @@ def test_changing_any_option_on_the_command_line_changes_the_loss(algo):
 
 
 @pytest.mark.parametrize("name", ["grpo", "gspo", "dr_grpo", "rloo"])
-def test_a_built_in_loss_that_gave_a_tensor_in_the_first_release_still_does(name):
-    algo, rollout = AlgoConfig(name=name), example(2, [[1, 1, 1]], advantage=1.0, ref_logp=np.zeros(3, np.float32))
-    objective = Objective.load(algo)
-    record = RecordBuilder(objective, algo, 3).build([rollout], -torch.ones(3, 3), None)
+def test_a_built_in_loss_that_others_wrap_gives_a_value_for_each_sequence(name):
+    rollout = example(2, [[1, 1, 1]], advantage=1.0, streams={"ref_logp": np.zeros(3, np.float32)})
+    objective = Objective.of(compose([f"algo={name}"]))
+    record = build_record(objective, [rollout], -torch.ones(3, 3), None)
     assert objective.loss(record).loss.shape == (1,)
 
 
 def test_values_that_a_metric_leaves_out_may_be_anything():
-    values, tally = torch.tensor([1.0, torch.nan, 4.0, torch.inf]), Tally(Totals([example(1, [[1]])], False), False)
-    tally.add(Terms(torch.ones(1), {"kept": Mean(values, where=values.isfinite())}), rows=1)
-    assert tally.reduce(Mesh(torch.device("cpu"))).means() == {"loss": 1.0, "kept": 2.5}
+    values, sums = (
+        torch.tensor([1.0, torch.nan, 4.0, torch.inf]),
+        LossAccumulator(Objective(Completions), [example(1, [[1]])]),
+    )
+    sums.add(Terms(torch.ones(1), {"kept": Mean(values, where=values.isfinite())}), rows=1)
+    assert sums.reduce(Mesh(torch.device("cpu"))).means() == {"loss": 1.0, "kept": 2.5}

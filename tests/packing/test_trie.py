@@ -236,10 +236,10 @@ def test_a_plugin_is_shown_each_sequence_only_a_few_times_however_large_the_step
 
 
 def test_a_batch_is_dealt_once_while_it_lives_and_another_never_gets_its_deal():
-    deals, calls, packer = PackingCache(), [], Packer(Tree(1), 1300, 1, 3000)
+    deals, packer = PackingCache(), Packer(Tree(1), 1300, 1, 3000)
 
     def deal(examples):
-        return deals.of(examples, lambda: calls.append(1) or packer.micro_batches(examples))
+        return deals.micro_batches(packer, examples, [False] * len(examples), False)
 
     def changed(examples, **fields):
         return [replace(e, continuations=tuple(replace(c, **fields) for c in e.continuations)) for e in examples]
@@ -248,7 +248,7 @@ def test_a_batch_is_dealt_once_while_it_lives_and_another_never_gets_its_deal():
     assert deal(batch) is deal(changed(batch, advantage=1.0))
     assert deal(changed(batch, trained=np.zeros(30, bool))) == []
     assert deal(batch[::-1]) == packer.micro_batches(batch[::-1])
-    assert len(calls) == 3
+    assert deals.micro_batches(replace(packer, budget=9000), batch, [False] * len(batch), False) != deal(batch)
     del batch
     assert not deals._known
     for length in range(1, 30):  # new arrays, at the addresses of those just freed

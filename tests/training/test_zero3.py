@@ -13,7 +13,6 @@ from framework.system.terminal import Display
 from framework.tasks.rank import checked_job
 from framework.tasks.session import open_session
 from framework.training.engine import deepspeed_config, release_frozen
-from framework.training.forward_backward import Batch
 from tests import reference
 from tests.parity import check
 from tests.runs import Run
@@ -36,8 +35,8 @@ def _in_flight(policy):
 
 
 def _train(session, examples, backward=None):
-    session.passes.train(session.policy, Batch(examples), backward or session.engine.backward)
-    session.engine.step(0.01)
+    session.trainer.passes(session.objective).train(examples, None, backward or session.trainer.engine.backward, 0.0)
+    session.trainer.engine.step(0.01)
 
 
 @pytest.mark.parametrize("bucket_size", [ZeroConfig().bucket_size, 10**9])
@@ -72,14 +71,14 @@ def _gather_in_mid_prefetch(config):
         return {name: value for bucket in policy.weights() for name, value in bucket.items()}
 
     with _session(config) as (session, examples):
-        policy, flying = session.policy, []
+        policy, flying = session.trainer.policy, []
         _train(session, examples)
         for gather in (merged, decoded, policy.adapter.weights):
             expected = gather()
-            session.passes.train(policy, Batch(examples), lambda _: None)
+            session.trainer.passes(session.objective).train(examples, None, lambda _: None, 0.0)
             flying.append(_in_flight(policy))
             torch.testing.assert_close(gather(), expected, rtol=0, atol=0)
-        session.passes.train(policy, Batch(examples), lambda _: None)
+        session.trainer.passes(session.objective).train(examples, None, lambda _: None, 0.0)
         release_frozen(policy)
         return flying, sum(p.numel() + p.ds_tensor.numel() for p in policy.scorer.parameters())
 
@@ -94,15 +93,15 @@ def test_any_gather_first_ends_the_prefetches_and_a_release_leaves_nothing(ranks
 def _traces(config):
     """For each step: whether the reference's pass, a scoring pass and the training pass each ran on a whole trace."""
     with _session(config) as (session, examples):
-        policy, steps = session.policy, []
+        policy, steps = session.trainer.policy, []
         fetcher = policy.forward.optimizer.parameter_offload
         for _ in range(4):
             steps.append([])
             for starting in (True, False):
-                session.passes.score(policy, examples, starting)
+                session.trainer.passes(session.objective).logprobs(examples, policy if starting else None)
                 steps[-1].append(fetcher.get_param_coordinator().is_complete_trace())
                 assert not any(parameter.numel() for parameter in policy.scorer.parameters())
-            _train(session, session.feed.next(1).batch.examples)
+            _train(session, session.trainer.with_reference(examples, session.objective))
             steps[-1].append(fetcher.get_param_coordinator().is_complete_trace())
         return steps
 
@@ -121,7 +120,7 @@ def _fetches_beside_the_ring(config):
     counts, send = [], torch.distributed.batch_isend_irecv
 
     def counting(operations):
-        counts.append(_in_flight(session.policy))
+        counts.append(_in_flight(session.trainer.policy))
         return send(operations)
 
     with _session(config) as (session, examples), mock.patch("torch.distributed.batch_isend_irecv", counting):

@@ -1,17 +1,17 @@
-"""A feed's state on its way through a checkpoint's files."""
+"""A loader's state on its way through a checkpoint's files."""
 
 import numpy as np
-from framework.tasks.rollout_loader import Cycle
 
-from framework.checkpoint.state import StoredFeed, read_feed_state
+from framework.checkpoint.state import StoredState, read_state
+from framework.checkpoint.store import FORMAT, Checkpoint
 from framework.data.example import Continuation, Example
-from framework.tasks.loader import StepInput
-from framework.training.forward_backward import Batch
+from framework.tasks.loader import Batch, Round
 
 
 def through(folder, examples, lines=()):
-    files = StoredFeed({"cursor": 1, "waiting": [Cycle(2, [StepInput(Batch(examples), {}, lines)])]}).write(folder)
-    return read_feed_state(folder)["waiting"][0].steps[0], sum(file.stat().st_size for file in files)
+    files = StoredState({"round": Round(2, [Batch(examples, {}, lines)]).to_dict()}).write(folder)
+    stored = Round.from_dict(read_state(Checkpoint(folder, {"format": FORMAT}))["round"])
+    return stored.batches[0], sum(file.stat().st_size for file in files)
 
 
 def test_a_long_prompt_is_stored_once_for_its_whole_group(tmp_path):
@@ -20,13 +20,13 @@ def test_a_long_prompt_is_stored_once_for_its_whole_group(tmp_path):
     lines = [{"prompt_ids": prompt.tolist(), "messages": [{"content": text}]} for _ in range(8)]
     step, size = through(tmp_path, examples, lines)
     assert step.rollouts == lines
-    assert step.batch.examples[7].prompt.tolist() == prompt.tolist()
+    assert step.examples[7].prompt.tolist() == prompt.tolist()
     assert size < 400_000 + 100_000 + 10_000
 
 
 def test_nothing_in_a_column_breaks_a_save_or_poses_as_a_record(tmp_path):
     kept = {
-        "list": {"Cycle": 1},
+        "list": {"Example": 1},
         "flags": [True] * 40,
         "large": [2**70] * 40,
         "mixed": [1] * 40 + [1.5],
@@ -37,4 +37,4 @@ def test_nothing_in_a_column_breaks_a_save_or_poses_as_a_record(tmp_path):
     odd = {"set": {1}, "keys": {(1, 2): b"x"}, "objects": np.array([None]), "loop": loop}
     step, _ = through(tmp_path, [Example(0, np.zeros(1, np.int32), (), kept | odd)])
     as_text = {"set": "{1}", "keys": {"(1, 2)": "b'x'"}, "objects": "[None]", "loop": ["[[...]]"]}
-    assert repr(step.batch.examples[0].columns) == repr(kept | as_text)
+    assert repr(step.examples[0].columns) == repr(kept | as_text)

@@ -1,0 +1,96 @@
+"""Per-token streams, from a row's columns to the loss and the model. The drawn tests judge their gradients."""
+
+import json
+
+import numpy as np
+import pytest
+
+import framework
+from framework.data.example import Continuation, Example, token_keys
+from framework.packing.collator import collate
+from framework.training.reference import sequence_keys
+from framework_plugins.collators import Packed, Padded, Tree
+from tests.runs import Run
+
+PLUGIN = """
+from framework.loss import Completions, Pairs, Terms, needs
+
+@needs(streams=["mark"])
+def marked(rows: Completions) -> Terms:
+    return Terms(-rows.mean_logp, {"mark": rows.streams["mark"]})
+
+@needs(streams=["mark"])
+def marked_pairs(pairs: Pairs) -> Terms:
+    return Terms(-pairs.chosen.mean_logp, {"mark": pairs.rejected.streams["mark"]})
+"""
+TURNS = [{"role": role, "content": "ab"} for role in ("user", "assistant") * 2]
+
+
+def mean_mark(ranks, model, folder, row, *words):
+    """What the plugin's loss sees of a file's one row, in a run from the cache."""
+    (folder / "plugin.py").write_text(PLUGIN)
+    (folder / "rows.jsonl").write_text(json.dumps(row) + "\n")
+    algo, loss = ("algo=simpo", "marked_pairs") if "chosen_ids" in row else ("algo=sft", "marked")
+    run = Run(model, folder / "run", (algo, f"algo.loss={folder}/plugin.py:{loss}", f"data.path={folder}/rows.jsonl"))
+    run.train(ranks(1), "train.steps=1", "checkpoint.at_end=false", *words)
+    return run.lines()[0]["mark"]
+
+
+@pytest.mark.parametrize(
+    ("row", "words", "mean"),
+    [
+        ({"prompt_ids": [5], "completion_ids": [6, 7, 8], "mark": [1, 2, 6]}, (), 3),
+        ({"prompt_ids": [5], "completion_ids": [6, 7], "mark": 0.5}, (), 0.5),
+        ({"input_ids": [5, 6, 7, 8, 9], "labels": [-100, 6, -100, 8, -100], "mark": [9, 1, 9, 3, 9]}, (), 2),
+        ({"input_ids": [0, 5, 6, 7], "attention_mask": [0, 1, 1, 1], "mark": [9, 9, 1, 2]}, (), 1.5),
+        ({"input_ids": [5, 6, 7, 8, 9], "mark": [9, 1, 2, 9, 9]}, ("data.max_length=3", "data.overlong=truncate"), 1.5),
+        ({"input_ids": [5, 6, 7, 8, 9], "mark": [9, 1, 2, 3, 6]}, ("data.max_length=3", "data.overlong=split"), 3),
+        ({"messages": TURNS, "mark": [1, 1, 1, 3, 3, 3]}, (), 2),
+        (
+            {"prompt_ids": [5], "chosen_ids": [6], "rejected_ids": [7, 8], "chosen_mark": [9], "rejected_mark": [1, 2]},
+            (),
+            1.5,
+        ),
+    ],
+)
+def test_a_plugins_stream_gets_from_the_row_to_the_loss(ranks, llama, tmp_path, row, words, mean):
+    assert mean_mark(ranks, llama, tmp_path, row, *words) == pytest.approx(mean)
+
+
+@pytest.mark.parametrize(
+    ("mark", "cause"),
+    [(None, "'mark' has no value"), ([1], "1 values for 2 trained tokens"), ([1, "x"], "finite numbers")],
+)
+def test_a_stream_that_does_not_fit_its_tokens_is_a_bad_row(llama, tmp_path, mark, cause):
+    (tmp_path / "plugin.py").write_text(PLUGIN)
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt_ids": [5], "completion_ids": [6, 7], "mark": mark}))
+    words = f"algo.loss={tmp_path}/plugin.py:marked", f"data.path={tmp_path}/rows.jsonl", f"model.path={llama}"
+    with pytest.raises(framework.UserError, match=cause):
+        framework.run("algo=sft", *words, f"run.dir={tmp_path}/run")
+
+
+def sequence(gain, last):
+    """Forty prompt tokens, of which the twentieth has this gain, and two more."""
+    gains = np.zeros((40, 2), int)
+    gains[19, 1] = gain
+    own = Continuation(np.int32([7, last]), np.ones(2, bool), inputs={"gain": np.array([[0, 0], [last, 0]])})
+    return Example(0, np.arange(40, dtype=np.int32), (own,), inputs={"gain": gains})
+
+
+@pytest.mark.parametrize(("collator", "tokens"), [(Tree, 19 + 2 * 21 + 3 * 2), (Packed, 3 * 42), (Padded, 3 * 42)])
+def test_tokens_are_shared_only_while_their_input_streams_agree(collator, tokens):
+    examples = [sequence(0, 8), sequence(3, 8), sequence(3, 9)]
+    pack = collate(examples, collator(1))
+    assert pack.real_tokens == tokens
+    assert pack.labels.tolist() == [7, 8, 7, 8, 7, 9]
+    assert pack.ids[pack.lasts].tolist() == pack.inputs["gain"][pack.lasts, 0].tolist() == [8, 8, 9]
+    assert set(pack.ids[pack.inputs["gain"][:, 1] == 3].tolist()) == {19}
+    assert len({key for example in examples for key in sequence_keys(example)}) == 3
+
+
+def test_a_tokens_key_is_its_id_unless_a_stream_has_a_value_for_it():
+    ids, values = np.int32([5, 5, 5, 6]), np.array([0, 1, 2, 1])
+    keys = [*token_keys(ids, {"a": values}), *token_keys(ids, {"b": values})[1:], *token_keys(ids, {"a": -values})[1:]]
+    assert keys[0] == 5
+    assert len(set(keys)) == 10
+    assert token_keys(ids, {"a": values, "b": 0 * values}).tolist() == keys[:4]
