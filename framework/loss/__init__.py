@@ -6,7 +6,7 @@
 - `advantages`: from rewards to advantages.
 """
 
-from framework.loss.advantages import Groups, PerToken, PerTurn, group_relative
+from framework.loss.advantages import Groups, PerToken, PerTurn, deviation, group_relative
 from framework.loss.needs import Statistic, needs
 from framework.loss.records import Completions, Labelled, Pairs, Rollouts, ScoredPairs, Sequences
 from framework.loss.terms import Mean, Term, Terms, Weight, wins
@@ -30,6 +30,7 @@ __all__ = [
     "Term",
     "Terms",
     "Weight",
+    "deviation",
     "group_relative",
     "needs",
     "wins",

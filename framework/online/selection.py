@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from framework.data.rows.shapes import TEMPLATE_COLUMNS
 from framework.data.tokenize.encoder import IDS_FOR
 from framework.online.rewards import SampleReward
 from framework.online.rollouts import Solved
@@ -17,7 +18,6 @@ from framework.online.rollouts import Solved
 Line = Mapping[str, Any]
 
 # The columns that a chat template reads beside the messages.
-TEMPLATE_COLUMNS = ("system", "tools", "functions", "chat_template_kwargs", "enable_thinking")
 _OUTCOMES = {
     "kept": "kept",
     "tied": "kept as the first of several equally good",

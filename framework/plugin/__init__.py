@@ -1,12 +1,29 @@
 """What any plugin may use beside its own interface. It does not import torch.
 
-- here: the run's `Config`, bounds for the annotations of options, and ways to speak to the user;
+- here: the run's `Config`, bounds for the annotations of options, which way a metric is better, and ways to speak
+  to the user;
 - `generation`: what a back end needs that keeps a copy of the policy, in an engine or on a server.
 """
 
 from framework.config import Config
+from framework.config.run import MetricName, better_sign
+from framework.report.run_folder import check_mode
 from framework.system.bounds import BelowOne, NonNegative, NonNegativeInt, Positive, PositiveInt, Share
-from framework.system.libraries import require
+from framework.system.libraries import install_command, require
 from framework.system.terminal import say
 
-__all__ = ["BelowOne", "Config", "NonNegative", "NonNegativeInt", "Positive", "PositiveInt", "Share", "require", "say"]
+__all__ = [
+    "BelowOne",
+    "Config",
+    "MetricName",
+    "NonNegative",
+    "NonNegativeInt",
+    "Positive",
+    "PositiveInt",
+    "Share",
+    "better_sign",
+    "check_mode",
+    "install_command",
+    "require",
+    "say",
+]

@@ -23,7 +23,7 @@ import yaml
 from framework.checkpoint import folders
 from framework.checkpoint.folders import step_name
 from framework.config import Config
-from framework.config.run import CheckpointConfig
+from framework.config.run import CheckpointConfig, usual_sign
 from framework.errors import UserError
 from framework.system.disk import deleted, replace_text, replaced, writing
 from framework.system.redaction import stored_settings
@@ -328,3 +328,9 @@ def _settings_in(file: Path) -> dict[str, dict[str, Any]] | None:
     except (OSError, ValueError, RecursionError, yaml.YAMLError):
         return None
     return values if folders.is_resolved_config(values) else None
+
+
+def check_mode(config: Config, metric: str | None, mode: str, key: str) -> None:
+    """Raises UserError if a new run would have to guess which way is better. Errors call the mode `key`."""
+    if metric is not None and mode == "auto" and not usual_sign(metric) and not RunFolder(config.run_dir).begun:
+        raise UserError(f"the name {metric} does not say whether lower or higher is better; set {key} to min or max")

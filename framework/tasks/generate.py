@@ -13,11 +13,12 @@ from framework.config import Config
 from framework.config.training import AlgoConfig, EvalConfig, TrainConfig
 from framework.data.example import Example
 from framework.data.rows.fields import as_structure
-from framework.data.tokenize.encoder import IDS_FOR, OwnIds
+from framework.data.rows.shapes import TEMPLATE_COLUMNS
+from framework.data.tokenize.encoder import IDS_FOR, ids_for
 from framework.errors import Stopped, UserError
 from framework.online.rewards import TrainerState
 from framework.online.rollouts import RolloutGroup, Solved, group_lines
-from framework.online.selection import TEMPLATE_COLUMNS, Selection
+from framework.online.selection import Selection
 from framework.online.worker import sampling_of
 from framework.parallel.mesh import Mesh, on_first, stop_if_signalled
 from framework.report.run_folder import RunFolder
@@ -79,7 +80,7 @@ def run_on_rank(job: Job, mesh: Mesh) -> dict[str, float]:
 def _generate(job: Job, mesh: Mesh, file: SamplesFile, display: Display) -> Progress:
     """Samples for the rows that the file lacks. A row's seeds depend on its place in the data alone. Collective."""
     config, world, data = job.config, mesh.world, job.splits.train
-    size, seed, mark = config.train.batch_size, config.train.seed, OwnIds(job.vocabulary.tokenizer).digest
+    size, seed, mark = config.train.batch_size, config.train.seed, ids_for(job.vocabulary.tokenizer)
 
     def begin() -> Progress:
         _earlier_progress(job, identity := _identity(job, loaded=True))

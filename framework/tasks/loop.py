@@ -12,7 +12,6 @@ import torch
 
 from framework.checkpoint.folders import step_name
 from framework.config import Config
-from framework.config.run import usual_sign
 from framework.errors import RankError, Stopped, UserError, agreed, is_agreed
 from framework.parallel.mesh import Mesh, on_first, stop_if_signalled
 from framework.planning.speed import peak_flops
@@ -27,12 +26,6 @@ from framework.training.accumulator import LOOP_KEYS
 from framework.training.callbacks import Callbacks
 from framework.training.optimizer import lr_factor
 from framework.training.trainer import Trainer
-
-
-def check_mode(config: Config, metric: str | None, mode: str, key: str) -> None:
-    """Raises UserError if a new run would have to guess which way is better. Errors call the mode `key`."""
-    if metric is not None and mode == "auto" and not usual_sign(metric) and not RunFolder(config.run_dir).begun:
-        raise UserError(f"the name {metric} does not say whether lower or higher is better; set {key} to min or max")
 
 
 class UnseenMetrics:

@@ -14,13 +14,13 @@ from framework.parallel.mesh import Mesh, RankGroup, on_all, on_first
 from framework.report.html.pages import write_run_report
 from framework.report.metrics_log import open_metrics_log
 from framework.report.rank_log import RankLog, open_rank_log, wrote_status
-from framework.report.run_folder import RunFolder
+from framework.report.run_folder import RunFolder, check_mode
 from framework.system import signals
 from framework.system.process import RankEnv
 from framework.system.terminal import Display, printable
 from framework.tasks import resume
 from framework.tasks.checkpointer import Checkpointer, LoopState
-from framework.tasks.loop import Loop, check_mode
+from framework.tasks.loop import Loop
 from framework.tasks.resume import check_finished
 from framework.tasks.session import open_session
 from framework.training.callbacks import Callbacks, configured_callbacks

@@ -4,11 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from framework.config import Config
-from framework.config.run import MetricName, better_sign
 from framework.errors import UserError
-from framework.system.bounds import NonNegative, PositiveInt
-from framework.tasks.loop import check_mode
+from framework.plugin import Config, MetricName, NonNegative, PositiveInt, better_sign, check_mode
 from framework.training.callbacks import Progress
 
 _KEY = "callbacks.params.early_stopping"

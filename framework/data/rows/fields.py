@@ -16,35 +16,6 @@ _TRUE = ("true", "t", "yes", "y", "1", "1.0")
 _FALSE = ("false", "f", "no", "n", "0", "0.0")
 
 
-def as_flag(value: Any) -> bool | None:
-    """The truth value that `value` spells, or None if it spells neither."""
-    word = str(value).strip().lower()
-    return True if word in _TRUE else False if word in _FALSE else None
-
-
-def as_text(value: Any, name: str) -> str:
-    """`value` as text. It may be a number, but nothing else."""
-    if isinstance(value, bool) or not isinstance(value, str | int | float):
-        raise BadRow(f"{name} should be text, not {quoted(value)}")
-    return str(value)
-
-
-def as_structure(value: Any, name: str) -> Any:
-    """A list or an object, which may have been saved as text: as JSON, or as pandas prints it."""
-    if not isinstance(value, str):
-        return value
-    with contextlib.suppress(ValueError):
-        parsed = parse_json(value)
-        return as_structure(parsed, name) if isinstance(parsed, str) else parsed
-    with (
-        contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError),
-        warnings.catch_warnings(),
-    ):
-        warnings.simplefilter("ignore")
-        return parse_json(json.dumps(ast.literal_eval(value.strip())))
-    raise BadRow(f"{name} should be a JSON list or object, not {quoted(value)}")
-
-
 class Fields:
     """A raw row's columns, looked up by role.
 
@@ -65,6 +36,11 @@ class Fields:
         for name in self.renamed.values():
             self._names[folded(name)] = [other for other in self._names[folded(name)] if other != name]
         self._names.update({role: [name] for role, name in self.renamed.items()})
+
+    @classmethod
+    def of(cls, columns: Mapping[str, Any]) -> "Fields":
+        """The fields of a row that is in memory, such as an example's columns."""
+        return cls(RawRow("", "json", dict(columns), 0, 0), {})
 
     @property
     def empty(self) -> bool:
@@ -176,6 +152,35 @@ class Fields:
             f"data.columns.{ours}={theirs} names a column that the row lacks; it has {self.listing}. "
             f"Our name comes first and yours second, as in {hint}"
         )
+
+
+def as_flag(value: Any) -> bool | None:
+    """The truth value that `value` spells, or None if it spells neither."""
+    word = str(value).strip().lower()
+    return True if word in _TRUE else False if word in _FALSE else None
+
+
+def as_text(value: Any, name: str) -> str:
+    """`value` as text. It may be a number, but nothing else."""
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise BadRow(f"{name} should be text, not {quoted(value)}")
+    return str(value)
+
+
+def as_structure(value: Any, name: str) -> Any:
+    """A list or an object, which may have been saved as text: as JSON, or as pandas prints it."""
+    if not isinstance(value, str):
+        return value
+    with contextlib.suppress(ValueError):
+        parsed = parse_json(value)
+        return as_structure(parsed, name) if isinstance(parsed, str) else parsed
+    with (
+        contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError),
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("ignore")
+        return parse_json(json.dumps(ast.literal_eval(value.strip())))
+    raise BadRow(f"{name} should be a JSON list or object, not {quoted(value)}")
 
 
 def _values(raw: RawRow) -> dict[str, Any]:

@@ -1,9 +1,12 @@
-"""Recognises a row's shape from its columns, and gives every shape one form: a prompt and its sides."""
+"""Recognises a row's shape from its columns, and gives every shape one form: a prompt and its sides.
+
+`Shapes.read` chooses among the shapes. The functions after it read one kind of column each: the prompt, what stands
+beside it (system prompt, tools, history, media), and token ids.
+"""
 
 import contextlib
 import itertools
 import mimetypes
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
@@ -11,11 +14,7 @@ from framework.data.example import RowKind
 from framework.data.read.raw_row import BadRow, Dropped, quoted
 from framework.data.rows.fields import Fields, as_flag, as_structure, as_text
 from framework.data.rows.messages import (
-    COLUMNS,
     CUT_OFF,
-    MAYBE_MEDIA_COLUMNS,
-    MEDIA_COLUMNS,
-    QUESTIONS,
     Message,
     common_start,
     holds_replies,
@@ -25,209 +24,30 @@ from framework.data.rows.messages import (
     with_results_in_order,
 )
 
-_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
-TOKENIZED_COLUMNS = ("prompt_ids", "completion_ids", "chosen_ids", "rejected_ids", "input_ids", "labels", *_MASKS)
-_IGNORED = -100
-
-
-class Tokens(NamedTuple):
-    """Token ids, and whether each is trained."""
-
-    ids: list[int]
-    trained: list[bool]
-
-
-def read_pretokenized(fields: Fields, kind: RowKind) -> tuple[list[int], tuple[Tokens, ...]] | None:
-    """The prompt and the sides, if the row has ids."""
-    if fields.peek("prompt_ids") not in (None, ""):
-        prompt = _integers(fields, "prompt_ids")
-        if not prompt:
-            raise BadRow("prompt_ids is empty; the first trained token needs one before it")
-        roles: tuple[str, ...] = ("completion_ids",)
-        if kind == "prompts":
-            roles = ()
-        elif kind == "pairs" or (fields.filled("chosen_ids") and not fields.filled("completion_ids")):
-            roles = ("chosen_ids",) if kind == "completions" else ("chosen_ids", "rejected_ids")
-        sides = [_integers(fields, role) for role in roles]
-        return prompt, tuple(Tokens(ids, [True] * len(ids)) for ids in sides)
-    if kind == "pairs" or not fields.filled("input_ids"):
-        return None
-
-    ids, trained = _masked(fields)
-    if not ids:
-        raise BadRow("input_ids holds no token")
-    if kind == "prompts":
-        return ids[: trained.index(True)] if True in trained and not trained[0] else ids, ()
-    start = trained.index(True, 1) if True in trained[1:] else len(ids)
-    return ids[:start], (Tokens(ids[start:], trained[start:]),)
-
-
-def _masked(fields: Fields) -> Tokens:
-    """A row's `input_ids` without padding. A token is trained only if all of the row's masks say so."""
-    ids = _integers(fields, "input_ids")
-    trained = [True] * len(ids)
-    attended = trained
-    for role in filter(fields.filled, ("labels", *_MASKS, "attention_mask")):
-        values = _integers(fields, role)
-        if len(values) != len(ids):
-            raise BadRow(f"{role} has {len(values)} values for {len(ids)} input_ids")
-        if role == "labels":
-            if any(label not in (token, _IGNORED) for token, label in zip(ids, values, strict=True)):
-                raise BadRow(f"each of labels should be its own token or {_IGNORED}; do not shift them")
-            values = [label != _IGNORED for label in values]
-        elif not set(values) <= {0, 1}:
-            raise BadRow(f"{role} should hold only 0 and 1, not {quoted(sorted(set(values)))}")
-        if role == "attention_mask":
-            attended = list(map(bool, values))
-        trained = [bool(old and new) for old, new in zip(trained, values, strict=True)]
-    kept = [index for index, real in enumerate(attended) if real]
-    return Tokens([ids[index] for index in kept], [trained[index] for index in kept])
-
-
-def _integers(fields: Fields, role: str) -> list[int]:
-    values = fields.structure(role)
-    allowed = {int, bool} if "mask" in role else {int}
-    if not isinstance(values, list) or not set(map(type, values)) <= allowed:
-        raise BadRow(f"{role} should be a list of whole numbers, not {quoted(values)}")
-    return values
-
-
-def respell(fields: Fields) -> None:
-    """Gives our roles to the columns that other formats have for them."""
-    for role, names in COLUMNS.items():
-        fields.borrow(role, names)
-    # OpenAI's preference files keep the conversation and its tools under `input`.
-    if fields.has("preferred_output") and not fields.renamed:
-        with contextlib.suppress(BadRow):
-            if isinstance(request := fields.structure("input"), dict) and "messages" in request:
-                fields.spread("input", request)
-
-
-def refuse_media(fields: Fields) -> None:
-    """Refuses a row whose text is about a picture or a sound, which the model would never get."""
-    for role in fields.among((*MEDIA_COLUMNS, *MAYBE_MEDIA_COLUMNS)):
-        value = fields.peek(role)
-        if value not in (None, "", [], "[]") and (role in MEDIA_COLUMNS or _is_media(value, role, fields)):
-            raise BadRow(
-                f"column {quoted(fields.name(role))} holds media, but only text can be trained on; "
-                f"if the text stands without it, set data.columns.unused={fields.name(role)}"
-            )
-
-
-def _is_media(value: Any, role: str, fields: Fields) -> bool:
-    if not isinstance(value, str):
-        return isinstance(value, bytes | dict | list)
-    kind = mimetypes.guess_type(value)[0] or ""
-    marked = f"<{role.partition('_')[0]}>" in str(fields.values)
-    return marked or kind.startswith(("image/", "audio/", "video/")) or value.startswith(("http://", "https://"))
-
-
-def system_column(fields: Fields) -> str | None:
-    """The row's system prompt, which Anthropic's format may give as parts."""
-    if not fields.filled("system"):
-        return None
-    if isinstance(fields.peek("system"), list):
-        system = {"role": "system", "content": fields.structure("system")}
-        return str(read_messages(system, "system", fields.ignored_keys)[0]["content"])
-    return fields.text("system")
-
-
-def tools_column(fields: Fields) -> list[dict[str, Any]] | None:
-    role = next(filter(fields.filled, ("tools", "functions")), None)
-    return (read_tools(fields.structure(role) or []) or None) if role else None
-
-
-def template_variables(fields: Fields) -> dict[str, Any]:
-    """The row's own variables for the chat template. verl has a column for one of them."""
-    kwargs = fields.structure("chat_template_kwargs") if fields.filled("chat_template_kwargs") else {}
-    if not isinstance(kwargs, dict):
-        raise BadRow(f"chat_template_kwargs should be a JSON object, not {quoted(kwargs)}")
-    return {"enable_thinking": fields.flag("enable_thinking")} | kwargs if fields.filled("enable_thinking") else kwargs
-
-
-def with_history(prompt: str, fields: Fields, required: bool) -> str | list[Message]:
-    """`prompt` after the row's earlier turns. Unless `required`, a `history` that holds no turns is another column."""
-    if not fields.filled("history") or not (required or _holds_turns(fields.peek("history"))):
-        return prompt
-    history = _history(fields.structure("history"), fields)
-    return [*history, {"role": "user", "content": prompt}] if history else prompt
-
-
-def _holds_turns(value: Any) -> bool:
-    with contextlib.suppress(BadRow):
-        match as_structure(value, "history"):
-            case [[str(), str()] | {"role": _} | {"from": _, "value": _}, *_]:
-                return True
-    return False
-
-
-def _history(value: Any, fields: Fields) -> list[Message]:
-    """The messages of earlier [question, answer] pairs, or of a list of messages."""
-    if isinstance(value, list) and all(isinstance(turn, list) and len(turn) == 2 for turn in value):
-        value = [{"user": as_text(asked, "history"), "assistant": as_text(said, "history")} for asked, said in value]
-    if not isinstance(value, list) or not all(isinstance(turn, dict) for turn in value):
-        raise BadRow(f"history should be a list of [question, answer] pairs, not {quoted(value)}")
-    return read_messages(value, "history", fields.ignored_keys) if value else []
-
-
-def check_instruction(fields: Fields) -> None:
-    """Refuses an `input` beside a gap where its instruction should be."""
-    roles = fields.among(("instruction", "prompt", *QUESTIONS))
-    if roles and "input" not in fields.renamed and fields.name("input") in fields.read:
-        given = fields.filled if fields.origin == "table" else fields.has  # a table's gap is an empty cell
-        if not any(map(given, roles)):
-            raise fields.missing(roles[0])
-
-
-def check_context(fields: Fields, prompt: str | list[Message]) -> None:
-    """Refuses a question beside the passage or the choices that it asks about, which the model would never get."""
-    for role in fields.among(("context", "input", "choices", "options")):
-        value, name = fields.peek(role), fields.name(role)
-        if name in fields.read or not value:
-            continue
-        asked = prompt if isinstance(prompt, str) else "".join(str(message["content"]) for message in prompt)
-        if not all(str(part).strip() in asked for part in (value if isinstance(value, list) else [value])):
-            joined = role in ("context", "input") and isinstance(value, str)
-            question = next(filter(None, map(fields.name, (*QUESTIONS, "input"))))
-            remedy = f"set data.columns.instruction={question} to join them" if joined else "write it into the question"
-            raise BadRow(
-                f"column {quoted(name)} would not be shown with the question; {remedy}, or set "
-                f"data.columns.unused={name} if the question stands without it"
-            )
-
-
-def check_system(fields: Fields, prompt: Sequence[Message]) -> None:
-    """Refuses a column's system prompt that a system message has displaced."""
-    if (system := system_column(fields)) and system.strip() not in prompt[0]["content"]:
-        raise BadRow(
-            f"the row has two system prompts, in its first message and in column {quoted(fields.name('system'))}; "
-            f"keep one, or set data.columns.unused={fields.name('system')}"
-        )
-
-
-def check_asked(prompt: Sequence[Message], sides: Sequence[Sequence[Message]]) -> None:
-    """Refuses answers to nothing but empty messages."""
-    asked = [str(message["content"]) for message in itertools.chain(prompt, *sides) if message["role"] != "assistant"]
-    if asked and not any(map(str.strip, asked)):
-        raise BadRow("the prompt is empty")
-
-
-def check_finished(side: Sequence[Message]) -> None:
-    """Refuses to teach a reply that its API cut off, since the template would end it with a stop token."""
-    for message in filter(is_trained, side):
-        if key := next((key for key, reasons in CUT_OFF.items() if message.get(key) in reasons), None):
-            raise BadRow(f"an answer has {key}={quoted(message[key])}, so it was cut off; remove it, or set weight=0")
-
-
+# Shapes, and a reason for dropping a row, that other modules know by name.
 IMPLICIT = "preference with an implicit prompt"
 INPUT_ALONE = "question/answer in input"
 UNDESIRABLE = "labelled undesirable"
 
+# The names of columns.
+QUESTIONS = ("question", "problem", "query")
+_OTHER_NAMES = {
+    "chosen": ("preferred_output", "chosen_messages"),
+    "rejected": ("non_preferred_output", "rejected_messages", "rejected_response"),
+    "system": ("system_prompt",),
+}
+_MEDIA = ("images", "videos", "audios", "rejected_images", "rejected_videos", "rejected_audios", "pixel_values")
+_MAYBE_MEDIA = ("image", "video", "audio", "image_url", "image_path")  # `image` may name a container
 _ANSWERS = ("output", "response", "answer", "solution", "target")
 _CONVERSATIONS = ("messages", "conversations", "conversation")
 _LABELS = ("label", "kto_tag")
+_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 _STANDARD = ("text", "prompt", "completion", "chosen", "rejected", "instruction", "input", "system", "tools")
+TEMPLATE_COLUMNS = ("system", "tools", "functions", "chat_template_kwargs", "enable_thinking")
+TOKENIZED_COLUMNS = ("prompt_ids", "completion_ids", "chosen_ids", "rejected_ids", "input_ids", "labels", *_MASKS)
 KNOWN_COLUMNS = frozenset((*_STANDARD, *QUESTIONS, *_ANSWERS, *_CONVERSATIONS, *_LABELS, *TOKENIZED_COLUMNS))
+
+_IGNORED = -100  # in `labels`
 
 Text = str | list[Message]
 
@@ -247,6 +67,13 @@ class Row:
     written: str | None = None  # the prompt as the file has it, where we chose the chat template and the user did not
 
 
+class Tokens(NamedTuple):
+    """Token ids, and whether each is trained."""
+
+    ids: list[int]
+    trained: list[bool]
+
+
 @dataclass(frozen=True)
 class Shapes:
     """The reader that turns a row's columns into the `Row` that an objective needs."""
@@ -258,15 +85,16 @@ class Shapes:
     questions: bool = False  # whether this source's plain prompts are questions, which their answers do not continue
 
     def read(self, fields: Fields) -> Row:
-        refuse_media(fields)
-        respell(fields)
+        """The row as the objective needs it. Raises BadRow, or Dropped if it has nothing to train."""
+        _refuse_media(fields)
+        _respell(fields)
         self._prefer_renamed(fields)
-        if tokenized := read_pretokenized(fields, self.kind):
+        if tokenized := _read_pretokenized(fields, self.kind):
             row = Row("already tokenized", "ids", *tokenized)
         elif self.kind == "prompts":
             row = self._prompt_alone(fields)
         elif self._has_rival(fields):
-            row = self._rivalled(fields)
+            row = self._pair_with_rival(fields)
         elif self.kind == "pairs" or (fields.has("chosen") and not fields.filled("completion")):
             row = self._pair(fields)
         else:
@@ -275,16 +103,30 @@ class Shapes:
 
     def _checked(self, row: Row, fields: Fields) -> Row:
         """`row` with its tool results in order. Raises BadRow if it lacks what its answer depends on."""
-        check_instruction(fields)
+        asking = fields.among(("instruction", "prompt", *QUESTIONS))
+        if asking and "input" not in fields.renamed and fields.name("input") in fields.read:
+            given = fields.filled if fields.origin == "table" else fields.has  # a table's gap is an empty cell
+            if not any(map(given, asking)):
+                raise fields.missing(asking[0])
         if row.sides and row.shape.startswith("question") and "prompt" not in fields.renamed:
-            check_context(fields, row.prompt)  # online, rewards and agents get those columns
+            _check_context(fields, row.prompt)  # online, rewards and agents get those columns
         if row.form != "chat":
             return row
-        check_system(fields, row.prompt)
-        if row.sides:  # online, an environment may add the question
-            check_asked(row.prompt, row.sides)
-        if self.kind == "completions":
-            check_finished(row.sides[0])
+
+        if (system := system_column(fields)) and system.strip() not in row.prompt[0]["content"]:
+            raise BadRow(
+                f"the row has two system prompts, in its first message and in column {quoted(fields.name('system'))}; "
+                f"keep one, or set data.columns.unused={fields.name('system')}"
+            )
+        asked = [str(m["content"]) for m in itertools.chain(row.prompt, *row.sides) if m["role"] != "assistant"]
+        if row.sides and asked and not any(map(str.strip, asked)):  # online, an environment may add the question
+            raise BadRow("the prompt is empty")
+        for answer in filter(is_trained, row.sides[0]) if self.kind == "completions" else ():
+            # The template would end it with a stop token, and so teach the model to stop there.
+            if key := next((key for key, reasons in CUT_OFF.items() if answer.get(key) in reasons), None):
+                raise BadRow(
+                    f"an answer has {key}={quoted(answer[key])}, so it was cut off; remove it, or set weight=0"
+                )
         return replace(
             row, prompt=with_results_in_order(row.prompt), sides=tuple(map(with_results_in_order, row.sides))
         )
@@ -304,8 +146,8 @@ class Shapes:
         paired = self.kind == "pairs" or (self.kind == "labelled" and not any(map(fields.has, _LABELS)))
         return paired and not fields.has("chosen") and any(map(fields.has, ("rejected_response", "rejected_messages")))
 
-    def _rivalled(self, fields: Fields) -> Row:
-        """ms-swift's pair. `rejected_response` replaces all that follows the last question."""
+    def _pair_with_rival(self, fields: Fields) -> Row:
+        """A pair in ms-swift's format, where `rejected_response` replaces all that follows the last question."""
         rejected = _text(fields, "rejected")
         shape, prompt = _prompt(fields, "prompt-completion")
         if prompt is None:
@@ -413,20 +255,42 @@ class Shapes:
             if shape == IMPLICIT:
                 raise BadRow("plain text with no prompt column cannot be cut into turns; leave data.chat off")
 
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        system_prompt = system_column(fields) or self.system_prompt
-        if system_prompt and not (messages and messages[0]["role"] in ("system", "developer")):
-            messages = [{"role": "system", "content": system_prompt}, *messages]
-        return Row(
-            shape,
-            "chat",
-            messages,
-            tuple([{"role": "assistant", "content": side}] if isinstance(side, str) else side for side in sides),
-            tools=tools_column(fields),
-            template_kwargs=template_variables(fields),
-            begun=shape in ("prompt-completion", "preference"),
-            written=prompt if isinstance(prompt, str) and not asked else None,
-        )
+        written = prompt if isinstance(prompt, str) and not asked else None
+        row = chat_row(shape, prompt, sides, fields, self.system_prompt)
+        return replace(row, begun=shape in ("prompt-completion", "preference"), written=written)
+
+
+def chat_row(shape: str, prompt: Text, sides: list[Text], fields: Fields, system_prompt: str | None) -> Row:
+    """A prompt and its sides as messages, with the row's tools and variables, and its system prompt or this one."""
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    system_prompt = system_column(fields) or system_prompt
+    if system_prompt and not (messages and messages[0]["role"] in ("system", "developer")):
+        messages = [{"role": "system", "content": system_prompt}, *messages]
+    answers = tuple([{"role": "assistant", "content": side}] if isinstance(side, str) else side for side in sides)
+    return Row(shape, "chat", messages, answers, tools=tools_column(fields), template_kwargs=template_variables(fields))
+
+
+def system_column(fields: Fields) -> str | None:
+    """The row's system prompt, which Anthropic's format may give as parts."""
+    if not fields.filled("system"):
+        return None
+    if isinstance(fields.peek("system"), list):
+        system = {"role": "system", "content": fields.structure("system")}
+        return str(read_messages(system, "system", fields.ignored_keys)[0]["content"])
+    return fields.text("system")
+
+
+def tools_column(fields: Fields) -> list[dict[str, Any]] | None:
+    role = next(filter(fields.filled, ("tools", "functions")), None)
+    return (read_tools(fields.structure(role) or []) or None) if role else None
+
+
+def template_variables(fields: Fields) -> dict[str, Any]:
+    """The row's own variables for the chat template. verl has a column for one of them."""
+    kwargs = fields.structure("chat_template_kwargs") if fields.filled("chat_template_kwargs") else {}
+    if not isinstance(kwargs, dict):
+        raise BadRow(f"chat_template_kwargs should be a JSON object, not {quoted(kwargs)}")
+    return {"enable_thinking": fields.flag("enable_thinking")} | kwargs if fields.filled("enable_thinking") else kwargs
 
 
 def _text(fields: Fields, role: str) -> Text:
@@ -458,7 +322,7 @@ def _prompt(fields: Fields, standard: str) -> tuple[str, Text | None]:
     if fields.has("instruction"):
         parts = [fields.text(role) for role in ("instruction", "input", "context") if fields.has(role)]
         prompt = "\n\n".join(part for part in parts if part.strip())
-        return "Alpaca", with_history(prompt, fields, required=True)
+        return "Alpaca", _with_history(prompt, fields, required=True)
     if role := _only(fields, QUESTIONS, "prompt"):
         return "question/answer", _asked(fields, role)
     if fields.has("input"):
@@ -468,7 +332,29 @@ def _prompt(fields: Fields, standard: str) -> tuple[str, Text | None]:
 
 def _asked(fields: Fields, role: str) -> Text:
     prompt = _text(fields, role)
-    return with_history(prompt, fields, required=False) if isinstance(prompt, str) else prompt
+    return _with_history(prompt, fields, required=False) if isinstance(prompt, str) else prompt
+
+
+def _with_history(prompt: str, fields: Fields, required: bool) -> Text:
+    """`prompt` after the row's earlier turns. Unless `required`, a `history` that holds no turns is another column."""
+    if not fields.filled("history") or not (required or _holds_turns(fields.peek("history"))):
+        return prompt
+    turns = fields.structure("history")
+    if isinstance(turns, list) and all(isinstance(turn, list) and len(turn) == 2 for turn in turns):
+        turns = [{"user": as_text(asked, "history"), "assistant": as_text(said, "history")} for asked, said in turns]
+    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
+        raise BadRow(f"history should be a list of [question, answer] pairs, not {quoted(turns)}")
+    if not turns:
+        return prompt
+    return [*read_messages(turns, "history", fields.ignored_keys), {"role": "user", "content": prompt}]
+
+
+def _holds_turns(value: Any) -> bool:
+    with contextlib.suppress(BadRow):
+        match as_structure(value, "history"):
+            case [[str(), str()] | {"role": _} | {"from": _, "value": _}, *_]:
+                return True
+    return False
 
 
 def _shared_start(sides: list[Any], fields: Fields) -> Any:
@@ -489,3 +375,105 @@ def _shared_start(sides: list[Any], fields: Fields) -> Any:
     if end <= 0 or (len(sides) == 1 and isinstance(sides[0], str)):
         raise BadRow(f"chosen and rejected do not start alike, and {fields.missing('prompt')}")
     return sides[0][:end]
+
+
+def _check_context(fields: Fields, prompt: Text) -> None:
+    """Refuses a question beside the passage or the choices that it asks about, which the model would never get."""
+    for role in fields.among(("context", "input", "choices", "options")):
+        value, name = fields.peek(role), fields.name(role)
+        if name in fields.read or not value:
+            continue
+        asked = prompt if isinstance(prompt, str) else "".join(str(message["content"]) for message in prompt)
+        if not all(str(part).strip() in asked for part in (value if isinstance(value, list) else [value])):
+            joined = role in ("context", "input") and isinstance(value, str)
+            question = next(filter(None, map(fields.name, (*QUESTIONS, "input"))))
+            remedy = f"set data.columns.instruction={question} to join them" if joined else "write it into the question"
+            raise BadRow(
+                f"column {quoted(name)} would not be shown with the question; {remedy}, or set "
+                f"data.columns.unused={name} if the question stands without it"
+            )
+
+
+def _respell(fields: Fields) -> None:
+    """Gives our roles to the columns that other formats have for them."""
+    for role, names in _OTHER_NAMES.items():
+        fields.borrow(role, names)
+    # OpenAI's preference files keep the conversation and its tools under `input`.
+    if fields.has("preferred_output") and not fields.renamed:
+        with contextlib.suppress(BadRow):
+            if isinstance(request := fields.structure("input"), dict) and "messages" in request:
+                fields.spread("input", request)
+
+
+def _refuse_media(fields: Fields) -> None:
+    """Refuses a row whose text is about a picture or a sound, which the model would never get."""
+    for role in fields.among((*_MEDIA, *_MAYBE_MEDIA)):
+        value = fields.peek(role)
+        if value not in (None, "", [], "[]") and (role in _MEDIA or _is_media(value, role, fields)):
+            raise BadRow(
+                f"column {quoted(fields.name(role))} holds media, but only text can be trained on; "
+                f"if the text stands without it, set data.columns.unused={fields.name(role)}"
+            )
+
+
+def _is_media(value: Any, role: str, fields: Fields) -> bool:
+    if not isinstance(value, str):
+        return isinstance(value, bytes | dict | list)
+    kind = mimetypes.guess_type(value)[0] or ""
+    marked = f"<{role.partition('_')[0]}>" in str(fields.values)
+    return marked or kind.startswith(("image/", "audio/", "video/")) or value.startswith(("http://", "https://"))
+
+
+def _read_pretokenized(fields: Fields, kind: RowKind) -> tuple[list[int], tuple[Tokens, ...]] | None:
+    """The prompt and the sides, if the row has ids."""
+    if fields.peek("prompt_ids") not in (None, ""):
+        prompt = _integers(fields, "prompt_ids")
+        if not prompt:
+            raise BadRow("prompt_ids is empty; the first trained token needs one before it")
+        roles: tuple[str, ...] = ("completion_ids",)
+        if kind == "prompts":
+            roles = ()
+        elif kind == "pairs" or (fields.filled("chosen_ids") and not fields.filled("completion_ids")):
+            roles = ("chosen_ids",) if kind == "completions" else ("chosen_ids", "rejected_ids")
+        sides = [_integers(fields, role) for role in roles]
+        return prompt, tuple(Tokens(ids, [True] * len(ids)) for ids in sides)
+    if kind == "pairs" or not fields.filled("input_ids"):
+        return None
+
+    ids, trained = _masked(fields)
+    if not ids:
+        raise BadRow("input_ids holds no token")
+    if kind == "prompts":
+        return ids[: trained.index(True)] if True in trained and not trained[0] else ids, ()
+    start = trained.index(True, 1) if True in trained[1:] else len(ids)
+    return ids[:start], (Tokens(ids[start:], trained[start:]),)
+
+
+def _masked(fields: Fields) -> Tokens:
+    """A row's `input_ids` without padding. A token is trained only if all of the row's masks say so."""
+    ids = _integers(fields, "input_ids")
+    trained = [True] * len(ids)
+    attended = trained
+    for role in filter(fields.filled, ("labels", *_MASKS, "attention_mask")):
+        values = _integers(fields, role)
+        if len(values) != len(ids):
+            raise BadRow(f"{role} has {len(values)} values for {len(ids)} input_ids")
+        if role == "labels":
+            if any(label not in (token, _IGNORED) for token, label in zip(ids, values, strict=True)):
+                raise BadRow(f"each of labels should be its own token or {_IGNORED}; do not shift them")
+            values = [label != _IGNORED for label in values]
+        elif not set(values) <= {0, 1}:
+            raise BadRow(f"{role} should hold only 0 and 1, not {quoted(sorted(set(values)))}")
+        if role == "attention_mask":
+            attended = list(map(bool, values))
+        trained = [bool(old and new) for old, new in zip(trained, values, strict=True)]
+    kept = [index for index, real in enumerate(attended) if real]
+    return Tokens([ids[index] for index in kept], [trained[index] for index in kept])
+
+
+def _integers(fields: Fields, role: str) -> list[int]:
+    values = fields.structure(role)
+    allowed = {int, bool} if "mask" in role else {int}
+    if not isinstance(values, list) or not set(map(type, values)) <= allowed:
+        raise BadRow(f"{role} should be a list of whole numbers, not {quoted(values)}")
+    return values

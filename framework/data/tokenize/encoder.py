@@ -1,4 +1,8 @@
-"""One raw row to one example."""
+"""One raw row to one example.
+
+`RowEncoder.encode` reads the row's shape, tokenizes it, adds its streams, refuses it if the tokens lack a part of it,
+and fits it to the length limit. `SampleEncoder` gives a reward model its samples as training gave it its pairs.
+"""
 
 import hashlib
 import itertools
@@ -12,11 +16,22 @@ from typing import Any, Literal
 
 import numpy as np
 
+from framework.config.data import DataConfig
 from framework.data.example import Continuation, Example, Ids, RowKind
 from framework.data.read.raw_row import BLANK, TOO_LONG, BadRow, Dropped, RawRow, folded, quoted
 from framework.data.rows.fields import Fields
-from framework.data.rows.messages import MESSAGE_KEYS
-from framework.data.rows.shapes import IMPLICIT, KNOWN_COLUMNS, TOKENIZED_COLUMNS, Row, Shapes
+from framework.data.rows.messages import MESSAGE_KEYS, read_messages
+from framework.data.rows.shapes import (
+    IMPLICIT,
+    KNOWN_COLUMNS,
+    QUESTIONS,
+    TEMPLATE_COLUMNS,
+    TOKENIZED_COLUMNS,
+    Row,
+    Shapes,
+    Text,
+    chat_row,
+)
 from framework.data.tokenize.lengths import HUGE, Abridger, characters, in_pieces, sequence_length, trimmed, truncated
 from framework.data.tokenize.streams import with_streams
 from framework.data.tokenize.template import Template, any_of
@@ -28,98 +43,20 @@ from framework.data.tokenize.turns import (
     SequenceText,
     Turns,
 )
-from framework.data.tokenize.vocabulary import Vocabulary, score_padding, special_tokens
+from framework.data.tokenize.vocabulary import SCORING, Vocabulary, load_vocabulary, score_padding, special_tokens
 from framework.data.trie import common_length
+from framework.errors import UserError
 
-IDS_FOR = "ids_for"
+__all__ = ["SampleEncoder"]
 
-
-class OwnIds:
-    """Tells a tokenizer's own ids from another's, which would train on other text without an error."""
-
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-
-    @cached_property
-    def digest(self) -> str:
-        """The value of `ids_for` for this vocabulary and chat template. Saving and loading them keeps it."""
-        described = json.dumps([self._tokenizer.get_vocab(), self._tokenizer.chat_template], sort_keys=True)
-        return f"tokenizer-{hashlib.sha256(described.encode()).hexdigest()[:16]}"
-
-    def of(self, fields: Fields) -> Fields:
-        """The row's columns, less its ids if they are for another tokenizer."""
-        mark = fields.values.get(IDS_FOR)
-        if isinstance(mark, str) and mark.startswith("tokenizer-"):
-            fields.read.add(IDS_FOR)
-            for role in TOKENIZED_COLUMNS if mark != self.digest else ():
-                fields.hide(role)
-        return fields
-
+IDS_FOR = "ids_for"  # the column that says which tokenizer a row's ids are for
 
 # Any family's tokens, Llama 2's tag, a transcript's speakers, and a last line that is a label, such as `### Response:`.
 _TURNS = r"<\|\w+\|>|\[/INST\]|^(?:Human|Assistant):|(?:^[#\w ]{1,16}|\b(?:A|Answer|Assistant)):\Z"
 
-
-class Seams:
-    """Judges plain rows by the place where prompt and answer meet. `special` are the tokenizer's whole tokens."""
-
-    def __init__(self, special: Sequence[str]) -> None:
-        tokens = any_of(token for token in special if not token.isalnum())
-        self._marker = re.compile(f"{_TURNS}|{tokens.pattern}", re.MULTILINE)
-
-    def continues(self, prompt: str, sides: Sequence[str]) -> bool:
-        """Whether a row was written to be read as one text: it has a blank at the seam, or marks its own turns."""
-        blank = prompt[-1].isspace() or any(side[0].isspace() for side in sides)
-        return blank or self._marker.search(prompt) is not None
-
-
 _RESULT_KEYS = MESSAGE_KEYS | {"name", "tool_call_id"}  # many templates match results to calls by order alone
 
-
-def chat_columns(row: Row, fields: Fields) -> list[str]:
-    """The columns beside a plain prompt that only a conversation has a place for."""
-    given = filter(fields.filled, fields.among(("system", "tools"))) if row.form == "plain" and row.prompt else ()
-    return [str(fields.name(role)) for role in given if fields.name(role) not in fields.read]
-
-
-def refuse_losses(row: Row, fields: Fields, notes: set[str], template: Template) -> None:
-    """Raises BadRow if the row's tokens lack a part of it. `notes` are those that making the tokens gave."""
-    if columns := chat_columns(row, fields):
-        raise BadRow(
-            f"plain text has no place for column {quoted(columns[0])}; use a chat template with data.chat=true, or "
-            f"set the column aside with data.columns.unused={columns[0]}"
-        )
-    if TOOLS_LEFT_OUT in notes:
-        raise BadRow(
-            "the chat template has no place for the row's tools; set data.chat_template to one that has, such as "
-            f"trl:qwen2_5, or set them aside with data.columns.unused={fields.name('tools') or 'functions'}"
-        )
-    if template.thinking_is_off(row.template_kwargs):
-        return
-    if REASONING_LEFT_OUT in notes:
-        raise BadRow(
-            "the chat template leaves out the row's reasoning; set data.chat_template_kwargs.enable_thinking to true "
-            "if the template needs that, or to false to train without the reasoning, or set data.chat_template"
-        )
-    if EARLIER_REASONING_LEFT_OUT in notes:
-        raise BadRow(
-            "the chat template drops the reasoning of a side's earlier turns; move those turns into the prompt, or set "
-            "data.chat_template to one that keeps it, such as trl:qwen3_training"
-        )
-
-
-def unused_keys(row: Row, fields: Fields, template: Template) -> tuple[str, ...]:
-    """The keys of messages that neither we nor the template read."""
-    if row.form != "chat":
-        return ()
-    keys = set(fields.ignored_keys)
-    for message in itertools.chain(row.prompt, *row.sides):
-        for key in message.keys() - (_RESULT_KEYS if message["role"] == "tool" else MESSAGE_KEYS):
-            if message[key] not in ("", [], {}) and not template.reads(message["role"], key):
-                keys.add(key)
-    return tuple(sorted(keys))
-
-
+# Notes on rows, worded for the summary at start-up.
 IDENTICAL = "are pairs whose sides are identical, which teach nothing"
 EMPTY_SIDE = "have a side with no text, which is trained as its stop token alone"
 TRUNCATED = "were truncated"
@@ -178,7 +115,7 @@ class RowEncoder:
         self._text = TextEncoder(vocabulary)
         self._shapes = Shapes(settings.kind, settings.chat, settings.system_prompt, bool(tokenizer.chat_template))
         self._template = Template(tokenizer, settings.template_kwargs, settings.date)
-        self._turns, self._own_ids = Turns(vocabulary, self._template), OwnIds(tokenizer)
+        self._turns = Turns(vocabulary, self._template)
         self._padding = score_padding(vocabulary) if settings.scored else None
         self._limit = None if settings.max_length is None else settings.max_length - settings.reserve
 
@@ -195,23 +132,36 @@ class RowEncoder:
 
     def _are_questions(self, raw_rows: list[RawRow]) -> bool:
         """Whether most plain answers do not continue their prompts, or a plain prompt has a system prompt or tools."""
-        seams, votes = Seams(special_tokens(self._tokenizer)), 0
+        tokens = any_of(token for token in special_tokens(self._tokenizer) if not token.isalnum())
+        marker, votes = re.compile(f"{_TURNS}|{tokens.pattern}", re.MULTILINE), 0
         for raw in raw_rows:
             with suppress(BadRow, Dropped):
                 fields = self._fields(raw)
                 row = self._shapes.read(fields)
                 if row.form != "plain" or not row.prompt or row.shape == IMPLICIT:
                     continue
-                if chat_columns(row, fields):
+                if _chat_columns(row, fields):
                     return True
                 # Online, a file reads as it did in SFT or DPO. A reference answer is no continuation, and says nothing.
                 sides = row.sides or [fields.peek(role) for role in ("completion", "chosen", "rejected")]
                 if sides := [side for side in sides if isinstance(side, str) and side]:
-                    votes += -1 if seams.continues(row.prompt, sides) else 1
+                    # A row that was written as one text has a blank where its parts meet, or marks its own turns.
+                    blank = row.prompt[-1].isspace() or any(side[0].isspace() for side in sides)
+                    votes += -1 if blank or marker.search(row.prompt) else 1
         return votes > 0
 
     def _fields(self, raw: RawRow) -> Fields:
-        return self._own_ids.of(Fields(raw, self.settings.columns))
+        """A row's columns, less its ids if they are another tokenizer's, under which they would be other text."""
+        fields = Fields(raw, self.settings.columns)
+        if isinstance(mark := fields.values.get(IDS_FOR), str) and mark.startswith("tokenizer-"):
+            fields.read.add(IDS_FOR)
+            for role in TOKENIZED_COLUMNS if mark != self._ids_for else ():
+                fields.hide(role)
+        return fields
+
+    @cached_property
+    def _ids_for(self) -> str:
+        return ids_for(self._tokenizer)
 
     def shape(self, raw: RawRow) -> str | None:
         """The name of a raw row's shape, or None if it is bad or dropped."""
@@ -235,8 +185,8 @@ class RowEncoder:
             example = with_streams(example, fields, self.settings.streams, self.settings.inputs)
             if self.settings.kind != "prompts":
                 outcome.unused = tuple(name for name in fields.values if name not in fields.read)
-            refuse_losses(row, fields, outcome.notes, self._template)
-            outcome.unused_keys = unused_keys(row, fields, self._template)
+            _refuse_omissions(row, fields, outcome.notes, self._template)
+            outcome.unused_keys = _unused_keys(row, fields, self._template)
             outcome.examples = self._fitted(example, row, outcome.notes)
         except Dropped as reason:
             outcome.dropped = str(reason)
@@ -263,7 +213,7 @@ class RowEncoder:
         """The columns that an example keeps: the loss's numbers and, with a prompt alone, all that rewards get."""
         if self.settings.kind != "prompts":
             return self._needed_columns(fields)
-        asked = {fields.name(role) for role in ("prompt", "prompt_ids", "question", "problem", "query")} & fields.read
+        asked = {fields.name(role) for role in ("prompt", "prompt_ids", *QUESTIONS)} & fields.read
         others = {name.strip(): value for name, value in fields.values.items() if name not in asked}
         # A reward's argument may be spelt as the file has it, or as Python would.
         columns = {folded(name): value for name, value in others.items()} | others
@@ -408,6 +358,56 @@ def header_names(settings: RowSettings) -> frozenset[str]:
     )
 
 
+def ids_for(tokenizer: Any) -> str:
+    """The value of the column `ids_for` for a vocabulary and chat template. Saving and loading them keeps it."""
+    described = json.dumps([tokenizer.get_vocab(), tokenizer.chat_template], sort_keys=True)
+    return f"tokenizer-{hashlib.sha256(described.encode()).hexdigest()[:16]}"
+
+
+def _chat_columns(row: Row, fields: Fields) -> list[str]:
+    """The columns beside a plain prompt that only a conversation has a place for."""
+    given = filter(fields.filled, fields.among(("system", "tools"))) if row.form == "plain" and row.prompt else ()
+    return [str(fields.name(role)) for role in given if fields.name(role) not in fields.read]
+
+
+def _refuse_omissions(row: Row, fields: Fields, notes: set[str], template: Template) -> None:
+    """Raises BadRow if the row's tokens lack a part of it. `notes` are those that making the tokens gave."""
+    if columns := _chat_columns(row, fields):
+        raise BadRow(
+            f"plain text has no place for column {quoted(columns[0])}; use a chat template with data.chat=true, or "
+            f"set the column aside with data.columns.unused={columns[0]}"
+        )
+    if TOOLS_LEFT_OUT in notes:
+        raise BadRow(
+            "the chat template has no place for the row's tools; set data.chat_template to one that has, such as "
+            f"trl:qwen2_5, or set them aside with data.columns.unused={fields.name('tools') or 'functions'}"
+        )
+    if template.thinking_is_off(row.template_kwargs):
+        return
+    if REASONING_LEFT_OUT in notes:
+        raise BadRow(
+            "the chat template leaves out the row's reasoning; set data.chat_template_kwargs.enable_thinking to true "
+            "if the template needs that, or to false to train without the reasoning, or set data.chat_template"
+        )
+    if EARLIER_REASONING_LEFT_OUT in notes:
+        raise BadRow(
+            "the chat template drops the reasoning of a side's earlier turns; move those turns into the prompt, or set "
+            "data.chat_template to one that keeps it, such as trl:qwen3_training"
+        )
+
+
+def _unused_keys(row: Row, fields: Fields, template: Template) -> tuple[str, ...]:
+    """The keys of messages that neither we nor the template read."""
+    if row.form != "chat":
+        return ()
+    keys = set(fields.ignored_keys)
+    for message in itertools.chain(row.prompt, *row.sides):
+        for key in message.keys() - (_RESULT_KEYS if message["role"] == "tool" else MESSAGE_KEYS):
+            if message[key] not in ("", [], {}) and not template.reads(message["role"], key):
+                keys.add(key)
+    return tuple(sorted(keys))
+
+
 def _alternating(runs: Sequence[list[int] | Ids]) -> Continuation:
     """Runs of ids as one sequence, in which every second run is trained."""
     ids = np.concatenate([np.asarray(run, np.int32) for run in runs])
@@ -432,3 +432,42 @@ def _prompt_key(row: Row) -> int:
         identity = [identity, row.sides]
     text = identity.strip() if isinstance(identity, str) else json.dumps(identity, default=str)
     return int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest())
+
+
+class SampleEncoder:
+    """Tokenizes a sample for the reward model at `path`, as `algo=reward` tokenized a side of that model's pairs.
+
+    `tokenizer` is the model's own. One that was trained elsewhere gets the default settings of `data`.
+    """
+
+    def __init__(self, path: str, tokenizer: Any) -> None:
+        noted = tokenizer.init_kwargs.get(SCORING, {})
+        self._data = data = DataConfig(**noted | {"chat": noted.get("chat") or "auto"})
+        vocabulary = load_vocabulary(path, data, "the reward model's path")
+        self._text = TextEncoder(vocabulary)
+        self._turns = Turns(vocabulary, Template(vocabulary.tokenizer, data.chat_template_kwargs, data.date))
+
+    def is_chat(self, prompt: Text) -> bool:
+        """Whether a prompt is messages, or is text that the model was trained to get as a message."""
+        return isinstance(prompt, list) or self._data.chat is True
+
+    def chat(self, prompt: Text, completion: Text, columns: Mapping[str, Any]) -> list[int]:
+        """The ids of a sample in the chat template, with the system prompt, tools and variables of its `columns`."""
+        try:
+            fields = Fields.of({name: columns[name] for name in TEMPLATE_COLUMNS if name in columns})
+            row = chat_row("sample", _standard(prompt), [_standard(completion)], fields, self._data.system_prompt)
+            return self._text.single_bos(self._text.ids(self._turns.whole(row, row.sides[0], set())))
+        except BadRow as fault:
+            raise UserError(f"the reward model cannot be given a sample: {fault}") from None
+
+    def plain(self, text: str) -> list[int]:
+        """The ids of plain text, ending in the stop token at which the score is read."""
+        return self._text.completion("", text)
+
+
+def _standard(said: Text) -> Text:
+    """An agent's messages, which may have any spelling, in standard form."""
+    if isinstance(said, str) or not said:
+        return said
+    filled = [message | {"content": ""} if message.get("content", "") is None else message for message in said]
+    return read_messages(filled, "the sample", set())

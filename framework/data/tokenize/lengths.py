@@ -1,4 +1,4 @@
-"""An example's length, and cutting it to a limit."""
+"""An example's length, and the ways to bring it within a limit: pieces, truncation, and abridging a huge row."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,6 +10,12 @@ import numpy as np
 from framework.data.example import Continuation, Example
 from framework.data.rows.messages import END_THINK, Message, is_trained
 from framework.data.rows.shapes import Row
+
+HUGE = 2**20  # characters in a row
+
+_MARGIN = 256  # tokens beside a cut, which it may change
+# A run of one letter, or of digits, is tokenized in equal steps from its start. Losing a multiple of this keeps step.
+_PERIOD = 2**8 * 3 * 5 * 7
 
 
 def sequence_length(example: Example) -> int:
@@ -53,24 +59,16 @@ def truncated(example: Example, limit: int) -> Example:
     return replace(example, prompt=prompt, continuations=continuations)
 
 
-# MERGED A huge row without the middles that no length limit would keep, so that they are never rendered or tokenized.
-# MERGED
-# MERGED Truncation keeps at most a limit's worth of tokens from either end of a prompt, and from the start of a continuation.
-# MERGED So a text or a conversation that keeps more than that at both ends gives the same example, and is as surely too long.
-# MERGED Nothing is judged by its characters: the abridged row is tokenized like any other.
-HUGE = 2**20  # characters in a row
-
-_MARGIN = 256  # tokens beside a cut, which it may change
-# A run of one letter, or of digits, is tokenized in equal steps from its start. Losing a multiple of this keeps step.
-_PERIOD = 2**8 * 3 * 5 * 7
-
-
 def characters(row: Row) -> int:
     return sum(map(len, _strings([row.prompt, *row.sides, row.tools])))
 
 
 class Abridger:
-    """Cuts the middle out of whatever in a row has more than `limit` tokens on both sides of the cut."""
+    """Cuts the middles out of a huge row, so that they are never rendered or tokenized.
+
+    Truncation keeps at most `limit` tokens from either end of a prompt, and from the start of a continuation. So a text
+    or a conversation that keeps more than that at both ends gives the same example, and is as surely too long.
+    """
 
     def __init__(self, ids: Callable[[str], list[int]], limit: int) -> None:
         self._ids, self._enough = ids, limit + _MARGIN

@@ -1,11 +1,14 @@
-"""A chat template as a function of messages alone, and what trial conversations reveal about it."""
+"""A chat template as a function of messages alone, and what trial conversations reveal about it.
+
+No template is known by name. To learn a habit, such as how it ends a turn or marks a thought, it is given a small
+conversation that has `MARK` at the place in question, and the text around the mark is read.
+"""
 
 import datetime
 import json
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -14,6 +17,7 @@ from framework.data.rows.messages import END_THINK, THINK, Message, common_start
 from framework.errors import UserError, first_line
 
 MARK = "\ue000mark\ue000"  # private-use characters: no template trims them and no real text holds them
+_THOUGHT = "\ue000thought\ue000"
 
 QUESTION: Message = {"role": "user", "content": "Hello"}
 ANSWER: Message = {"role": "assistant", "content": MARK}
@@ -25,6 +29,9 @@ _RESERVED = (
     *("conversation", "messages", "tools", "chat_template", "add_generation_prompt", "continue_final_message"),
     *("tokenize", "return_dict", "return_assistant_tokens_mask", "sanitize_control_tokens"),
 )
+
+TAG = re.compile(r"<[^<>\s]*>")
+_ANY_TAG = re.compile(rf"{TAG.pattern}|\[/?[A-Z_]+\]")
 
 
 def calling(value: str) -> Message:
@@ -61,8 +68,9 @@ class Template:
         prompt: bool = False,
         tools: list[dict[str, Any]] | None = None,
         kwargs: Mapping[str, Any] | None = None,
+        style: _Style | None = None,
     ) -> str:
-        """The text of `messages`. With `prompt`, it ends in the generation prompt."""
+        """The text of `messages`. With `prompt`, it ends in the generation prompt. Only a trial gives a `style`."""
         if not self._tokenizer.chat_template:
             raise UserError(
                 "the rows need a chat template, but the tokenizer of model.path has none; set data.chat_template "
@@ -71,16 +79,7 @@ class Template:
         if reserved := [name for name in kwargs or () if name in _RESERVED]:
             raise BadRow(f"chat_template_kwargs holds {reserved[0]!r}, which is not a template's variable")
         uses_tools = any("tool_calls" in message or message["role"] == "tool" for message in messages)
-        return self._render(messages, self._style if uses_tools else _Style(), prompt, tools, kwargs)
-
-    def _render(
-        self,
-        messages: Sequence[Message],
-        style: _Style,
-        prompt: bool = False,
-        tools: list[dict[str, Any]] | None = None,
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> str:
+        style = style or (self._style if uses_tools else _Style())
         chat = [self._styled(message, style) for message in messages]
         try:
             source = self._tokenizer.get_chat_template(None, tools)
@@ -122,10 +121,10 @@ class Template:
         variables = {**self._kwargs, **kwargs}
         return any(variables.get(name) is False for name in ("enable_thinking", "thinking"))
 
-    def attempt(self, messages: Sequence[Message], kwargs: Mapping[str, Any] | None = None) -> str:
-        """The text of `messages`, or nothing if the template refuses them."""
+    def attempt(self, messages: Sequence[Message], **how: Any) -> str:
+        """What `render` gives for a trial conversation, or nothing if the template refuses it."""
         try:
-            return self.render(messages, kwargs=kwargs)
+            return self.render(messages, **how)
         except BadRow:
             return ""
 
@@ -134,11 +133,7 @@ class Template:
         if key not in self.source:
             return False
         if (role, key) not in self._read_keys:
-            trials = {
-                "user": [QUESTION, ANSWER],
-                "assistant": [QUESTION, ANSWER],
-                "tool": [QUESTION, CALLING, RESULT],
-            }
+            trials = {"user": [QUESTION, ANSWER], "assistant": [QUESTION, ANSWER], "tool": [QUESTION, CALLING, RESULT]}
             messages = trials.get(role, [QUESTION | {"role": role}, QUESTION, ANSWER])
             texts = {
                 self.attempt([message | {key: value} if message["role"] == role else message for message in messages])
@@ -147,73 +142,62 @@ class Template:
             self._read_keys[role, key] = len(texts) > 1
         return self._read_keys[role, key]
 
-    def _trial(self, messages: Sequence[Message], style: _Style | None = None, prompt: bool = False) -> str:
-        """The text of a trial conversation, or nothing if the template refuses it."""
-        try:
-            return self._render(messages, style or _Style(), prompt)
-        except BadRow:
-            return ""
-
     @cached_property
     def _style(self) -> _Style:
         """The first style in which the template writes a trial tool call properly."""
         for style in (_Style(null, text) for null in (False, True) for text in (False, True)):
-            call = self._trial([QUESTION, CALLING], style)
+            call = self.attempt([QUESTION, CALLING], style=style)
             if MARK in call and "'key'" not in call:  # Python's quotes: it printed an object where it expected text
                 result = RESULT | {"content": {"key": MARK, "result": 1}}
                 exact = style._replace(json_results=True)
-                return (
-                    exact if _as_json(result["content"]) in self._trial([QUESTION, CALLING, result], exact) else style
-                )
+                written = self.attempt([QUESTION, CALLING, result], style=exact)
+                return exact if _as_json(result["content"]) in written else style
         return _Style()
 
     @cached_property
     def opening(self) -> str:
         """What the template writes between a question and the first token that the model generates."""
-        return self._trial([QUESTION | {"content": MARK}], prompt=True).rpartition(MARK)[2]
+        return self.attempt([QUESTION | {"content": MARK}], prompt=True).rpartition(MARK)[2]
 
     @cached_property
     def adds_thought(self) -> bool:
         """Whether it writes a thought of its own before content that already starts with one."""
         thought = ANSWER | {"content": "<think>\nSo\n</think>\n\nYes"}
-        written = self._trial([QUESTION | {"content": MARK}, thought]).rpartition(MARK)[2]
+        written = self.attempt([QUESTION | {"content": MARK}, thought]).rpartition(MARK)[2]
         return written.count("</think>") > 1
 
     @cached_property
     def words_follow_calls(self) -> bool:
         """Whether it writes a message's text after its tool calls."""
-        return "Words" in self._trial([QUESTION, CALLING | {"content": "Words"}], self._style).partition(MARK)[2]
+        return "Words" in self.attempt([QUESTION, CALLING | {"content": "Words"}]).partition(MARK)[2]
 
     @cached_property
     def writes_tools(self) -> bool:
         """Whether it has a place for the schemas of tools."""
-        for messages in ([QUESTION], [QUESTION | {"role": "system"}, QUESTION]):
-            with suppress(BadRow):
-                if "probe" in self.render(messages, True, TOOLS):
-                    return True
-        return False
+        trials = [QUESTION], [QUESTION | {"role": "system"}, QUESTION]
+        return any("probe" in self.attempt(messages, prompt=True, tools=TOOLS) for messages in trials)
 
     @cached_property
     def writes_stray_results(self) -> bool:
         """Whether it writes a tool's result after a message that has no call."""
         result = {"role": "tool", "content": MARK}
-        return MARK in self._trial([QUESTION, ANSWER | {"content": "Words"}, result], self._style, prompt=True)
+        return MARK in self.attempt([QUESTION, ANSWER | {"content": "Words"}, result], prompt=True)
 
     @cached_property
     def most_earlier_calls(self) -> float:
         """How many calls of one message it writes into a later prompt: none, one or any number."""
         for calls in (1, 2):
             messages = [QUESTION, CALLING | {"tool_calls": CALLING["tool_calls"] * calls}, *[RESULT] * calls]
-            if (text := self._trial(messages, self._style, prompt=True)) and text.count(MARK) < calls:
+            if (text := self.attempt(messages, prompt=True)) and text.count(MARK) < calls:
                 return calls - 1
         return math.inf
 
     def ending(self, calls: int = 0, followed: bool = False) -> str:
         """What it writes after the last of an assistant's words or arguments, with or without a next message."""
         if not calls:
-            return self._trial([QUESTION, ANSWER, *[QUESTION] * followed]).partition(MARK)[2]
+            return self.attempt([QUESTION, ANSWER, *[QUESTION] * followed]).partition(MARK)[2]
         message = CALLING | {"tool_calls": CALLING["tool_calls"] * calls}
-        return self._trial([QUESTION, message, *[RESULT] * followed], self._style).partition(MARK)[2]
+        return self.attempt([QUESTION, message, *[RESULT] * followed]).partition(MARK)[2]
 
     def terminators(self, special: Iterable[str], known: Iterable[str]) -> list[str]:
         """Those of the `special` tokens that end an assistant's turn and that the model does not declare."""
@@ -239,29 +223,6 @@ class Template:
             if opener and not stop.match(opener[0]):
                 found.append(opener[0])
         return list(dict.fromkeys(found))
-
-
-def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
-    """A pattern that matches any of `tokens`, the longest first."""
-    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
-
-
-def _as_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
-
-
-def _stopped_clock(date: datetime.date) -> str:
-    """Jinja that hides transformers' `strftime_now`. A function cannot be passed in: only plain values reach it."""
-    table = {f"%{letter}": date.strftime(f"%{letter}") for letter in "aAbBcdDeFHIjmMpSTuUwWxXyYzZ"}
-    table |= {f"%-{letter}": str(int(table[f"%{letter}"])) for letter in "dHIjmMS"}
-    filters = "".join(f"|replace({json.dumps(code)}, {json.dumps(text)})" for code, text in table.items())
-    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n"
-
-
-TAG = re.compile(r"<[^<>\s]*>")
-
-_THOUGHT = "\ue000thought\ue000"
-_ANY_TAG = re.compile(rf"{TAG.pattern}|\[/?[A-Z_]+\]")
 
 
 class Markers(NamedTuple):
@@ -291,11 +252,10 @@ def learn_markers(template: Template) -> Markers | None:
     Gemma 4 writes `model\\nA` for an answer, and `model\\n<|channel>thought\\nT\\n<channel|>A` for one with reasoning.
     The opening is what the second has before T and the first lacks, and the closing is what lies between T and A.
     """
-    answer: Message = {"role": "assistant", "content": MARK}
-    for message in (answer, CALLING):  # some write reasoning only before a call
+    for message in (ANSWER, CALLING):  # some write reasoning only before a call
         for kwargs in ({}, {"enable_thinking": True}):
-            plain = template.attempt([QUESTION, message], kwargs)
-            thoughtful = template.attempt([QUESTION, message | {"reasoning_content": _THOUGHT}], kwargs)
+            plain = template.attempt([QUESTION, message], kwargs=kwargs)
+            thoughtful = template.attempt([QUESTION, message | {"reasoning_content": _THOUGHT}], kwargs=kwargs)
             before, found, after = thoughtful.partition(_THOUGHT)
             if found and MARK in after:
                 tag = _ANY_TAG.search(after)
@@ -311,3 +271,20 @@ def _opening(before: str, plain: str) -> str:
     """The end of `before` that `plain` lacks. It is at least the last tag, as `plain` may have an empty thought."""
     tags = [tag.start() for tag in _ANY_TAG.finditer(before)]
     return before[min([len(common_start(before, plain)), *tags[-1:]]) :]
+
+
+def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    """A pattern that matches any of `tokens`, the longest first."""
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _stopped_clock(date: datetime.date) -> str:
+    """Jinja that hides transformers' `strftime_now`. A function cannot be passed in: only plain values reach it."""
+    table = {f"%{letter}": date.strftime(f"%{letter}") for letter in "aAbBcdDeFHIjmMpSTuUwWxXyYzZ"}
+    table |= {f"%-{letter}": str(int(table[f"%{letter}"])) for letter in "dHIjmMS"}
+    filters = "".join(f"|replace({json.dumps(code)}, {json.dumps(text)})" for code, text in table.items())
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n"

@@ -1,4 +1,8 @@
-"""The tokenizer that a run trains with and saves."""
+"""The tokenizer that a run trains with and saves: the model's own, with the user's template and tokens.
+
+It also holds what is saved with the tokenizer: which tokens users have added, and for a reward model, its padding and
+the settings that its rows were rendered with.
+"""
 
 import copy
 import hashlib
@@ -15,23 +19,9 @@ from framework.data.tokenize.template import Template
 from framework.errors import UserError, first_line
 from framework.system.model_files import at_revision, expanded, find_file, split_revision
 
-# A tokenizer marks both a model's control tokens and its users' own as special. So the latter are listed under this key
-# of tokenizer_config.json.
-ADDED = "longrein_added"
-
-
-def note_added(tokenizer: Any, tokens: Iterable[str]) -> None:
-    """Lists `tokens` among those that users have added."""
-    tokenizer.init_kwargs[ADDED] = sorted({*tokenizer.init_kwargs.get(ADDED, ()), *tokens})
-
-
-def control_ids(tokenizer: Any, stop_ids: Iterable[int]) -> frozenset[int]:
-    """The tokens that a sample's text leaves out: those that stop or pad, and the base model's own special ones."""
-    added = set(tokenizer.init_kwargs.get(ADDED, ()))
-    special = {index: token.content for index, token in tokenizer.added_tokens_decoder.items() if token.special}
-    own = {index for index, content in special.items() if content not in added}
-    return frozenset({*own, *stop_ids, tokenizer.pad_token_id} - {None})
-
+# Keys of ours in tokenizer_config.json.
+ADDED = "longrein_added"  # the tokens that users have added, which a tokenizer marks as special just as its model's own
+SCORING = "longrein_scoring"  # how a reward model's rows were rendered
 
 _OF_TRL = "trl:"
 
@@ -63,10 +53,8 @@ class Vocabulary:
 def load_vocabulary(model_path: str, data: DataConfig, key: str = "model.path") -> Vocabulary:
     """A model's vocabulary, with the template and tokens that `data` adds. Errors call the model `key`."""
     tokenizer, homes = _load_tokenizer(model_path, key)
-    before = (
-        set(tokenizer.get_vocab().values()) if data.chat_template or data.special_tokens or data.eos_token else None
-    )
-    old_eos = tokenizer.eos_token_id
+    grows = data.chat_template or data.special_tokens or data.eos_token
+    before, old_eos = set(tokenizer.get_vocab().values()) if grows else None, tokenizer.eos_token_id
     tokens = list(data.special_tokens)
     if data.chat_template is not None:
         tokenizer.chat_template, template_tokens = _read_template(data.chat_template)
@@ -95,6 +83,54 @@ def load_vocabulary(model_path: str, data: DataConfig, key: str = "model.path") 
 def special_tokens(tokenizer: Any) -> list[str]:
     """The tokens that are matched whole in any text. Some vocabularies add runs of whitespace in the same way."""
     return [token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip()]
+
+
+def note_added(tokenizer: Any, tokens: Iterable[str]) -> None:
+    """Lists `tokens` among those that users have added."""
+    tokenizer.init_kwargs[ADDED] = sorted({*tokenizer.init_kwargs.get(ADDED, ()), *tokens})
+
+
+def control_ids(tokenizer: Any, stop_ids: Iterable[int]) -> frozenset[int]:
+    """The tokens that a sample's text leaves out: those that stop or pad, and the base model's own special ones."""
+    added = set(tokenizer.init_kwargs.get(ADDED, ()))
+    special = {index: token.content for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+    own = {index for index, content in special.items() if content not in added}
+    return frozenset({*own, *stop_ids, tokenizer.pad_token_id} - {None})
+
+
+def note_scoring(tokenizer: Any, data: DataConfig, shapes: Sequence[str]) -> None:
+    """Keeps in the tokenizer the `data` settings with which a sample reads as the training rows of `shapes` did."""
+    forms = {shape.rpartition(" (")[2] for shape in shapes}
+    tokenizer.init_kwargs[SCORING] = {
+        "chat": "chat template)" in forms and "plain text)" not in forms,
+        "system_prompt": data.system_prompt,
+        "chat_template_kwargs": data.chat_template_kwargs,
+        "date": data.date,
+        "special_tokens": data.special_tokens,
+    }
+
+
+def score_padding(vocabulary: Vocabulary) -> int | None:
+    """A special token that neither stops a text nor is written by the chat template, if the tokenizer has one.
+
+    The stock classifier reads the last token that is not padding, which rules out the EOS that many pad with.
+    """
+    tokenizer = vocabulary.tokenizer
+    template, rows = str(tokenizer.chat_template or ""), max(vocabulary.embeddings, *vocabulary.added_ids, 0)
+    special = {number: token.content for number, token in tokenizer.added_tokens_decoder.items() if token.special}
+    taken = {*vocabulary.stop_ids, tokenizer.eos_token_id}
+    free = [
+        number for number, text in special.items() if number not in taken and text not in template and number < rows
+    ]
+    own = [number for number in (tokenizer.pad_token_id, tokenizer.unk_token_id) if number in free]
+    return next(iter(own + free), None)
+
+
+def with_score_padding(vocabulary: Vocabulary) -> Vocabulary:
+    """The vocabulary with that token as its padding. With none, the stock class takes one sequence at a time."""
+    tokenizer, number = copy.deepcopy(vocabulary.tokenizer), score_padding(vocabulary)
+    tokenizer.pad_token = None if number is None else tokenizer.convert_ids_to_tokens(number)
+    return replace(vocabulary, tokenizer=tokenizer)
 
 
 def _load_tokenizer(path: str, key: str) -> tuple[Any, list[str]]:
@@ -170,7 +206,7 @@ def _first_json(homes: list[str], name: str, key: str) -> dict[str, Any]:
         try:
             if found := _json(home, name, key):
                 return found
-        except OSError as error:
+        except OSError as error:  # of the hub
             raise _unreadable(home, name, key, error) from error
     return {}
 
@@ -208,48 +244,3 @@ def _read_template(given: str) -> tuple[Any, list[str]]:
         raise UserError(f"data.chat_template={given} is a model with no chat template; choose an instruction-tuned one")
     source = str(donor.chat_template)
     return donor.chat_template, [token for token in special_tokens(donor) if token in source]
-
-
-# MERGED What a reward model's tokenizer is saved with: a padding token, and how the model's rows were rendered.
-# MERGED
-# MERGED The stock classifier reads the last token that is not padding. So padding must be a token that ends no sequence, which
-# MERGED rules out the EOS that many tokenizers pad with.
-SCORING = "longrein_scoring"  # the key in tokenizer_config.json
-
-
-def note_scoring(tokenizer: Any, data: DataConfig, shapes: Sequence[str]) -> None:
-    """Keeps in the tokenizer the `data` settings with which a sample reads as the training rows of `shapes` did."""
-    forms = {shape.rpartition(" (")[2] for shape in shapes}
-    tokenizer.init_kwargs[SCORING] = {
-        "chat": "chat template)" in forms and "plain text)" not in forms,
-        "system_prompt": data.system_prompt,
-        "chat_template_kwargs": data.chat_template_kwargs,
-        "date": data.date,
-        "special_tokens": data.special_tokens,
-    }
-
-
-def scoring_settings(tokenizer: Any) -> DataConfig:
-    """The settings that `note_scoring` kept. Any other model has the defaults."""
-    noted = tokenizer.init_kwargs.get(SCORING, {})
-    return DataConfig(**noted | {"chat": noted.get("chat") or "auto"})
-
-
-def score_padding(vocabulary: Vocabulary) -> int | None:
-    """A special token that neither stops a text nor is written by the chat template, if the tokenizer has one."""
-    tokenizer = vocabulary.tokenizer
-    template, rows = str(tokenizer.chat_template or ""), max(vocabulary.embeddings, *vocabulary.added_ids, 0)
-    special = {number: token.content for number, token in tokenizer.added_tokens_decoder.items() if token.special}
-    taken = {*vocabulary.stop_ids, tokenizer.eos_token_id}
-    free = [
-        number for number, text in special.items() if number not in taken and text not in template and number < rows
-    ]
-    own = [number for number in (tokenizer.pad_token_id, tokenizer.unk_token_id) if number in free]
-    return next(iter(own + free), None)
-
-
-def with_score_padding(vocabulary: Vocabulary) -> Vocabulary:
-    """The vocabulary with that token as its padding. With none, the stock class takes one sequence at a time."""
-    tokenizer, number = copy.deepcopy(vocabulary.tokenizer), score_padding(vocabulary)
-    tokenizer.pad_token = None if number is None else tokenizer.convert_ids_to_tokens(number)
-    return replace(vocabulary, tokenizer=tokenizer)

@@ -10,31 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from framework.loss import Groups, NonNegative, Positive, Rollouts, Term, Terms, group_relative, needs
-from framework.loss.advantages import centred, deviation, scored
-
-
-def clipped(
-    log_ratio: Tensor, advantages: Tensor, epsilon: float, epsilon_high: float | None
-) -> tuple[Tensor, dict[str, Tensor]]:
-    """-min(r A, clip(r, 1 - epsilon, 1 + epsilon_high) A) with r = exp(log_ratio), and where it clipped."""
-    floor, ceiling = 1 - epsilon, 1 + (epsilon if epsilon_high is None else epsilon_high)
-    ratio = log_ratio.detach().exp()
-    low, high = (ratio < floor) & (advantages < 0), (ratio > ceiling) & (advantages > 0)
-    # Select before the exponential: the zero gradient of a clipped ratio that overflows would be 0 * inf.
-    inactive = low | high | (advantages == 0)
-    ratio = torch.where(inactive, ratio.clamp(floor, ceiling), log_ratio.masked_fill(inactive, 0).exp())
-    metrics = {"clip_ratio/low_mean": low, "clip_ratio/high_mean": high, "clip_ratio/region_mean": low | high}
-    return -ratio * advantages, metrics
-
-
-def with_entropy_bonus(policy: Tensor | Term, rollouts: Rollouts, weight: float) -> Tensor | Term | dict[str, Term]:
-    """Takes away the mean entropy of the step's tokens, if that has any weight. A tensor is per sequence."""
-    if not weight:
-        return policy  # as it is, since a user's loss may add to a built-in one
-    policy = policy if isinstance(policy, Term) else Term(policy, per="sequences")
-    return {"policy_loss": policy, "entropy_bonus": Term(rollouts.entropy, per="tokens", weight=-weight)}
-
+from framework.loss import Groups, NonNegative, Positive, Rollouts, Term, Terms, deviation, group_relative, needs
 
 _policy_gradient = partial(
     needs,
@@ -57,7 +33,7 @@ def grpo(
 ) -> Terms:
     """GRPO (Shao et al., 2024): clip(r, A) + beta KL, averaged over each sequence and then over the sequences."""
     loss, metrics = _per_token(rollouts, beta, epsilon, epsilon_high, use_bias_correction_kl)
-    return Terms(with_entropy_bonus(rollouts.mean(loss), rollouts, entropy_coef), metrics)
+    return Terms(_with_entropy_bonus(rollouts.mean(loss), rollouts, entropy_coef), metrics)
 
 
 @_policy_gradient()
@@ -71,7 +47,7 @@ def dapo(
 ) -> Terms:
     """DAPO (Yu et al., 2025): clip(r, A) with a higher upper bound, averaged over the step's tokens."""
     loss, metrics = _per_token(rollouts, beta, epsilon, epsilon_high, use_bias_correction_kl)
-    return Terms(with_entropy_bonus(Term(loss, per="tokens"), rollouts, entropy_coef), metrics)
+    return Terms(_with_entropy_bonus(Term(loss, per="tokens"), rollouts, entropy_coef), metrics)
 
 
 @_policy_gradient(advantages=partial(group_relative, scale_rewards="none"))
@@ -85,7 +61,7 @@ def dr_grpo(
 ) -> Terms:
     """Dr. GRPO (Liu et al., 2025): the sum of clip(r, A) over a sequence, divided by the longest that it could be."""
     loss, metrics = _per_token(rollouts, beta, epsilon, epsilon_high, use_bias_correction_kl)
-    return Terms(with_entropy_bonus(rollouts.sum(loss) / rollouts.max_new_tokens, rollouts, entropy_coef), metrics)
+    return Terms(_with_entropy_bonus(rollouts.sum(loss) / rollouts.max_new_tokens, rollouts, entropy_coef), metrics)
 
 
 @_policy_gradient(token_advantages=False)
@@ -100,7 +76,7 @@ def gspo(
     """GSPO (Zheng et al., 2025): clip(s, A) + beta mean KL, where s is the geometric mean of a sequence's r."""
     loss, clips = clipped(rollouts.mean(rollouts.logp - rollouts.old_logp), rollouts.advantages, epsilon, epsilon_high)
     loss, metrics = _regularized(rollouts, rollouts.spread(loss), beta, use_bias_correction_kl)
-    return Terms(with_entropy_bonus(rollouts.mean(loss), rollouts, entropy_coef), metrics | clips)
+    return Terms(_with_entropy_bonus(rollouts.mean(loss), rollouts, entropy_coef), metrics | clips)
 
 
 @_policy_gradient()
@@ -116,7 +92,7 @@ def cispo(
     weight = log_ratio.exp().clamp(max=epsilon_high)
     loss, metrics = _regularized(rollouts, -weight * advantages * rollouts.logp, beta, use_bias_correction_kl)
     metrics["cispo_clip_ratio"] = (log_ratio > math.log(epsilon_high)) & (advantages > 0)
-    return Terms(with_entropy_bonus(Term(loss, per="tokens"), rollouts, entropy_coef), metrics)
+    return Terms(_with_entropy_bonus(Term(loss, per="tokens"), rollouts, entropy_coef), metrics)
 
 
 @_policy_gradient()
@@ -134,35 +110,13 @@ def sapo(
     sharpness = torch.where(advantages > 0, sapo_temperature_pos, sapo_temperature_neg)
     gate = torch.sigmoid(sharpness * (ratio - 1)) * 4 / sharpness
     loss, metrics = _regularized(rollouts, -gate * advantages, beta, use_bias_correction_kl)
-    return Terms(with_entropy_bonus(rollouts.mean(loss), rollouts, entropy_coef), metrics)
-
-
-def _per_token(
-    rollouts: Rollouts, beta: float, epsilon: float, epsilon_high: float | None, use_bias_correction_kl: bool
-) -> tuple[Tensor, dict[str, Tensor]]:
-    loss, clips = clipped(rollouts.logp - rollouts.old_logp, rollouts.token_advantages, epsilon, epsilon_high)
-    loss, metrics = _regularized(rollouts, loss, beta, use_bias_correction_kl)
-    return loss, metrics | clips
-
-
-def _regularized(
-    rollouts: Rollouts, loss: Tensor, beta: float, use_bias_correction_kl: bool
-) -> tuple[Tensor, dict[str, Tensor]]:
-    """A per-token loss, corrected for the generator, plus the KL."""
-    loss, metrics = loss * rollouts.correction, {"entropy": rollouts.entropy}
-    if beta == 0:
-        return loss, metrics
-    gap = rollouts.ref_logp - rollouts.logp
-    kl = gap.expm1() - gap
-    if use_bias_correction_kl:
-        kl = kl * (rollouts.logp - rollouts.old_logp).exp()
-    return loss + beta * kl, metrics | {"kl": kl}
+    return Terms(_with_entropy_bonus(rollouts.mean(loss), rollouts, entropy_coef), metrics)
 
 
 def _leave_one_out(groups: Groups, beta: float = 0.05, normalize_advantages: bool = False) -> Tensor:
     rewards = groups.rewards if groups.kl is None else groups.rewards - beta * groups.kl
-    count = scored(rewards)
-    advantages = centred(rewards) * count / (count - 1)  # a reward less the mean of the others
+    count = (~rewards.isnan()).sum(1, keepdim=True)
+    advantages = group_relative(Groups(rewards), "none") * count / (count - 1)  # less the mean of the others
     return advantages / (deviation(advantages.flatten()) + 1e-4) if normalize_advantages else advantages
 
 
@@ -187,4 +141,48 @@ def rloo(
     metrics["entropy"] = rollouts.entropy
     if beta:
         metrics["kl"] = rollouts.old_logp - rollouts.ref_logp
-    return Terms(with_entropy_bonus(loss * rollouts.mean(rollouts.correction), rollouts, entropy_coef), metrics)
+    return Terms(_with_entropy_bonus(loss * rollouts.mean(rollouts.correction), rollouts, entropy_coef), metrics)
+
+
+def clipped(
+    log_ratio: Tensor, advantages: Tensor, epsilon: float, epsilon_high: float | None
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """-min(r A, clip(r, 1 - epsilon, 1 + epsilon_high) A) with r = exp(log_ratio), and where it clipped."""
+    floor, ceiling = 1 - epsilon, 1 + (epsilon if epsilon_high is None else epsilon_high)
+    ratio = log_ratio.detach().exp()
+    low, high = (ratio < floor) & (advantages < 0), (ratio > ceiling) & (advantages > 0)
+    # Select before the exponential: the zero gradient of a clipped ratio that overflows would be 0 * inf.
+    inactive = low | high | (advantages == 0)
+    ratio = torch.where(inactive, ratio.clamp(floor, ceiling), log_ratio.masked_fill(inactive, 0).exp())
+    metrics = {"clip_ratio/low_mean": low, "clip_ratio/high_mean": high, "clip_ratio/region_mean": low | high}
+    return -ratio * advantages, metrics
+
+
+def _per_token(
+    rollouts: Rollouts, beta: float, epsilon: float, epsilon_high: float | None, use_bias_correction_kl: bool
+) -> tuple[Tensor, dict[str, Tensor]]:
+    loss, clips = clipped(rollouts.logp - rollouts.old_logp, rollouts.token_advantages, epsilon, epsilon_high)
+    loss, metrics = _regularized(rollouts, loss, beta, use_bias_correction_kl)
+    return loss, metrics | clips
+
+
+def _regularized(
+    rollouts: Rollouts, loss: Tensor, beta: float, use_bias_correction_kl: bool
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """A per-token loss, corrected for the generator, plus the KL."""
+    loss, metrics = loss * rollouts.correction, {"entropy": rollouts.entropy}
+    if beta == 0:
+        return loss, metrics
+    gap = rollouts.ref_logp - rollouts.logp
+    kl = gap.expm1() - gap
+    if use_bias_correction_kl:
+        kl = kl * (rollouts.logp - rollouts.old_logp).exp()
+    return loss + beta * kl, metrics | {"kl": kl}
+
+
+def _with_entropy_bonus(policy: Tensor | Term, rollouts: Rollouts, weight: float) -> Tensor | Term | dict[str, Term]:
+    """Takes away the mean entropy of the step's tokens, if that has any weight. A tensor is per sequence."""
+    if not weight:
+        return policy  # as it is, since a user's loss may add to a built-in one
+    policy = policy if isinstance(policy, Term) else Term(policy, per="sequences")
+    return {"policy_loss": policy, "entropy_bonus": Term(rollouts.entropy, per="tokens", weight=-weight)}

@@ -1,7 +1,11 @@
-"""Losses on pairs, against a reference. Below, h(y) = log policy(y) - log reference(y)."""
+"""Losses on preferences: DPO and its kin, those that need no reference, KTO, and a reward model's.
+
+Below, h(y) = log policy(y) - log reference(y).
+"""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import replace
 from math import inf, nan
 from typing import Literal
 
@@ -9,9 +13,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid, relu
 
+from framework.data.example import Example
 from framework.errors import UserError
 from framework.loss import (
     BelowOne,
+    Labelled,
     Mean,
     NonNegative,
     Pairs,
@@ -19,42 +25,14 @@ from framework.loss import (
     Rollouts,
     ScoredPairs,
     Sequences,
+    Statistic,
     Term,
     Terms,
     needs,
     wins,
 )
 
-
-def logistic(margin: Tensor, label_smoothing: float) -> Term:
-    """The Bradley-Terry loss, if each pair is the wrong way round with probability `label_smoothing`."""
-    return Term(-(1 - label_smoothing) * logsigmoid(margin) - label_smoothing * logsigmoid(-margin), per="pairs")
-
-
-def with_likelihood(preference: Term | dict[str, Term], pairs: Pairs, weight: float) -> Term | dict[str, Term]:
-    """Adds the mean negative log-likelihood of the chosen tokens, if it has any weight."""
-    if not weight:
-        return preference
-    named = preference if isinstance(preference, dict) else {"preference_loss": preference}
-    return named | {"nll_loss": Term(-pairs.chosen.logp, per="chosen_tokens", weight=weight)}
-
-
-def pair_metrics(rewards: tuple[Tensor, Tensor], logps: tuple[Tensor, Tensor], beta: float) -> dict[str, Tensor]:
-    """TRL's metrics for pairs, from the (chosen, rejected) implicit rewards and log-probs."""
-    chosen, rejected = rewards
-    return {
-        "rewards/chosen": chosen,
-        "rewards/rejected": rejected,
-        "rewards/margins": chosen - rejected,
-        "rewards/accuracies": wins(chosen - rejected, beta * (1 - logps[0] - logps[1])),
-        "logps/chosen": logps[0],
-        "logps/rejected": logps[1],
-    }
-
-
-# MERGED TRL's `loss_type`s of DPO, each as a function of one pair.
-# MERGED
-# MERGED Below, h(y) = log policy(y) - log reference(y), and the margin m is beta (h(chosen) - h(rejected)).
+# TRL's `loss_type`s of DPO.
 LossType = Literal[
     "sigmoid",
     "sigmoid_norm",
@@ -76,7 +54,78 @@ LossType = Literal[
 _SMOOTHED = ("sigmoid", "exo_pair", "robust", "udpo")
 
 
-def check_types(kinds: list[LossType], weights: list[float], smoothing: float) -> None:
+@needs(reference=True)
+def dpo(
+    pairs: Pairs,
+    beta: Positive = 0.1,
+    label_smoothing: BelowOne = 0.0,
+    rpo_alpha: NonNegative = 0.0,
+    loss_type: LossType | list[LossType] = "sigmoid",
+    loss_weights: list[float] | None = None,
+    discopop_tau: Positive = 0.05,
+) -> Terms:
+    """DPO (Rafailov et al., 2023): -log sigmoid(beta (h(chosen) - h(rejected))), or a weighted sum of `loss_type`s.
+
+    `label_smoothing` gives conservative DPO (Mitchell, 2023); `rpo_alpha` adds the chosen side's mean negative
+    log-likelihood, as in RPO (Pang et al., 2024).
+    """
+    kinds = loss_type if isinstance(loss_type, list) else [loss_type]
+    weights = [1.0] * len(kinds) if loss_weights is None else loss_weights
+    _check_types(kinds, weights, label_smoothing)
+    chosen, rejected = beta * _log_ratio(pairs.chosen), beta * _log_ratio(pairs.rejected)
+    terms = {}
+    for kind, weight in zip(kinds, weights, strict=True):
+        if kind == "sft":
+            terms["sft_loss"] = Term(-pairs.chosen.logp, per="chosen_tokens", weight=weight)
+        else:
+            losses = _variant(kind, pairs, chosen, rejected, beta, label_smoothing, discopop_tau)
+            terms[f"{kind}_loss"] = Term(losses, per="pairs", weight=weight)
+    return Terms(
+        loss=_with_likelihood(terms if len(terms) > 1 else terms.popitem()[1], pairs, rpo_alpha),
+        metrics=_pair_metrics((chosen, rejected), (pairs.chosen.sum_logp, pairs.rejected.sum_logp), beta),
+    )
+
+
+def _variant(
+    kind: str, pairs: Pairs, chosen: Tensor, rejected: Tensor, beta: float, flips: float, tau: float
+) -> Tensor:
+    """Each pair's loss under one `loss_type`. `chosen` and `rejected` are beta h(y), and `flips` is the smoothing."""
+    margin, per_token = chosen - rejected, chosen / pairs.chosen.lengths - rejected / pairs.rejected.lengths
+    won, lost = logsigmoid(margin), logsigmoid(-margin)
+    match kind:
+        case "sigmoid":  # with smoothing, conservative DPO (Mitchell, 2023)
+            return _logistic(margin, flips).values
+        case "sigmoid_norm":  # on means over tokens (Lambert et al., 2024)
+            return -logsigmoid(per_token)
+        case "hinge":  # RSO's (Liu et al., 2023)
+            return relu(1 - margin)
+        case "ipo":  # Azar et al., 2023
+            return ((per_token - 0.5) / beta).square()
+        case "exo_pair":  # Ji et al., 2024: the KL from the policy's preference to the smoothed label
+            return won.exp() * (won - math.log1p(-flips)) + lost.exp() * (lost - math.log(flips))
+        case "nca_pair":  # Chen et al., 2024
+            return -logsigmoid(chosen) - (logsigmoid(-chosen) + logsigmoid(-rejected)) / 2
+        case "robust":  # Chowdhury et al., 2024: unbiased if that share of the labels is flipped
+            return (flips * lost - (1 - flips) * won) / (1 - 2 * flips)
+        case "bco_pair":  # Jung et al., 2024: each side is classified on its own
+            return -logsigmoid(chosen) - logsigmoid(-rejected)
+        case "sppo_hard":  # Wu et al., 2024, with win rates of 1 and 0
+            return ((chosen - 0.5).square() + (rejected + 0.5).square()) / beta**2
+        case "apo_zero":  # D'Oosterlinck et al., 2024, for chosen sides that are better than the model
+            return torch.sigmoid(-chosen) + torch.sigmoid(rejected)
+        case "apo_down":  # the same, for chosen sides that are worse than the model
+            return torch.sigmoid(chosen) + torch.sigmoid(-margin)
+        case "discopop":  # Lu et al., 2024: a blend of the logistic and the exponential loss
+            # Multiplied as logarithms, since the exponential alone overflows where its share is 0.
+            return -won * torch.sigmoid(-margin / tau) + (logsigmoid(margin / tau) - margin).exp()
+        case "udpo":  # as TRL has it: a scaled likelihood of labels of which that share is flipped
+            odds = flips / (1 - flips)
+            flipped = lost + (math.log(odds) if odds else -inf)
+            return -(1 + odds**0.5) / (1 - odds**0.5) * torch.logaddexp(won, flipped)
+    raise ValueError(kind)
+
+
+def _check_types(kinds: list[LossType], weights: list[float], smoothing: float) -> None:
     """Raises UserError unless these types can be mixed with these settings."""
     if sorting := [kind for kind in kinds if kind.startswith("aot")]:
         raise UserError(
@@ -96,116 +145,6 @@ def check_types(kinds: list[LossType], weights: list[float], smoothing: float) -
         raise UserError(f"algo.label_smoothing={smoothing} says that most labels are wrong; give less than 0.5")
 
 
-@dataclass(frozen=True)
-class PairLosses:
-    """Each loss type is a method, which gives a value for each pair."""
-
-    pairs: Pairs
-    chosen: Tensor  # [pairs]: beta h(chosen)
-    rejected: Tensor  # [pairs]: beta h(rejected)
-    beta: float
-    smoothing: float
-    tau: float
-
-    def term(self, kind: LossType, weight: float) -> Term:
-        if kind == "sft":
-            return Term(-self.pairs.chosen.logp, per="chosen_tokens", weight=weight)
-        return Term(getattr(self, kind)(), per="pairs", weight=weight)
-
-    @property
-    def margin(self) -> Tensor:
-        return self.chosen - self.rejected
-
-    @property
-    def margin_per_token(self) -> Tensor:
-        return self.chosen / self.pairs.chosen.lengths - self.rejected / self.pairs.rejected.lengths
-
-    def sigmoid(self) -> Tensor:
-        """-log sigmoid(m); with smoothing, conservative DPO (Mitchell, 2023)."""
-        return logistic(self.margin, self.smoothing).values
-
-    def sigmoid_norm(self) -> Tensor:
-        """The same on means over tokens (Lambert et al., 2024)."""
-        return -logsigmoid(self.margin_per_token)
-
-    def hinge(self) -> Tensor:
-        """RSO's hinge (Liu et al., 2023)."""
-        return relu(1 - self.margin)
-
-    def ipo(self) -> Tensor:
-        """IPO (Azar et al., 2023), on means over tokens."""
-        return ((self.margin_per_token - 0.5) / self.beta).square()
-
-    def exo_pair(self) -> Tensor:
-        """EXO (Ji et al., 2024): the KL from the policy's preference to the smoothed label."""
-        won, lost = logsigmoid(self.margin), logsigmoid(-self.margin)
-        return won.exp() * (won - math.log1p(-self.smoothing)) + lost.exp() * (lost - math.log(self.smoothing))
-
-    def nca_pair(self) -> Tensor:
-        """NCA (Chen et al., 2024)."""
-        return -logsigmoid(self.chosen) - (logsigmoid(-self.chosen) + logsigmoid(-self.rejected)) / 2
-
-    def robust(self) -> Tensor:
-        """Robust DPO (Chowdhury et al., 2024): unbiased if that share of the labels is flipped."""
-        flips = self.smoothing
-        return (flips * logsigmoid(-self.margin) - (1 - flips) * logsigmoid(self.margin)) / (1 - 2 * flips)
-
-    def bco_pair(self) -> Tensor:
-        """BCO (Jung et al., 2024): each side is classified on its own."""
-        return -logsigmoid(self.chosen) - logsigmoid(-self.rejected)
-
-    def sppo_hard(self) -> Tensor:
-        """SPPO (Wu et al., 2024), with win rates of 1 and 0."""
-        return ((self.chosen - 0.5).square() + (self.rejected + 0.5).square()) / self.beta**2
-
-    def apo_zero(self) -> Tensor:
-        """APO (D'Oosterlinck et al., 2024), for chosen sides that are better than the model."""
-        return torch.sigmoid(-self.chosen) + torch.sigmoid(self.rejected)
-
-    def apo_down(self) -> Tensor:
-        """APO, for chosen sides that are worse than the model."""
-        return torch.sigmoid(self.chosen) + torch.sigmoid(-self.margin)
-
-    def discopop(self) -> Tensor:
-        """DiscoPOP (Lu et al., 2024): a blend of the logistic and the exponential loss."""
-        sharp = self.margin / self.tau
-        # Multiplied as logarithms, since the exponential alone overflows where its share is 0.
-        return -logsigmoid(self.margin) * torch.sigmoid(-sharp) + (logsigmoid(sharp) - self.margin).exp()
-
-    def udpo(self) -> Tensor:
-        """UDPO, as TRL has it: a scaled likelihood of labels of which that share is flipped."""
-        odds = self.smoothing / (1 - self.smoothing)
-        flipped = logsigmoid(-self.margin) + (math.log(odds) if odds else -math.inf)
-        return -(1 + odds**0.5) / (1 - odds**0.5) * torch.logaddexp(logsigmoid(self.margin), flipped)
-
-
-@needs(reference=True)
-def dpo(
-    pairs: Pairs,
-    beta: Positive = 0.1,
-    label_smoothing: BelowOne = 0.0,
-    rpo_alpha: NonNegative = 0.0,
-    loss_type: LossType | list[LossType] = "sigmoid",
-    loss_weights: list[float] | None = None,
-    discopop_tau: Positive = 0.05,
-) -> Terms:
-    """DPO (Rafailov et al., 2023): -log sigmoid(beta (h(chosen) - h(rejected))), or a weighted sum of `loss_type`s.
-
-    `label_smoothing` gives conservative DPO (Mitchell, 2023); `rpo_alpha` adds the chosen side's mean negative
-    log-likelihood, as in RPO (Pang et al., 2024).
-    """
-    kinds = loss_type if isinstance(loss_type, list) else [loss_type]
-    weights = [1.0] * len(kinds) if loss_weights is None else loss_weights
-    check_types(kinds, weights, label_smoothing)
-    chosen, rejected = beta * _log_ratio(pairs.chosen), beta * _log_ratio(pairs.rejected)
-    losses = PairLosses(pairs, chosen, rejected, beta, label_smoothing, discopop_tau)
-    terms = {f"{kind}_loss": losses.term(kind, weight) for kind, weight in zip(kinds, weights, strict=True)}
-    return Terms(
-        loss=with_likelihood(terms if len(terms) > 1 else terms.popitem()[1], pairs, rpo_alpha),
-        metrics=pair_metrics((chosen, rejected), (pairs.chosen.sum_logp, pairs.rejected.sum_logp), beta),
-    )
-
-
 @needs(reference=True)
 def ipo(pairs: Pairs, beta: Positive = 0.1) -> Terms:
     """IPO (Azar et al., 2023): (h(chosen) / |chosen| - h(rejected) / |rejected| - 1 / (2 beta))^2."""
@@ -213,7 +152,7 @@ def ipo(pairs: Pairs, beta: Positive = 0.1) -> Terms:
     margin = chosen / pairs.chosen.lengths - rejected / pairs.rejected.lengths
     return Terms(
         loss=(margin - 1 / (2 * beta)).square(),
-        metrics=pair_metrics((beta * chosen, beta * rejected), (pairs.chosen.sum_logp, pairs.rejected.sum_logp), beta),
+        metrics=_pair_metrics((beta * chosen, beta * rejected), (pairs.chosen.sum_logp, pairs.rejected.sum_logp), beta),
     )
 
 
@@ -230,17 +169,13 @@ def online_dpo(rollouts: Rollouts, beta: Positive = 0.1) -> Terms:
     )
 
 
-def _log_ratio(side: Sequences) -> Tensor:
-    return side.sum(side.logp - side.ref_logp)
-
-
 def cpo(pairs: Pairs, beta: Positive = 0.1, label_smoothing: BelowOne = 0.0, cpo_alpha: NonNegative = 1.0) -> Terms:
     """CPO (Xu et al., 2024): -log sigmoid(beta (log p(chosen) - log p(rejected))) + cpo_alpha NLL(chosen)."""
     chosen, rejected = pairs.chosen.sum_logp, pairs.rejected.sum_logp
-    preference = logistic(beta * (chosen - rejected), label_smoothing)
+    preference = _logistic(beta * (chosen - rejected), label_smoothing)
     return Terms(
-        loss=with_likelihood(preference, pairs, cpo_alpha),
-        metrics=pair_metrics((beta * chosen, beta * rejected), (chosen, rejected), beta),
+        loss=_with_likelihood(preference, pairs, cpo_alpha),
+        metrics=_pair_metrics((beta * chosen, beta * rejected), (chosen, rejected), beta),
     )
 
 
@@ -253,10 +188,10 @@ def simpo(
 ) -> Terms:
     """SimPO (Meng et al., 2024): -log sigmoid(beta (mean log p(chosen) - mean log p(rejected)) - simpo_gamma)."""
     chosen, rejected = pairs.chosen.mean_logp, pairs.rejected.mean_logp
-    preference = logistic(beta * (chosen - rejected) - simpo_gamma, label_smoothing)
+    preference = _logistic(beta * (chosen - rejected) - simpo_gamma, label_smoothing)
     return Terms(
-        loss=with_likelihood(preference, pairs, cpo_alpha),
-        metrics=pair_metrics((beta * chosen, beta * rejected), (chosen, rejected), beta),
+        loss=_with_likelihood(preference, pairs, cpo_alpha),
+        metrics=_pair_metrics((beta * chosen, beta * rejected), (chosen, rejected), beta),
     )
 
 
@@ -271,7 +206,7 @@ def orpo(pairs: Pairs, beta: NonNegative = 0.1) -> Terms:
     likelihood = Term(-torch.cat([pairs.prompt.logp, pairs.chosen.logp]), per=("prompt_tokens", "chosen_tokens"))
     return Terms(
         loss={"nll_loss": likelihood, "log_odds_ratio": Term(logsigmoid(log_odds), per="pairs", weight=-beta)},
-        metrics=pair_metrics((beta * chosen, beta * rejected), (chosen, rejected), beta)
+        metrics=_pair_metrics((beta * chosen, beta * rejected), (chosen, rejected), beta)
         | {"log_odds_chosen": log_odds},
     )
 
@@ -279,6 +214,44 @@ def orpo(pairs: Pairs, beta: NonNegative = 0.1) -> Terms:
 def _log_odds(logp: Tensor) -> Tensor:
     logp = logp.clamp(max=-1e-7)  # a probability that has rounded to 1 has infinite odds
     return logp - (-logp.expm1()).log()
+
+
+def _mismatched(examples: Sequence[Example], max_length: int) -> list[Example]:
+    """Each prompt with the previous row's completions. A row that is alone in its step has nothing to borrow."""
+    probes = []
+    for index, example in enumerate(examples if len(examples) > 1 else ()):
+        room = max_length - len(example.prompt)
+        borrowed = tuple(c.cut(0, room) for c in examples[index - 1].continuations)
+        probes.append(replace(example, continuations=borrowed))
+    return probes
+
+
+def _kl(probes: Sequences) -> Tensor:
+    """The estimate of the KL to the reference: the mean log-ratio of the mismatched sequences, and at least 0."""
+    return ((probes.logp - probes.ref_logp).sum() / max(len(probes), 1)).clamp(min=0)
+
+
+@needs(reference=True, statistic=Statistic(_mismatched, _kl, min_rows=2))
+def kto(
+    rows: Labelled, beta: Positive = 0.1, desirable_weight: NonNegative = 1.0, undesirable_weight: NonNegative = 1.0
+) -> Terms:
+    """KTO (Ethayarajh et al., 2024): w (1 - sigmoid(+-beta (log policy(y) - log reference(y) - z))).
+
+    The sign and the weight w follow the label. z estimates the KL to the reference from the whole step's mismatched
+    prompts and completions.
+    """
+    log_ratio, good, z = rows.sum(rows.logp - rows.ref_logp), rows.labels, rows.statistic
+    gain = beta * (log_ratio - z)
+    return Terms(
+        loss=torch.where(good, desirable_weight * torch.sigmoid(-gain), undesirable_weight * torch.sigmoid(gain)),
+        metrics={
+            "kl": z.expand(len(rows)),
+            "rewards/chosen": Mean(beta * log_ratio, where=good),
+            "rewards/rejected": Mean(beta * log_ratio, where=~good),
+            "logps/chosen": Mean(rows.sum_logp, where=good),
+            "logps/rejected": Mean(rows.sum_logp, where=~good),
+        },
+    )
 
 
 @needs(columns={"margin": 0.0})
@@ -294,3 +267,33 @@ def reward(pairs: ScoredPairs, center_rewards_coefficient: NonNegative = 0.0) ->
             "mean_reward": torch.cat([pairs.chosen, pairs.rejected]),
         },
     )
+
+
+def _logistic(margin: Tensor, label_smoothing: float) -> Term:
+    """The Bradley-Terry loss, if each pair is the wrong way round with probability `label_smoothing`."""
+    return Term(-(1 - label_smoothing) * logsigmoid(margin) - label_smoothing * logsigmoid(-margin), per="pairs")
+
+
+def _with_likelihood(preference: Term | dict[str, Term], pairs: Pairs, weight: float) -> Term | dict[str, Term]:
+    """Adds the mean negative log-likelihood of the chosen tokens, if it has any weight."""
+    if not weight:
+        return preference
+    named = preference if isinstance(preference, dict) else {"preference_loss": preference}
+    return named | {"nll_loss": Term(-pairs.chosen.logp, per="chosen_tokens", weight=weight)}
+
+
+def _pair_metrics(rewards: tuple[Tensor, Tensor], logps: tuple[Tensor, Tensor], beta: float) -> dict[str, Tensor]:
+    """TRL's metrics for pairs, from the (chosen, rejected) implicit rewards and log-probs."""
+    chosen, rejected = rewards
+    return {
+        "rewards/chosen": chosen,
+        "rewards/rejected": rejected,
+        "rewards/margins": chosen - rejected,
+        "rewards/accuracies": wins(chosen - rejected, beta * (1 - logps[0] - logps[1])),
+        "logps/chosen": logps[0],
+        "logps/rejected": logps[1],
+    }
+
+
+def _log_ratio(side: Sequences) -> Tensor:
+    return side.sum(side.logp - side.ref_logp)

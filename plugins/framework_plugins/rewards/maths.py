@@ -1,4 +1,8 @@
-"""The reward for a right answer to a maths problem."""
+"""The reward for a right answer to a maths problem.
+
+It first finds a text's final answer: the one that is marked, or else the last expression. It then compares that with
+the row's: numbers exactly, words as words, and other expressions through math-verify.
+"""
 
 import importlib.util
 import re
@@ -11,9 +15,12 @@ from typing import Any
 
 from framework.errors import UserError
 from framework.online.rewards import completion_text
-from framework.system.libraries import install_command
+from framework.plugin import install_command
 from framework_plugins.rewards.text import gold_answers
 
+_CHECKER_SECONDS = 5
+
+# Patterns for finding an answer.
 _HASHES = re.compile(r"####[ \t]*(?=[-$*]*(?:\.?\d|\\))(?!\d+\. +\S)([^\n]*)", re.ASCII)  # not a Markdown heading
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _SPAN = re.compile(
@@ -31,8 +38,63 @@ _STATED = re.compile(r".*\banswer(?: is:?|:)(.+)", re.IGNORECASE | re.DOTALL)
 
 Found = list[tuple[int, int, str]]  # start, end and content
 
+# Patterns for comparing two.
+_DECIMAL = r"(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+"
+_NUMBER = re.compile(rf"([-+]?)(?:(\d+) (?=\d+/))?((?:{_DECIMAL})(?:[eE][-+]?\d{{1,3}})?)(?:/(\d+))?", re.ASCII)
+_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
+_NOT_UNIT = r"(?!(?:or|and|not|pi|squared|cubed|factorial|less|more)\b)"
+_UNIT = re.compile(
+    r"(?:(?<=[\d}])|(?<=\\pi))(?: ?(?:\\?%|°[CF]?|\^\{?\\circ\}?)"
+    rf"| ?\\(?:text|mbox|mathrm)\{{ ?(?![ie]\}})(?:{_NOT_UNIT}[A-Za-z]++[ ./]?)++\}}(?:\^\{{?[23]\}}?)?"
+    rf"|(?: {_NOT_UNIT}[A-Za-z]{{2,}})+| [mgsL]|[kcm][mgl]|[KMGT][Bb]|lbs?|oz|ft|mph|st|nd|rd|th|[ap]m)\Z"
+)
+_TEXT = re.compile(r"\\(?:text(?:bf|it|rm)?|math(?:rm|bf)|mbox)\{([^{}]*)\}")
+_SOLVED = re.compile(r"(?:(?!\bor\b|\band\b)[^,;<>!])*=([^=]*)")  # `x = 2 + 3 = 5`
+_DIGITS = 200  # to which math-verify compares; by default it takes all that is below 1e-15 for 0
 
-def marked(text: str) -> str | None:
+
+def math_answer(
+    completions: list[Any],
+    column: str | None = None,
+    log_metric: Callable[[str, float], None] | None = None,
+    prompt_endings: list[str] | None = None,
+    **columns: Any,
+) -> list[float | None]:
+    r"""1 if the completion's final answer equals the row's, else 0. A row without a readable answer is not scored.
+
+    A final answer is the last `#### 1,234`, `\boxed{}` or `<answer>`, or failing those the last expression. A thought
+    that is never closed has none.
+    """
+    rewards: list[float | None] = []
+    endings = prompt_endings or [""] * len(completions)
+    for completion, ending, golds in zip(completions, endings, gold_answers(columns, column), strict=True):
+        opened = "<think>" * (ending or "").rstrip().endswith("<think>")
+        text = (opened + completion_text(completion)).rpartition("</think>")[2].partition("<think>")[0]
+        try:
+            matches = [right for gold in golds if (right := _is_right(text, _as_text(gold))) is not None]
+            gave_up = False
+        except TimeoutError:
+            matches, gave_up = [False], True
+        rewards.append(float(any(matches)) if matches else None)
+        if log_metric is not None:
+            log_metric("math_verify/timeout_ratio", float(gave_up))
+    return rewards
+
+
+def _is_right(text: str, gold: str) -> bool | None:
+    """Whether the text's final answer equals `gold`; None if `gold` cannot be read."""
+    if text.strip() == gold.strip():
+        return True
+    gold = _marked(gold) or _delimited(gold) or gold
+    given = _marked(text)
+    return _equal(gold, _unmarked(text, _number(gold) is not None) if given is None else given, _CHECKER_SECONDS)
+
+
+def _as_text(gold: Any) -> str:
+    return f"{Decimal(repr(gold)):f}" if isinstance(gold, float) else str(gold)  # never 1e-05
+
+
+def _marked(text: str) -> str | None:
     """The answer that the text marks last: after `####`, in boxes, or in `<answer>` tags. None if it marks none."""
     found = [(match.start(), _after_hashes(match[1])) for match in list(_HASHES.finditer(text))[-1:]]
     if boxes := _boxes(text):
@@ -43,13 +105,13 @@ def marked(text: str) -> str | None:
     return max(found)[1] if found else None
 
 
-def delimited(text: str) -> str | None:
+def _delimited(text: str) -> str | None:
     """The text's last formula between dollar signs or their like; None if it has none."""
     spans = _spans(text)
     return _last_list(text, spans) if spans else None
 
 
-def unmarked(text: str, numeric: bool) -> str:
+def _unmarked(text: str, numeric: bool) -> str:
     """The last formula, or the expression around the last digit. `numeric` says that a number is expected."""
     spans = [span for span in _spans(text) if not (numeric and re.fullmatch("[a-zA-Z]", span[2]))]
     digits = [digit.end() for digit in re.finditer(r"[0-9]+", text)]
@@ -86,7 +148,7 @@ def _last_expression(line: str) -> str:
 def _after_hashes(line: str) -> str:
     """The answer on a marked line: 18 for `**18** eggs`. A line with two numbers is left whole, so it cannot hedge."""
     numbers = re.findall(r"[0-9]+(?:[.,][0-9]+)*", line)
-    return unmarked(line, numeric=True) if len(numbers) == 1 and not re.search(r"[\\=]", line) else line
+    return _unmarked(line, numeric=True) if len(numbers) == 1 and not re.search(r"[\\=]", line) else line
 
 
 def _boxes(text: str) -> Found:
@@ -116,21 +178,7 @@ def _last_list(text: str, found: Found) -> str:
     return ", ".join(dict.fromkeys(content.strip() for *_, content in found[first:]))
 
 
-_DECIMAL = r"(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+"
-_NUMBER = re.compile(rf"([-+]?)(?:(\d+) (?=\d+/))?((?:{_DECIMAL})(?:[eE][-+]?\d{{1,3}})?)(?:/(\d+))?", re.ASCII)
-_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
-_NOT_UNIT = r"(?!(?:or|and|not|pi|squared|cubed|factorial|less|more)\b)"
-_UNIT = re.compile(
-    r"(?:(?<=[\d}])|(?<=\\pi))(?: ?(?:\\?%|°[CF]?|\^\{?\\circ\}?)"
-    rf"| ?\\(?:text|mbox|mathrm)\{{ ?(?![ie]\}})(?:{_NOT_UNIT}[A-Za-z]++[ ./]?)++\}}(?:\^\{{?[23]\}}?)?"
-    rf"|(?: {_NOT_UNIT}[A-Za-z]{{2,}})+| [mgsL]|[kcm][mgl]|[KMGT][Bb]|lbs?|oz|ft|mph|st|nd|rd|th|[ap]m)\Z"
-)
-_TEXT = re.compile(r"\\(?:text(?:bf|it|rm)?|math(?:rm|bf)|mbox)\{([^{}]*)\}")
-_SOLVED = re.compile(r"(?:(?!\bor\b|\band\b)[^,;<>!])*=([^=]*)")  # `x = 2 + 3 = 5`
-_DIGITS = 200  # to which math-verify compares; by default it takes all that is below 1e-15 for 0
-
-
-def number(text: str) -> Fraction | None:
+def _number(text: str) -> Fraction | None:
     """The exact value of a text that is one number, perhaps with a unit; otherwise None."""
     bare = _TEXT.sub(r"\1", _UNIT.sub("", _plain(text)))
     bare = re.sub(r"\A([-+]?) *", r"\1", " ".join(_FRACTION.sub(r" \1/\2", bare).split()))
@@ -142,12 +190,12 @@ def number(text: str) -> Fraction | None:
     return (-1 if sign == "-" else 1) * (units + above / under) if under else None
 
 
-def equal(gold: str, given: str, limit: int) -> bool | None:
+def _equal(gold: str, given: str, limit: int) -> bool | None:
     """Whether `given` equals `gold`; None if `gold` cannot be read. Raises TimeoutError after `limit` seconds."""
     has_checker = importlib.util.find_spec("math_verify") is not None
-    if (wanted := number(gold)) is not None:
+    if (wanted := _number(gold)) is not None:
         solved = _SOLVED.fullmatch(_plain(given))
-        if (value := number(solved[1] if solved else given)) is not None:
+        if (value := _number(solved[1] if solved else given)) is not None:
             return value == wanted
         if not has_checker or not re.search(r"[\d\\]", given):
             return False
@@ -220,47 +268,3 @@ def _parsed(text: str, seconds: int | None) -> Any:
     config = replace(config, normalization_config=replace(config.normalization_config, units=False))
     box = rf"\boxed{{{text}}}"
     return parse(box, [config], extraction_mode="first_match", parsing_timeout=seconds, raise_on_error=True)
-
-
-_CHECKER_SECONDS = 5
-
-
-def math_answer(
-    completions: list[Any],
-    column: str | None = None,
-    log_metric: Callable[[str, float], None] | None = None,
-    prompt_endings: list[str] | None = None,
-    **columns: Any,
-) -> list[float | None]:
-    r"""1 if the completion's final answer equals the row's, else 0. A row without a readable answer is not scored.
-
-    A final answer is the last `#### 1,234`, `\boxed{}` or `<answer>`, or failing those the last expression. A thought
-    that is never closed has none.
-    """
-    rewards: list[float | None] = []
-    endings = prompt_endings or [""] * len(completions)
-    for completion, ending, golds in zip(completions, endings, gold_answers(columns, column), strict=True):
-        opened = "<think>" * (ending or "").rstrip().endswith("<think>")
-        text = (opened + completion_text(completion)).rpartition("</think>")[2].partition("<think>")[0]
-        try:
-            matches = [right for gold in golds if (right := _is_right(text, _as_text(gold))) is not None]
-            gave_up = False
-        except TimeoutError:
-            matches, gave_up = [False], True
-        rewards.append(float(any(matches)) if matches else None)
-        if log_metric is not None:
-            log_metric("math_verify/timeout_ratio", float(gave_up))
-    return rewards
-
-
-def _is_right(text: str, gold: str) -> bool | None:
-    """Whether the text's final answer equals `gold`; None if `gold` cannot be read."""
-    if text.strip() == gold.strip():
-        return True
-    gold = marked(gold) or delimited(gold) or gold
-    given = marked(text)
-    return equal(gold, unmarked(text, number(gold) is not None) if given is None else given, _CHECKER_SECONDS)
-
-
-def _as_text(gold: Any) -> str:
-    return f"{Decimal(repr(gold)):f}" if isinstance(gold, float) else str(gold)  # never 1e-05

@@ -8,24 +8,15 @@ import torch
 from pydantic import AfterValidator
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
-from framework.data.read.raw_row import BadRow, RawRow
-from framework.data.rows.fields import Fields
-from framework.data.rows.messages import Message, read_messages
-from framework.data.rows.shapes import Row, system_column, template_variables, tools_column
-from framework.data.tokenize.template import Template
-from framework.data.tokenize.text import TextEncoder
-from framework.data.tokenize.turns import Turns
-from framework.data.tokenize.vocabulary import load_vocabulary, scoring_settings
+from framework.data.tokenize.encoder import SampleEncoder
 from framework.errors import UserError, first_line
 from framework.online.rewards import completion_text
-from framework.online.selection import TEMPLATE_COLUMNS
-from framework.system.bounds import NonNegativeInt, PositiveInt
-from framework.system.model_files import expanded
+from framework.plugin import NonNegativeInt, PositiveInt
 
 
 def _readable(path: str) -> str:
     """Validates the `path` option, so that a wrong one is found before any weights load."""
-    path = expanded(path)
+    path = os.path.expanduser(path)  # noqa: PTH111 (a hub id is no path)
     try:
         AutoConfig.from_pretrained(path)
     except (OSError, ValueError) as error:
@@ -76,18 +67,15 @@ class RewardModel:
         context = getattr(config, "max_position_embeddings", None) or self._tokenizer.model_max_length
         # An encoder's table of positions can have rows that no token reaches; its tokenizer knows the true limit.
         self._limit = context if self._tokenizer.chat_template else min(context, self._tokenizer.model_max_length)
-        self._data = data = scoring_settings(self._tokenizer)
-        vocabulary = load_vocabulary(path, data, "the reward model's path")
-        self._text = TextEncoder(vocabulary)
-        self._turns = Turns(vocabulary, Template(vocabulary.tokenizer, data.chat_template_kwargs, data.date))
+        self._encoder = SampleEncoder(path, self._tokenizer)
         self._at_eos = getattr(model.config, "score_at_eos", False)  # where a model from `algo=reward` reads plain text
         self._label, self._budget, self._overlong, self._offload = label or 0, max_batch_tokens, overlong, offload
 
     @torch.no_grad()
     def __call__(self, prompts: list[Any], completions: list[Any], **columns: Any) -> list[float | None]:
-        given = {name: columns[name] for name in TEMPLATE_COLUMNS if name in columns}
+        columns = {name: values for name, values in columns.items() if isinstance(values, list)}
         sequences = [
-            self._encode(prompt, completion, {name: values[index] for name, values in given.items()})
+            self._encode(prompt, completion, {name: values[index] for name, values in columns.items()})
             for index, (prompt, completion) in enumerate(zip(prompts, completions, strict=True))
         ]
         scores: dict[int, float] = {}
@@ -103,15 +91,15 @@ class RewardModel:
             self._model.to("cpu")
         return [scores.get(index) for index in range(len(sequences))]
 
-    def _encode(self, prompt: Any, completion: Any, columns: Mapping[str, Any] | None = None) -> list[int]:
+    def _encode(self, prompt: Any, completion: Any, columns: Mapping[str, Any]) -> list[int]:
         """The token ids of a prompt and its completion; empty if they are too long and are to be skipped."""
         if prompt is None:
             raise UserError("a reward model reads text, and the row has only token ids; give it a `prompt` column")
         cut = {"truncation": True, "max_length": self._limit} if self._overlong == "truncate" else {}
-        if self._tokenizer.chat_template and (isinstance(prompt, list) or self._data.chat is True):
-            ids = self._text.single_bos(self._text.ids(self._rendered(prompt, completion, columns or {})))
+        if self._tokenizer.chat_template and self._encoder.is_chat(prompt):
+            ids = self._encoder.chat(prompt, completion, columns)
         elif self._at_eos:
-            ids = self._text.completion("", _plain(prompt, completion))
+            ids = self._encoder.plain(_plain(prompt, completion))
         else:
             ids = self._tokenizer(_plain(prompt, completion), **cut)["input_ids"]
         ids = ids[-self._limit if cut else 0 :]
@@ -122,36 +110,14 @@ class RewardModel:
             )
         return ids if len(ids) <= self._limit else []
 
-    def _rendered(self, prompt: Any, completion: Any, columns: Mapping[str, Any]) -> str:
-        """A sample in the model's chat template, with its row's system prompt, tools and variables."""
-        try:
-            fields = Fields(RawRow("", "json", dict(columns), 0, 0), {})
-            asked, side = _messages(prompt, "user"), _messages(completion, "assistant")
-            system = system_column(fields) or self._data.system_prompt
-            if system and not (asked and asked[0]["role"] in ("system", "developer")):
-                asked = [{"role": "system", "content": system}, *asked]
-            row = Row("chat", "chat", asked, tools=tools_column(fields), template_kwargs=template_variables(fields))
-            return self._turns.whole(row, side, set())
-        except BadRow as fault:
-            raise UserError(f"the reward model cannot be given a sample: {fault}") from None
-
     def _batches(self, sequences: Sequence[list[int]]) -> Iterator[list[int]]:
         """Indices of sequences of like length; one at a time if there is no padding token to show where each ends."""
-        waiting = sorted(
-            (index for index, ids in enumerate(sequences) if ids), key=lambda index: -len(sequences[index])
-        )
+        waiting = [index for index, ids in enumerate(sequences) if ids]
+        waiting.sort(key=lambda index: -len(sequences[index]))
         while waiting:
             size = 1 if self._pad is None else max(self._budget // len(sequences[waiting[0]]), 1)
             yield waiting[:size]
             waiting = waiting[size:]
-
-
-def _messages(said: str | list[Message], role: str) -> list[Message]:
-    """Text as a message of `role`; or an agent's messages, in any spelling, in standard form."""
-    if isinstance(said, str):
-        return [{"role": role, "content": said}]
-    filled = [message | {"content": ""} if message.get("content", "") is None else message for message in said]
-    return read_messages(filled, "the sample", set()) if said else []
 
 
 def _plain(prompt: Any, completion: Any) -> str:
