@@ -52,7 +52,7 @@ def peak_of_first_row(overrides: Sequence[str]) -> int:
     mesh = Mesh.build(torch.device("cpu"), *config.sp.degrees(ranks), timedelta(minutes=30))
     with Trainer(job, mesh, lambda note: None, keeping=keeping_layers(job, mesh)) as trainer:
         passes = trainer.passes(job.objective)
-        with LiveBytes({weight.shape for weight in trainer.policy.scorer.parameters()}) as counter:
+        with LiveBytes({weight.shape for weight in trainer.policy.module.parameters()}) as counter:
             passes.train([job.splits.train[0]], None, trainer.engine.backward, trainer.balancing)
     mesh.close()
     return counter.peak

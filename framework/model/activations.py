@@ -15,7 +15,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from framework.errors import UserError
 from framework.model.zero3 import fetch_as_one
-from framework.parallel.exchanges.base import Kept
+from framework.parallel.exchanges import Kept
 from framework.parallel.mixer import KeepingMixer, PackMixer
 
 

@@ -56,7 +56,7 @@ def _write(policy: ModelRunner, vocabulary: Vocabulary, folder: Path, as_adapter
     if as_adapter:
         save_adapter(policy, folder)
     else:
-        unloaded = read_weights(policy.source.key, policy.scorer.model.unloaded_weights)
+        unloaded = read_weights(policy.source.key, policy.model.unloaded_weights)
         write_weights(itertools.chain(_file_weights(policy), unloaded), folder)
         _stock_config(policy, vocabulary).save_pretrained(folder)
     vocabulary.tokenizer.save_pretrained(folder)
@@ -96,7 +96,7 @@ def save_adapter(policy: ModelRunner, folder: Path) -> None:
 
 def checkpoint_weights(policy: ModelRunner) -> Iterator[dict[str, Tensor]]:
     """The weights for a generation engine that has loaded the policy's base model, as that model's files name them."""
-    if getattr(policy.source.config, "tie_word_embeddings", False) and not is_tied(policy.scorer.model):
+    if getattr(policy.source.config, "tie_word_embeddings", False) and not is_tied(policy.model):
         raise UserError(
             f"the LM head and the embeddings differ in the policy, but an engine that loads {policy.source.path} ties "
             "them; use generation=local, or start from the model that a run saves with peft=none or peft.merge=true"
@@ -106,7 +106,7 @@ def checkpoint_weights(policy: ModelRunner) -> Iterator[dict[str, Tensor]]:
 
 def _file_weights(policy: ModelRunner) -> Iterator[dict[str, Tensor]]:
     """The weights under the names and in the shapes of the model's files: experts are fused only in memory."""
-    model = policy.scorer.model
+    model = policy.model
     for bucket in policy.weights():
         yield revert_weight_conversion(model, bucket)
     buffers = {
@@ -160,10 +160,10 @@ def _stock_config(policy: ModelRunner, vocabulary: Vocabulary) -> Any:
     """The config to save. It is the source's, with what training may have changed: the vocabulary and its ends."""
     config = copy.deepcopy(policy.source.config)
     text = config.get_text_config()
-    config.architectures = [type(policy.scorer.model).__name__]
+    config.architectures = [type(policy.model).__name__]
     config.dtype = text.dtype = policy.dtype
-    text.vocab_size = policy.scorer.model.config.get_text_config().vocab_size
-    set_tying(config, is_tied(policy.scorer.model))
+    text.vocab_size = policy.model.config.get_text_config().vocab_size
+    set_tying(config, is_tied(policy.model))
     if policy.source.classifier:
         config.pad_token_id = text.pad_token_id = vocabulary.tokenizer.pad_token_id
         config.score_at_eos = True  # for the reward `reward_model`
@@ -174,7 +174,7 @@ def _stock_config(policy: ModelRunner, vocabulary: Vocabulary) -> Any:
 
 
 def _generation_config(policy: ModelRunner, vocabulary: Vocabulary) -> Any:
-    config = copy.deepcopy(getattr(policy.scorer.model, "generation_config", None)) or GenerationConfig()
+    config = copy.deepcopy(getattr(policy.model, "generation_config", None)) or GenerationConfig()
     config.eos_token_id = _stop_setting(vocabulary)
     return config
 

@@ -34,7 +34,7 @@ from framework.parallel.shard import Shard, Variant
 _STORED_PREFIX = "model"  # part of the checkpoint format
 
 
-class Scorer(nn.Module):
+class ModelWithHead(nn.Module):
     """Runs the stock model's body on a shard, and reads the targets off its hidden states with our head."""
 
     def __init__(self, model: Any, family: Family, adapter: Adapter | None, chunk: int, dropout: bool = False) -> None:
@@ -109,16 +109,17 @@ class ModelRunner:
     """A loaded model, which may be the policy or a frozen reference. Under ZeRO-3 every method is collective."""
 
     def __init__(
-        self, scorer: Scorer, source: ModelSource, adapter: Adapter | None, mesh: Mesh, dtype: torch.dtype
+        self, module: ModelWithHead, source: ModelSource, adapter: Adapter | None, mesh: Mesh, dtype: torch.dtype
     ) -> None:
-        self.scorer, self.source, self.adapter, self.mesh, self.dtype = scorer, source, adapter, mesh, dtype
-        self.sharded = any(map(is_sharded, scorer.parameters()))
-        # The engine takes the scorer's place here once it has wrapped it.
-        self.forward: Callable[..., Tensor] = scorer
+        self.module, self.source, self.adapter, self.mesh, self.dtype = module, source, adapter, mesh, dtype
+        self.model = module.model  # the stock one, with any adapter's layers in it
+        self.sharded = any(map(is_sharded, module.parameters()))
+        # The engine takes the module's place here once it has wrapped it.
+        self.forward: Callable[..., Tensor] = module
         # ZeRO-3's hooks would cut gathered weights up again after each layer. This copy has the same tensors, and is
         # made before the hooks are.
-        tensors = {id(tensor): tensor for tensor in (*scorer.parameters(), *scorer.buffers())}
-        self._unhooked = copy.deepcopy(scorer, tensors) if self.sharded else scorer
+        tensors = {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())}
+        self._unhooked = copy.deepcopy(module, tensors) if self.sharded else module
         self.starting = False  # whether passes run with the adapter that the run began with
         self.kernel = DEFAULT_KERNEL  # the attention kernel, by its name in sp.kernel; the trainer sets it
 
@@ -141,7 +142,7 @@ class ModelRunner:
         """Runs a shard without gradient, and gives what this rank's logits follow from. Nothing crosses ranks."""
         with self.frozen():
             hidden, weight, bias = self._run(shard, shard.predictors, None, ReadOut(deferred=True))
-        return DeferredLogits(hidden, weight, bias, self.scorer.head.logits)
+        return DeferredLogits(hidden, weight, bias, self.module.head.logits)
 
     def _run(self, shard: Shard, *arguments: Any) -> Any:
         return self.forward(shard.ids, shard.positions, shard.mixer, *arguments, inputs=shard.inputs)
@@ -152,15 +153,15 @@ class ModelRunner:
 
         With `starting`, it has the adapter that the run began with.
         """
-        was_training = self.scorer.training
-        self.scorer.eval()
+        was_training = self.module.training
+        self.module.eval()
         self.starting = starting
         try:
             with torch.no_grad(), self.adapter.as_started() if starting and self.adapter else nullcontext():
                 yield
         finally:
             self.starting = False
-            self.scorer.train(was_training)
+            self.module.train(was_training)
 
     @contextmanager
     def decoding(self, gather: bool = True) -> Iterator[Decode]:
@@ -170,7 +171,7 @@ class ModelRunner:
         """
         with self.frozen():
             if gather or not self.sharded:
-                with gathered(self.scorer.parameters()), packed_weights(self._unhooked.model, self._unhooked.head):
+                with gathered(self.module.parameters()), packed_weights(self._unhooked.model, self._unhooked.head):
                     yield self._unhooked.eval()
                 return
 
@@ -191,7 +192,7 @@ class ModelRunner:
         if self.adapter is not None:
             self.adapter.check_mergeable()
         distinct: dict[int, tuple[str, torch.nn.Parameter, list[Any]]] = {}
-        for entry in stock_parameters(self.scorer.model):
+        for entry in stock_parameters(self.module.model):
             distinct.setdefault(id(entry[1]), entry)
         for _, group in itertools.groupby(distinct.values(), key=lambda entry: _layer_of(entry[0])):
             entries = list(group)

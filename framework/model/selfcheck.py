@@ -13,7 +13,7 @@ from framework.errors import UserError, first_line
 from framework.model import attention
 from framework.model.attention import as_stock
 from framework.model.routers import TURN_OFF, balancing_loss
-from framework.model.runner import ModelRunner, Scorer
+from framework.model.runner import ModelRunner, ModelWithHead
 from framework.model.source import ModelSource
 from framework.parallel.forest import ROOT, Forest, Segment
 from framework.parallel.mesh import Mesh, on_first
@@ -60,7 +60,9 @@ def build_twin(source: ModelSource) -> ModelRunner:
         _tame_scores(body)
         family.prepare(model)
     twin = replace(source, config=config, family=family, stored_adapter=None, classifier=False)
-    return ModelRunner(Scorer(model, family, None, _VOCABULARY), twin, None, Mesh(torch.device("cpu")), torch.float32)
+    return ModelRunner(
+        ModelWithHead(model, family, None, _VOCABULARY), twin, None, Mesh(torch.device("cpu")), torch.float32
+    )
 
 
 def _tame_scores(body: nn.Module) -> None:
@@ -122,7 +124,7 @@ def check_balancing_loss(policy: ModelRunner) -> None:
     ids = tokens % policy.source.text_config.vocab_size
     pack = Pack(ids, tokens, Forest((Segment(0, len(ids)),)), tokens[:0], tokens[:0], lasts=[len(ids) - 1])
     shard = Shard.of(pack, Variant(kernel=policy.kernel), Mesh(device))
-    with policy.frozen(), as_stock(policy.scorer.model):
+    with policy.frozen(), as_stock(policy.model):
         stock = policy.forward(shard.ids, None, None, None, repeats=shard.repeats(pack))
     if not isinstance(stock, Tensor):
         raise UserError(f"{_name(policy)} asks for the routers' loss, and its stock class has none; {TURN_OFF}")
@@ -150,12 +152,12 @@ def _compare(policy: ModelRunner, seed: int) -> float:
     """The difference between a sequence's logits in a pack and in the model's own forward pass."""
     config, device = policy.source.text_config, policy.mesh.device
     forest, path = _among_strangers()
-    tokens = min(policy.scorer.model.config.get_text_config().vocab_size, config.vocab_size, 4096)
+    tokens = min(policy.model.config.get_text_config().vocab_size, config.vocab_size, 4096)
     ids = torch.randint(tokens, (forest.size,), generator=torch.Generator().manual_seed(seed))
     pack = Pack(ids, forest.positions(torch.arange(forest.size)), forest, path, path)
     shard = Shard.of(pack, Variant(kernel=policy.kernel), Mesh(device))
 
-    with policy.frozen(), _short_windows(policy.scorer.model):
+    with policy.frozen(), _short_windows(policy.model):
         try:
             ours = policy.forward(shard.ids, shard.positions, shard.mixer, shard.predictors)
         except UserError as refusal:
@@ -164,7 +166,7 @@ def _compare(policy: ModelRunner, seed: int) -> float:
             if isinstance(error, RuntimeError) and not _OF_SHAPES.search(str(error)):
                 raise  # such as a lack of memory, which is no fault of the family
             raise UserError(f"{_name(policy)} cannot run a pack ({first_line(error)}); {_REMEDY}") from error
-        with as_stock(policy.scorer.model):
+        with as_stock(policy.model):
             stock = policy.forward(ids[path][None].to(device), None, None, torch.arange(len(path), device=device))
     return _difference(ours, stock, policy.dtype, routed=bool(getattr(config, "num_experts_per_tok", None)))
 

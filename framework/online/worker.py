@@ -59,7 +59,7 @@ _PROBE_TOKENS = 16
 
 def allowed_gap(policy: ModelRunner, exact_engines: bool) -> float:
     """The default `max_logp_gap`: a mean difference in log-probs that rounding cannot explain."""
-    quantized = getattr(policy.scorer.model, "is_loaded_in_4bit", False)
+    quantized = getattr(policy.model, "is_loaded_in_4bit", False)
     return 0.01 if exact_engines and policy.dtype == torch.float32 and not quantized else 0.2
 
 
@@ -123,7 +123,7 @@ class LogpCheck:
 
 def _trained_norms(policy: ModelRunner) -> list[float]:
     """The norm of each rank's share of each trained parameter. Collective."""
-    shares = (getattr(part, "ds_tensor", part).detach() for part in policy.scorer.trained_parameters().values())
+    shares = (getattr(part, "ds_tensor", part).detach() for part in policy.module.trained_parameters().values())
     norms = torch.stack([share.float().norm() for share in shares]).tolist()
     return [norm for theirs in policy.mesh.world.gather_objects(norms) for norm in theirs]
 

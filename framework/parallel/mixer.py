@@ -10,8 +10,7 @@ from torch.nn.functional import pad
 
 from framework.errors import UserError
 from framework.parallel import selection
-from framework.parallel.exchanges.base import Exchange, Kept
-from framework.parallel.exchanges.ulysses import AllToAll, HeadShares
+from framework.parallel.exchanges import AllToAll, Exchange, HeadShares, Kept
 from framework.parallel.forest import Forest
 from framework.parallel.kernels.base import Qkv, Scoring
 from framework.parallel.layout import TokenLayout

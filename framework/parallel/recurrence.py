@@ -22,7 +22,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from framework.parallel.exchanges.ulysses import trade
+from framework.parallel.exchanges import trade
 from framework.parallel.forest import ROOT, Forest, Segment
 from framework.parallel.layout import TokenLayout
 from framework.parallel.mesh import RankGroup, to_device

@@ -8,17 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from framework.parallel.exchanges.allgather import AllGather
-from framework.parallel.exchanges.base import Exchange
-from framework.parallel.exchanges.direct import Direct
-from framework.parallel.exchanges.ring import Ring
-from framework.parallel.exchanges.ring_flash_attn import RingFlashAttn
-from framework.parallel.exchanges.ulysses import Ulysses
+from framework.parallel.exchanges import AllGather, Direct, Exchange, Ring, Ulysses
 from framework.parallel.forest import Forest
 from framework.parallel.kernels import DEFAULT_KERNEL
 from framework.parallel.layout import TokenLayout, adaptive_layout, contiguous, striped, unbroken, zigzag
 from framework.parallel.mesh import Mesh, RankGroup, to_device
 from framework.parallel.mixer import Mixer, PackMixer
+from framework.parallel.ring_flash_attn import RingFlashAttn
 
 
 @dataclass(frozen=True)

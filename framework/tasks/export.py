@@ -47,7 +47,7 @@ def run(config: Config) -> None:
     quiet_weight_bars()
     policy = load_policy(spec, Mesh(torch.device("cpu")), checkpoint.shapes)
     checkpoint.check_base(spec.config, lambda: weights_digest(spec.source))
-    trained = policy.scorer.trained_parameters()
+    trained = policy.module.trained_parameters()
     checkpoint.check_shapes(shapes_of(trained))
     tensors = StoredTensors(checkpoint.tensor_files)
     for name, parameter in trained.items():

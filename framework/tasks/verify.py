@@ -43,7 +43,7 @@ class StockStep:
         """Gives the loss, and leaves the gradient spread over the ranks. Collective."""
         objective, world, sums = self.objective, self.policy.mesh.world, LossAccumulator(self.objective, examples)
         units, total = list(_units(examples, objective.paired, objective.groups)), 0.0
-        with as_stock(self.policy.scorer.model):
+        with as_stock(self.policy.model):
             for first in range(0, len(units), world.size):
                 # A rank with nothing left repeats the last unit with a weight of zero.
                 unit, weight = units[min(first + world.index, len(units) - 1)], float(first + world.index < len(units))
@@ -98,7 +98,7 @@ class StockStep:
 
 
 def _stock_logits(model: ModelRunner, ids: Tensor, places: Tensor, inputs: dict[str, Tensor]) -> Tensor:
-    with model.frozen(), as_stock(model.scorer.model):
+    with model.frozen(), as_stock(model.model):
         return model.forward(ids[None], None, None, places - 1, inputs=inputs)
 
 

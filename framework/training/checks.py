@@ -19,8 +19,8 @@ from framework.model.source import ModelSource
 from framework.model.stored import check_fit
 from framework.online.checks import check_agent, check_online
 from framework.packing.collator import Collator, collate
-from framework.parallel.exchanges import ring_flash_attn
-from framework.parallel.exchanges.ulysses import NO_SELECTIONS
+from framework.parallel import ring_flash_attn
+from framework.parallel.exchanges import NO_SELECTIONS
 from framework.system import libraries
 from framework.training.job import TrainerSpec
 from framework.training.objective import Objective

@@ -65,16 +65,16 @@ def manage_fetching(policy: ModelRunner, fetcher: Any) -> None:
             inflight_param_registry=fetcher.module.ds_inflight_param_registry,
         )
 
-    def choose(scorer: Any, inputs: tuple[Any, ...]) -> None:
+    def choose(module: Any, inputs: tuple[Any, ...]) -> None:
         fetcher.param_coordinator = chosen = coordinator(torch.is_grad_enabled(), policy.starting)
         # A stock classifier's pass starts as ours does, and would follow its trace. But it reads a convolution's weight
         # without entering the module, and there DeepSpeed does not wait for a prefetch.
         no_mixer = inputs[2:3] == (None,)
-        if no_mixer and is_classifier(scorer.model) and not chosen.is_invalid_trace():
+        if no_mixer and is_classifier(module.model) and not chosen.is_invalid_trace():
             chosen._invalidate_trace()
 
-    fetcher.forward_hooks.append(policy.scorer.register_forward_pre_hook(choose, prepend=True))
-    settle_with(policy.scorer.parameters(), fetcher.partition_all_parameters)
+    fetcher.forward_hooks.append(policy.module.register_forward_pre_hook(choose, prepend=True))
+    settle_with(policy.module.parameters(), fetcher.partition_all_parameters)
 
 
 # Finishes the step of an optimizer that needs whole matrices, such as Muon, under any ZeRO stage.
@@ -173,8 +173,8 @@ class Engine:
         self._ranks, self._max_grad_norm = policy.mesh.world.size, optim.max_grad_norm
         if self._ranks == 1 and policy.dtype == torch.float32 and zero.stage < 3 and not zero.offload_optimizer:
             zero = replace(zero, stage=0)  # nothing can be sharded, and the others would copy weights and gradients
-        self.optimizer = build_optimizer(policy.scorer, optim)
-        trained = policy.scorer.trained_parameters()
+        self.optimizer = build_optimizer(policy.module, optim)
+        trained = policy.module.trained_parameters()
         # DeepSpeed is about to put its flat buffers in the place of each group's parameters.
         whole = {
             parameter: group for group in self.optimizer.param_groups if group[WHOLE] for parameter in group["params"]
@@ -184,10 +184,10 @@ class Engine:
         self._norm: Tensor | None = None
         if zero.stage == 0:
             self.optimizer.register_step_pre_hook(self._clip)
-        self.lockstep = Lockstep(policy.scorer, zero.stage, policy.mesh.world)
+        self.lockstep = Lockstep(policy.module, zero.stage, policy.mesh.world)
         config = deepspeed_config(zero, policy.dtype, optim.max_grad_norm)
         with quiet_prints():
-            self._engine, *_ = deepspeed.initialize(model=policy.scorer, optimizer=self.optimizer, config=config)
+            self._engine, *_ = deepspeed.initialize(model=policy.module, optimizer=self.optimizer, config=config)
         self._engine.enable_backward_allreduce = self._ranks > 1 or zero.stage > 0
         # Stages 0 and 1 copy gradients together to send them, by default 500 million at a time.
         self._engine.allreduce_gradients = partial(self._engine.allreduce_gradients, bucket_size=zero.bucket_size)
@@ -195,7 +195,7 @@ class Engine:
             manage_fetching(policy, self._engine.optimizer.parameter_offload)
         self.partition = Partition(trained, self.optimizer, self._engine.optimizer, zero.stage, policy.mesh.world)
         policy.forward = self._engine
-        policy.scorer.train()
+        policy.module.train()
 
     def backward(self, loss: Tensor) -> None:
         """Adds a pack's gradient to the step's, which is the sum over all calls on all ranks."""
@@ -243,22 +243,22 @@ class Engine:
 
 def serve_frozen(policy: ModelRunner, zero: ZeroConfig) -> None:
     """Makes a model that is never trained ready to run. Sharded weights need an engine to fetch them."""
-    policy.scorer.requires_grad_(False).eval()
+    policy.module.requires_grad_(False).eval()
     if not policy.sharded:
-        policy.scorer.to(policy.mesh.device)
+        policy.module.to(policy.mesh.device)
         return
     import deepspeed
 
     with quiet_prints():
-        engine, *_ = deepspeed.initialize(model=policy.scorer, config=deepspeed_config(zero, policy.dtype))
+        engine, *_ = deepspeed.initialize(model=policy.module, config=deepspeed_config(zero, policy.dtype))
     manage_fetching(policy, engine.optimizer)
     policy.forward = engine
-    policy.scorer.eval()
+    policy.module.eval()
 
 
 def release_frozen(policy: ModelRunner) -> None:
     """Frees a frozen model's weights at once. DeepSpeed's hooks would keep the model itself alive."""
-    settle(policy.scorer.parameters())
-    for parameter in policy.scorer.parameters():
+    settle(policy.module.parameters())
+    for parameter in policy.module.parameters():
         held = getattr(parameter, "ds_tensor", parameter)
         held.data = held.new_empty(0)

@@ -21,7 +21,7 @@ from framework.model.loading import (
     resolve_dtype,
     trained_names,
 )
-from framework.model.runner import ModelRunner, Scorer
+from framework.model.runner import ModelRunner, ModelWithHead
 from framework.model.selfcheck import check_against_stock
 from framework.model.source import ModelSource
 from framework.model.zero3 import fetch_as_one, loading_sharded
@@ -46,18 +46,18 @@ def load_policy(
     """
     config = spec.config
     policy = _load(spec, spec.source, config.model, config.peft, mesh, already_trained)
-    named = trained_names(policy.scorer.model)
+    named = trained_names(policy.model)
     for pattern in config.model.freeze:
         for parameter in matching(named, pattern, "model.freeze"):
             parameter.requires_grad_(False)
-    if config.model.freeze and not policy.scorer.trained_parameters():
+    if config.model.freeze and not policy.module.trained_parameters():
         raise UserError("model.freeze leaves nothing to train; take some patterns out")
-    if not policy.scorer.trained_parameters():
+    if not policy.module.trained_parameters():
         raise UserError("the model's family freezes all that this run would train; leave some layers out in `prepare`")
     if config.model.gradient_checkpointing:
         offload = config.model.offload_activations and mesh.device.type != "cpu"
-        recompute_layers(spec.source.family.body(policy.scorer.model), offload, keeping)
-        policy.scorer.model.enable_input_require_grads()  # as transformers' own checkpointing does
+        recompute_layers(spec.source.family.body(policy.model), offload, keeping)
+        policy.model.enable_input_require_grads()  # as transformers' own checkpointing does
     if policy.adapter is not None and config.peft.merge:
         policy.adapter.check_mergeable()
     return policy
@@ -124,8 +124,10 @@ def _load(
         head_of(model).requires_grad_(True)
     for buffer in model.buffers():  # DeepSpeed leaves a model that was loaded in shards where it is
         buffer.data = buffer.data.to(mesh.device)
-    scorer = Scorer(model, source.family, adapter, config.model.head_chunk_tokens, not config.model.disable_dropout)
-    kept = [parameter for name, parameter in scorer.trained_parameters().items() if name in already_trained]
+    module = ModelWithHead(
+        model, source.family, adapter, config.model.head_chunk_tokens, not config.model.disable_dropout
+    )
+    kept = [parameter for name, parameter in module.trained_parameters().items() if name in already_trained]
     _freeze(model, frozen)
     for parameter in kept:
         parameter.requires_grad_(True)
@@ -138,7 +140,7 @@ def _load(
         fetch_as_one(layer)
     if chunk or on_parameters:
         model.enable_input_require_grads()  # such a module's gradients are reduced on the way to its input
-    return ModelRunner(scorer, source, adapter, mesh, dtype)
+    return ModelRunner(module, source, adapter, mesh, dtype)
 
 
 def _freeze(model: Any, names: frozenset[str]) -> None:

@@ -14,7 +14,7 @@ from framework.config.training import OptimConfig, ParameterGroup, ScheduleConfi
 from framework.errors import UserError, first_line
 from framework.model.adapter import head_of
 from framework.model.loading import matching, trained_names
-from framework.model.runner import Scorer
+from framework.model.runner import ModelWithHead
 from framework.model.zero3 import full_shape
 
 # Keys of a group of parameters, beside torch's own.
@@ -40,16 +40,16 @@ def state_bytes(optim: OptimConfig) -> float:
     return float(said(build.keywords) if callable(said) else said)
 
 
-def build_optimizer(scorer: Scorer, optim: OptimConfig) -> torch.optim.Optimizer:
+def build_optimizer(module: ModelWithHead, optim: OptimConfig) -> torch.optim.Optimizer:
     """The optimizer for the trained parameters. Weight decay applies to matrices, and not to biases and norms."""
     build = configured_optimizer(optim)
     chosen: dict[nn.Parameter, ParameterGroup] = {}
     for group in reversed(optim.groups):  # the first that matches wins
-        chosen |= dict.fromkeys(matching(trained_names(scorer.model), group.pattern, "optim.groups"), group)
-    stepped_whole = _hidden_matrices(scorer) if hasattr(build.func, "whole_update") else set()
+        chosen |= dict.fromkeys(matching(trained_names(module.model), group.pattern, "optim.groups"), group)
+    stepped_whole = _hidden_matrices(module) if hasattr(build.func, "whole_update") else set()
 
     members: dict[tuple[float | None, float, bool, bool], list[nn.Parameter]] = {}
-    trained = [parameter for parameter in scorer.parameters() if parameter.requires_grad]
+    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
     for parameter in sorted(trained, key=lambda parameter: not _is_matrix(parameter)):
         own, is_matrix = chosen.get(parameter), _is_matrix(parameter)
         decay = optim.weight_decay * is_matrix if own is None or own.weight_decay is None else own.weight_decay
@@ -62,10 +62,10 @@ def build_optimizer(scorer: Scorer, optim: OptimConfig) -> torch.optim.Optimizer
     return build(groups)
 
 
-def _hidden_matrices(scorer: Scorer) -> set[nn.Parameter]:
+def _hidden_matrices(module: ModelWithHead) -> set[nn.Parameter]:
     """All matrices but the embedding, the head, and those of one row or column."""
-    ends = nn.ModuleList([scorer.model.get_input_embeddings(), head_of(scorer.model)])
-    inner = set(scorer.parameters()) - set(ends.parameters())
+    ends = nn.ModuleList([module.model.get_input_embeddings(), head_of(module.model)])
+    inner = set(module.parameters()) - set(ends.parameters())
     return {parameter for parameter in inner if _is_matrix(parameter) and min(full_shape(parameter)[-2:]) > 1}
 
 

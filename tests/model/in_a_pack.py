@@ -21,18 +21,18 @@ def errors(policy, vocabulary=44, seed=0):
     draw, sees = torch.Generator().manual_seed(seed), dense.visible(FOREST)
     ids, leaves = torch.randint(vocabulary, (FOREST.size,), generator=draw), FOREST.table[1, FOREST.leaves] - 1
     paths = [sees[last].nonzero()[:, 0] for last in leaves[[0, 9, -3, -1]]]
-    targets, scorer = torch.cat(paths), policy.scorer.eval()
+    targets, module = torch.cat(paths), policy.module.eval()
     labels, upstream = (
         torch.randint(vocabulary, targets.shape, generator=draw),
         torch.randn(len(targets), generator=draw),
     )
     pack = Pack(ids, FOREST.positions(torch.arange(len(ids))), FOREST, targets, labels)
     logp = policy.read(Shard.of(pack, Variant(), policy.mesh), ReadOut())[:, LOGP]
-    with as_stock(scorer.model):
-        logits = torch.cat([scorer(ids[path][None], None, None, torch.arange(len(path))) for path in paths])
+    with as_stock(module.model):
+        logits = torch.cat([module(ids[path][None], None, None, torch.arange(len(path))) for path in paths])
     stock = logits.log_softmax(1).gather(1, labels[:, None])[:, 0]
 
-    trained = [weight for weight in policy.source.family.body(scorer.model).parameters() if weight.requires_grad]
+    trained = [weight for weight in policy.source.family.body(module.model).parameters() if weight.requires_grad]
     ours, theirs = (
         torch.cat([part.flatten() for part in torch.autograd.grad(out, trained, upstream, materialize_grads=True)])
         for out in (logp, stock)

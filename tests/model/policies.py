@@ -5,7 +5,7 @@ import torch
 from framework.config.data import DataConfig
 from framework.data.tokenize.vocabulary import load_vocabulary
 from framework.model.loading import load_model, resolve_dtype
-from framework.model.runner import ModelRunner, Scorer
+from framework.model.runner import ModelRunner, ModelWithHead
 from framework.model.source import ModelSource
 from framework.parallel.mesh import Mesh
 
@@ -14,5 +14,5 @@ def plain_policy(settings, device="cpu"):
     source, mesh = ModelSource.describe(settings), Mesh(torch.device(device))
     source.skeleton()
     model = load_model(source, settings, load_vocabulary(settings.path, DataConfig()), mesh.device).to(device)
-    scorer = Scorer(model, source.family, None, settings.head_chunk_tokens)
-    return ModelRunner(scorer, source, None, mesh, resolve_dtype(settings, mesh.device))
+    module = ModelWithHead(model, source.family, None, settings.head_chunk_tokens)
+    return ModelRunner(module, source, None, mesh, resolve_dtype(settings, mesh.device))

@@ -64,7 +64,7 @@ def _verdict(model_type):
     for source in candidates:
         try:
             twin = build_twin(source)
-            with as_stock(twin.scorer.model), twin.frozen():
+            with as_stock(twin.model), twin.frozen():
                 twin.forward(torch.arange(4, 20)[None], None, None, torch.arange(16))
             break
         except UserError:

@@ -42,21 +42,21 @@ def test_noise_is_off_and_all_else_is_as_the_config_says(ranks, tmp_path, model_
 )
 def test_dropout_is_on_only_where_it_is_asked_for(tmp_path, settings, noisy):
     job = job_for(tiny_model(tmp_path / "model", "phi3", resid_pdrop=0.5), tmp_path, "peft=lora", *settings)
-    scorer, ids = load_policy(job, CPU).scorer.train(), torch.arange(4, 20)
-    for parameter in scorer.trained_parameters().values():
+    module, ids = load_policy(job, CPU).module.train(), torch.arange(4, 20)
+    for parameter in module.trained_parameters().values():
         parameter.data.normal_(std=0.1)
-    with selfcheck.as_stock(scorer.model):
-        first, second = (scorer(ids[None], None, None, torch.arange(16)) for _ in range(2))
+    with selfcheck.as_stock(module.model):
+        first, second = (module(ids[None], None, None, torch.arange(16)) for _ in range(2))
     assert torch.equal(first, second) != noisy
 
 
 @pytest.mark.parametrize(("setting", "calls"), [("true", 2), ("false", 1)])
 def test_a_checkpointed_layer_runs_again_in_the_backward_pass(llama, tmp_path, setting, calls):
-    scorer = load_policy(job_for(llama, tmp_path, f"model.gradient_checkpointing={setting}"), CPU).scorer.train()
+    module = load_policy(job_for(llama, tmp_path, f"model.gradient_checkpointing={setting}"), CPU).module.train()
     seen = []
-    scorer.model.model.layers[0].input_layernorm.register_forward_hook(lambda *_: seen.append(1))
-    with selfcheck.as_stock(scorer.model):
-        scorer(torch.arange(4, 9)[None], None, None, torch.arange(5)).sum().backward()
+    module.model.model.layers[0].input_layernorm.register_forward_hook(lambda *_: seen.append(1))
+    with selfcheck.as_stock(module.model):
+        module(torch.arange(4, 9)[None], None, None, torch.arange(5)).sum().backward()
     assert len(seen) == calls
 
 
@@ -85,7 +85,7 @@ def test_each_family_has_a_twin_that_passes(family, name):
 def test_the_twin_of_a_large_model_is_small_and_passes(tmp_path, model_type, settings):
     AutoConfig.for_model(model_type, **settings).save_pretrained(tmp_path)
     twin = build_twin(ModelSource.describe(ModelConfig(path=str(tmp_path))))
-    assert sum(parameter.numel() for parameter in twin.scorer.parameters()) < 50e6
+    assert sum(parameter.numel() for parameter in twin.module.parameters()) < 50e6
     assert selfcheck._compare(twin, seed=0) < 1e-4
 
 

@@ -92,7 +92,7 @@ def test_nothing_is_kept_past_new_weights_or_the_end_of_its_episodes(llama, call
     getattr(watched.generator, call)(*[range(EPISODES)] * (call == "end_episodes"))
     assert not watched.generator._cache._tensors
     with torch.no_grad():
-        for model in (watched.policy.scorer.model, stock):
+        for model in (watched.policy.model, stock):
             model.model.layers[0].self_attn.k_proj.weight *= 2
     for prompt, sample in talk(watched, turns=2):
         assert_stock(stock, prompt, sample)

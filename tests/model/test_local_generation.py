@@ -43,9 +43,9 @@ class Watched:
         self.policy, self.prefills, self.steps, self.most_slots = plain_policy(ModelConfig(path=str(model))), [], [], 0
         self.generator = LocalGenerator(self.policy, 2000, budget)
         self.generate = self.generator.generate
-        self.policy.scorer.register_forward_hook(self._note)
+        self.policy.module.register_forward_hook(self._note)
 
-    def _note(self, scorer, inputs, logits):
+    def _note(self, module, inputs, logits):
         (self.steps if len(logits) else self.prefills).append(inputs[0].shape[1])
         held = [len(part) for parts in self.generator._cache._tensors.values() for part in parts]
         self.most_slots = max(self.most_slots, *held)
@@ -158,12 +158,12 @@ def test_packed_weights_have_the_stock_models_log_probs_and_do_not_outlive_a_cal
             assert sum(event.name == "mkldnn::_linear_pointwise" for event in profile.events()) == 4 * 2 * 3 + 3
         assert_stock(stock, requests()[0].prompt, group[0])
         with torch.no_grad():
-            for parameter in (*watched.policy.scorer.parameters(), *stock.parameters()):
+            for parameter in (*watched.policy.module.parameters(), *stock.parameters()):
                 parameter *= 1.2
-    scorer = watched.policy.scorer
-    assert scorer.head.product(torch.ones(1, 256)).requires_grad
-    scorer.model.model.layers[0].mlp.up_proj(torch.ones(1, 256)).sum().backward()
-    assert scorer.model.model.layers[0].mlp.up_proj.weight.grad.eq(1).all()
+    module = watched.policy.module
+    assert module.head.product(torch.ones(1, 256)).requires_grad
+    module.model.model.layers[0].mlp.up_proj(torch.ones(1, 256)).sum().backward()
+    assert module.model.model.layers[0].mlp.up_proj.weight.grad.eq(1).all()
 
 
 def test_a_signal_ends_generation_at_the_next_token(llama):

@@ -31,7 +31,7 @@ def layers(dtype):
 @pytest.mark.parametrize("name", [*FAMILIES, *LONG_FAMILIES])
 def test_in_chunks_a_family_is_still_its_stock_class(family, name):
     policy = plain_policy(ModelConfig(path=str(family(name))))
-    chunk_mlps(policy.source.family.body(policy.scorer.model), 32)
+    chunk_mlps(policy.source.family.body(policy.model), 32)
     assert max(in_a_pack.errors(policy)) < 1e-4
 
 

@@ -89,10 +89,10 @@ def test_an_attention_keyword_that_is_not_understood_is_refused(keywords, named)
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_start_up_check_accepts_each_family_and_leaves_it_as_it_was(family, name, dtype):
     policy = plain_policy(ModelConfig(path=str(family(name)), dtype=dtype))
-    before = policy.scorer.model.config.to_dict()
+    before = policy.model.config.to_dict()
     check_against_stock(policy)
-    assert policy.scorer.model.config.to_dict() == before
-    assert policy.scorer.model.config._attn_implementation == "longrein"
+    assert policy.model.config.to_dict() == before
+    assert policy.model.config._attn_implementation == "longrein"
 
 
 @pytest.mark.parametrize(("model_type", "settings"), [("gpt2", {}), ("cohere", {"logit_scale": 0.3}), ("smollm3", {})])
@@ -111,7 +111,7 @@ def test_a_long_window_that_reaches_only_the_stock_mask_is_caught(tmp_path, dtyp
     policy = plain_policy(
         ModelConfig(path=str(tiny_model(tmp_path, "qwen2", **FAMILIES["qwen2"] | {"sliding_window": 400})), dtype=dtype)
     )
-    policy.scorer.model.model.layers[0].self_attn.sliding_window = None  # so attention is not told
+    policy.model.model.layers[0].self_attn.sliding_window = None  # so attention is not told
     with pytest.raises(UserError, match="other logits in a pack than on its own"):
         check_against_stock(policy)
 
@@ -122,7 +122,7 @@ def test_a_long_window_that_reaches_only_the_stock_mask_is_caught(tmp_path, dtyp
 def test_a_layer_that_looks_at_its_neighbour_outside_attention_is_caught(family, name, layer, dtype):
     policy = plain_policy(ModelConfig(path=str(family(name)), dtype=dtype))
     shifted = lambda module, inputs, out: out + torch.nn.functional.pad(out, (0, 0, 1, -1))  # noqa: E731
-    policy.scorer.model.model.layers[layer].mlp.register_forward_hook(shifted)
+    policy.model.model.layers[layer].mlp.register_forward_hook(shifted)
     with pytest.raises(UserError, match="other logits in a pack than on its own"):
         check_against_stock(policy)
 
@@ -135,7 +135,7 @@ def test_a_refusal_names_the_key_that_gave_the_model(llama, tmp_path, key):
 
     policy = plain_policy(ModelConfig(path=str(llama)))
     policy.source = replace(policy.source, key=key)
-    policy.scorer.model.model.layers[0].self_attn.is_causal = False
+    policy.model.model.layers[0].self_attn.is_causal = False
     with pytest.raises(UserError, match=f"^{key}: LlamaAttention is not causal"):
         check_against_stock(policy)
 

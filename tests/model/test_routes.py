@@ -99,7 +99,7 @@ def continued(case, _):
 def as_starting_reference(case, _):
     policy = models.load_policy(case.job("peft=lora"), CPU)
     torch.testing.assert_close(case.of_ours(policy), case.expected, atol=1e-4, rtol=0)
-    adapters.move(policy.scorer)
+    adapters.move(policy.module)
     assert not torch.allclose(case.of_ours(policy), case.expected, atol=1e-2)
     return case.of_ours(policy, starting=True)
 
@@ -176,7 +176,7 @@ def test_under_zero3_an_adapter_that_needs_whole_weights_is_refused_before_they_
 
 def test_tokens_can_be_added_to_a_merged_adapter_that_added_its_own(cases):
     case = cases("added tokens")
-    model = models.load_policy(case.job("data.special_tokens=['<more>']"), CPU).scorer.model
+    model = models.load_policy(case.job("data.special_tokens=['<more>']"), CPU).model
     trained = PeftModel.from_pretrained(_resized(case), case.path).merge_and_unload()
     for ours, theirs in ((model.lm_head, trained.lm_head), (model.model.embed_tokens, trained.model.embed_tokens)):
         torch.testing.assert_close(ours.weight, torch.cat([theirs.weight, theirs.weight.mean(0, keepdim=True)]))

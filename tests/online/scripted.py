@@ -73,12 +73,12 @@ class Syncing(Off):
 
     def update(self):
         policy = self.local.policy
-        before = [parameter.clone() for parameter in policy.scorer.parameters()]
+        before = [parameter.clone() for parameter in policy.module.parameters()]
         for _ in range(100):
             merged = {name: value for bucket in checkpoint_weights(policy) for name, value in bucket.items()}
-        assert all(map(torch.equal, before, policy.scorer.parameters()))
+        assert all(map(torch.equal, before, policy.module.parameters()))
         name = "model.layers.0.mlp.up_proj.weight"
-        self.note(torch.equal(merged[name], policy.scorer.model.model.layers[0].mlp.up_proj.base_layer.weight))
+        self.note(torch.equal(merged[name], policy.model.model.layers[0].mlp.up_proj.base_layer.weight))
 
 
 class NoLogps(Off):

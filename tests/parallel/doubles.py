@@ -181,10 +181,5 @@ def aten_flash_attention():
         library._destroy()
 
 
-@contextmanager
 def as_the_kernel(kernel):
-    with (
-        mock.patch("framework.parallel.exchanges.ring.kernel_for", return_value=kernel),
-        mock.patch("framework.parallel.exchanges.allgather.kernel_for", return_value=kernel),
-    ):
-        yield
+    return mock.patch("framework.parallel.exchanges.kernel_for", return_value=kernel)

@@ -40,7 +40,7 @@ def gpu(major):
     with (
         mock.patch("torch.cuda.get_device_capability", return_value=(major, 0)),
         mock.patch("framework.parallel.kernels.check.obstacle", on_cuda(kernels.obstacle, 1)),
-        mock.patch("framework.parallel.exchanges.ring.kernel_for", on_cuda(kernels.kernel_for, 0)),
+        mock.patch("framework.parallel.exchanges.kernel_for", on_cuda(kernels.kernel_for, 0)),
         doubles.aten_flash_attention(),
     ):
         yield

@@ -50,7 +50,7 @@ def test_what_comes_later_is_the_optimizers_state_and_gradients_that_meet_the_en
 def test_the_engine_is_started_with_the_share_that_will_be_free(llama, capsys):
     policy = plain_policy(ModelConfig(path=str(llama)))
     policy.mesh = replace(policy.mesh, device=torch.device("cuda"))
-    later = 23 * GIB / sum(parameter.numel() for parameter in policy.scorer.model.parameters())
+    later = 23 * GIB / sum(parameter.numel() for parameter in policy.model.parameters())
     with (
         mock.patch("torch.cuda.mem_get_info", return_value=(51 * GIB, 80 * GIB)),
         mock.patch.object(engine, "start_engine") as start,

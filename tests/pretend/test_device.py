@@ -113,7 +113,7 @@ def sending_a_host_tensor():
 
 
 def reading_a_value(method):
-    from framework.parallel.exchanges.ring import Ring
+    from framework.parallel.exchanges import Ring
 
     real = getattr(Ring, method)
 

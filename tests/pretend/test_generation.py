@@ -92,7 +92,7 @@ def test_local_decoding_waits_for_the_device_once_in_eight_tokens(pretended, lla
 
 def talk_on_the_device(model):
     generator, prefills = on_the_device(model, "float32"), []
-    generator.policy.scorer.register_forward_hook(
+    generator.policy.module.register_forward_hook(
         lambda _, inputs, out: prefills.append(inputs[0].shape[1] * (not len(out)))
     )
     return talk(generator, turns=3), sum(prefills)

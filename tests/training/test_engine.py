@@ -26,7 +26,7 @@ def _norm_of_many_ones(zero):
     mesh = Mesh.build(torch.device("cpu"), 1, 1, timedelta(seconds=60))
     layer = torch.nn.Linear(4, 1, bias=False, dtype=torch.bfloat16)
     layer.trained_parameters = lambda: dict(layer.named_parameters())
-    policy = SimpleNamespace(scorer=layer, mesh=mesh, dtype=torch.bfloat16, starting=False)
+    policy = SimpleNamespace(module=layer, mesh=mesh, dtype=torch.bfloat16, starting=False)
     engine = Engine(policy, zero, OptimConfig(name="sgd", max_grad_norm=0))
     for _ in range(300):
         engine.backward(policy.forward(torch.ones(1, 4, dtype=torch.bfloat16)).float().sum())

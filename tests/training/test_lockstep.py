@@ -91,10 +91,10 @@ def test_collectives_that_pair_unlike_tensors_of_one_size_are_noticed_on_every_r
 @pytest.mark.parametrize("name", [*families.FAMILIES, *families.LONG_FAMILIES])
 def test_a_familys_hooks_run_in_one_order_on_a_filler_and_on_a_deep_forest(tmp_path, name):
     policy = plain_policy(ModelConfig(path=str(families.build(name, tmp_path))))
-    body, forest = policy.source.family.body(policy.scorer.model), in_a_pack.FOREST
+    body, forest = policy.source.family.body(policy.model), in_a_pack.FOREST
     chunk_mlps(body, 64)
     recompute_layers(body, offload=False)
-    lockstep, ids = Lockstep(policy.scorer, 3, RankGroup((0, 1))), torch.arange(forest.size) % 44
+    lockstep, ids = Lockstep(policy.module, 3, RankGroup((0, 1))), torch.arange(forest.size) % 44
     orders = []
     for pack in (filler(), Pack(ids, forest.positions(torch.arange(len(ids))), forest, ids, ids)):
         policy.read(Shard.of(pack, Variant(), policy.mesh), ReadOut())[:, LOGP].sum().backward()

@@ -49,7 +49,7 @@ def bytes_per_parameter(zero, dtype):
     with LiveBytes() as live:
         model = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH, dtype=dtype) for _ in range(LAYERS)))
         model.trained_parameters = lambda: dict(model.named_parameters())
-        policy = SimpleNamespace(scorer=model, mesh=mesh, dtype=dtype, starting=False)
+        policy = SimpleNamespace(module=model, mesh=mesh, dtype=dtype, starting=False)
         engine = Engine(policy, zero, OptimConfig())
         found = {"start": live.take_peak()}
         for _ in range(2):

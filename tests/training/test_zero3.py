@@ -31,7 +31,7 @@ def _session(config):
 
 
 def _in_flight(policy):
-    return sum(parameter.ds_status.name == "INFLIGHT" for parameter in policy.scorer.parameters())
+    return sum(parameter.ds_status.name == "INFLIGHT" for parameter in policy.module.parameters())
 
 
 def _train(session, examples, backward=None):
@@ -65,7 +65,7 @@ def _gather_in_mid_prefetch(config):
 
     def decoded():
         with policy.decoding():
-            return {name: value.clone() for name, value in policy.scorer.named_parameters()}
+            return {name: value.clone() for name, value in policy.module.named_parameters()}
 
     def merged():
         return {name: value for bucket in policy.weights() for name, value in bucket.items()}
@@ -80,7 +80,7 @@ def _gather_in_mid_prefetch(config):
             torch.testing.assert_close(gather(), expected, rtol=0, atol=0)
         session.trainer.passes(session.objective).train(examples, None, lambda _: None, 0.0)
         release_frozen(policy)
-        return flying, sum(p.numel() + p.ds_tensor.numel() for p in policy.scorer.parameters())
+        return flying, sum(p.numel() + p.ds_tensor.numel() for p in policy.module.parameters())
 
 
 def test_any_gather_first_ends_the_prefetches_and_a_release_leaves_nothing(ranks, llama, tmp_path):
@@ -100,7 +100,7 @@ def _traces(config):
             for starting in (True, False):
                 session.trainer.passes(session.objective).logprobs(examples, policy if starting else None)
                 steps[-1].append(fetcher.get_param_coordinator().is_complete_trace())
-                assert not any(parameter.numel() for parameter in policy.scorer.parameters())
+                assert not any(parameter.numel() for parameter in policy.module.parameters())
             _train(session, session.trainer.with_reference(examples, session.objective))
             steps[-1].append(fetcher.get_param_coordinator().is_complete_trace())
         return steps

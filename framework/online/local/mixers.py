@@ -26,9 +26,8 @@ from framework.data.example import Ids
 from framework.model.runner import Decode
 from framework.online.local.cache import Cache, Slots, States, shared_length
 from framework.parallel.forest import ROOT, Forest, Segment
-from framework.parallel.kernels import DEFAULT_KERNEL, kernel_for
+from framework.parallel.kernels import DEFAULT_KERNEL, HIDDEN, KEYS_MULTIPLE, kernel_for, masked_attention
 from framework.parallel.kernels.base import Merged, Qkv, Reach, Scoring
-from framework.parallel.kernels.masked import HIDDEN, KEYS_MULTIPLE, masked_attention
 from framework.parallel.mesh import to_device
 from framework.parallel.plan import Plan, plan
 from framework.parallel.recurrence import Recurrence, State

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from framework.parallel.exchanges.base import split_kv
-from framework.parallel.exchanges.ring import Ring
+from framework.parallel.exchanges import Ring, split_kv
 from framework.parallel.forest import Forest, Segment
 from framework.parallel.kernels import obstacle
 from framework.parallel.kernels.base import Scoring

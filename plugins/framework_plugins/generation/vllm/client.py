@@ -306,7 +306,7 @@ class ServerInfo:
         """Why the adapter alone would not give this server the policy; None if it would."""
         if policy.adapter is None:
             return "the run trains no adapter"
-        config, model = policy.adapter.wrapper.peft_config[TRAINED], policy.scorer.model
+        config, model = policy.adapter.wrapper.peft_config[TRAINED], policy.model
         layers = lora_layers(model)
         ends = model.get_input_embeddings(), model.get_output_embeddings()
         if config.modules_to_save or config.bias != "none":
@@ -358,7 +358,7 @@ def _check_model(server: Server, info: ServerInfo, overrides: Mapping[str, Any],
             f"{server} serves {root}, whose {key} is {theirs[key]}, and not model.path={source.path}, whose {key} is "
             f"{ours[key]}; serve that model, or correct generation.url"
         )
-    rows = policy.scorer.model.config.get_text_config().vocab_size
+    rows = policy.model.config.get_text_config().vocab_size
     if known is not None and theirs["vocab_size"] != rows:
         raise UserError(
             f"{server} has a vocabulary of {theirs['vocab_size']} tokens, and the policy, with any that were added, "

@@ -195,7 +195,7 @@ def _config_folder(policy: ModelRunner) -> Path:
 
     vLLM finds the code that it has compiled by the model's path, so the same config always gets the same folder.
     """
-    config, model = copy.deepcopy(policy.source.config), policy.scorer.model
+    config, model = copy.deepcopy(policy.source.config), policy.model
     config.architectures = [type(model).__name__]
     config.get_text_config().vocab_size = model.config.get_text_config().vocab_size
     vars(config).pop("quantization_config", None)
@@ -413,11 +413,9 @@ class VllmEngine:
     def _fitting_share(self, wanted: float, later: float, engine_args: dict[str, Any]) -> float:
         """The share of each GPU, up to `wanted`, that the engine will still find after an update. Collective."""
         policy, mesh = self._policy, self._policy.mesh
-        trained = sum(math.prod(full_shape(part)) for part in policy.scorer.trained_parameters().values())
+        trained = sum(math.prod(full_shape(part)) for part in policy.module.trained_parameters().values())
         # A lower bound where weights are quantized, on either side: then vLLM itself refuses what is too little.
-        stored = sum(
-            math.prod(full_shape(part)) for part in policy.source.family.body(policy.scorer.model).parameters()
-        )
+        stored = sum(math.prod(full_shape(part)) for part in policy.source.family.body(policy.model).parameters())
         weights = int(stored * (0.5 if engine_args.get("quantization") else policy.dtype.itemsize) / self._group_size)
         free, total = torch.cuda.mem_get_info(mesh.device)
         gpu, cache = GpuMemory(total, free, int(trained * later)), engine_args.get("kv_cache_memory_bytes")

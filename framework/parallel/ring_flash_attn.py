@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from framework.errors import UserError
-from framework.parallel.exchanges.base import Kept
+from framework.parallel.exchanges import Kept
 from framework.parallel.forest import ROOT, Forest
 from framework.parallel.kernels.base import Qkv, Scoring
 from framework.parallel.mesh import Mesh, to_device
