@@ -1,5 +1,6 @@
 """`algo.rollout_lag` through the real client of `generation=vllm_server`, with a stand-in server on loopback."""
 
+import asyncio
 import threading
 import zlib
 from dataclasses import dataclass, field
@@ -138,7 +139,7 @@ class Restarting(Watched):
 
 def restart(url, rank):
     if rank == 0:
-        Server(url, 10).post("/restart")
+        asyncio.run(Server(url, 10).post("/restart"))
 
 
 @pytest.mark.parametrize(

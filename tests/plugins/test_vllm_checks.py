@@ -10,8 +10,9 @@ from framework.cli.compose import compose
 from framework.config.model import ModelConfig
 from framework.errors import UserError
 from framework.online.checks import configured_generator
+from framework.plugin.generation import later_bytes_per_parameter
 from framework_plugins.generation.vllm import engine
-from framework_plugins.generation.vllm.engine import GIB, GpuMemory, engine_share, later_bytes_per_parameter
+from framework_plugins.generation.vllm.engine import GIB, GpuMemory
 from tests.model import families
 from tests.model.policies import plain_policy
 
@@ -20,15 +21,15 @@ THREE_BILLION = GpuMemory(total=80 * GIB, free=51 * GIB, later=23 * GIB)
 
 
 def test_a_share_that_fits_only_before_the_first_update_is_lowered():
-    assert engine_share(0.3, THREE_BILLION, weights=6 * GIB) == 0.3
-    assert engine_share(0.4, THREE_BILLION, weights=6 * GIB) == (51 - 23 - 2) / 80
+    assert THREE_BILLION.engine_share(0.3, weights=6 * GIB) == 0.3
+    assert THREE_BILLION.engine_share(0.4, weights=6 * GIB) == (51 - 23 - 2) / 80
 
 
 def test_an_engine_that_cannot_fit_later_is_refused():
     with pytest.raises(UserError, match=r"at least 27.0 GiB.* 51.0 GiB that are free.* take 23.0.*offload_optimizer"):
-        engine_share(0.4, THREE_BILLION, weights=26 * GIB)
+        THREE_BILLION.engine_share(0.4, weights=26 * GIB)
     with pytest.raises(UserError, match=r"lower generation.engine_args.kv_cache_memory_bytes"):
-        engine_share(0.1, THREE_BILLION, weights=6 * GIB, cache=21 * GIB)
+        THREE_BILLION.engine_share(0.1, weights=6 * GIB, cache=21 * GIB)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,8 @@ from framework.errors import UserError
 from framework.online.checks import configured_generator
 from framework.online.generation import Request, Sampling, StopStrings
 from framework.testing.tiny import tiny_tokenizer
-from framework_plugins.generation.vllm.client import RunNeeds, Server, ServerFault, open_session
+from framework_plugins.generation.vllm.client import Server, ServerFault
+from framework_plugins.generation.vllm.server import RunNeeds
 from tests.model.policies import plain_policy
 from tests.pretend import vllm_stand_in
 
@@ -104,8 +105,7 @@ def test_closing_ends_what_is_in_flight_and_what_comes_later(connect, llama):
     generator.close()
     generator.end_episodes([0])
     assert [future.cancelled() for future in futures] == [True, True]
-    assert isinstance(generator.submit(call(2), SAMPLING).exception(0), ServerFault)
-    assert "vllm-requests" not in [thread.name for thread in threading.enumerate()]
+    assert isinstance(generator.submit(call(2), SAMPLING).exception(SECONDS), ServerFault)
 
 
 def test_an_answer_from_a_server_that_has_restarted_is_refused_and_asked_for_again(connect, llama):
@@ -119,24 +119,24 @@ def test_an_answer_from_a_server_that_has_restarted_is_refused_and_asked_for_aga
     np.testing.assert_array_equal(after.logps, before.logps)
 
 
-@pytest.mark.parametrize(("user", "expected"), [("", "Bearer key"), ("me:pw@", "Basic bWU6cHc=")])
-def test_a_completion_goes_with_the_credentials_and_past_the_proxy_as_other_calls_do(
-    llama, monkeypatch, user, expected
-):
-    async def fetch(server):
-        async with await open_session() as session:
-            return await server.fetch(session, "GET", "/weight_info")
-
+@pytest.mark.parametrize(
+    ("user", "no_proxy", "expected", "proxied"),
+    [
+        ("", "127.0.0.0/8", "Bearer key", False),
+        ("me:pw@", "10.0.0.0/8, 127.0.0.1", "Basic bWU6cHc=", False),
+        ("", "10.0.0.0/8", "Bearer key", True),
+    ],
+)
+def test_a_call_takes_its_key_and_proxy_from_the_environment(llama, monkeypatch, user, no_proxy, expected, proxied):
     seen, answer = [], vllm_stand_in._Handler.do_GET
     monkeypatch.setattr(
         vllm_stand_in._Handler, "do_GET", lambda h: (seen.append(h.headers["Authorization"]), answer(h))
     )
-    with vllm_stand_in.serving(llama) as (url, _), vllm_stand_in.serving(llama) as (proxy, through_proxy):
-        for name, value in {"VLLM_API_KEY": "key", "http_proxy": proxy, "no_proxy": "127.0.0.0/8"}.items():
+    with vllm_stand_in.serving(llama) as (url, directly), vllm_stand_in.serving(llama) as (proxy, through_proxy):
+        for name, value in {"VLLM_API_KEY": "key", "http_proxy": proxy, "no_proxy": no_proxy}.items():
             monkeypatch.setenv(name, value)
-        server = Server(url.replace("//", f"//{user}"), SECONDS)
-        assert asyncio.run(fetch(server)) == server.get("/weight_info")
-    assert (seen, through_proxy) == ([expected] * 2, set())
+        asyncio.run(Server(url.replace("//", f"//{user}"), SECONDS).get("/weight_info"))
+    assert (seen, bool(directly), bool(through_proxy)) == ([expected], not proxied, proxied)
 
 
 class Uncached(Held):

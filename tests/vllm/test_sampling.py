@@ -12,9 +12,8 @@ from transformers import AutoModelForCausalLM, MinPLogitsWarper, TopKLogitsWarpe
 from framework.config.model import ModelConfig
 from framework.online.generation import Request, Sampling, StopStrings
 from framework.testing.tiny import tiny_tokenizer
-from framework_plugins.generation.vllm.client import RunNeeds
 from framework_plugins.generation.vllm.engine import VllmEngine
-from framework_plugins.generation.vllm.server import VllmServer
+from framework_plugins.generation.vllm.server import RunNeeds, VllmServer
 from tests.model.policies import plain_policy
 
 PROMPT = np.arange(10, 30, dtype=np.int32)

@@ -1,7 +1,5 @@
-"""The built-in generation back ends, each a `framework.online.generation.Generator`.
+"""The built-in generation back ends that are plugins. `generation=local` is in `framework.online.local`.
 
-- `local`: generates with the model that is being trained;
 - `vllm`: an engine inside each rank, or `vllm serve` processes;
-- `vllm_cpu`: lets a CPU build of vLLM take new weights;
-- `footprint`: the GPU memory of these, for `task=plan`.
+- `vllm_cpu`: lets a CPU build of vLLM take new weights.
 """

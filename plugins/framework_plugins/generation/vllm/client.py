@@ -1,37 +1,34 @@
-"""An HTTP client for `vllm serve` processes. No call here waits without a limit."""
+"""Calls to one `vllm serve` process: its routes, what it is running, and its samples. No call waits without a limit.
 
+The calls are coroutines for the process's `network_loop`. The trainer's thread uses `start` and `results` on them.
+"""
+
+import ipaddress
 import json
 import math
 import os
-import queue
 import re
 import shlex
-import ssl
-import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Coroutine, Iterable, Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
-import requests
-from aiohttp import ClientSession
-from requests.utils import DEFAULT_CA_BUNDLE_PATH, select_proxy, urldefragauth
+import tenacity
+from huggingface_hub import try_to_load_from_cache
 from transformers import AutoConfig
 
-from framework.config import Config
 from framework.errors import UserError
-from framework.model.adapter import TRAINED, lora_layers
-from framework.model.runner import ModelRunner
 from framework.online.generation import Request, Sample, Sampling, StopStrings
-from framework.system import signals
-from framework.system.model_files import fetch_file, split_revision
+from framework.plugin.generation import ModelRunner, base_model, network_loop, pending_signal, plain_lora, policy_config
 from framework_plugins.generation.vllm.sampling import (
-    PROCESSED,
-    RAW,
     distinct_seeds,
     for_each_seed,
     has_right_logps,
@@ -42,11 +39,19 @@ from framework_plugins.generation.vllm.sampling import (
 
 T = TypeVar("T")
 
-POLL_SECONDS = 0.2  # between looks for a signal
-_CONNECT_SECONDS = 10
+AS_LOADED = "default"  # vLLM's label for the weights that a server started with
+INCOMPLETE = "incomplete"  # ours, while an update is under way
+_POLL_SECONDS = 0.2  # between looks for a signal
+_BRIEF_SECONDS = 10  # to connect, and for calls that a working server answers at once
+_MOST_STOP_STRINGS = 4  # that a server takes
 # A server or proxy that is starting, overloaded or dying.
 _PASSING = (408, 429, 500, 502, 503, 504)
 _SWITCHES = {"/v1/load_lora_adapter": "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1", "/v1/models": None, "/v1/completions": None}
+# Keys of a config that have no say in the log-probs.
+_HARMLESS = re.compile(
+    r"^_|_token_id$|drop|jitter|_loss_|^output_|^transformers|^unsloth"
+    r"|^(architectures|dtype|initializer_range|quantization_config|use_cache|vocab_size)$"
+)
 
 
 class ServerFault(UserError):
@@ -63,82 +68,65 @@ class Server:
     def __str__(self) -> str:
         return f"the vLLM server at {self.url}"
 
-    def get(self, route: str, **query: str) -> Any:
-        return self._call("GET", route, params=query)
+    @property
+    def briefly(self) -> "Server":
+        return replace(self, timeout_seconds=min(self.timeout_seconds, _BRIEF_SECONDS))
 
-    def post(self, route: str, **body: Any) -> Any:
-        return self._call("POST", route, json=body)
+    async def get(self, route: str, **query: str) -> Any:
+        return await self._call("GET", route, params=query)
 
-    def wait(self, seconds: float) -> None:
+    async def post(self, route: str, **body: Any) -> Any:
+        return await self._call("POST", route, json=body)
+
+    async def wait(self, seconds: float) -> None:
         """Returns once the server is up, or raises UserError after `seconds`."""
-        deadline, probe = time.monotonic() + seconds, Server(self.url, min(self.timeout_seconds, _CONNECT_SECONDS))
-        while True:
-            try:
-                probe.get("/health")
-                return
-            except ServerFault as fault:
-                if time.monotonic() >= deadline:
-                    raise UserError(
-                        f"{fault}, and was not up within generation.wait_seconds={seconds:g}; start it as "
-                        "docs/generation.md shows, or correct generation.url, and then run the same command again"
-                    ) from fault
-                time.sleep(min(1, seconds))
-
-    async def fetch(self, session: aiohttp.ClientSession, method: str, route: str, body: Any = None) -> Any:
-        """A call on an event loop. Unlike the others it can be cancelled, which closes its connection."""
-        limits = aiohttp.ClientTimeout(total=self.timeout_seconds, sock_connect=_CONNECT_SECONDS)
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type(ServerFault),
+            stop=tenacity.stop_after_delay(seconds),
+            wait=tenacity.wait_fixed(min(1, seconds)),
+            reraise=True,
+        )
         try:
-            address = urldefragauth(self.url) + route
-            async with session.request(method, address, json=body, timeout=limits, **self._access) as response:
-                content = await response.read()
-        except aiohttp.ClientError as error:
-            raise self._unreachable(route, error) from error
-        except TimeoutError as error:
-            raise self._silent(route) from error
-        return self._answer(route, response.status, content)
+            await retrying(self.briefly.get, "/health")
+        except ServerFault as fault:
+            raise UserError(
+                f"{fault}, and was not up within generation.wait_seconds={seconds:g}; start it as docs/generation.md "
+                "shows, or correct generation.url, and then run the same command again"
+            ) from fault
 
-    def check_label(self, weight_info: Any, expected: str) -> None:
-        """Raises ServerFault unless the server's answer to /weight_info has the label that its weights were given."""
-        if weight_info["weight_version"] != expected:
+    async def check_label(self, expected: str) -> None:
+        """Raises ServerFault unless the server's weights still have the label that they were given."""
+        if (await self.get("/weight_info"))["weight_version"] != expected:
             raise ServerFault(f"{self} has lost this run's weights: it restarted, or another run is using it")
 
-    def _call(self, method: str, route: str, **content: Any) -> Any:
-        limits = min(self.timeout_seconds, _CONNECT_SECONDS), self.timeout_seconds
+    async def _call(self, method: str, route: str, **content: Any) -> Any:
+        """Makes a call on a connection of its own, since a server could close a kept one just as a request goes out.
+
+        Cancelling the call closes the connection, and the server drops the request.
+        """
+        limits = aiohttp.ClientTimeout(total=self.timeout_seconds, sock_connect=_BRIEF_SECONDS)
         try:
-            response = requests.request(method, self.url + route, headers=_key_header(), timeout=limits, **content)
-        except requests.ReadTimeout as error:
-            raise self._silent(route) from error
-        except requests.RequestException as error:
-            raise self._unreachable(route, error) from error
-        return self._answer(route, response.status_code, response.content)
+            async with aiohttp.request(method, self.url + route, timeout=limits, **self._access, **content) as response:
+                answer = await response.read()
+        except aiohttp.ClientError as error:
+            raise ServerFault(f"{self} cannot be reached ({type(error).__name__} on {route})") from error
+        except TimeoutError as error:
+            raise ServerFault(f"{self} did not answer {route} within {self.timeout_seconds:g} seconds") from error
+        if response.status >= 400:
+            raise self._refusal(route, response.status, answer.decode(errors="replace"))
+        with suppress(ValueError):
+            return json.loads(answer)
 
     @cached_property
     def _access(self) -> dict[str, Any]:
-        """The credentials, proxy and certificates that `requests` finds, so that `fetch` takes the same way."""
-        with requests.Session() as session:
-            headers = session.prepare_request(requests.Request("GET", self.url, _key_header())).headers
-            found = session.merge_environment_settings(self.url, {}, None, None, None)
-        credentials = {name: value for name, value in headers.items() if name == "Authorization"}
-        access: dict[str, Any] = {"headers": credentials, "proxy": select_proxy(self.url, found["proxies"])}
-        if self.url.startswith("https"):
-            trusted = found["verify"] if isinstance(found["verify"], str) else DEFAULT_CA_BUNDLE_PATH
-            place: dict[str, Any] = {"capath" if Path(trusted).is_dir() else "cafile": trusted}
-            access["ssl"] = ssl.create_default_context(**place)
-        return access
-
-    def _answer(self, route: str, status: int, content: bytes) -> Any:
-        if status >= 400:
-            raise self._refusal(route, status, content.decode(errors="replace"))
-        try:
-            return json.loads(content)
-        except ValueError:
-            return None
-
-    def _silent(self, route: str) -> ServerFault:
-        return ServerFault(f"{self} did not answer {route} within {self.timeout_seconds:g} seconds")
-
-    def _unreachable(self, route: str, error: Exception) -> ServerFault:
-        return ServerFault(f"{self} cannot be reached ({type(error).__name__} on {route})")
+        """The key and the proxy that the environment gives. A user name in the URL takes the key's place."""
+        parts, key, proxies = urlsplit(self.url), os.environ.get("VLLM_API_KEY"), getproxies()
+        direct = proxy_bypass(parts.netloc.rpartition("@")[2])
+        for entry in proxies.get("no", "").split(","):  # urllib does not know ranges, such as 10.0.0.0/8
+            with suppress(ValueError):
+                direct |= ipaddress.ip_address(parts.hostname or "") in ipaddress.ip_network(entry.strip(), False)
+        headers = {"Authorization": f"Bearer {key}"} if key and not parts.username else {}
+        return {"headers": headers, "proxy": None if direct else proxies.get(parts.scheme)}
 
     def _refusal(self, route: str, status: int, text: str) -> UserError:
         """The error for an HTTP status, with the remedy where the status shows it."""
@@ -156,95 +144,30 @@ class Server:
         return UserError(f"{found}; see the server's log")
 
 
-def _key_header() -> dict[str, str]:
-    key = os.environ.get("VLLM_API_KEY")
-    return {"Authorization": f"Bearer {key}"} if key else {}
+def start(calls: Iterable[Coroutine[Any, Any, T]]) -> list[Future[T]]:
+    """Starts calls on the network loop, all at once."""
+    return [network_loop().submit(call) for call in calls]
 
 
-async def open_session() -> aiohttp.ClientSession:
-    """The session for `Server.fetch`. It keeps no connection, which a server could close just as a request goes out."""
-    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, force_close=True))
+def results(futures: Collection[Future[T]], seconds: float = math.inf, until_signal: bool = False) -> list[T]:
+    """Waits for all futures. The first failure is raised at once, and cancels the others.
 
-
-def in_threads(tasks: Sequence[Callable[[], T]], seconds: float = math.inf, until_signal: bool = False) -> list[T]:
-    """Runs each task on a thread, and gives their results in order.
-
-    The first failure is raised at once, and a thread that is stuck is left behind, where an executor would wait for it.
+    With `until_signal`, a signal ends the wait with a ServerFault. The ranks then agree on that, and stop.
     """
-    done: queue.SimpleQueue[tuple[int, Any, Exception | None]] = queue.SimpleQueue()
-
-    def work(index: int, task: Callable[[], T]) -> None:
-        try:
-            done.put((index, task(), None))
-        except Exception as error:
-            done.put((index, None, error))
-
-    for entry in enumerate(tasks):
-        threading.Thread(target=work, args=entry, daemon=True).start()
-    results: dict[int, T] = {}
     deadline = time.monotonic() + seconds
-    while len(results) < len(tasks):
-        if until_signal:
-            fault_if_signalled()
-        if time.monotonic() > deadline:
-            raise ServerFault(f"nothing happened for {seconds:g} seconds")
-        with suppress(queue.Empty):
-            index, results[index], error = done.get(timeout=POLL_SECONDS)
-            if error is not None:
-                raise error
-    return [results[index] for index in range(len(tasks))]
-
-
-def fault_if_signalled() -> None:
-    """Ends a wait once a signal has come. The ranks then agree on the fault, and stop."""
-    if signals.requested():
-        raise ServerFault("the run was asked to stop")
-
-
-@dataclass(frozen=True)
-class RunNeeds:
-    """The settings outside the back end's own options that bear on `generation=vllm_server`."""
-
-    logprobs_modes: tuple[str, ...] = (PROCESSED,)  # the servers' modes that will do, the best first
-    group_size: int = 1
-    episodes: bool = False
-    lagged: bool = False  # the policy changes while its older weights are still sampled from
-
-    @classmethod
-    def of(cls, config: Config) -> "RunNeeds":
-        """Raises UserError if no server could give the log-probs that training needs."""
-        algo = config.algo
-        # With one step for each batch, a batch in flight is finished before the optimizer changes the weights.
-        lagged = algo.rollout_lag > 0 and algo.steps_per_generation * algo.num_iterations > 1
-        return cls(_logprobs_modes(config), algo.num_generations, config.env.episodes, lagged)
-
-
-def _logprobs_modes(config: Config) -> tuple[str, ...]:
-    generation = config.generation
-    unset = {"top_p": (1,), "top_k": (0, None), "min_p": (0, None)}
-    truncating = [f"generation.{key}={value}" for key in unset if (value := getattr(generation, key)) not in unset[key]]
-    corrects = config.algo.vllm_importance_sampling_correction and config.task.trains
-    if generation.temperature == 1:
-        return (RAW,) if truncating and corrects else (RAW, PROCESSED)
-    if truncating and corrects:
-        raise UserError(
-            f"{truncating[0]} with generation.temperature={generation.temperature}: a vLLM server's log-probs either "
-            "ignore the temperature or cover only the tokens that it keeps, which would bias the importance "
-            "correction; use generation.temperature=1, or generation=vllm, which has no such limit, or set "
-            "algo.vllm_importance_sampling_correction=false"
-        )
-    return (PROCESSED,)
-
-
-# vLLM's label for the weights that a server started with.
-AS_LOADED = "default"
-# Ours, while an update is under way.
-INCOMPLETE = "incomplete"
-# Keys of a config that have no say in the log-probs.
-_HARMLESS = re.compile(
-    r"^_|_token_id$|drop|jitter|_loss_|^output_|^transformers|^unsloth"
-    r"|^(architectures|dtype|initializer_range|quantization_config|use_cache|vocab_size)$"
-)
+    try:
+        while True:
+            done, waiting = wait(futures, _POLL_SECONDS, FIRST_EXCEPTION)
+            found = [future.result() for future in futures if future in done]
+            if not waiting:
+                return found
+            if until_signal and pending_signal():
+                raise ServerFault("the run was asked to stop")
+            if time.monotonic() > deadline:
+                raise ServerFault(f"nothing happened for {seconds:g} seconds")
+    finally:
+        for future in futures:
+            future.cancel()
 
 
 @dataclass(frozen=True)
@@ -261,72 +184,59 @@ class ServerInfo:
     workers: int
     transfer: str | None  # the back end of its weight-transfer protocol
     lora_rank: int | None  # the largest that it takes; None if it takes no adapters
+    overrides: dict[str, Any]  # of the model's config
+    context: int
 
     @classmethod
-    def inspect(cls, server: Server, policy: ModelRunner, longest: int, needs: RunNeeds) -> "ServerInfo":
-        """Asks a server, and raises UserError if rollouts from it would be wrong."""
+    async def ask(cls, server: Server, wait_seconds: float) -> "ServerInfo":
+        """Waits for a server to be up, and asks it."""
+        await server.wait(wait_seconds)
         try:
-            card = next(card for card in server.get("/v1/models")["data"] if not card.get("parent"))
-            settings = server.get("/server_info", config_format="json")["vllm_config"]
+            card = next(card for card in (await server.get("/v1/models"))["data"] if not card.get("parent"))
+            settings = (await server.get("/server_info", config_format="json"))["vllm_config"]
             model = settings["model_config"]
-            info = cls(
+            return cls(
                 name=card["id"],
                 root=card["root"],
                 revision=model.get("revision"),
-                version=server.get("/weight_info")["weight_version"],
+                version=(await server.get("/weight_info"))["weight_version"],
                 exact=is_exact(model["dtype"], model["quantization"]),
                 logprobs_mode=model["logprobs_mode"],
                 prefix_cache=settings.get("cache_config", {}).get("enable_prefix_caching", True),
-                workers=server.get("/get_world_size")["world_size"],
+                workers=(await server.get("/get_world_size"))["world_size"],
                 transfer=(settings["weight_transfer_config"] or {}).get("backend"),
                 lora_rank=(settings["lora_config"] or {}).get("max_lora_rank"),
+                overrides=dict(model["hf_overrides"] or {}),
+                context=card["max_model_len"],
             )
-            overrides = dict(model["hf_overrides"] or {})
-            context = card["max_model_len"]
         except (AttributeError, KeyError, StopIteration, TypeError, ValueError) as error:
             raise UserError(
                 f"{server} does not describe itself as vLLM 0.32 does ({error!r}); check generation.url and its version"
             ) from error
 
-        _check_model(server, info, overrides, policy)
-        if info.logprobs_mode not in needs.logprobs_modes:
+    def check(self, server: Server, policy: ModelRunner, longest: int, logprobs_modes: Sequence[str]) -> None:
+        """Raises UserError if rollouts from this server would be wrong."""
+        _check_model(server, self, policy)
+        if self.logprobs_mode not in logprobs_modes:
             raise UserError(
-                f"{server} gives {info.logprobs_mode}, and with this run's temperature, top_p, top_k and min_p those "
-                "are not the log-probs that training needs; start it with "
-                f"`--logprobs-mode {needs.logprobs_modes[0]}`"
+                f"{server} gives {self.logprobs_mode}, and with this run's temperature, top_p, top_k and min_p those "
+                f"are not the log-probs that training needs; start it with `--logprobs-mode {logprobs_modes[0]}`"
             )
-        if context < longest:
+        if self.context < longest:
             raise UserError(
-                f"{server} takes {context} tokens, and the longest prompt and its sample have {longest}; start it "
-                f"with `--max-model-len {longest}`, or lower data.max_length"
+                f"{server} takes {self.context} tokens, and the longest prompt and its sample have {longest}; start "
+                f"it with `--max-model-len {longest}`, or lower data.max_length"
             )
-        return info
 
     def adapter_obstacle(self, policy: ModelRunner) -> str | None:
         """Why the adapter alone would not give this server the policy; None if it would."""
-        if policy.adapter is None:
-            return "the run trains no adapter"
-        config, model = policy.adapter.wrapper.peft_config[TRAINED], policy.model
-        layers = lora_layers(model)
-        ends = model.get_input_embeddings(), model.get_output_embeddings()
-        if config.modules_to_save or config.bias != "none":
-            return "vLLM's adapters cannot hold whole modules, such as the embeddings of added tokens"
-        stored = policy.source.stored_adapter
-        if policy.adapter.carried or config.trainable_token_indices or (stored and stored.rewrites_base):
-            return "the adapter also changes weights of the base model"
-        if config.lora_bias:
-            return "vLLM's adapters have no biases"
-        if config.rank_pattern or config.alpha_pattern or any(layer.lora_variant for layer in layers):
-            return "vLLM takes only plain LoRA, with one rank and one alpha"
-        if any(layer in ends or hasattr(layer, "parameter_name") for layer in layers):
-            return "the adapter is on embeddings, the LM head or experts"
-        if getattr(model, "is_loaded_in_4bit", False):
-            return "the adapter is trained on 4-bit weights, which the server does not have"
-        if self.lora_rank is None or self.lora_rank < config.r:
-            return f"the server needs `--enable-lora` and a `--max-lora-rank` of {config.r} or more"
-        name, revision = split_revision(policy.source.path)
+        if isinstance(rank := plain_lora(policy), str):
+            return rank
+        if self.lora_rank is None or self.lora_rank < rank:
+            return f"the server needs `--enable-lora` and a `--max-lora-rank` of {rank} or more"
+        name, revision = base_model(policy)
         if revision and self.root == name:
-            commit = fetch_file(policy.source.path, "config.json").parent.name
+            commit = Path(str(try_to_load_from_cache(name, "config.json", revision=revision))).parent.name
             if (self.revision or "main") not in (revision, commit):
                 return f"the server needs `--revision {revision}`"
         if self.version != AS_LOADED:
@@ -334,12 +244,12 @@ class ServerInfo:
         return None
 
 
-def _check_model(server: Server, info: ServerInfo, overrides: Mapping[str, Any], policy: ModelRunner) -> None:
+def _check_model(server: Server, info: ServerInfo, policy: ModelRunner) -> None:
     """Raises UserError if the server's model has another config than the policy.
 
     A server does not tell its config. If its model cannot be read from here, only the first rollout shows a mismatch.
     """
-    source, root = policy.source, info.root
+    source, root, overrides = policy.source, info.root, info.overrides
     ours, stored = _values(source.config), _values(source.stored_config)
     try:
         known = _values(AutoConfig.from_pretrained(root, revision=info.revision, trust_remote_code=False))
@@ -358,7 +268,7 @@ def _check_model(server: Server, info: ServerInfo, overrides: Mapping[str, Any],
             f"{server} serves {root}, whose {key} is {theirs[key]}, and not model.path={source.path}, whose {key} is "
             f"{ours[key]}; serve that model, or correct generation.url"
         )
-    rows = policy.model.config.get_text_config().vocab_size
+    rows = policy_config(policy).get_text_config().vocab_size
     if known is not None and theirs["vocab_size"] != rows:
         raise UserError(
             f"{server} has a vocabulary of {theirs['vocab_size']} tokens, and the policy, with any that were added, "
@@ -368,9 +278,6 @@ def _check_model(server: Server, info: ServerInfo, overrides: Mapping[str, Any],
 
 def _values(config: Any) -> dict[str, Any]:
     return dict(json.loads(config.get_text_config().to_json_string(use_diff=False)))
-
-
-_MOST_STOP_STRINGS = 4  # that a server takes
 
 
 @dataclass(frozen=True)
@@ -387,21 +294,19 @@ class ServedModel:
     name: str  # what requests call the model; an adapter is called by its version
     label: str  # of the server's own weights: the version, unless that is an adapter's
 
-    async def complete(self, session: ClientSession, request: Request, sampling: Sampling) -> list[Sample]:
+    async def complete(self, request: Request, sampling: Sampling) -> list[Sample]:
         """One request's samples."""
         hint = _stop_hint(sampling)
-        choices = await self._choices(session, request, sampling, hint)
+        choices = await self._choices(request, sampling, hint)
         # The server may see a stop string where we see none, as when it keeps a space before the first token.
         if any(choice.at_stop_string and choice.end is None for choice in choices):
-            choices = await self._choices(session, request, sampling, {})
-        self.server.check_label(await self.server.fetch(session, "GET", "/weight_info"), self.label)
+            choices = await self._choices(request, sampling, {})
+        await self.server.check_label(self.label)
         right = has_right_logps(self.logprobs_mode, sampling)
         samples = [read_sample(c.ids, c.logps if right else None, request, sampling, c.end) for c in choices]
         return for_each_seed(samples, request)
 
-    async def _choices(
-        self, session: ClientSession, request: Request, sampling: Sampling, more: dict[str, Any]
-    ) -> list["_Choice"]:
+    async def _choices(self, request: Request, sampling: Sampling, more: dict[str, Any]) -> list["_Choice"]:
         seeds = distinct_seeds(request, sampling)
         body = {
             "model": self.name,
@@ -413,7 +318,7 @@ class ServedModel:
             "return_tokens_as_token_ids": True,
         }
         arguments = body | sampling_arguments(request, sampling) | more
-        answer = await self.server.fetch(session, "POST", "/v1/completions", arguments)
+        answer = await self.server.post("/v1/completions", **arguments)
         try:
             choices = sorted(answer["choices"], key=lambda choice: choice["index"])
             if [choice["finish_reason"] in ("stop", "length") for choice in choices] != [True] * len(seeds):

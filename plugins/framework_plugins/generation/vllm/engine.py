@@ -1,117 +1,55 @@
 """Generation with a vLLM engine inside each training rank, or inside each tensor-parallel group of them."""
 
-import copy
-import hashlib
 import itertools
 import math
 import os
 import random
 import sys
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch import Tensor, nn
 
-from framework.config import Config
 from framework.errors import Stopped, UserError, first_line
-from framework.model.export import checkpoint_weights
-from framework.model.runner import ModelRunner
-from framework.model.zero3 import full_shape
 from framework.online.generation import Request, Sample, Sampling, StopStrings
-from framework.online.worker import allowed_gap
-from framework.parallel.mesh import on_all
-from framework.system import signals
-from framework.system.bounds import NonNegative, Positive, PositiveInt, Share
-from framework.system.disk import cache_dir, replace_text, writing
-from framework.system.libraries import require
-from framework.system.model_files import split_revision
-from framework.system.terminal import say
-from framework.training.optimizer import state_bytes
-from framework_plugins.generation import footprint
+from framework.plugin import Config, NonNegative, Positive, PositiveInt, Share, require, say
+from framework.plugin.generation import (
+    GenerationSizes,
+    ModelRunner,
+    allowed_gap,
+    base_model,
+    checkpoint_weights,
+    config_folder,
+    later_bytes_per_parameter,
+    on_all,
+    parameter_counts,
+    pending_signal,
+)
 from framework_plugins.generation.vllm.sampling import (
     RAW,
     check_reloadable,
     distinct_seeds,
     for_each_seed,
     is_exact,
+    quiet_vllm,
     read_sample,
     sampling_arguments,
 )
-from framework_plugins.generation.vllm.tempering import Tempering
 
-# MERGED How much of a GPU an engine may take, given what the trainer will allocate after the engine has started.
-# MERGED
-# MERGED vLLM measures free memory once, and maps the same amount each time that it wakes. Adam's moments appear only in the
-# MERGED first update, so an engine that just fits at the start would fail at the second rollout.
 GIB = 2**30
 # For a layer's weights on their way into the engine, and for the buffers that NCCL and cuBLAS add in the first step.
 _SPARE = 2 * GIB
 # The least that an engine needs beside its weights, for activations and a cache.
 _LEAST_CACHE = GIB
-_REMEDY = (
-    "shard more (more ranks, zero=stage3, generation.tensor_parallel_size), or use zero.offload_optimizer=true, "
-    "peft=lora or generation=vllm_server"
-)
-
-
-@dataclass(frozen=True)
-class GpuMemory:
-    """One GPU before its engine starts, in bytes."""
-
-    total: int
-    free: int
-    later: int  # what the trainer will add, and hold while the engine has its memory
-
-    @property
-    def room(self) -> int:
-        return self.free - self.later - _SPARE
-
-
-def later_bytes_per_parameter(config: Config, ranks: int, sleeps: bool) -> float:
-    """What a rank's GPU will hold beside the engine for each trained parameter, and does not hold at the start."""
-    optim, zero = config.optim, config.zero
-    if not config.task.trains:
-        return 0.0
-    state = 0.0 if zero.offload_optimizer else state_bytes(optim) / (ranks if zero.stage else 1)
-    # Stage 3, and stage 1 in bfloat16, allocate gradients at the start. The others do in backward, and free them again.
-    if sleeps or zero.stage == 3 or (zero.stage == 1 and config.model.dtype != "float32"):
-        return state
-    return state + (4 if zero.stage < 2 else 0 if zero.offload_optimizer else 4 / ranks)
-
-
-def engine_share(wanted: float, memory: GpuMemory, weights: int, cache: int | None = None) -> float:
-    """The largest `gpu_memory_utilization` up to `wanted` that will still fit later. Raises UserError if none does.
-
-    `weights` is the engine's bytes of weights on this GPU. With a `cache` of fixed bytes, vLLM ignores the share.
-    """
-    if cache is None and wanted * memory.total <= memory.room:
-        return wanted
-    needed = weights + (_LEAST_CACHE if cache is None else cache)
-    if needed > memory.room:
-        smaller = "" if cache is None else "lower generation.engine_args.kv_cache_memory_bytes, "
-        raise UserError(
-            f"generation=vllm needs at least {needed / GIB:.1f} GiB of each GPU, but {describe(memory)}; "
-            f"{smaller}{_REMEDY}"
-        )
-    return min(wanted, math.floor(1000 * memory.room / memory.total) / 1000)
-
-
-def describe(memory: GpuMemory) -> str:
-    return (
-        f"of the {memory.free / GIB:.1f} GiB that are free, training will take {memory.later / GIB:.1f} from its first "
-        f"update on, and {_SPARE / GIB:g} are kept spare"
-    )
-
-
+_STEPS_BETWEEN_SIGNAL_CHECKS = 32
 # Engine arguments that are not the user's to give, and the keys to use instead where there are some.
-RESERVED = {
+_RESERVED = {
     "model": "model.path",
     "hf_overrides": "model.config_overrides",
     "hf_config_path": "model.config_overrides",
@@ -124,141 +62,6 @@ RESERVED = {
 }
 
 
-def quiet_vllm() -> None:
-    """Turns off vLLM's usage statistics and its logs below errors. Call it before importing vLLM."""
-    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
-    if not os.environ.get("LONGREIN_VERBOSE"):
-        os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-        warnings.filterwarnings("ignore", module=r"vllm(\.|$)")
-
-
-def start_engine(policy: ModelRunner, arguments: dict[str, Any]) -> Any:
-    """Starts an engine with the policy's shape and random weights. Collective."""
-    quiet_vllm()
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    defaults: dict[str, Any] = {"dtype": str(policy.dtype).removeprefix("torch."), "skip_tokenizer_init": True}
-    if policy.source.config is not policy.source.text_config:
-        # vLLM's classes for multimodal checkpoints read the tokenizer even when only their text part runs.
-        name, revision = split_revision(policy.source.path)
-        defaults |= {"language_model_only": True, "skip_tokenizer_init": False}
-        defaults |= {"tokenizer": name, "tokenizer_revision": revision}
-    if policy.mesh.device.type == "cpu":
-        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
-        defaults |= _cpu_defaults(policy, arguments["max_model_len"])
-
-    with _own_environment(), own_randomness(policy.mesh.device):
-        from vllm import LLM
-
-        try:
-            return LLM(
-                model=str(_config_folder(policy)),
-                load_format="dummy",
-                distributed_executor_backend="external_launcher",
-                generation_config="vllm",
-                logprobs_mode=RAW,
-                **(defaults | arguments),
-            )
-        except (TypeError, ValueError) as error:  # how it reports arguments, models and memory that do not fit
-            reason = " ".join(str(error).split())[:600] or first_line(error)
-            raise UserError(
-                f"generation=vllm: the engine did not start ({reason}); check generation.gpu_memory_utilization, "
-                "generation.tensor_parallel_size and generation.engine_args, or use generation=local"
-            ) from error
-
-
-def stop_engine(engine: Any) -> None:
-    """Shuts the engine down, but spares the default process group, which is the trainer's."""
-    destroy = dist.destroy_process_group
-    with mock.patch.object(dist, "destroy_process_group", lambda group=None: group and destroy(group)):
-        engine.llm_engine.engine_core.shutdown()
-
-
-def abandon_engine(engine: Any) -> None:
-    """Leaves the engine to the end of the process, and cancels the shutdown that it has arranged for that moment."""
-    engine.llm_engine.engine_core._finalizer.detach()
-
-
-@contextmanager
-def own_randomness(device: torch.device) -> Iterator[None]:
-    """Restores the global random generators afterwards. vLLM seeds and draws from them, which would change dropout."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-
-
-def _config_folder(policy: ModelRunner) -> Path:
-    """A folder with the policy's config: with the user's overrides and any added tokens, and with no quantization.
-
-    vLLM finds the code that it has compiled by the model's path, so the same config always gets the same folder.
-    """
-    config, model = copy.deepcopy(policy.source.config), policy.model
-    config.architectures = [type(model).__name__]
-    config.get_text_config().vocab_size = model.config.get_text_config().vocab_size
-    vars(config).pop("quantization_config", None)
-    text = config.to_json_string()
-    folder = cache_dir(f"vllm/{hashlib.sha256(text.encode()).hexdigest()[:32]}")
-    file = folder / "config.json"
-    if not file.exists() or file.read_bytes() != text.encode():
-        with writing(file):
-            replace_text(file, text)
-    return folder
-
-
-def _cpu_defaults(policy: ModelRunner, longest: int) -> dict[str, Any]:
-    """Engine arguments for a CPU, where compiling takes minutes and each rank would take its share of all memory."""
-    config = policy.source.layer_configs[-1]
-    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    sequence_bytes = 2 * config.num_hidden_layers * heads * width * policy.dtype.itemsize * (longest + 128)
-    return {
-        "enforce_eager": True,
-        "kv_cache_memory_bytes": max(2 * sequence_bytes, min(64 * sequence_bytes, 2**30)),
-        "worker_extension_cls": "framework_plugins.generation.vllm_cpu.ReplaceableWeights",
-    }
-
-
-@contextmanager
-def _own_environment() -> Iterator[None]:
-    """Restores the variables and the thread count that vLLM sets for its workers, since the trainer reads them too."""
-    before = {name: os.environ.get(name) for name in ("LOCAL_WORLD_SIZE", "LD_PRELOAD", "OMP_NUM_THREADS")}
-    threads, set_threads = torch.get_num_threads(), torch.set_num_threads
-    try:
-        yield
-    finally:
-        torch.set_num_threads = set_threads
-        set_threads(threads)
-        for name, value in before.items():
-            os.environ.pop(name, None)
-            if value is not None:
-                os.environ[name] = value
-
-
-_STEPS_BETWEEN_SIGNAL_CHECKS = 32
-
-
-@dataclass
-class _Drawn:
-    """One sample so far."""
-
-    ids: list[int] = field(default_factory=list)
-    logps: list[float] = field(default_factory=list)
-    end: int | None = None  # where a stop string ends it
-
-    def extend(self, output: Any, stop: StopStrings | None) -> None:
-        """Adds the tokens of one of vLLM's outputs."""
-        checked = len(self.ids)
-        self.ids += output.token_ids
-        self.logps += (found[token].logprob for token, found in zip(output.token_ids, output.logprobs, strict=True))
-        self.end = stop.end(self.ids, checked) if stop else None
-
-    def sample(self, request: Request, sampling: Sampling) -> Sample:
-        return read_sample(self.ids, self.logps, request, sampling, self.end)
-
-
 class VllmEngine:
     """The back end that shares each rank's device with a vLLM engine, which sleeps during the update.
 
@@ -268,7 +71,6 @@ class VllmEngine:
     whole_groups = True
     sampling_options = ("top_k", "min_p")
     memory_options = ("gpu_memory_utilization",)
-    device_bytes = staticmethod(footprint.vllm_bytes)
 
     def __init__(
         self,
@@ -301,7 +103,7 @@ class VllmEngine:
             share = self._fitting_share(gpu_memory_utilization, later_bytes_per_parameter or 0, engine_args or {})
             arguments["gpu_memory_utilization"] = share
         self._engine = start_engine(policy, arguments | (engine_args or {}))
-        self._tempering = Tempering()
+        self._tempering = _Tempering()
         self._engine.apply_model(self._tempering.attach)
         model = self._engine.llm_engine.model_config
         self.max_logp_gap = max_logp_gap or allowed_gap(policy, is_exact(str(model.dtype), model.quantization))
@@ -319,13 +121,23 @@ class VllmEngine:
                 f"generation.tensor_parallel_size={size} does not divide {ranks} ranks; use one of "
                 + ", ".join(str(divisor) for divisor in range(1, ranks + 1) if ranks % divisor == 0)
             )
-        if name := min(RESERVED.keys() & (options["engine_args"] or {}).keys(), default=None):
-            remedy = f"set {RESERVED[name]} instead" if RESERVED[name] else "remove it"
+        if name := min(_RESERVED.keys() & (options["engine_args"] or {}).keys(), default=None):
+            remedy = f"set {_RESERVED[name]} instead" if _RESERVED[name] else "remove it"
             raise UserError(f"generation.engine_args.{name} is set by the framework; {remedy}")
         if options["later_bytes_per_parameter"] is not None or not dist.is_initialized():
             return options
         later = later_bytes_per_parameter(config, dist.get_world_size(), options["sleep"])
         return options | {"later_bytes_per_parameter": later}
+
+    @staticmethod
+    def device_bytes(options: Mapping[str, Any], sizes: GenerationSizes) -> tuple[float, float]:
+        """The engine's share of the GPU; or, if that would not hold its weights and one sequence, what would."""
+        sequence = (options["max_model_len"] or sizes.prompt_tokens + sizes.new_tokens) * sizes.kv_bytes
+        least = (sizes.weight_bytes + sequence) / options["tensor_parallel_size"]
+        share = options["gpu_memory_utilization"] * sizes.gpu_bytes
+        # An engine that cannot start in its share is counted as a whole GPU more, so that no layout is said to fit.
+        awake = share if least <= share else least + sizes.gpu_bytes
+        return awake, 0.0 if options["sleep"] else awake
 
     def update(self) -> None:
         engine = self._engine
@@ -361,17 +173,20 @@ class VllmEngine:
             self._asleep = True
 
     def close(self) -> None:
+        core, destroy = self._engine.llm_engine.engine_core, dist.destroy_process_group
         if isinstance(sys.exception(), Stopped | None) or self._policy.mesh.world.size == 1:
-            stop_engine(self._engine)
-        else:  # closing its process groups could wait for ranks that are gone
-            abandon_engine(self._engine)
+            # The default process group is the trainer's, and must outlive the engine.
+            with mock.patch.object(dist, "destroy_process_group", lambda group=None: group and destroy(group)):
+                core.shutdown()
+        else:  # closing its process groups, now or at exit, could wait for ranks that are gone
+            core._finalizer.detach()
 
     def _complete(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
         """Steps the engine until all requests are done; gives nothing if a signal comes first."""
         engine = self._engine.llm_engine
         self._calls += 1
         self._tempering.temperature = sampling.temperature or 1.0
-        with own_randomness(self._policy.mesh.device):
+        with _own_randomness(self._policy.mesh.device):
             groups = [self._add(f"{self._calls}-{n}", request, sampling) for n, request in enumerate(requests)]
             drawn = {name: _Drawn() for names in groups for name in names}
             for step in itertools.count():
@@ -407,19 +222,18 @@ class VllmEngine:
         """Whether a signal has come. The ranks of one engine get one answer, so that they leave together."""
         from vllm.distributed import get_tp_group
 
-        signal = signals.requested()
+        signal = pending_signal()
         return (signal if self._group_size == 1 else get_tp_group().broadcast_object(signal)) is not None
 
     def _fitting_share(self, wanted: float, later: float, engine_args: dict[str, Any]) -> float:
         """The share of each GPU, up to `wanted`, that the engine will still find after an update. Collective."""
         policy, mesh = self._policy, self._policy.mesh
-        trained = sum(math.prod(full_shape(part)) for part in policy.module.trained_parameters().values())
         # A lower bound where weights are quantized, on either side: then vLLM itself refuses what is too little.
-        stored = sum(math.prod(full_shape(part)) for part in policy.source.family.body(policy.model).parameters())
+        stored, trained = parameter_counts(policy)
         weights = int(stored * (0.5 if engine_args.get("quantization") else policy.dtype.itemsize) / self._group_size)
         free, total = torch.cuda.mem_get_info(mesh.device)
         gpu, cache = GpuMemory(total, free, int(trained * later)), engine_args.get("kv_cache_memory_bytes")
-        found = on_all(mesh.world, lambda: (engine_share(wanted, gpu, weights, cache), describe(gpu)))
+        found = on_all(mesh.world, lambda: (gpu.engine_share(wanted, weights, cache), str(gpu)))
         share, reason = min(found)
         if share < wanted and cache is None and mesh.rank == 0:
             say(f"warning: vLLM gets {share:g} of each GPU, not generation.gpu_memory_utilization={wanted:g}: {reason}")
@@ -429,3 +243,157 @@ class VllmEngine:
         """Gives torch's reserve back to the driver, from which vLLM allocates."""
         if self._policy.mesh.device.type == "cuda":
             torch.cuda.empty_cache()
+
+
+@dataclass
+class _Drawn:
+    """One sample so far."""
+
+    ids: list[int] = field(default_factory=list)
+    logps: list[float] = field(default_factory=list)
+    end: int | None = None  # where a stop string ends it
+
+    def extend(self, output: Any, stop: StopStrings | None) -> None:
+        """Adds the tokens of one of vLLM's outputs."""
+        checked = len(self.ids)
+        self.ids += output.token_ids
+        self.logps += (found[token].logprob for token, found in zip(output.token_ids, output.logprobs, strict=True))
+        self.end = stop.end(self.ids, checked) if stop else None
+
+    def sample(self, request: Request, sampling: Sampling) -> Sample:
+        return read_sample(self.ids, self.logps, request, sampling, self.end)
+
+
+class _Tempering:
+    """A hook that divides a vLLM model's logits by the temperature, after which the engine samples at 1.
+
+    vLLM takes raw log-probs before its own temperature, and processed ones after top_k, top_p and min_p. This gives
+    what neither does: log-probs at the temperature, over the whole vocabulary.
+    """
+
+    def __init__(self) -> None:
+        self.temperature = 1.0
+
+    def attach(self, model: nn.Module) -> None:
+        from vllm.model_executor.layers.logits_processor import LogitsProcessor
+
+        heads = [module for module in model.modules() if isinstance(module, LogitsProcessor)]
+        if not heads:
+            raise RuntimeError(f"vLLM's {type(model).__name__} has no LogitsProcessor to apply the temperature in")
+        for head in heads:
+            head.register_forward_hook(self._divide)
+
+    def _divide(self, _module: nn.Module, _inputs: Any, logits: Tensor | None) -> Tensor | None:
+        return logits if logits is None or self.temperature == 1 else logits.float().div_(self.temperature)
+
+
+@dataclass(frozen=True)
+class GpuMemory:
+    """One GPU before its engine starts, in bytes.
+
+    vLLM measures free memory once, and maps the same amount each time that it wakes. Adam's moments appear only in the
+    first update, so an engine that just fits at the start would fail at the second rollout.
+    """
+
+    total: int
+    free: int
+    later: int  # what the trainer will add, and hold while the engine has its memory
+
+    def engine_share(self, wanted: float, weights: int, cache: int | None = None) -> float:
+        """The largest `gpu_memory_utilization` up to `wanted` that will still fit later. Raises UserError if none does.
+
+        `weights` is the engine's bytes of weights on this GPU. With a `cache` of fixed bytes, vLLM ignores the share.
+        """
+        room = self.free - self.later - _SPARE
+        if cache is None and wanted * self.total <= room:
+            return wanted
+        needed = weights + (_LEAST_CACHE if cache is None else cache)
+        if needed > room:
+            smaller = "" if cache is None else "lower generation.engine_args.kv_cache_memory_bytes, "
+            raise UserError(
+                f"generation=vllm needs at least {needed / GIB:.1f} GiB of each GPU, but {self}; {smaller}shard more "
+                "(more ranks, zero=stage3, generation.tensor_parallel_size), or use zero.offload_optimizer=true, "
+                "peft=lora or generation=vllm_server"
+            )
+        return min(wanted, math.floor(1000 * room / self.total) / 1000)
+
+    def __str__(self) -> str:
+        return (
+            f"of the {self.free / GIB:.1f} GiB that are free, training will take {self.later / GIB:.1f} from its first "
+            f"update on, and {_SPARE / GIB:g} are kept spare"
+        )
+
+
+def start_engine(policy: ModelRunner, arguments: dict[str, Any]) -> Any:
+    """Starts an engine with the policy's shape and random weights. Collective."""
+    quiet_vllm()
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    defaults: dict[str, Any] = {"dtype": str(policy.dtype).removeprefix("torch."), "skip_tokenizer_init": True}
+    if policy.source.config is not policy.source.text_config:
+        # vLLM's classes for multimodal checkpoints read the tokenizer even when only their text part runs.
+        name, revision = base_model(policy)
+        defaults |= {"language_model_only": True, "skip_tokenizer_init": False}
+        defaults |= {"tokenizer": name, "tokenizer_revision": revision}
+    if policy.mesh.device.type == "cpu":
+        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+        defaults |= _cpu_defaults(policy, arguments["max_model_len"])
+
+    with _own_environment(), _own_randomness(policy.mesh.device):
+        from vllm import LLM
+
+        try:
+            return LLM(
+                model=str(config_folder(policy)),
+                load_format="dummy",
+                distributed_executor_backend="external_launcher",
+                generation_config="vllm",
+                logprobs_mode=RAW,
+                **(defaults | arguments),
+            )
+        except (TypeError, ValueError) as error:  # how it reports arguments, models and memory that do not fit
+            reason = " ".join(str(error).split())[:600] or first_line(error)
+            raise UserError(
+                f"generation=vllm: the engine did not start ({reason}); check generation.gpu_memory_utilization, "
+                "generation.tensor_parallel_size and generation.engine_args, or use generation=local"
+            ) from error
+
+
+def _cpu_defaults(policy: ModelRunner, longest: int) -> dict[str, Any]:
+    """Engine arguments for a CPU, where compiling takes minutes and each rank would take its share of all memory."""
+    config = policy.source.layer_configs[-1]
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    sequence_bytes = 2 * config.num_hidden_layers * heads * width * policy.dtype.itemsize * (longest + 128)
+    return {
+        "enforce_eager": True,
+        "kv_cache_memory_bytes": max(2 * sequence_bytes, min(64 * sequence_bytes, 2**30)),
+        "worker_extension_cls": "framework_plugins.generation.vllm_cpu.ReplaceableWeights",
+    }
+
+
+@contextmanager
+def _own_environment() -> Iterator[None]:
+    """Restores the variables and the thread count that vLLM sets for its workers, since the trainer reads them too."""
+    before = {name: os.environ.get(name) for name in ("LOCAL_WORLD_SIZE", "LD_PRELOAD", "OMP_NUM_THREADS")}
+    threads, set_threads = torch.get_num_threads(), torch.set_num_threads
+    try:
+        yield
+    finally:
+        torch.set_num_threads = set_threads
+        set_threads(threads)
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            if value is not None:
+                os.environ[name] = value
+
+
+@contextmanager
+def _own_randomness(device: torch.device) -> Iterator[None]:
+    """Restores the global random generators afterwards. vLLM seeds and draws from them, which would change dropout."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

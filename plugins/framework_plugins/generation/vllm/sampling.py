@@ -1,18 +1,23 @@
 """What both vLLM back ends ask of the engine, and how they read its answers."""
 
+import os
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from framework.config import Config
 from framework.errors import UserError
-from framework.model.source import ModelSource
 from framework.online.generation import Request, Sample, Sampling
+from framework.plugin import Config
+from framework.plugin.generation import model_type
 
 # vLLM's two kinds of log-probs. Raw ones ignore the temperature. Processed ones follow it, but are renormalised over
 # the tokens that top_k, top_p and min_p keep.
 RAW, PROCESSED = "raw_logprobs", "processed_logprobs"
+# During a reload vLLM's parameters are on the meta device, and only what goes through their `weight_loader` arrives.
+# For these parts the family's loader copies straight into the parameter, and no error is raised.
+_NEVER_RELOADED = {"gpt_oss": "experts and attention sinks"}
 
 
 def is_exact(dtype: str, quantization: str | None) -> bool:
@@ -76,16 +81,19 @@ def _token_limit(request: Request, sampling: Sampling) -> int:
     return min(sampling.max_new_tokens, request.max_new_tokens or sampling.max_new_tokens)
 
 
-# During a reload vLLM's parameters are on the meta device, and only what goes through their `weight_loader` arrives.
-# For these parts the family's loader copies straight into the parameter, and no error is raised.
-_NEVER_RELOADED = {"gpt_oss": "experts and attention sinks"}
-
-
 def check_reloadable(config: Config, remedy: str) -> None:
     """Raises UserError if an update would leave some of the engine's weights as they were."""
-    family = ModelSource.describe(config.model).text_config.model_type
+    family = model_type(config)
     if family in _NEVER_RELOADED:
         raise UserError(
             f"generation={config.generation.name}: vLLM cannot replace the {_NEVER_RELOADED[family]} of `{family}`, "
             f"so it would not run the policy; {remedy}"
         )
+
+
+def quiet_vllm() -> None:
+    """Turns off vLLM's usage statistics and its logs below errors. Call it before importing vLLM."""
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    if not os.environ.get("LONGREIN_VERBOSE"):
+        os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+        warnings.filterwarnings("ignore", module=r"vllm(\.|$)")

@@ -1,138 +1,42 @@
-"""Generation with stock `vllm serve` processes."""
+"""`generation=vllm_server`: generation with stock `vllm serve` processes."""
 
 import asyncio
 import hashlib
 import itertools
 import shutil
-import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_EXCEPTION, Future, wait
-from dataclasses import replace
-from functools import partial
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
-from framework.config import Config
 from framework.errors import UserError
-from framework.model.runner import ModelRunner
 from framework.online.generation import Request, Sample, Sampling
-from framework.online.worker import allowed_gap
-from framework.parallel.mesh import on_all, stop_if_signalled
-from framework.system.bounds import NonNegative, NonNegativeInt, Positive, PositiveInt
-from framework.system.libraries import require
-from framework.system.terminal import say
-from framework_plugins.generation.vllm.client import (
-    POLL_SECONDS,
-    RunNeeds,
-    ServedModel,
-    Server,
-    ServerFault,
-    ServerInfo,
-    fault_if_signalled,
-    open_session,
-)
-from framework_plugins.generation.vllm.sampling import check_reloadable
+from framework.plugin import Config, NonNegative, NonNegativeInt, Positive, PositiveInt, require, say
+from framework.plugin.generation import ModelRunner, allowed_gap, network_loop, on_all, stop_if_signalled
+from framework_plugins.generation.vllm.client import ServedModel, Server, ServerFault, ServerInfo, results, start
+from framework_plugins.generation.vllm.sampling import PROCESSED, RAW, check_reloadable
 from framework_plugins.generation.vllm.transfer import ServerWeights
 
 
-class Placement:
-    """The choice of servers: groups are dealt in turn, and an episode stays on the one that was least busy."""
+@dataclass(frozen=True)
+class RunNeeds:
+    """The settings outside the back end's own options that bear on `generation=vllm_server`."""
 
-    def __init__(self, servers: int, first: int) -> None:
-        self._servers, self._turns = servers, itertools.count(first)
-        self._homes: dict[int, int] = {}
-        self._load: Counter[int] = Counter()
+    logprobs_modes: tuple[str, ...] = (PROCESSED,)  # the servers' modes that will do, the best first
+    group_size: int = 1
+    episodes: bool = False
+    lagged: bool = False  # the policy changes while its older weights are still sampled from
 
-    def next_in_turn(self) -> int:
-        return next(self._turns) % self._servers
-
-    def home(self, episode: int) -> int:
-        if episode not in self._homes:
-            turn = self.next_in_turn()  # settles ties, in another way on each rank
-            home = min(range(self._servers), key=lambda server: (self._load[server], (server - turn) % self._servers))
-            self._homes[episode] = home
-            self._load[home] += 1
-        return self._homes[episode]
-
-    def end(self, episodes: Sequence[int]) -> None:
-        self._load.subtract(self._homes.pop(episode) for episode in episodes if episode in self._homes)
-
-
-class Dispatcher:
-    """An event loop on a thread of its own, on which all requests wait. Any thread may call its methods.
-
-    At most `groups` groups are in flight, or `calls` calls of episodes. An episode holds no place between its calls.
-    """
-
-    def __init__(self, placement: Placement, groups: int, calls: int) -> None:
-        self._placement = placement  # used only on the loop
-        self._group_places, self._call_places = asyncio.Semaphore(groups), asyncio.Semaphore(calls)
-        self._loop, self._lock, self._closed = asyncio.new_event_loop(), threading.Lock(), False
-        self._thread = threading.Thread(target=self._loop.run_forever, name="vllm-requests", daemon=True)
-        self._thread.start()
-        self._session = asyncio.run_coroutine_threadsafe(open_session(), self._loop).result()
-
-    def submit(
-        self, models: Sequence[ServedModel] | None, request: Request, sampling: Sampling, turn: int | None = None
-    ) -> Future[list[Sample]]:
-        """The future of a request's samples. Cancelling it closes the connection, and the server drops the request.
-
-        It fails at once without `models`. `turn` chooses a group's server.
-        """
-        with self._lock:
-            if models is not None and not self._closed:
-                return asyncio.run_coroutine_threadsafe(self._complete(models, request, sampling, turn), self._loop)
-        failed: Future[list[Sample]] = Future()
-        failed.set_exception(ServerFault("the servers do not hold the policy's weights"))
-        return failed
-
-    def end_episodes(self, episodes: Sequence[int]) -> None:
-        with self._lock:
-            if not self._closed:
-                self._loop.call_soon_threadsafe(self._placement.end, tuple(episodes))
-
-    def close(self) -> None:
-        """Cancels whatever is in flight, and ends the thread."""
-        with self._lock:
-            if self._closed:
-                return
-            self._closed = True
-        asyncio.run_coroutine_threadsafe(self._cancel_all(), self._loop).result()
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
-
-    async def _complete(
-        self, models: Sequence[ServedModel], request: Request, sampling: Sampling, turn: int | None
-    ) -> list[Sample]:
-        if not request.episodes:
-            model = models[self._placement.next_in_turn() if turn is None else turn % len(models)]
-            return await self._ask(self._group_places, model, request, sampling)
-        calls = [
-            asyncio.create_task(self._ask(self._call_places, model, replace(request, seeds=(seed,)), sampling))
-            for seed, episode in zip(request.seeds, request.episodes, strict=True)
-            for model in [models[self._placement.home(episode)]]
-        ]
-        try:
-            return [sample for (sample,) in await asyncio.gather(*calls)]
-        finally:
-            for call in calls:
-                call.cancel()
-
-    async def _ask(
-        self, places: asyncio.Semaphore, model: ServedModel, request: Request, sampling: Sampling
-    ) -> list[Sample]:
-        async with places:
-            return await model.complete(self._session, request, sampling)
-
-    async def _cancel_all(self) -> None:
-        others = asyncio.all_tasks() - {asyncio.current_task()}
-        for task in others:
-            task.cancel()
-        await asyncio.gather(*others, return_exceptions=True)
-        await self._session.close()
+    @classmethod
+    def of(cls, config: Config) -> "RunNeeds":
+        """Raises UserError if no server could give the log-probs that training needs."""
+        algo = config.algo
+        # With one step for each batch, a batch in flight is finished before the optimizer changes the weights.
+        lagged = algo.rollout_lag > 0 and algo.steps_per_generation * algo.num_iterations > 1
+        return cls(_logprobs_modes(config), algo.num_generations, config.env.episodes, lagged)
 
 
 class VllmServer:
@@ -165,20 +69,25 @@ class VllmServer:
         self._world, self._folder, self._retries = policy.mesh.world, Path(folder), retries
         servers = [Server(address, timeout_seconds) for address in _addresses(url)]
 
-        def inspect(server: Server) -> ServerInfo:
-            server.wait(wait_seconds)
-            return ServerInfo.inspect(server, policy, longest, needs)
+        def inspect() -> list[ServerInfo]:
+            infos = results(start(ServerInfo.ask(server, wait_seconds) for server in servers), until_signal=True)
+            for server, info in zip(servers, infos, strict=True):
+                info.check(server, policy, longest, needs.logprobs_modes)
+            return infos
 
         self._weights = ServerWeights(policy, servers, inspect, sync, self._folder, host, needs.lagged)
-        self._submitted_fault: tuple[list[ServedModel], ServerFault] | None = None
+        self._last_fault: tuple[list[ServedModel], ServerFault] | None = None
         self._clear_folder()
         self._with_retries(self._weights.connect)
         for server, info in zip(servers, self._weights.infos, strict=True):
             if needs.episodes and not info.prefix_cache and self._world.index == 0:
                 say(f"warning: {server} reads an episode anew at each turn; start it with `--enable-prefix-caching`")
         self.max_logp_gap = max_logp_gap or allowed_gap(policy, all(info.exact for info in self._weights.infos))
-        placement = Placement(len(servers), first=self._world.index)
-        self._dispatcher = Dispatcher(placement, groups=max_requests, calls=max_requests * needs.group_size)
+        self._placement = _Placement(len(servers), first=self._world.index)
+        # An episode holds no place between its calls.
+        self._group_places = asyncio.Semaphore(max_requests)
+        self._call_places = asyncio.Semaphore(max_requests * needs.group_size)
+        self._in_flight: set[Future[list[Sample]]] = set()
 
     @staticmethod
     def configure(config: Config, options: dict[str, Any]) -> dict[str, Any]:
@@ -205,37 +114,70 @@ class VllmServer:
         self._with_retries(self._weights.supply)
 
     def submit(self, request: Request, sampling: Sampling) -> Future[list[Sample]]:
-        served = self._weights.served
-
-        def note_fault(future: Future[list[Sample]]) -> None:
-            if served is not None and not future.cancelled() and isinstance(fault := future.exception(), ServerFault):
-                self._submitted_fault = served, fault
-
-        future = self._dispatcher.submit(served, request, sampling)
-        future.add_done_callback(note_fault)
-        return future
+        return self._submit(request, sampling)
 
     def end_episodes(self, episodes: Sequence[int]) -> None:
-        self._dispatcher.end_episodes(episodes)
+        network_loop().call(self._placement.end, tuple(episodes))
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
         # The ranks take turns at the servers, so that each server gets as many groups as the next.
         first = sum(self._world.gather_objects(len(requests))[: self._world.index])
-        turns = dict(enumerate(requests, first))
-        groups: dict[int, list[Sample]] = {}
+        futures: dict[int, Future[list[Sample]]] = {}
+
+        def ask_for_missing() -> None:
+            for turn, request in enumerate(requests, first):
+                if turn not in futures or futures[turn].cancelled() or futures[turn].exception():
+                    futures[turn] = self._submit(request, sampling, turn)
+            results(futures.values(), until_signal=True)
 
         def attempt() -> None:
-            on_all(self._world, self._raise_submitted_fault)
+            on_all(self._world, self._raise_last_fault)
             self._weights.supply()
-            on_all(self._world, partial(self._complete, turns, sampling, groups))
+            on_all(self._world, ask_for_missing)
 
         self._with_retries(attempt)
-        return [groups[turn] for turn in turns]
+        return [future.result() for future in futures.values()]
 
     def close(self) -> None:
-        self._dispatcher.close()
+        for future in list(self._in_flight):
+            future.cancel()
         self._weights.close()
         self._clear_folder()
+
+    def _submit(self, request: Request, sampling: Sampling, turn: int | None = None) -> Future[list[Sample]]:
+        """Starts a request under the weights that the servers hold now. `turn` chooses a group's server."""
+        future = network_loop().submit(self._complete(self._weights.served, request, sampling, turn))
+        self._in_flight.add(future)
+        future.add_done_callback(self._in_flight.discard)
+        return future
+
+    async def _complete(
+        self, models: list[ServedModel] | None, request: Request, sampling: Sampling, turn: int | None
+    ) -> list[Sample]:
+        """A request's samples: a group's from one server, and each episode's from its own."""
+        if models is None:
+            raise ServerFault("the servers do not hold the policy's weights")
+
+        async def ask(places: asyncio.Semaphore, server: int, asked: Request) -> list[Sample]:
+            try:
+                async with places:
+                    return await models[server].complete(asked, sampling)
+            except ServerFault as fault:
+                self._last_fault = models, fault
+                raise
+
+        if not request.episodes:
+            server = self._placement.next_in_turn() if turn is None else turn % len(models)
+            return await ask(self._group_places, server, request)
+        calls = [
+            asyncio.create_task(ask(self._call_places, self._placement.home(episode), replace(request, seeds=(seed,))))
+            for seed, episode in zip(request.seeds, request.episodes, strict=True)
+        ]
+        try:
+            return [sample for (sample,) in await asyncio.gather(*calls)]
+        finally:
+            for call in calls:
+                call.cancel()
 
     def _with_retries(self, action: Callable[[], None]) -> None:
         """Runs `action`, and after a ServerFault runs it again, up to `retries` times."""
@@ -252,30 +194,57 @@ class VllmServer:
             "server's log, raise generation.timeout_seconds if it is only slow, and run the command again to resume"
         ) from faults[-1]
 
-    def _raise_submitted_fault(self) -> None:
+    def _raise_last_fault(self) -> None:
         """Lets a submitted request that failed count as the first attempt, unless weights were sent after it began."""
-        if (noted := self._submitted_fault) is not None and noted[0] is self._weights.served:
+        if (noted := self._last_fault) is not None and noted[0] is self._weights.served:
             raise noted[1]
-
-    def _complete(self, requests: dict[int, Request], sampling: Sampling, groups: dict[int, list[Sample]]) -> None:
-        """Adds to `groups` those that it lacks. The first fault, or a signal, drops the requests that are left."""
-        waiting = {
-            self._dispatcher.submit(self._weights.served, request, sampling, turn): turn
-            for turn, request in requests.items()
-            if turn not in groups
-        }
-        try:
-            while waiting:
-                fault_if_signalled()
-                for future in wait(waiting, POLL_SECONDS, FIRST_EXCEPTION).done:
-                    groups[waiting.pop(future)] = future.result()
-        finally:
-            for future in waiting:
-                future.cancel()
 
     def _clear_folder(self) -> None:
         if self._world.index == 0:
             shutil.rmtree(self._folder, ignore_errors=True)
+
+
+class _Placement:
+    """The choice of servers: groups are dealt in turn, and an episode stays on the one that was least busy.
+
+    It is used only on the network loop.
+    """
+
+    def __init__(self, servers: int, first: int) -> None:
+        self._servers, self._turns = servers, itertools.count(first)
+        self._homes: dict[int, int] = {}
+        self._load: Counter[int] = Counter()
+
+    def next_in_turn(self) -> int:
+        return next(self._turns) % self._servers
+
+    def home(self, episode: int) -> int:
+        if episode not in self._homes:
+            turn = self.next_in_turn()  # settles ties, in another way on each rank
+            home = min(range(self._servers), key=lambda server: (self._load[server], (server - turn) % self._servers))
+            self._homes[episode] = home
+            self._load[home] += 1
+        return self._homes[episode]
+
+    def end(self, episodes: Sequence[int]) -> None:
+        self._load.subtract(self._homes.pop(episode) for episode in episodes if episode in self._homes)
+
+
+def _logprobs_modes(config: Config) -> tuple[str, ...]:
+    generation = config.generation
+    unset = {"top_p": (1,), "top_k": (0, None), "min_p": (0, None)}
+    truncating = [f"generation.{key}={value}" for key in unset if (value := getattr(generation, key)) not in unset[key]]
+    corrects = config.algo.vllm_importance_sampling_correction and config.task.trains
+    if generation.temperature == 1:
+        return (RAW,) if truncating and corrects else (RAW, PROCESSED)
+    if truncating and corrects:
+        raise UserError(
+            f"{truncating[0]} with generation.temperature={generation.temperature}: a vLLM server's log-probs either "
+            "ignore the temperature or cover only the tokens that it keeps, which would bias the importance "
+            "correction; use generation.temperature=1, or generation=vllm, which has no such limit, or set "
+            "algo.vllm_importance_sampling_correction=false"
+        )
+    return (PROCESSED,)
 
 
 def _addresses(url: str | list[str]) -> list[str]:

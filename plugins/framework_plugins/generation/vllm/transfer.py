@@ -1,11 +1,13 @@
-"""Keeps the servers supplied with the weights of the last update, also after a fault."""
+"""Keeps the servers supplied with the weights of the last update: as an adapter, through a folder, or by NCCL."""
 
 import importlib.util
 import shutil
 import socket
+import threading
 import uuid
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -16,9 +18,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from framework.errors import UserError, first_line
-from framework.model.export import checkpoint_weights, save_adapter, write_weights
-from framework.model.runner import ModelRunner
-from framework.parallel.mesh import on_all, on_first
+from framework.plugin.generation import ModelRunner, checkpoint_weights, on_all, on_first, save_adapter, write_weights
 from framework_plugins.generation.vllm.client import (
     AS_LOADED,
     INCOMPLETE,
@@ -26,238 +26,12 @@ from framework_plugins.generation.vllm.client import (
     Server,
     ServerFault,
     ServerInfo,
-    in_threads,
+    results,
+    start,
 )
-from framework_plugins.generation.vllm.engine import quiet_vllm
+from framework_plugins.generation.vllm.sampling import quiet_vllm
 
-# MERGED The ways in which the policy's weights reach servers.
-# MERGED
-# MERGED `send` is collective, because under ZeRO-3 every rank takes part in gathering each layer. Rank 0 does all the talking.
 Buckets = Iterator[dict[str, Tensor]]
-
-
-class Transfer(Protocol):
-    """One way of sending the policy's weights to all servers."""
-
-    def send(self, version: str) -> None:
-        """Sends the weights. It raises on rank 0 alone, and only once the other ranks have nothing left to wait for."""
-
-    def close(self) -> None:
-        """Frees what the transfer holds, on rank 0. It never raises, since the servers may be gone."""
-
-
-def post_to_all(servers: Sequence[Server], route: str, **body: Any) -> list[Any]:
-    return in_threads([partial(server.post, route, **body) for server in servers])
-
-
-class AdapterTransfer:
-    """Sends only the adapter, through a folder. Each version has its own name, so no request reaches an older one."""
-
-    def __init__(self, policy: ModelRunner, servers: Sequence[Server], folder: Path) -> None:
-        self._policy, self._servers, self._folder = policy, servers, folder
-        self._path: Path | None = None
-        self._loaded: str | None = None
-
-    def send(self, version: str) -> None:
-        path = self._folder / version
-        try:
-            save_adapter(self._policy, path)
-        except (OSError, SafetensorError) as error:
-            raise _unwritable(path, error) from error
-        if self._policy.mesh.rank == 0:
-            self.close()
-            self._path = path
-        self.resend(version)
-
-    def resend(self, version: str) -> None:
-        """Has the servers load the last adapter that was sent, under this name."""
-        if (path := self._path) is not None:  # on rank 0
-            self._unload()
-            self._loaded = version
-            _read_by_all(self._servers, path, "/v1/load_lora_adapter", lora_name=version, lora_path=str(path))
-
-    def close(self) -> None:
-        self._unload()
-        if self._path is not None:
-            shutil.rmtree(self._path, ignore_errors=True)
-            self._path = None
-
-    def _unload(self) -> None:
-        if self._loaded is not None:
-            _ask_briefly(self._servers, "/v1/unload_lora_adapter", lora_name=self._loaded)
-            self._loaded = None
-
-
-class FolderTransfer:
-    """Writes all the weights to a folder and has the servers reload from it. `keep` spares it until the next update."""
-
-    def __init__(self, policy: ModelRunner, servers: Sequence[Server], folder: Path, keep: bool) -> None:
-        self._policy, self._servers, self._folder, self._keep = policy, servers, folder, keep
-        self._path: Path | None = None
-
-    def send(self, version: str) -> None:
-        def write(buckets: Buckets) -> None:
-            self.close()
-            # Never the same twice, or a network file system could serve an old file.
-            path = self._path = self._folder / version
-            try:
-                path.mkdir(parents=True)
-                write_weights(buckets, path)
-            except (OSError, SafetensorError) as error:
-                raise _unwritable(path, error) from error
-
-        _stream(self._policy, write)
-        self.resend(version)
-        if not self._keep:
-            self.close()
-
-    def resend(self, version: str) -> None:
-        """Has the servers load the last weights that were sent."""
-        if (path := self._path) is not None:  # on rank 0
-            body = {"method": "reload_weights", "kwargs": {"weights_path": str(path)}}
-            _read_by_all(self._servers, path, "/collective_rpc", **body)
-
-    def close(self) -> None:
-        if self._path is not None:
-            shutil.rmtree(self._path, ignore_errors=True)
-            self._path = None
-
-
-class NcclTransfer:
-    """Broadcasts each layer once by vLLM's own protocol, in a group of rank 0 and the workers of all servers."""
-
-    def __init__(
-        self, policy: ModelRunner, servers: Sequence[Server], infos: Sequence[ServerInfo], host: str | None
-    ) -> None:
-        self._policy, self._servers, self._host = policy, servers, host
-        self._workers = [info.workers for info in infos]
-        self._unfinished = [server for server, info in zip(servers, infos, strict=True) if info.version == INCOMPLETE]
-        self._group: Any = None
-
-    def send(self, version: str) -> None:
-        _stream(self._policy, self._broadcast)
-
-    def close(self) -> None:
-        if self._group is not None:
-            # Both sides together. It aborts, which also ends a broadcast that waits for a dead server.
-            group, self._group = self._group, None
-            in_threads([group.destroy, partial(_ask_briefly, self._servers, "/shutdown_weight_transfer_engine")])
-
-    def _broadcast(self, buckets: Buckets) -> None:
-        if self._group is None:
-            self._join()
-        post_to_all(self._servers, "/start_weight_update")
-        for bucket in buckets:
-            description = {
-                "names": list(bucket),
-                "dtype_names": [str(tensor.dtype).removeprefix("torch.") for tensor in bucket.values()],
-                "shapes": [list(tensor.shape) for tensor in bucket.values()],
-            }
-            tensors = [tensor.to(self._policy.mesh.device).contiguous() for tensor in bucket.values()]
-            calls = [partial(server.post, "/update_weights", update_info=description) for server in self._servers]
-            self._beside(calls, partial(self._send_tensors, tensors))
-        post_to_all(self._servers, "/finish_weight_update")
-
-    def _join(self) -> None:
-        """Forms the group, after ending whatever an earlier trainer has left open on the servers."""
-        quiet_vllm()
-        from vllm.distributed.weight_transfer import nccl_common
-
-        for server in self._unfinished:  # it starts no update while that of a trainer that died is still open
-            with suppress(UserError):
-                server.post("/finish_weight_update")
-        _ask_briefly(self._servers, "/shutdown_weight_transfer_engine")
-        host, size = self._host or _own_address(self._servers[0]), 1 + sum(self._workers)
-        try:
-            with socket.create_server((host, 0)) as listener:
-                port = listener.getsockname()[1]
-        except OSError as error:
-            raise UserError(f"generation.host={host} is no address of rank 0's node ({first_line(error)})") from error
-        meeting = {"master_address": host, "master_port": port, "world_size": size, "packed": False}
-        calls = [
-            partial(server.post, "/init_weight_transfer_engine", init_info=meeting | {"rank_offset": offset})
-            for index, server in enumerate(self._servers)
-            for offset in [1 + sum(self._workers[:index])]
-        ]
-        device = self._policy.mesh.device
-        self._group = self._beside(
-            calls, partial(nccl_common.stateless_init_process_group, host, port, 0, size, device)
-        )
-
-    def _send_tensors(self, tensors: Sequence[Tensor]) -> None:
-        device, group = self._policy.mesh.device, self._group
-        stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-        for tensor in tensors:
-            group.broadcast(tensor, src=0, stream=stream)
-        if stream is not None:
-            stream.synchronize()
-
-    def _beside(self, calls: Sequence[Callable[[], Any]], ours: Callable[[], Any]) -> Any:
-        """Runs our side of a collective while the servers run theirs. NCCL has no time-out, so ours gets a thread."""
-        device = self._policy.mesh.device
-        stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-
-        def guarded() -> Any:
-            if stream is not None:  # a new thread starts on device 0
-                torch.cuda.set_device(device)
-                torch.cuda.set_stream(stream)
-            return ours()
-
-        try:
-            return in_threads([guarded, *calls], seconds=self._servers[0].timeout_seconds)[0]
-        except (OSError, RuntimeError, UserError) as error:
-            self.close()
-            reason = error if isinstance(error, UserError) else first_line(error)
-            raise ServerFault(
-                f"weights did not reach generation.url over NCCL ({reason}), which needs servers on other GPUs than "
-                "the trainer's and a route from them to generation.host; generation.sync=folder needs neither"
-            ) from error
-
-
-def _stream(policy: ModelRunner, consume: Callable[[Buckets], None]) -> None:
-    """Gives rank 0's `consume` the weights a layer at a time, while the other ranks help to gather them."""
-    buckets = checkpoint_weights(policy)
-    try:
-        if policy.mesh.rank == 0:
-            consume(buckets)
-    except UserError:
-        _finish_gathers(policy, buckets)
-        raise
-    _finish_gathers(policy, buckets)
-
-
-def _finish_gathers(policy: ModelRunner, buckets: Buckets) -> None:
-    """Takes part in the gathers that are left, so that no rank waits for this one."""
-    if policy.sharded:
-        for _ in buckets:
-            pass
-
-
-def _read_by_all(servers: Sequence[Server], path: Path, route: str, **body: Any) -> None:
-    """Posts a call that makes each server read `path`, and names that folder if one fails."""
-    try:
-        post_to_all(servers, route, **body)
-    except UserError as error:
-        raise type(error)(f"{error} (it must be able to read {path.parent}, under generation.folder)") from error
-
-
-def _ask_briefly(servers: Sequence[Server], route: str, **body: Any) -> None:
-    """Posts to each server with a short time-out, and ignores failures."""
-    for server in servers:
-        with suppress(UserError):
-            Server(server.url, min(server.timeout_seconds, 10)).post(route, **body)
-
-
-def _unwritable(path: Path, error: Exception) -> UserError:
-    return UserError(f"the weights cannot be written to {path} ({first_line(error)}); choose another generation.folder")
-
-
-def _own_address(server: Server) -> str:
-    """The address from which this node reaches the server. Connecting a datagram socket sends nothing."""
-    with socket.socket(type=socket.SOCK_DGRAM) as probe:
-        parts = urlsplit(server.url)
-        probe.connect((parts.hostname, parts.port or 80))
-        return str(probe.getsockname()[0])
 
 
 class ServerWeights:
@@ -271,7 +45,7 @@ class ServerWeights:
         self,
         policy: ModelRunner,
         servers: Sequence[Server],
-        inspect: Callable[[Server], ServerInfo],
+        inspect: Callable[[], list[ServerInfo]],
         sync: str,
         folder: Path,
         host: str | None,
@@ -282,15 +56,14 @@ class ServerWeights:
         self.infos: list[ServerInfo] = []
         self.served: list[ServedModel] | None = None  # None unless the servers are thought to hold the weights
         self._connected = False
-        self._transfer: Transfer | None = None
+        self._transfer: _Transfer | None = None
         self._outlived: str | None = None  # the last update's version, if the policy may have moved since
 
     def connect(self) -> None:
         """Waits for the servers and inspects them, unless that was done since the last fault."""
         if self._connected:
             return
-        tasks = [partial(self._inspect, server) for server in self._servers]
-        found = on_first(self._world, lambda: in_threads(tasks, until_signal=True))
+        found = on_first(self._world, self._inspect)
         for server, before, now in zip(self._servers, self.infos, found, strict=False):
             if now.root != before.root:
                 raise UserError(f"{server} came back serving {now.root} in place of {before.root}; serve that again")
@@ -310,7 +83,7 @@ class ServerWeights:
         assert self._transfer is not None
         if self._outlived is None:
             version = self._publish(self._transfer.send)
-        elif isinstance(self._transfer, AdapterTransfer | FolderTransfer):
+        elif isinstance(self._transfer, _FolderTransfer):
             version = self._publish(self._transfer.resend)
         else:
             version = self._still_held(self._outlived)
@@ -332,14 +105,14 @@ class ServerWeights:
             self._transfer.close()
         self._transfer = self.served = None
 
-    def _choose_transfer(self) -> Transfer:
+    def _choose_transfer(self) -> "_Transfer":
         """The transfer that `sync` names; for auto, the first of adapter, NCCL and folder that can work."""
         policy, pairs = self._policy, list(zip(self._servers, self.infos, strict=True))
         obstacles = [f"{server}: {why}" for server, info in pairs if (why := info.adapter_obstacle(policy))]
         if self._sync == "adapter" and obstacles:
             raise UserError(f"generation.sync=adapter cannot update {obstacles[0]}; generation.sync=auto merges it")
         if self._sync in ("auto", "adapter") and not obstacles:
-            return AdapterTransfer(policy, self._servers, self._folder)
+            return _AdapterTransfer(policy, self._servers, self._folder, keep=True)
         if policy.adapter is not None:
             policy.adapter.check_mergeable()
 
@@ -349,8 +122,8 @@ class ServerWeights:
             raise UserError(f"generation.sync=nccl, but {without_nccl[0]} was started without `{flag}`; add that")
         able = policy.mesh.device.type == "cuda" and not without_nccl and importlib.util.find_spec("vllm") is not None
         if self._sync == "nccl" or (self._sync == "auto" and able):
-            return NcclTransfer(policy, self._servers, self.infos, self._host)
-        return FolderTransfer(policy, self._servers, self._folder, keep=self._lagged)
+            return _NcclTransfer(policy, self._servers, self.infos, self._host)
+        return _FolderTransfer(policy, self._servers, self._folder, keep=self._lagged)
 
     def _still_held(self, version: str) -> str:
         """The version, if all servers have kept it. Weights that went by NCCL are nowhere else."""
@@ -372,26 +145,253 @@ class ServerWeights:
 
     def _begin_update(self) -> str:
         """Pauses the servers and marks their weights as incomplete. Gives the new version."""
-        post_to_all(self._servers, "/pause")
+        _post_to_all(self._servers, "/pause")
         self._label(INCOMPLETE)
         return f"longrein-{uuid.uuid4().hex}"
 
     def _end_update(self, version: str) -> None:
-        for server, answer in zip(self._servers, post_to_all(self._servers, "/reset_prefix_cache"), strict=True):
+        for server, answer in zip(self._servers, _post_to_all(self._servers, "/reset_prefix_cache"), strict=True):
             if not answer["success"]:
                 raise ServerFault(f"{server} did not clear its prefix cache")
         self._label(version, expected=INCOMPLETE)
-        post_to_all(self._servers, "/resume")
+        _post_to_all(self._servers, "/resume")
 
     def _label(self, version: str, expected: str | None = None) -> None:
         """Labels the servers' weights. Under an adapter they keep their label, and the adapter's name does the job."""
         if self._as_adapter:
             return
         if expected is not None:  # or a server that restarted after the weights were sent would be labelled
-            for server in self._servers:
-                server.check_label(server.get("/weight_info"), expected)
-        post_to_all(self._servers, "/update_weight_version", new_version=version)
+            results(start(server.check_label(expected) for server in self._servers))
+        _post_to_all(self._servers, "/update_weight_version", new_version=version)
 
     @property
     def _as_adapter(self) -> bool:
-        return isinstance(self._transfer, AdapterTransfer)
+        return isinstance(self._transfer, _AdapterTransfer)
+
+
+class _Transfer(Protocol):
+    """One way of sending the policy's weights to all servers. Rank 0 does all the talking.
+
+    `send` is collective, because under ZeRO-3 every rank takes part in gathering each layer.
+    """
+
+    def send(self, version: str) -> None:
+        """Sends the weights. It raises on rank 0 alone, and only once the other ranks have nothing left to wait for."""
+
+    def close(self) -> None:
+        """Frees what the transfer holds, on rank 0. It never raises, since the servers may be gone."""
+
+
+class _FolderTransfer:
+    """Writes all the weights to a folder and has the servers reload from it. `keep` spares it until the next update."""
+
+    def __init__(self, policy: ModelRunner, servers: Sequence[Server], folder: Path, keep: bool) -> None:
+        self._policy, self._servers, self._folder, self._keep = policy, servers, folder, keep
+        self._path: Path | None = None  # of the last weights, on rank 0
+
+    def send(self, version: str) -> None:
+        path = self._folder / version  # never the same twice, or a network file system could serve an old file
+        if self._policy.mesh.rank == 0:
+            self.close()
+            self._path = path
+        self._write(path)
+        self.resend(version)
+        if not self._keep:
+            self.close()
+
+    def resend(self, version: str) -> None:
+        """Has the servers load the last weights that were sent."""
+        if self._path is not None:
+            try:
+                self._load(self._path, version)
+            except UserError as error:
+                raise type(error)(
+                    f"{error} (it must be able to read {self._folder}, under generation.folder)"
+                ) from error
+
+    def close(self) -> None:
+        if self._path is not None:
+            shutil.rmtree(self._path, ignore_errors=True)
+            self._path = None
+
+    def _write(self, path: Path) -> None:
+        def write(buckets: Buckets) -> None:
+            with _writing(path):
+                path.mkdir(parents=True)
+                write_weights(buckets, path)
+
+        _stream(self._policy, write)
+
+    def _load(self, path: Path, version: str) -> None:
+        _post_to_all(self._servers, "/collective_rpc", method="reload_weights", kwargs={"weights_path": str(path)})
+
+
+class _AdapterTransfer(_FolderTransfer):
+    """Sends only the adapter. Each version has its own name, so no request reaches an older one."""
+
+    _loaded: str | None = None
+
+    def close(self) -> None:
+        self._unload()
+        super().close()
+
+    def _write(self, path: Path) -> None:
+        with _writing(path):
+            save_adapter(self._policy, path)
+
+    def _load(self, path: Path, version: str) -> None:
+        self._unload()
+        self._loaded = version
+        _post_to_all(self._servers, "/v1/load_lora_adapter", lora_name=version, lora_path=str(path))
+
+    def _unload(self) -> None:
+        if self._loaded is not None:
+            _ask_briefly(self._servers, "/v1/unload_lora_adapter", lora_name=self._loaded)
+            self._loaded = None
+
+
+class _NcclTransfer:
+    """Broadcasts each layer once by vLLM's own protocol, in a group of rank 0 and the workers of all servers."""
+
+    def __init__(
+        self, policy: ModelRunner, servers: Sequence[Server], infos: Sequence[ServerInfo], host: str | None
+    ) -> None:
+        self._policy, self._servers, self._host = policy, servers, host
+        self._workers = [info.workers for info in infos]
+        self._unfinished = [server for server, info in zip(servers, infos, strict=True) if info.version == INCOMPLETE]
+        self._group: Any = None
+
+    def send(self, version: str) -> None:
+        _stream(self._policy, self._broadcast)
+
+    def close(self) -> None:
+        if self._group is not None:
+            # Both sides together. It aborts, which also ends a broadcast that waits for a dead server.
+            group, self._group = self._group, None
+            destroyed = _on_thread(group.destroy)
+            _ask_briefly(self._servers, "/shutdown_weight_transfer_engine")
+            destroyed.result()
+
+    def _broadcast(self, buckets: Buckets) -> None:
+        if self._group is None:
+            self._join()
+        _post_to_all(self._servers, "/start_weight_update")
+        for bucket in buckets:
+            description = {
+                "names": list(bucket),
+                "dtype_names": [str(tensor.dtype).removeprefix("torch.") for tensor in bucket.values()],
+                "shapes": [list(tensor.shape) for tensor in bucket.values()],
+            }
+            tensors = [tensor.to(self._policy.mesh.device).contiguous() for tensor in bucket.values()]
+            calls = [server.post("/update_weights", update_info=description) for server in self._servers]
+            self._beside(calls, partial(self._send_tensors, tensors))
+        _post_to_all(self._servers, "/finish_weight_update")
+
+    def _join(self) -> None:
+        """Forms the group, after ending whatever an earlier trainer has left open on the servers."""
+        quiet_vllm()
+        from vllm.distributed.weight_transfer import nccl_common
+
+        # A server starts no update while that of a trainer that died is still open.
+        wait(start(server.post("/finish_weight_update") for server in self._unfinished))
+        _ask_briefly(self._servers, "/shutdown_weight_transfer_engine")
+        host, size = self._host or _own_address(self._servers[0]), 1 + sum(self._workers)
+        try:
+            with socket.create_server((host, 0)) as listener:
+                port = listener.getsockname()[1]
+        except OSError as error:
+            raise UserError(f"generation.host={host} is no address of rank 0's node ({first_line(error)})") from error
+        meeting = {"master_address": host, "master_port": port, "world_size": size, "packed": False}
+        calls = [
+            server.post("/init_weight_transfer_engine", init_info=meeting | {"rank_offset": 1 + sum(self._workers[:n])})
+            for n, server in enumerate(self._servers)
+        ]
+        device = self._policy.mesh.device
+        self._group = self._beside(
+            calls, partial(nccl_common.stateless_init_process_group, host, port, 0, size, device)
+        )
+
+    def _send_tensors(self, tensors: Sequence[Tensor]) -> None:
+        device, group = self._policy.mesh.device, self._group
+        stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        for tensor in tensors:
+            group.broadcast(tensor, src=0, stream=stream)
+        if stream is not None:
+            stream.synchronize()
+
+    def _beside(self, calls: Sequence[Coroutine[Any, Any, Any]], ours: Callable[[], Any]) -> Any:
+        """Runs our side of a collective while the servers run theirs. NCCL has no time-out, so ours gets a thread."""
+        device = self._policy.mesh.device
+        stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+
+        def guarded() -> Any:
+            if stream is not None:  # a new thread starts on device 0
+                torch.cuda.set_device(device)
+                torch.cuda.set_stream(stream)
+            return ours()
+
+        try:
+            return results([_on_thread(guarded), *start(calls)], seconds=self._servers[0].timeout_seconds)[0]
+        except (OSError, RuntimeError, UserError) as error:
+            self.close()
+            reason = error if isinstance(error, UserError) else first_line(error)
+            raise ServerFault(
+                f"weights did not reach generation.url over NCCL ({reason}), which needs servers on other GPUs than "
+                "the trainer's and a route from them to generation.host; generation.sync=folder needs neither"
+            ) from error
+
+
+def _stream(policy: ModelRunner, consume: Callable[[Buckets], None]) -> None:
+    """Gives rank 0's `consume` the weights a layer at a time, while the other ranks help to gather them."""
+    buckets, failure = checkpoint_weights(policy), None
+    try:
+        if policy.mesh.rank == 0:
+            consume(buckets)
+    except UserError as error:
+        failure = error
+    for _ in buckets if policy.sharded else ():  # the gathers that are left, so that no rank waits for this one
+        pass
+    if failure is not None:
+        raise failure
+
+
+def _post_to_all(servers: Sequence[Server], route: str, **body: Any) -> list[Any]:
+    return results(start(server.post(route, **body) for server in servers))
+
+
+def _ask_briefly(servers: Sequence[Server], route: str, **body: Any) -> None:
+    """Posts to each server with a short time-out, and ignores failures."""
+    wait(start(server.briefly.post(route, **body) for server in servers))
+
+
+def _on_thread(action: Callable[[], Any]) -> Future[Any]:
+    """Runs `action` on a thread that is left behind if it is stuck, where an executor would wait for it."""
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()
+
+    def work() -> None:
+        try:
+            future.set_result(action())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return future
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise UserError(
+            f"the weights cannot be written to {path} ({first_line(error)}); choose another generation.folder"
+        ) from error
+
+
+def _own_address(server: Server) -> str:
+    """The address from which this node reaches the server. Connecting a datagram socket sends nothing."""
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        parts = urlsplit(server.url)
+        probe.connect((parts.hostname, parts.port or 80))
+        return str(probe.getsockname()[0])
