@@ -2,7 +2,8 @@
 
 - here: the run's `Config`, bounds for the annotations of options, which way a metric is better, and ways to speak
   to the user;
-- `generation`: what a back end needs that keeps a copy of the policy, in an engine or on a server.
+- `generation`: what a back end needs that keeps a copy of the policy, in an engine or on a server;
+- `tracking`: what a tracker may read of a run.
 """
 
 from framework.config import Config

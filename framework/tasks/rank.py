@@ -23,8 +23,8 @@ from framework.system import signals
 from framework.system.libraries import quiet_weight_bars
 from framework.system.signals import exit_now
 from framework.tasks import task_module
-from framework.tasks.placement import settle
 from framework.tasks.preflight import check_job
+from framework.tasks.rendezvous import settle
 from framework.tasks.resume import origin_identity, saved_identity
 from framework.training.job import Job, load_job
 

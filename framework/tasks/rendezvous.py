@@ -1,4 +1,9 @@
-"""Gives ranks a place to meet, on a port that is known to be free, and torchrun's variables."""
+"""Brings ranks together before they form groups. Importing it does not import torch.
+
+- `hosted_store`, `one_node` and `joined` give them a place to meet, on a port that is known to be free, and torchrun's
+  variables, whoever has started them.
+- `settle` then checks that each has a GPU of its own, and gives gloo an interface that works.
+"""
 
 import ipaddress
 import json
@@ -7,16 +12,24 @@ import re
 import socket
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import psutil
 
 from framework.config import Config
 from framework.errors import RankError, UserError
 from framework.system.disk import replace_text, writing
 from framework.system.process import RankEnv, ask, number
+from framework.system.terminal import say
+
+if TYPE_CHECKING:
+    import torch
 
 LOOPBACK = "127.0.0.1"
+_INTERFACE = "GLOO_SOCKET_IFNAME"
 _ATTEMPT = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT", "SUBMITIT_LOCAL_JOB_ID")
 
 
@@ -50,13 +63,6 @@ def hosted_store(address: str) -> Iterator[int]:
     yield port
 
 
-def gloo_interface(address: str) -> dict[str, str]:
-    """The variable that keeps gloo on loopback if the ranks meet there; otherwise none."""
-    if not _is_loopback(address):
-        return {}
-    return {"GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME") or ("lo0" if sys.platform == "darwin" else "lo")}
-
-
 def one_node(ranks: int, port: int) -> dict[str, object]:
     """The variables that torchrun would give rank 0 of a single node."""
     return {
@@ -65,7 +71,7 @@ def one_node(ranks: int, port: int) -> dict[str, object]:
         "MASTER_ADDR": LOOPBACK,
         "MASTER_PORT": port,
         "TORCHELASTIC_USE_AGENT_STORE": True,
-        **gloo_interface(LOOPBACK),
+        **_gloo_on_loopback(LOOPBACK),
     }
 
 
@@ -117,7 +123,7 @@ def _as_rank(config: Config, rank_env: RankEnv, folder: Path) -> Iterator[None]:
             stack.callback(address_file.unlink, missing_ok=True)
         else:
             address, port = _wait_for(address_file, config.run.timeout_seconds)
-        with environment(values | gloo_interface(address) | {"MASTER_ADDR": address, "MASTER_PORT": port}):
+        with environment(values | _gloo_on_loopback(address) | {"MASTER_ADDR": address, "MASTER_PORT": port}):
             yield
 
 
@@ -152,6 +158,86 @@ def _wait_for(address_file: Path, seconds: float) -> tuple[str, int]:
                 return address, port
         time.sleep(0.2)
     raise RankError(f"rank 0 has left no address in {address_file.parent}; it must be on a disk that all nodes share")
+
+
+class _Placement(NamedTuple):
+    """What a rank tells rank 0 about itself."""
+
+    host: str
+    gpu: str | None  # its UUID, since each task may call another GPU cuda:0
+    visible_gpus: int
+    address: str | None  # from which it reaches rank 0; None on rank 0's own node
+
+
+def settle(store: "torch.distributed.Store", device: "torch.device", rank: int, ranks: int) -> None:
+    """Refuses ranks that share a GPU, and chooses gloo's interface unless the user has. Collective, over `store`.
+
+    Gloo would listen at the address of the host's name, which on many machines is loopback. So a rank takes the
+    interface that routes to rank 0. On rank 0's own node that route says nothing, and the ranks there take the one to
+    another node.
+    """
+    import torch
+
+    cuda = device.type == "cuda"
+    source, target = _route(os.environ["MASTER_ADDR"])
+    mine = _Placement(
+        host=socket.gethostname(),
+        gpu=str(torch.cuda.get_device_properties(device).uuid) if cuda else None,
+        visible_gpus=torch.cuda.device_count() if cuda else 0,
+        address=None if source == target or _is_loopback(source) else source,
+    )
+    store.set(f"place/{rank}", json.dumps(mine))
+    if rank == 0:
+        places = [_Placement(*json.loads(text)) for text in store.multi_get([f"place/{n}" for n in range(ranks)])]
+        if cuda:
+            _check_gpus(places)
+        store.set("another node", next((place.address for place in places if place.address), LOOPBACK))
+    other = store.get("another node").decode()
+    if not os.environ.get(_INTERFACE) and (name := _interface(mine.address or _route(other)[0])):
+        os.environ[_INTERFACE] = name
+
+
+def _check_gpus(places: Sequence[_Placement]) -> None:
+    owners: dict[tuple[str, str | None], int] = {}
+    for rank, place in enumerate(places):
+        if (first := owners.setdefault((place.host, place.gpu), rank)) != rank:
+            raise UserError(
+                f"ranks {first} and {rank} would share one GPU on {place.host}, where a rank sees "
+                f"{place.visible_gpus}; start no more ranks on a node than it has GPUs, or ask for a GPU for each, as "
+                "in `srun --ntasks-per-node=8 --gpus-per-node=8`"
+            )
+    neighbours = sum(place.host == places[0].host for place in places)
+    if places[0].visible_gpus < neighbours:
+        say(
+            "note: the ranks of a node do not see one another's GPUs. If cgroups hide them, NCCL's peer-to-peer "
+            "transport can fail or be slow; then add --gpu-bind=none to srun, or use --gpus-per-node"
+        )
+
+
+def _route(host: str) -> tuple[str, str]:
+    """The addresses at both ends of the route to a host; empty if there is none. No packet is sent to it."""
+    with suppress(OSError):
+        for family, kind, _, _, target in socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM):
+            with suppress(OSError), socket.socket(family, kind) as probe:
+                probe.connect(target)
+                return probe.getsockname()[0], probe.getpeername()[0]
+    return "", ""
+
+
+def _interface(address: str) -> str | None:
+    """The interface that has this address. Not loopback for a routed one, since gloo takes an interface's first."""
+    for name, entries in psutil.net_if_addrs().items():
+        own = [one.address.partition("%")[0] for one in entries if one.family in (socket.AF_INET, socket.AF_INET6)]
+        if address in own and _is_loopback(own[0]) == _is_loopback(address):
+            return name
+    return None
+
+
+def _gloo_on_loopback(address: str) -> dict[str, str]:
+    """The variable that keeps gloo on loopback if the ranks meet there; otherwise none."""
+    if not _is_loopback(address):
+        return {}
+    return {_INTERFACE: os.environ.get(_INTERFACE) or ("lo0" if sys.platform == "darwin" else "lo")}
 
 
 def _is_loopback(address: str) -> bool:

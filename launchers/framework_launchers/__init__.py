@@ -1,18 +1,10 @@
 """Starts a run's ranks, on this machine or through SLURM, and runs sweeps.
 
-The two launchers, which `launcher=` chooses:
+- `torchrun`: `launcher=torchrun`, which starts ranks on this machine, or joins those that torchrun or srun has started;
+- `children`: the processes of the ranks that it starts;
+- `slurm`: `launcher=slurm`, which queues jobs and waits for them. A queued task joins its ranks as `torchrun` does;
+- `sweep`: checks a sweep's jobs, gives each a folder, runs or queues them, and reports on them. Hydra's sweeper reaches
+  it through `hydra_plugins.longrein_launcher`, as does a single run that is to be queued.
 
-- `torchrun`: starts ranks on this machine, or joins those that torchrun or srun has started;
-- `slurm`: turns the keys of `launcher` into submitit's settings. A queued task then joins its ranks as `torchrun` does.
-
-What they stand on:
-
-- `children`: the processes of the ranks that `torchrun` starts;
-- `scheduler`: SLURM's commands.
-
-A sweep, or any queued run, goes from Hydra's sweeper through `hydra_plugins.longrein_launcher` to:
-
-- `sweep`: checks the jobs, gives each a folder, and reports on them;
-- `submission`: queues jobs through submitit, and waits for them;
-- `runner`: runs one job.
+These are the other half of the command line, so unlike the built-in plugins they use the core's private modules.
 """

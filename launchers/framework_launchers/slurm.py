@@ -1,6 +1,11 @@
-"""`launcher=slurm`: the settings with which a job is queued, and what each of its tasks runs. A task is a rank."""
+"""`launcher=slurm`: queues jobs through submitit, and waits for each of them. A task of a job is a rank.
+
+Hydra's submitit launcher is used only for its settings, and as what the tasks run. Its own `launch` reads only task 0,
+gives up on all jobs when one dies, and without SLURM's accounting waits for ever for a job that was killed.
+"""
 
 import dataclasses
+import getpass
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,10 +22,13 @@ from framework.config import Config
 from framework.config.run import check_sbatch_values
 from framework.errors import UserError
 from framework.report.rank_log import Failure
+from framework.system.process import ask
 from framework.system.terminal import say
-from framework_launchers import scheduler, torchrun
+from framework_launchers import torchrun
 
 _CPUS_PER_GPU = 4
+_LONGEST_PAUSE = 30  # between questions to SLURM
+_DISK_SECONDS = 60  # for the result of a job that has left the queue to show on a network disk
 
 
 def launch(config: Config) -> Any:
@@ -37,7 +45,7 @@ def submitit_settings(config: Config, given: dict[str, Any]) -> dict[str, Any]:
     asked_otherwise = any(
         value and ("gpu" in name or name == "gres") for name, value in (*launcher.sbatch.items(), *given.items())
     )
-    if gpus is None and not asked_otherwise and scheduler.has_gpus(launcher.partition):
+    if gpus is None and not asked_otherwise and _has_gpus(launcher.partition):
         gpus = ranks
     options = {"requeue": True, "mem": launcher.memory} | given["additional_parameters"] | launcher.sbatch
     ours = {
@@ -59,14 +67,6 @@ def submitit_settings(config: Config, given: dict[str, Any]) -> dict[str, Any]:
     return given | {name: value for name, value in ours.items() if value is not None}
 
 
-# MERGED Queues jobs of Hydra's submitit launcher, and waits for each of them.
-# MERGED
-# MERGED That launcher's own `launch` reads only task 0, gives up on all jobs when one dies, and without SLURM's accounting waits
-# MERGED for ever for a job that was killed. So it is used for its settings and as what the tasks run, and this does the rest.
-_LONGEST_PAUSE = 30  # between questions to SLURM
-_DISK_SECONDS = 60  # for the result of a job that has left the queue to show on a network disk
-
-
 def submit(launcher: Any, settings: Mapping[str, Any], jobs: Mapping[int, Sequence[str]]) -> dict[int, Any]:
     """Queues one job array, and gives submitit's jobs. `jobs` holds each job's overrides under its number."""
     cluster = "slurm" if settings["_target_"].endswith("SlurmLauncher") else "local"
@@ -77,7 +77,7 @@ def submit(launcher: Any, settings: Mapping[str, Any], jobs: Mapping[int, Sequen
     retries = {key: named.pop(key) for key in ["slurm_max_num_timeout"] if key in named}
     if cluster == "slurm":
         _check_directives(settings)
-        if scheduler.ask("sbatch", "--version") is None:
+        if ask("sbatch", "--version") is None:
             raise UserError("sbatch does not run on this machine; submit from a login node, or use launcher=torchrun")
         cpus = settings["cpus_per_task"]  # srun does not inherit it from sbatch
         named["slurm_srun_args"] = ["--kill-on-bad-exit=1", *([f"--cpus-per-task={cpus}"] if cpus else [])]
@@ -92,13 +92,6 @@ def submit(launcher: Any, settings: Mapping[str, Any], jobs: Mapping[int, Sequen
     for job in queued:  # the file from which a job reads its settings has their secrets too, until the job ends
         job.paths.submitted_pickle.chmod(0o600)
     return dict(zip(jobs, queued, strict=True))
-
-
-def _check_directives(settings: Mapping[str, Any]) -> None:
-    """Checks all that submitit writes into #SBATCH lines. Only `setup` and `teardown` are meant to be shell lines."""
-    directives = {key: value for key, value in settings.items() if key not in ("setup", "teardown")}
-    directives["submitit_folder"] = str(Path(settings["submitit_folder"]).absolute())
-    check_sbatch_values(directives, "hydra.launcher")
 
 
 def outcomes(jobs: Mapping[int, Any]) -> Iterator[tuple[int, Any]]:
@@ -121,18 +114,33 @@ def outcomes(jobs: Mapping[int, Any]) -> Iterator[tuple[int, Any]]:
         raise
 
 
-def log_of(job: Any, task: int = 0) -> Any:
+def _has_gpus(partition: str | None) -> bool:
+    """Whether the partition, or else the default one, has GPUs."""
+    listing = ask("sinfo", "--noheader", "--format=%P %G", *([f"--partition={partition}"] if partition else []))
+    rows = [line.partition(" ") for line in (listing or "").splitlines()]
+    return any("gpu" in resources for name, _, resources in rows if partition or name.endswith("*"))
+
+
+def _check_directives(settings: Mapping[str, Any]) -> None:
+    """Checks all that submitit writes into #SBATCH lines. Only `setup` and `teardown` are meant to be shell lines."""
+    directives = {key: value for key, value in settings.items() if key not in ("setup", "teardown")}
+    directives["submitit_folder"] = str(Path(settings["submitit_folder"]).absolute())
+    check_sbatch_values(directives, "hydra.launcher")
+
+
+def _log_of(job: Any, task: int = 0) -> Any:
     """The file that holds a task's error output."""
     paths = job.task(task).paths
     return paths.stderr if paths.stderr.exists() else paths.stdout
 
 
 def _ended(jobs: Mapping[int, Any]) -> list[int]:
-    """The numbers of the jobs that are no longer queued or running."""
+    """The numbers of the jobs that are no longer queued or running; none if SLURM does not answer."""
     if not any(isinstance(job, submitit.SlurmJob) for job in jobs.values()):
         return [number for number, job in jobs.items() if job.done()]
-    queued = scheduler.queued_jobs()
-    return [] if queued is None else [number for number, job in jobs.items() if job.job_id not in queued]
+    listing = ask("squeue", "--noheader", "--all", "--array", "--format=%i", f"--user={getpass.getuser()}")
+    queued = set((listing or "").split())
+    return [] if listing is None else [number for number, job in jobs.items() if job.job_id not in queued]
 
 
 def _outcome(job: Any, gone_for: float) -> Any:
@@ -145,15 +153,15 @@ def _outcome(job: Any, gone_for: float) -> Any:
         try:
             return job.results()[0].return_value
         except Exception as error:
-            return Failure(f"{error}\nsee {log_of(job)}")
+            return Failure(f"{error}\nsee {_log_of(job)}")
     if not gone_for:
         return None
     for mark in ("\nerror: ", "\nstopped by ", "CANCELLED"):
         for task in tasks:
             with suppress(OSError):
-                _, found, text = f"\n{log_of(job, task).read_text(errors='replace')}".rpartition(mark)
+                _, found, text = f"\n{_log_of(job, task).read_text(errors='replace')}".rpartition(mark)
                 if found:
                     said = (found + text[:8000]).strip().removeprefix("error: ")
-                    return Failure(f"{said}\nsee {log_of(job, task)}")
+                    return Failure(f"{said}\nsee {_log_of(job, task)}")
     patience = _DISK_SECONDS if job.task(0).paths.result_pickle.exists() else _DISK_SECONDS / 6
-    return Failure(f"job {job.job_id} has ended without a result; see {log_of(job)}") if gone_for > patience else None
+    return Failure(f"job {job.job_id} has ended without a result; see {_log_of(job)}") if gone_for > patience else None

@@ -40,59 +40,9 @@ from framework.system.signals import exit_now
 from framework.system.terminal import say
 from framework.tasks import task_module
 
-_SUBMITIT_REQUEUE = 144  # the exit code on which submitit's local executor starts a job again
-
-
-@dataclass
-class JobRunner:
-    """The task function that Hydra's launcher calls. It runs each job's config as it was when it was checked."""
-
-    configs: dict[int, Config] = field(default_factory=dict)
-    queued: bool = False
-
-    def __call__(self, _composed: DictConfig) -> Any:
-        number = HydraConfig.get().job.num
-        return self._as_task(self.configs[number]) if self.queued else self.here(number)
-
-    def here(self, number: int) -> Any:
-        """Runs a job from this process, and gives its metrics or its Failure."""
-        config = self.configs[number]
-        if config.run.sweep is not None:
-            tell(f"job {number}: {config.run_dir}")
-        try:
-            return cli.run(config) or {}
-        except Exception as error:
-            return Failure.of(error, config, 0)
-
-    def _as_task(self, config: Config) -> Any:
-        """Runs a queued job. A failure ends the process, since submitit would take an exception for a result."""
-        spare_full_collections()
-        with cli.exits(exit_now), signals.handled([signal.SIGTERM], signal.SIG_DFL):
-            try:
-                return cli.run(config) or {}
-            except Stopped as stop:
-                if stop.signal == signal.SIGUSR2 and os.environ.get("SUBMITIT_EXECUTOR") == "local":
-                    say(str(stop))
-                    exit_now(_SUBMITIT_REQUEUE)
-                raise
-            except Exception as error:
-                raise Failure.of(error, config, getattr(RankEnv.find(), "rank", 0)).error() from error
-
-
-def is_first() -> bool:
-    """Whether this process speaks for the command: it is rank 0, or no rank at all."""
-    rank_env = RankEnv.find()
-    return rank_env is None or rank_env.rank == 0
-
-
-def tell(text: str) -> None:
-    """Prints a line once, however many ranks run the sweep."""
-    if is_first():
-        say(text)
-
-
 _LAUNCHER = "hydra_plugins.longrein_launcher.LongreinLauncher"
 _REPORT_SECONDS = 60
+_SUBMITIT_REQUEUE = 144  # the exit code on which submitit's local executor starts a job again
 
 
 class Sweeps(Callback):
@@ -214,7 +164,7 @@ class Sweep:
     def end(self) -> None:
         """Prints a summary, and exits with an error's code if any job has failed."""
         with self.scratch, writing(self._folder):
-            if is_first():  # the sweeper's own results
+            if _is_first():  # the sweeper's own results
                 self._folder.mkdir(parents=True, exist_ok=True)
                 for file in filter(Path.is_file, Path(self.scratch.name).iterdir()):
                     shutil.copy(file, self._folder)
@@ -224,8 +174,8 @@ class Sweep:
             for number, (trial, label) in enumerate(zip(self._trials, self._labels(), strict=True)):
                 said = "failed" if isinstance(trial.outcome, Failure) else "done"
                 lines.append(f"  job {number}: {label}: {trial.figures or said}")
-            tell("\n".join([*lines, f"report: {self._reports[-1] / 'report.html'}"]))
-        if failures and is_first():
+            _tell("\n".join([*lines, f"report: {self._reports[-1] / 'report.html'}"]))
+        if failures and _is_first():
             sys.exit(min(failure.code for failure in failures))
 
     @property
@@ -304,14 +254,14 @@ class Sweep:
     def _settle(self, number: int, outcome: Any) -> None:
         """Records a job's outcome, and shows it if it is a failure."""
         self._trials[number].outcome = outcome
-        if isinstance(outcome, Failure) and is_first():
+        if isinstance(outcome, Failure) and _is_first():
             replace(outcome, text=f"job {number}: " * self._is_sweep + outcome.text).show()
         if time.monotonic() - self._reported > _REPORT_SECONDS:  # so that a sweep that is cut short has a report
             self._report()
 
     def _report(self) -> None:
         self._reported = time.monotonic()
-        if self._is_sweep and is_first():
+        if self._is_sweep and _is_first():
             from framework.report.html.pages import SweepEntry, write_sweep_report
 
             entries = [
@@ -329,6 +279,42 @@ class Sweep:
             settings = (trial.config or Config()).to_dict()
             labels.append(" ".join(shared_override(text, settings) for text in trial.overrides if text not in common))
         return [re.sub(r"\\(\W)", r"\1", label) for label in labels]  # without Hydra's escapes
+
+
+@dataclass
+class JobRunner:
+    """The task function that Hydra's launcher calls. It runs each job's config as it was when it was checked."""
+
+    configs: dict[int, Config] = field(default_factory=dict)
+    queued: bool = False
+
+    def __call__(self, _composed: DictConfig) -> Any:
+        number = HydraConfig.get().job.num
+        return self._as_task(self.configs[number]) if self.queued else self.here(number)
+
+    def here(self, number: int) -> Any:
+        """Runs a job from this process, and gives its metrics or its Failure."""
+        config = self.configs[number]
+        if config.run.sweep is not None:
+            _tell(f"job {number}: {config.run_dir}")
+        try:
+            return cli.run(config) or {}
+        except Exception as error:
+            return Failure.of(error, config, 0)
+
+    def _as_task(self, config: Config) -> Any:
+        """Runs a queued job. A failure ends the process, since submitit would take an exception for a result."""
+        spare_full_collections()
+        with cli.exits(exit_now), signals.handled([signal.SIGTERM], signal.SIG_DFL):
+            try:
+                return cli.run(config) or {}
+            except Stopped as stop:
+                if stop.signal == signal.SIGUSR2 and os.environ.get("SUBMITIT_EXECUTOR") == "local":
+                    say(str(stop))
+                    exit_now(_SUBMITIT_REQUEUE)
+                raise
+            except Exception as error:
+                raise Failure.of(error, config, getattr(RankEnv.find(), "rank", 0)).error() from error
 
 
 def _is_ready_to_queue(trial: Trial, config: Config) -> bool:
@@ -354,3 +340,15 @@ def _is_ready_to_queue(trial: Trial, config: Config) -> bool:
     else:  # a lone task starts its own ranks, perhaps on GPUs that were asked for in some other way
         checked_job(config, torchrun.rank_count(config, trial.settings["gpus_per_node"] or 0))
     return True
+
+
+def _is_first() -> bool:
+    """Whether this process speaks for the command: it is rank 0, or no rank at all."""
+    rank_env = RankEnv.find()
+    return rank_env is None or rank_env.rank == 0
+
+
+def _tell(text: str) -> None:
+    """Prints a line once, however many ranks run the sweep."""
+    if _is_first():
+        say(text)

@@ -1,5 +1,7 @@
 """Starts ranks on this machine with the variables that torchrun would set, or joins the ones that have been started."""
 
+import os
+import re
 import signal
 from typing import Any
 
@@ -7,9 +9,9 @@ from framework.config import Config
 from framework.errors import Stopped, UserError
 from framework.system import signals
 from framework.system.bounds import MAX_NODE_RANKS
-from framework.system.process import RankEnv
+from framework.system.process import RankEnv, ask, number
+from framework.system.terminal import say
 from framework.tasks.rendezvous import LOOPBACK, environment, hosted_store, joined, one_node
-from framework_launchers import scheduler
 from framework_launchers.children import supervise
 
 
@@ -22,7 +24,7 @@ def launch(config: Config) -> Any:
             return _start_here(config) if rank_env is None else _join(config, rank_env)
     except Stopped as stop:
         if rank_env is None or rank_env.rank == 0:
-            scheduler.requeue(stop, config.launcher.max_requeues)
+            _requeue(stop, config.launcher.max_requeues)
         raise
 
 
@@ -37,8 +39,8 @@ def rank_count(config: Config, gpus: int) -> int:
     return ranks
 
 
-def _stop_at_once(number: int, _frame: Any) -> None:
-    raise Stopped(number)
+def _stop_at_once(received: int, _frame: Any) -> None:
+    raise Stopped(received)
 
 
 def _join(config: Config, rank_env: RankEnv) -> Any:
@@ -66,3 +68,22 @@ def _start_here(config: Config) -> Any:
         if ranks > 1 or config.run.sweep is not None:  # a sweep's next job must find the process and its GPU clean
             return supervise(config, ranks)
         return run_rank(config, job)
+
+
+def _requeue(stop: Stopped, limit: int) -> None:
+    """Puts the job that this process is in back in the queue, unless it was cancelled."""
+    job = os.environ.get("SLURM_JOB_ID")
+    if job is None or stop.signal == signal.SIGINT:
+        return
+    if "SLURM_ARRAY_TASK_ID" in os.environ:  # one member's own id is also that of the whole array
+        job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    # scancel sends SIGTERM too, but by then the job has left this state.
+    if not re.search(r"JobState=RUNNING\b.*\bBatchFlag=[1-9]", ask("scontrol", "show", "job", job) or "", re.DOTALL):
+        return
+    count = number("SLURM_RESTART_COUNT", default=0)
+    if count >= limit:
+        say(f"job {job} is not requeued, because it has reached launcher.max_requeues={limit}")
+        return
+    say(f"requeueing job {job} ({count + 1} of at most {limit} times)")
+    if ask("scontrol", "requeue", job) is None:
+        say(f"SLURM has refused to requeue job {job}; submit it with --requeue")

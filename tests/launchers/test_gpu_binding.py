@@ -13,7 +13,7 @@ import torch.distributed as dist
 from framework.cli.compose import compose
 from framework.errors import UserError
 from framework.tasks import rank as rank_module
-from framework.tasks.placement import settle
+from framework.tasks.rendezvous import settle
 from framework_launchers import torchrun
 
 ALL, OWN = ["abcd"] * 4, ["a", "b", "c", "d"]

@@ -118,9 +118,9 @@ def test_another_hydra_program_finds_the_launcher_and_imports_nothing_else_of_ou
 
 @pytest.mark.parametrize("gpus", [False, True])
 def test_the_keys_of_the_launcher_become_those_of_submitit(monkeypatch, gpus):
-    from framework_launchers import scheduler, slurm
+    from framework_launchers import slurm
 
-    monkeypatch.setattr(scheduler, "ask", lambda *_: f"cpu (null)\nmain* {'gpu:h100:8' if gpus else '(null)'}\n")
+    monkeypatch.setattr(slurm, "ask", lambda *_: f"cpu (null)\nmain* {'gpu:h100:8' if gpus else '(null)'}\n")
     keys = "nodes=2 nproc=8 account=lab time=6 memory=64G sbatch.qos=high sbatch.nice=0 sbatch.requeue=false"
     config = compose(["launcher=slurm", *(f"launcher.{key}" for key in keys.split())])
     given = {"additional_parameters": {}, "cpus_per_task": None, "gpus_per_node": None, "comment": "mine"}

@@ -1,8 +1,10 @@
 """On the two nodes that run.sh starts. They have no network, and no accounting."""
 
+import json
 import math
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -151,3 +153,33 @@ def test_a_cancelled_job_saves_and_is_not_requeued(llama, tmp_path):
     assert "JobState=CANCELLED" in slurm("scontrol", "show", "job", job)
     assert run.status()["cause"].startswith("stopped by SIGTERM")
     assert len(run.checkpoints()) == 1
+
+
+SCRIPT = """
+import json, pathlib, sys
+import framework
+from framework.testing import tiny_rows
+
+losses = []
+for layout in sys.argv[3:]:
+    with framework.Trainer(f"model.path={sys.argv[1]}", "model.dtype=float32", "optim=sgd", *layout.split()) as trainer:
+        for _ in range(2):
+            losses.append(trainer.forward_backward(tiny_rows("completions"), loss="sft")["loss"])
+            trainer.optim_step(lr=0.5)
+        rank = trainer.rank
+pathlib.Path(f"{sys.argv[2]}-{rank}.json").write_text(json.dumps(losses))
+"""
+
+
+def test_a_script_that_opens_two_trainers_in_a_row_has_under_srun_the_losses_of_one_process(llama, tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    script = sys.executable, "script.py", llama
+    srun = "srun", "--nodes=2", "--ntasks=2", "--kill-on-bad-exit=1"
+    for command in ((*script, "alone", "sp=none"), (*srun, *script, "task", "sp=zigzag", "sp=none zero=stage3")):
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+        assert done.returncode == 0, done.stderr
+    before, after = json.loads((tmp_path / "alone-0.json").read_text())
+    assert after < before
+    for rank in range(2):
+        assert json.loads((tmp_path / f"task-{rank}.json").read_text()) == pytest.approx([before, after] * 2, rel=1e-4)
+    assert not list(tmp_path.glob(".rendezvous*"))

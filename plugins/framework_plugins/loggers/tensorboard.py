@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import yaml
 
-from framework.report.tracking import RolloutLines, TrackedRun
-from framework.system.libraries import require
+from framework.plugin import require
+from framework.report.tracking import TrackedRun
 
 require("tensorboard", "tensorboard", "logger=tensorboard")
 
@@ -21,7 +21,7 @@ class TensorBoard:
         lines = yaml.safe_dump(dict(run.config), sort_keys=False).splitlines()
         self._writer.add_text("config", "\n".join(f"    {line}" for line in lines), run.first_step)
 
-    def log(self, step: int, metrics: Mapping[str, float], rollouts: RolloutLines) -> None:
+    def log(self, step: int, metrics: Mapping[str, float], rollouts: object) -> None:
         for name, value in metrics.items():
             if name != "step":
                 self._writer.add_scalar(name, value, step)

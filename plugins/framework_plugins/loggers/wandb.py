@@ -1,4 +1,4 @@
-"""`logger=wandb`."""
+"""`logger=wandb`: a run in Weights & Biases, which stays the same run after a resume."""
 
 import json
 import os
@@ -8,16 +8,10 @@ from typing import Any, Literal
 
 from pydantic import ValidationError
 
-from framework.config import Config
 from framework.errors import UserError, first_line
-from framework.report.html.pages import episode_page
-from framework.report.html.samples import is_episode
-from framework.report.run_folder import RunFolder
-from framework.report.tracking import RolloutLines, TrackedRun
-from framework.system.bounds import NonNegativeInt, PositiveInt
-from framework.system.disk import replace_text
-from framework.system.libraries import require
-from framework.system.terminal import say
+from framework.plugin import Config, NonNegativeInt, PositiveInt, require, say
+from framework.plugin.tracking import earlier_metrics, episode_page
+from framework.report.tracking import TrackedRun
 
 require("wandb", "wandb", "logger=wandb")
 
@@ -95,25 +89,24 @@ class Wandb:
                 say(f"wandb cannot rewind the run ({first_line(error)}), so a new one gets the steps that were kept")
                 self._wandb.teardown()
         self._run = self._wandb.init(id=uuid.uuid4().hex[:16], **arguments)
-        folder = RunFolder(run.folder)
-        kept = {line["step"]: line for name in ("eval.jsonl", "metrics.jsonl") for line in folder.read(name)}
-        for step in sorted(step for step in kept if step < run.first_step):
-            self.log(step, kept[step], ())
+        for step, metrics in earlier_metrics(run).items():
+            self.log(step, metrics, ())
 
-    def log(self, step: int, metrics: Mapping[str, float], rollouts: RolloutLines) -> None:
+    def log(self, step: int, metrics: Mapping[str, float], rollouts: Sequence[Mapping[str, Any]]) -> None:
         values: dict[str, Any] = {name: value for name, value in metrics.items() if name != "step"}
         if rollouts and self._rows and step >= self._next_table:
             self._next_table = step - step % self._every + self._every
             rows = [self._row(line) for line in rollouts[: self._rows]]
             values["rollouts"] = self._wandb.Table(list(rows[0]), [list(row.values()) for row in rows])
-        replace_text(self._sent, json.dumps({"id": self._run.id, "step": step}))
+        (partial := self._sent.with_suffix(".partial")).write_text(json.dumps({"id": self._run.id, "step": step}))
+        partial.replace(self._sent)
         self._run.log(values, step=step, commit=True)
 
     def _row(self, line: Mapping[str, Any]) -> dict[str, Any]:
         """The table's cells for a line of rollouts.jsonl. An episode's whole transcript is a page of its own."""
         prompt = self._decode(line["prompt_ids"][-_PROMPT_TOKENS:])
         row = {column: prompt if column == "prompt" else line[column] for column in _COLUMNS}
-        if is_episode(line):
+        if "ending" in line:
             page = self._wandb.Html(episode_page(line, self._decode), inject=False, data_is_not_path=True)
             row |= {"ending": line["ending"], "transcript": page}
         return row
