@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from framework.data.dataset import DataNeeds, row_settings
-from framework.data.example import Continuation, Example
+from framework.data.example import Continuation, Example, RowKind
 from framework.data.read.raw_row import TOO_LONG, BadRow, RawRow
 from framework.data.tokenize.encoder import RowEncoder
 from framework.data.tokenize.lengths import sequence_length
@@ -19,6 +19,7 @@ from framework.training.objective import Objective, with_advantage
 
 Rows = Iterable[Mapping[str, Any] | Example]
 _ADVANTAGES = "advantages"  # the stream into which a row's `advantage` is read
+_ANY_KIND: tuple[RowKind, ...] = ("pairs", "labelled", "completions")  # in the order in which a row is tried
 _LOGPS = ("old_logp", "sampler_logp")
 
 
@@ -39,16 +40,17 @@ class RowReader:
             streams = {**needs.streams, _ADVANTAGES: False, **dict.fromkeys(_LOGPS, False)}
             needs = replace(needs, kind="completions", streams=streams)
             if objective.groups:
-                needs = replace(needs, numeric_columns=(*needs.numeric_columns, "reward"))
+                numeric, defaults = (*needs.numeric_columns, "reward", "group"), {**needs.defaults, "group": 0.0}
+                needs = replace(needs, numeric_columns=numeric, defaults=defaults)
             examples = _as_rollouts(self._read(map(_with_advantages_column, _listed(rows)), needs), objective)
         for example in examples:
             _check_needs(example, objective, needs)
         return examples
 
     def for_logprobs(self, rows: Rows) -> list[Example]:
-        """An example for each row: a pair if the row is one."""
+        """An example for each row: a pair or a labelled completion, if the row is one."""
         needs = DataNeeds("completions", self._spec.source.context, inputs=self._spec.input_streams)
-        return self._read(rows, needs, or_pairs=True)
+        return self._read(rows, needs, any_kind=True)
 
     def prompts(self, rows: Rows, max_new_tokens: int) -> list[Example]:
         """An example for each row, with no continuation."""
@@ -62,9 +64,9 @@ class RowReader:
                 )
         return examples
 
-    def _read(self, rows: Rows, needs: DataNeeds, or_pairs: bool = False) -> list[Example]:
+    def _read(self, rows: Rows, needs: DataNeeds, any_kind: bool = False) -> list[Example]:
         given = [row if isinstance(row, Example) else _raw(index, row) for index, row in enumerate(_listed(rows))]
-        encoders = list(map(self._encoder, [replace(needs, kind="pairs"), needs] if or_pairs else [needs]))
+        encoders = [self._encoder(replace(needs, kind=kind)) for kind in (_ANY_KIND if any_kind else [needs.kind])]
         for encoder in encoders:
             encoder.surveyed(row for row in given if isinstance(row, RawRow))
         examples, unused = list[Example](), dict[str, None]()
@@ -74,7 +76,7 @@ class RowReader:
                 continue
             encoder = next((encoder for encoder in encoders[:-1] if encoder.shape(raw)), encoders[-1])
             outcome, limit = encoder.encode(index, raw), encoder.settings.max_length
-            if outcome.dropped == TOO_LONG or (or_pairs and len(outcome.examples) > 1):
+            if outcome.dropped == TOO_LONG or (any_kind and len(outcome.examples) > 1):
                 raise UserError(
                     f"row {index} needs {(outcome.length or 0) + needs.reserve:,} tokens, and the limit is {limit:,}; "
                     "shorten it, raise data.max_length, or set data.overlong=truncate"
@@ -84,12 +86,12 @@ class RowReader:
             for example in outcome.examples:
                 turns = encoder.settings.kind == "completions" and len(example.continuations) > 1
                 examples.append(replace(example, first_turn=0) if turns else example)
-            if "weights" in outcome.unused and not or_pairs:
+            if "weights" in outcome.unused and not any_kind:
                 raise UserError(
                     f"row {index} has `weights`, which this loss does not read; remove them, or use a loss with "
                     '@needs(streams=["weights"])'
                 )
-            unused |= dict.fromkeys(() if or_pairs else (*outcome.unused, *outcome.unused_keys))
+            unused |= dict.fromkeys(() if any_kind else (*outcome.unused, *outcome.unused_keys))
         if new := [name for name in unused if name not in self._noted]:
             self._note(f"columns not used: {', '.join(map(repr, new))}")
             self._noted.update(new)
@@ -190,7 +192,7 @@ def _as_rollouts(examples: Sequence[Example], objective: Objective) -> list[Exam
     groups: dict[Any, list[Example]] = {}
     for e in examples:
         alone = len(e.continuations) != 1 or "reward" not in e.columns  # it is a whole group already
-        groups.setdefault(id(e) if alone else e.keyed().prompt.tobytes(), []).append(e)
+        groups.setdefault(id(e) if alone else (e.keyed().prompt.tobytes(), e.columns.get("group")), []).append(e)
     return list(map(_as_group, groups.values()))
 
 
