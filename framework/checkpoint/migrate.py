@@ -120,7 +120,7 @@ def reading_of(
         former,
         replace(former, split=data.split or "train"),
         replace(former, chat_template_kwargs={"enable_thinking": False} | data.chat_template_kwargs),
-        *(replace(former, columns=data.columns | {"left_out": name}) for name in ("tools", "system", "context")),
+        *(replace(former, columns=data.columns | {"_": name}) for name in ("tools", "system", "context")),
     ):
         with suppress(UserError):
             same = prepare_data(own, whole, needs, quiet=True).train.fingerprint == digest

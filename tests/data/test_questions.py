@@ -104,6 +104,14 @@ def test_a_run_that_an_earlier_release_began_keeps_its_tokens(model, tmp_path, r
     assert reading_of("another run's", data, model.vocabulary, needs) == (data, model.vocabulary)
 
 
+def test_such_a_run_on_prompts_keeps_its_columns_too(model, tmp_path):
+    row = {"prompt": "Two and two make", "system": "S"}
+    data, needs = DataConfig(path=write_rows(tmp_path / "rows.jsonl", [row])), DataNeeds("prompts", None)
+    digest = model.prepare([row], "prompts", columns={"_": "system"}).fingerprint
+    (example,) = prepare_data(*reading_of(digest, data, model.vocabulary, needs), needs, True).train
+    assert (model.show(example), example.columns) == ([row["prompt"]], row)
+
+
 def test_a_generated_rows_ids_serve_only_the_tokenizer_that_they_are_for(model):
     row = {"prompt": [user("Q")], "completion": [assistant(f"A{END}.")], "prompt_ids": [5], "completion_ids": [6]}
     own, foreign = model.prepare([row | {"ids_for": mark} for mark in (ids_for(model.tokenizer), "tokenizer-0")])

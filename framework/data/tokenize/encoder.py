@@ -217,7 +217,7 @@ class RowEncoder:
         others = {name.strip(): value for name, value in fields.values.items() if name not in asked}
         # A reward's argument may be spelt as the file has it, or as Python would.
         columns = {folded(name): value for name, value in others.items()} | others
-        columns |= {role: fields.values[name] for role, name in fields.renamed.items()}
+        columns |= {role: fields.values[name] for role, name in fields.renamed.items() if role != "_"}  # `_` discards
         columns |= self._needed_columns(fields)
         if row.form != "ids":
             return columns | {"prompt": row.written or row.prompt}
