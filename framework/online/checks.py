@@ -1,23 +1,36 @@
-"""Checks the settings for rollouts before any weights load, and builds the generation back end from them."""
+"""Finds what would make an online run learn nothing, or the wrong thing.
+
+Before any weights load, the settings of the back end, the rewards and the agent are checked. On the first samples,
+`LogpCheck` makes sure that the generator runs the policy. After that, the alarms watch each batch.
+"""
 
 import difflib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
 
 from framework.config import Config, registry
 from framework.config.registry import HOOKS, check_hooks
-from framework.config.section import bind_options, option_parameters
+from framework.config.section import bind_options
+from framework.data.example import Continuation, Example, Logps
 from framework.data.tokenize.vocabulary import Vocabulary
-from framework.errors import UserError
+from framework.errors import UserError, agreed
 from framework.model.runner import ModelRunner
 from framework.online.episodes.agents import AgentSpec
 from framework.online.episodes.chat import ChatFormat
-from framework.online.generation import Generator
-from framework.online.rewards.spec import reward_specs
-from framework.online.rollouts import ENV_REWARD, Solved
-from framework.system.terminal import say
+from framework.online.generation import Generator, Sample, Sampling
+from framework.online.rewards import SampleReward
+from framework.online.rewards.function import RowId, reward_specs
+from framework.online.rollouts import ENV_REWARD, RolloutGroup, Solved
+from framework.system.terminal import printable, say
 
 _OPTIONAL_METHODS = ("configure", "release", "device_bytes", "submit", "end_episodes")
 _OPTIONAL_MEMBERS = (*_OPTIONAL_METHODS, "whole_groups", "max_logp_gap", "sampling_options", *HOOKS)
+_ENOUGH_TOKENS = 64  # over fewer, one unlucky rounding could decide a group's mean gap in log-probs
+_PROBE_TOKENS = 16
+_IDLE_STEPS = 8
 
 
 def check_online(config: Config, uses_reference: bool, uses_rewards: bool = True) -> None:
@@ -55,20 +68,13 @@ def check_agent(config: Config, vocabulary: Vocabulary) -> None:
 def configured_generator(config: Config) -> Callable[[ModelRunner, int], Generator]:
     """A function that builds the run's back end from `policy` and `longest`. Its options are checked at once."""
     backend = registry.load("generation", config.generation.name, "generation")
-    given = dict(config.generation.options)
-    # `generation.name=mine.py:Mine` keeps the default option's keys, and a back end need not take this one.
-    if given.get("max_logp_gap") is None and "max_logp_gap" not in option_parameters(backend, 2):
-        given.pop("max_logp_gap", None)
-    for name in ("top_k", "min_p", "stop"):
-        value = getattr(config.generation, name)
-        if value is not None and name in option_parameters(backend, 2):  # a user's may have an option of this name
-            given[name] = value
-        elif value and name != "stop" and name not in getattr(backend, "sampling_options", ()):
+    for name in ("top_k", "min_p"):
+        if getattr(config.generation, name) and name not in getattr(backend, "sampling_options", ()):
             raise UserError(
                 f"generation.{name} is set, but generation={config.generation.name} does not say that it applies that; "
                 f"remove it, or list it in the back end's `sampling_options`"
             )
-    options = bind_options(backend, given, "generation", skip=2)
+    options = bind_options(backend, config.generation.options, "generation", skip=2)
     if hasattr(backend, "configure"):
         options = backend.configure(config, options)
 
@@ -92,3 +98,148 @@ def _misspelt_members(generator: Generator) -> list[tuple[str, str]]:
         for found in difflib.get_close_matches(meant, names, cutoff=0.85)
         if meant not in _OPTIONAL_METHODS or callable(getattr(generator, found, None))  # `released` may be a flag
     ]
+
+
+@dataclass
+class LogpCheck:
+    """The comparison of a generator's log-probs with the trainer's, on the first weights that it is given.
+
+    A new adapter is zero, and so shows nothing of how adapters arrive. Under LoRA the comparison is therefore made once
+    more, on the first weights that differ from those.
+    """
+
+    logprobs: Callable[[Sequence[Example]], list[list[Logps]]]  # collective; the trainer's
+    temperature: float  # of those
+    limit: float
+    policy: ModelRunner
+    _compared: list[list[float]] = field(default_factory=list, init=False)  # the adapter's norms at each comparison
+
+    def is_due(self) -> bool:
+        """Whether to compare on the weights that the generator has just been given. Collective."""
+        if len(self._compared) == (1 if self.policy.adapter is None else 2):
+            return False
+        norms = [] if self.policy.adapter is None else _trained_norms(self.policy)
+        if norms in self._compared:
+            return False
+        self._compared.append(norms)
+        return True
+
+    def probe(self, sampling: Sampling, by_agent: bool) -> Sampling | None:
+        """Settings for extra samples that can be compared, or None if the batch's own can be."""
+        plain = replace(sampling, temperature=self.temperature, top_p=1.0, top_k=0, min_p=0.0)
+        if plain == sampling and not by_agent:
+            return None
+        return replace(plain, max_new_tokens=min(sampling.max_new_tokens, _PROBE_TOKENS))
+
+    def run(self, examples: Sequence[Example], groups: Sequence[Sequence[Sample]]) -> None:
+        """Raises UserError if the mean gap passes the limit. Collective.
+
+        A single group's gap counts too, since it may have come from the one wrong engine among many.
+        """
+        if any(sample.logps is None for group in groups for sample in group):
+            return  # a subclass of a built-in back end may inherit the limit, and give no log-probs
+        sampled = [
+            replace(example, continuations=tuple(Continuation(s.ids, np.ones(len(s.ids), bool)) for s in group))
+            for example, group in zip(examples, groups, strict=True)
+        ]
+        gaps = [
+            np.abs(np.concatenate(logps) - np.concatenate([np.asarray(sample.logps, float) for sample in group]))
+            for logps, group in zip(self.logprobs(sampled), groups, strict=True)
+        ]
+        gap = np.max([np.concatenate(gaps).mean(), *(own.mean() for own in gaps if len(own) >= _ENOUGH_TOKENS)])
+        if not gap <= self.limit:
+            raise UserError(
+                f"the generator's log-probs differ from the trainer's by {gap:.3g} a token, and rounding explains at "
+                f"most {self.limit:g}, so it is not running the policy. An engine of its own may hold another "
+                "model than model.path, or be unable to reload some of this family's weights: try generation=local. A "
+                "model may also round too much in bfloat16: try model.dtype=float32. See docs/generation.md, or raise "
+                "generation.max_logp_gap if you expect this, as after quantizing"
+            )
+
+
+def _trained_norms(policy: ModelRunner) -> list[float]:
+    """The norm of each rank's share of each trained parameter. Collective."""
+    shares = (getattr(part, "ds_tensor", part).detach() for part in policy.module.trained_parameters().values())
+    norms = torch.stack([share.float().norm() for share in shares]).tolist()
+    return [norm for theirs in policy.mesh.world.gather_objects(norms) for norm in theirs]
+
+
+@dataclass
+class FailureAlarm:
+    """Counts batches in which samples failed. Its warning is repeated each time that the count doubles."""
+
+    warn: Callable[[str], None]
+    batches: int = 0
+
+    def observe(self, groups: Sequence[RolloutGroup]) -> None:
+        """Raises UserError if most of a batch's samples failed. Every rank calls it with the same groups."""
+        samples = [(group.example, rollout.score.failure) for group in groups for rollout in group.rollouts]
+        if not (failed := [(example, failure) for example, failure in samples if failure is not None]):
+            return
+        example, failure = failed[0]
+        found = f"{len(failed)} of {len(samples)} samples failed"
+        cause = f"first on {RowId(example.row, example.source_name)}: {failure}"
+        if 2 * len(failed) > len(samples):
+            raise agreed(UserError(f"{found}, which is too many to go on; {cause}"))
+        self.batches += 1
+        if self.batches.bit_count() == 1:
+            self.warn(f"warning: {found}, and are neither scored nor trained on; {cause}")
+
+
+def require_calls(groups: Sequence[RolloutGroup]) -> None:
+    """Raises UserError if no episode of the first step called the model."""
+    episodes = [rollout.episode for group in groups for rollout in group.rollouts]
+    if not any(episode.calls for episode in episodes):
+        remedy = "have the agent call `llm`, or give its client `llm.base_url`"
+        if any(episode.ending == "context" for episode in episodes):
+            remedy = "their first prompts do not fit, so raise data.max_length"
+        raise UserError(
+            f"the model answered in none of the {len(episodes)} episodes of the first step, so nothing would be "
+            f"learnt; {remedy}"
+        )
+
+
+@dataclass
+class Alarms:
+    """Counts steps with no signal or with cut-off samples. A warning is repeated each time that its count doubles."""
+
+    warn: Callable[[str], None]
+    episodes: bool = False  # whether an agent plays them, so that any of its limits may cut one off
+    idle: int = 0  # steps in a row
+    cut_off: int = 0  # steps in all
+
+    def observe_first(self, scores: Sequence[SampleReward]) -> None:
+        """Looks at the first step's rewards. Raises UserError if there are none, and warns of an idle function."""
+        names = dict.fromkeys(name for score in scores for name in score.parts)
+        idle = [f"`{name}`" for name in names if all(score.parts.get(name) is None for score in scores)]
+        if not idle and all(score.reward is None for score in scores):
+            raise UserError(
+                f"nothing was scored, so nothing would be learnt: the agent returned no reward in any of the "
+                f"{len(scores)} episodes of the first step; return a number from it, or set reward.functions"
+            )
+        found = f"{' and '.join(idle)} gave None for all {len(scores)} samples of the first step"
+        remedy = "check that the rows hold the answers where it looks, such as in the `column` of its reward.params"
+        if all(score.reward is None for score in scores):
+            raise UserError(f"nothing was scored, so nothing would be learnt: {found}; {remedy}")
+        if idle:
+            self.warn(printable(f"warning: {found}; {remedy}"))
+
+    def observe(self, step: int, has_signal: bool, clipped_ratio: float, max_new_tokens: int) -> None:
+        self.idle = 0 if has_signal else self.idle + 1
+        if self.idle >= _IDLE_STEPS and self.idle.bit_count() == 1:
+            self.warn(
+                f"warning: step {step}: no trained sample has had an advantage for {self.idle} steps in a row, so the "
+                "rewards teach nothing; read rollouts.jsonl for a broken reward, or a task too hard or too easy"
+            )
+        if clipped_ratio > 0.5:
+            self.cut_off += 1
+            if self.cut_off.bit_count() == 1:
+                found = (
+                    "episodes were ended by a limit, which the metrics episodes/ending/* name"
+                    if self.episodes
+                    else f"samples were cut off at generation.max_new_tokens={max_new_tokens}"
+                )
+                self.warn(
+                    f"warning: step {step}: {clipped_ratio:.0%} of the {found}; raise it, or check that the model ends "
+                    "its turns"
+                )

@@ -8,24 +8,23 @@ inside an `async def`, and the reply that would free it has to come through the 
 import asyncio
 import functools
 import os
-import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, TypeVar
 
-__all__ = ["EventLoop", "network_loop"]
+from framework.system.process import in_background
 
 T = TypeVar("T")
 
 
 class EventLoop:
-    """An asyncio loop in a daemon thread. Any thread may call its methods."""
+    """An asyncio loop in a daemon thread, which `start` provides. Any thread may call its methods."""
 
-    def __init__(self) -> None:
+    def __init__(self, start: Callable[[Callable[[], None]], object] = in_background) -> None:
         self.loop = asyncio.new_event_loop()
         self._closed = False
-        self._start()
+        start(self._run)
 
     def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
         """Starts a coroutine on the loop. Cancelling the future cancels it."""
@@ -38,9 +37,6 @@ class EventLoop:
     def close(self) -> None:
         """Cancels all tasks and ends the thread. It does not wait, since the loop may be blocked."""
         self.call(self._stop)
-
-    def _start(self) -> None:
-        threading.Thread(target=self._run, name="event loop", daemon=True).start()
 
     def _stop(self) -> None:
         self._closed = True

@@ -8,9 +8,13 @@ from itertools import product
 from typing import Protocol
 
 import numpy as np
+import torch
 
-from framework.data.example import Ids, Logps
+from framework.data.example import Ids, Inputs, Logps
 from framework.errors import UserError
+from framework.model.runner import ModelRunner
+
+__all__ = ["Generator", "Request", "Sample", "Sampling", "StopStrings"]
 
 _BROKEN = "\ufffd"  # what a part of a character decodes to
 _CHARACTER_BYTES = 4
@@ -50,9 +54,6 @@ class StopStrings:
         return any(string in found for found in texts for string in self.strings)
 
 
-__all__ = ["Generator", "Request", "Sample", "Sampling"]
-
-
 @dataclass(frozen=True)
 class Sampling:
     """How tokens are drawn, and when a sample ends."""
@@ -85,6 +86,8 @@ class Sample:
     ids: Ids  # with the stop token, if one came
     logps: Logps | None  # over the whole vocabulary, at the sampling temperature; None if the back end has none
     finished: bool  # False if it was cut off at max_new_tokens
+    # The input streams that it was drawn under, each [prompt + sample, ...].
+    inputs: Inputs = field(default_factory=dict, kw_only=True)
 
 
 class Generator(Protocol):
@@ -112,6 +115,12 @@ class Generator(Protocol):
         """Samples for this rank's share of the work, which may be empty. No other rank is asked for the same."""
 
     def close(self) -> None: ...
+
+
+def allowed_gap(policy: ModelRunner, exact_engines: bool) -> float:
+    """The default `max_logp_gap`: a mean difference in log-probs that rounding cannot explain."""
+    quantized = getattr(policy.model, "is_loaded_in_4bit", False)
+    return 0.01 if exact_engines and policy.dtype == torch.float32 and not quantized else 0.2
 
 
 def check_samples(requests: Sequence[Request], groups: Sequence[Sequence[Sample]]) -> None:

@@ -1,4 +1,7 @@
-"""A rollout, which is an episode with its reward, and the group of them that one prompt has."""
+"""Rollouts, which are episodes with their rewards, and the group of them that one prompt has.
+
+In order: a group as examples and as lines of JSON; scoring episodes; which samples count as solved; metrics.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -12,10 +15,13 @@ from framework.config.registry import reward_names
 from framework.data.example import Continuation, Example
 from framework.data.tokenize.vocabulary import Vocabulary, control_ids
 from framework.errors import UserError
-from framework.online.episodes.episode import Episode, LiveEpisode
-from framework.online.rewards import Logged, Rewards, SampleReward, TrainerState
-from framework.online.rewards.call import plain
+from framework.online.episodes.episode import Episode, LiveEpisode, joined_inputs
+from framework.online.rewards import Rewards, SampleReward, TrainerState
+from framework.online.rewards.function import Logged, plain
 from framework.system.redaction import masked
+
+ENV_REWARD = "env"  # the name of the reward that an agent returns
+_ENDINGS = ("done", "turns", "tokens", "context", "time", "length", "error")
 
 
 @dataclass(frozen=True)
@@ -46,31 +52,36 @@ class RolloutGroup:
         """The group as examples, whose entries are its trainable rollouts: one for single turns, or one an episode."""
         example, episodes = self.example, [rollout.episode for rollout in self.trainable]
         if not self.by_agent:
-            return [replace(example, continuations=tuple(branches(episode)[0] for episode in episodes))]
+            turns = tuple(branches(episode)[0].cut(len(example.prompt) - episode.shared) for episode in episodes)
+            return [replace(example, continuations=turns)]
         # An episode that never called the model still counts as a sequence, as one whose tokens are masked does.
         nothing = (Continuation(example.prompt[:0], np.zeros(0, bool)),)
-        return [
-            replace(example, prompt=example.prompt[: e.shared], continuations=branches(e) or nothing, first_turn=0)
-            for e in episodes
-        ]
+        return [replace(self._opening(e.shared), continuations=branches(e) or nothing, first_turn=0) for e in episodes]
 
     def as_one_example(self, branches: Callable[[Episode], tuple[Continuation, ...]]) -> Example:
         """The group as one example, for a loss that compares its samples. Each knows its number and its reward."""
-        parts, prompt, rollouts = self.examples(branches), self.example.prompt, self.trainable
+        parts, rollouts = self.examples(branches), self.trainable
         shared = min(len(part.prompt) for part in parts)
-        entries = [(prompt[shared : len(part.prompt)], entry) for part in parts for entry in part.entries]
+        prompt = Continuation(self.example.prompt, np.zeros(len(self.example.prompt), bool), inputs=self.example.inputs)
+        entries = [(prompt.cut(shared, len(part.prompt)), entry) for part in parts for entry in part.entries]
         continuations = tuple(
             replace(
                 c,
-                ids=np.concatenate([rest, c.ids]),
-                trained=np.concatenate([np.zeros(len(rest), bool), c.trained]),
+                ids=np.concatenate([rest.ids, c.ids]),
+                trained=np.concatenate([rest.trained, c.trained]),
+                inputs=joined_inputs((rest.inputs, len(rest.ids)), (c.inputs, len(c.ids))),
                 sample=number,
                 reward=rollouts[number].score.reward,
             )
             for number, (rest, entry) in enumerate(entries)
             for c in entry
         )
-        return replace(parts[0], prompt=prompt[:shared], continuations=continuations)
+        return replace(self._opening(shared), continuations=continuations, first_turn=parts[0].first_turn)
+
+    def _opening(self, tokens: int) -> Example:
+        """The example with only the first tokens of its prompt."""
+        inputs = {name: values[:tokens] for name, values in self.example.inputs.items()}
+        return replace(self.example, prompt=self.example.prompt[:tokens], inputs=inputs)
 
 
 def group_lines(group: RolloutGroup, examples: Sequence[Example] | None = None) -> list[dict[str, Any]]:
@@ -115,9 +126,6 @@ def _spans(branch: Continuation, offset: int) -> list[list[int]]:
     """The [start, end) of each run of sampled tokens."""
     edges = np.flatnonzero(np.diff(branch.trained, prepend=False, append=False))
     return list((edges + offset).reshape(-1, 2).tolist())
-
-
-ENV_REWARD = "env"
 
 
 class EpisodeScorer:
@@ -267,9 +275,6 @@ def _needed_by(config: Config) -> str | None:
     if config.task.trains and sampler_goes_by_solved(config):
         return f"sampler={config.sampler.name}"
     return next((f"{key}={name}" for key, name in config.chosen_metrics.items() if "pass@" in name), None)
-
-
-_ENDINGS = ("done", "turns", "tokens", "context", "time", "length", "error")
 
 
 def is_tied(group: RolloutGroup) -> bool:

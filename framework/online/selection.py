@@ -16,8 +16,8 @@ from framework.online.rewards import SampleReward
 from framework.online.rollouts import Solved
 
 Line = Mapping[str, Any]
+_Sequence = tuple[list[int], list[list[int]]]  # token ids, and the [start, end) of each stretch that was sampled
 
-# The columns that a chat template reads beside the messages.
 _OUTCOMES = {
     "kept": "kept",
     "tied": "kept as the first of several equally good",
@@ -106,9 +106,6 @@ class Selection:
         self.counts["kept"] += 1
         self.counts["tied"] += len(ranked) > 1 and ranked[1]["reward"] == ranked[0]["reward"]
         self.counts["cut_off"] += not all(line["finished"] for line in kept)
-
-
-_Sequence = tuple[list[int], list[list[int]]]  # token ids, and the [start, end) of each stretch that was sampled
 
 
 def _sequences(line: Line) -> list[_Sequence]:

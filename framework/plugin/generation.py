@@ -16,7 +16,7 @@ from framework.model.runner import ModelRunner
 from framework.model.source import ModelSource
 from framework.model.zero3 import full_shape
 from framework.online.event_loop import network_loop
-from framework.online.worker import allowed_gap
+from framework.online.generation import allowed_gap
 from framework.parallel.mesh import on_all, on_first, stop_if_signalled
 from framework.planning.memory import GenerationSizes
 from framework.system.disk import cache_dir, replace_text, writing

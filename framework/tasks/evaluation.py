@@ -13,6 +13,7 @@ from framework.data.order import in_file_order
 from framework.online.episodes.episode import Episode
 from framework.online.generation import Sampling
 from framework.online.rewards import TrainerState
+from framework.online.rewards.function import pooled
 from framework.online.rollouts import (
     Rollout,
     RolloutGroup,
@@ -23,7 +24,7 @@ from framework.online.rollouts import (
     pass_at_k,
     rollout_metrics,
 )
-from framework.online.worker import RolloutWorker, pooled
+from framework.online.worker import RolloutWorker
 from framework.parallel.mesh import stop_if_signalled
 from framework.system.seeds import first_seed
 from framework.system.terminal import printable

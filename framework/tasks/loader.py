@@ -29,12 +29,13 @@ from framework.config.training import AlgoConfig
 from framework.data.example import Continuation, Example
 from framework.data.order import RowOrder
 from framework.errors import UserError
+from framework.online.checks import Alarms, require_calls
 from framework.online.episodes.episode import Episode
 from framework.online.generation import Sampling
 from framework.online.rewards import SampleReward, TrainerState
-from framework.online.rewards.call import RowId
+from framework.online.rewards.function import RowId
 from framework.online.rollouts import RolloutGroup, group_lines, logged_means, rollout_metrics
-from framework.online.worker import Alarms, Pending, RolloutWorker, require_calls
+from framework.online.worker import Pending, RolloutWorker
 from framework.system import signals
 from framework.system.seeds import first_seed
 from framework.training.advantages import RewardShaper, advantages_of

@@ -9,9 +9,10 @@ from functools import cache
 from framework.config.model import PeftConfig
 from framework.data.dataset import Dataset
 from framework.data.order import RowOrder
-from framework.online.rewards.spec import reward_specs
+from framework.online.checks import Alarms
+from framework.online.rewards.function import reward_specs
 from framework.online.rollouts import Solved, sampler_goes_by_solved
-from framework.online.worker import Alarms, sampling_of
+from framework.online.worker import sampling_of
 from framework.parallel.mesh import Mesh
 from framework.planning.layouts import keeping_layers, watching_memory
 from framework.planning.shape import ModelShape

@@ -84,9 +84,15 @@ def test_64_tools_run_at_once_and_no_more_episodes_than_env_concurrency(ranks, l
     assert [line["error"] for line in lines(tmp_path)] == [None] * 128
 
 
-def test_episodes_that_wait_for_one_anothers_semaphore_do_not_hold_up_a_round(ranks, llama, tmp_path):
-    train(ranks(1), llama, ROWS, tmp_path, *SMALL, *agent("Pooled"), "env.timeout_seconds=60")
+def test_episodes_that_wait_for_one_anothers_semaphore_hold_up_only_the_first_round(ranks, llama, tmp_path):
+    train(ranks(1), llama, ROWS, tmp_path, *SMALL, *agent("Pooled"), "env.timeout_seconds=16")
     assert [(line["ending"], line["calls"]) for line in lines(tmp_path)] == [("done", 2)] * 8
+    assert "in place of a semaphore, use env.concurrency" in (tmp_path / "run/logs/rank-0.log").read_text()
+
+
+def test_an_async_reward_runs_on_the_event_loop_of_the_agent(ranks, llama, tmp_path):
+    train(ranks(1), llama, ROWS, tmp_path, *SMALL, *agent("leave_a_future"), f"reward.functions=['{AGENTS}:collect']")
+    assert {line["rewards"]["collect"] for line in lines(tmp_path)} == {0.5}
 
 
 @pytest.mark.slow

@@ -201,7 +201,7 @@ async def straggler(row, llm):
 class Noting:
     """Generates locally, and notes each round's requests in the folder `notes`."""
 
-    def __init__(self, policy, longest, max_batch_tokens, gather_weights, notes: str):
+    def __init__(self, policy, longest, max_batch_tokens, gather_weights, max_logp_gap, notes: str):
         self.local, self.notes = LocalGenerator(policy, longest), notes
         self.update, self.close = self.local.update, self.local.close
 
@@ -215,7 +215,7 @@ class Noting:
 class InRounds:
     """Makes samples up from their seeds."""
 
-    def __init__(self, policy, longest, max_batch_tokens, gather_weights, failing: int = 0):
+    def __init__(self, policy, longest, max_batch_tokens, gather_weights, max_logp_gap, failing: int = 0):
         self.failing = failing
 
     def update(self):
@@ -253,3 +253,16 @@ class Served(InRounds):
 def seen(prompts, completions, messages, environments, log_extra, **_):
     log_extra("given", list(zip(prompts, completions, messages, environments, strict=True)))
     return [0.25] * len(prompts)
+
+
+async def leave_a_future(row, llm):
+    await llm.generate(row["prompt_ids"])
+    llm.environment = asyncio.get_running_loop().create_future()
+    return llm.seed % 3
+
+
+async def collect(environments):
+    """Waits for futures of the agent's, which only their own loop can."""
+    for future in environments:
+        asyncio.get_running_loop().call_soon(future.set_result, 0.5)
+    return [await future for future in environments]

@@ -16,7 +16,7 @@ class Off:
 
     max_logp_gap = 0.01
 
-    def __init__(self, policy, longest, max_batch_tokens, gather_weights):
+    def __init__(self, policy, longest, max_batch_tokens, gather_weights, max_logp_gap):
         self.local, self.world = LocalGenerator(policy, longest), policy.mesh.world
 
     def note(self, call):

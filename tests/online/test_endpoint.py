@@ -3,7 +3,6 @@
 import os
 import queue
 import socket
-import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from urllib.parse import urlsplit
@@ -265,4 +264,3 @@ def test_it_listens_on_loopback_alone_and_only_between_the_first_episode_and_its
     assert listening() == {("127.0.0.1", urlsplit(episode.url).port)}
     endpoint.close()
     assert not listening()
-    assert "endpoint" not in {thread.name for thread in threading.enumerate()}

@@ -11,6 +11,7 @@ from framework.cli.compose import compose
 from framework.data.example import Example
 from framework.errors import UserError
 from framework.online.checks import check_online
+from framework.online.event_loop import EventLoop
 from framework.online.rewards import Rewards, TrainerState
 
 FILE = Path(__file__).with_name("functions.py")
@@ -35,7 +36,7 @@ def call(rewards, texts=TEXTS, prompt="p", **columns):
 
 
 def scores(functions, *overrides, **inputs):
-    with closing(Rewards(config(functions, *overrides).reward)) as rewards:
+    with closing(EventLoop()) as loop, closing(Rewards(config(functions, *overrides).reward, loop)) as rewards:
         return call(rewards, **inputs)[0]
 
 
@@ -70,7 +71,7 @@ def test_trls_rewards_work_unchanged():
 
 @pytest.mark.parametrize("overrides", [(), ("reward.sample_timeout_seconds=60",)], ids=["in-the-rank", "in-a-worker"])
 def test_a_function_runs_on_a_main_thread_and_may_log(overrides):
-    with closing(Rewards(config("logging", *overrides).reward)) as rewards:
+    with closing(EventLoop()) as loop, closing(Rewards(config("logging", *overrides).reward, loop)) as rewards:
         found, logged = call(rewards, texts=["a", "bb"])
     assert set(logged["on_main_thread"]) == {1}
     assert [score.extras for score in found] == [{"sizes": 1}, {"sizes": 2}]
@@ -82,7 +83,10 @@ def test_a_column_called_environments_reaches_a_worker():
 
 
 def test_async_functions_run_together_on_one_loop():
-    with closing(Rewards(config("Meeting size Meeting", "reward.timeout_seconds=20").reward)) as rewards:
+    with (
+        closing(EventLoop()) as loop,
+        closing(Rewards(config("Meeting size Meeting", "reward.timeout_seconds=20").reward, loop)) as rewards,
+    ):
         for _ in range(2):
             assert call(rewards)[0][1].parts == {"Meeting": 1, "size": 2, "Meeting_2": 1}
 

@@ -9,7 +9,7 @@ import torch
 from transformers import GenerationConfig
 
 from framework.errors import UserError
-from framework.online.worker import Alarms
+from framework.online.checks import Alarms
 from framework.parallel.mesh import RankGroup, on_all
 from framework.testing import assert_close, tiny_model, tiny_rows, train
 

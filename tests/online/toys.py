@@ -48,7 +48,7 @@ def scripted(folder, scripts):
 
 
 class Scripted:
-    def __init__(self, policy, longest, scripts, max_batch_tokens, gather_weights):
+    def __init__(self, policy, longest, scripts, max_batch_tokens, gather_weights, max_logp_gap):
         self.tokenizer = AutoTokenizer.from_pretrained(policy.source.path)
         self.scripts, self.chosen = json.loads(Path(scripts).read_text()), {}
 

@@ -1,19 +1,43 @@
-"""Finds the agent that the `env` group names, and checks it before any weights load."""
+"""Agents: finding the one that `env` names, the host on which it runs, and `llm`, through which it calls the policy."""
 
+import asyncio
+import copy
 import inspect
-from collections.abc import Awaitable, Callable
+import math
+import threading
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from concurrent.futures import Future, InvalidStateError, wait
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, cast
+from functools import cached_property, partial
+from numbers import Integral
+from typing import Any
+
+import numpy as np
 
 from framework.config import registry
+from framework.config.data import DataConfig
 from framework.config.section import bind_options
 from framework.config.training import EnvConfig
+from framework.data.example import Ids
+from framework.data.rows.fields import Fields
+from framework.data.rows.shapes import system_column, template_variables, tools_column
+from framework.data.tokenize.vocabulary import Vocabulary
 from framework.errors import UserError
-from framework.online.failures import described
-from framework.online.rewards.spec import is_async
+from framework.online.episodes.chat import ChatFormat, ChatSession, PromptTooLong, Reply
+from framework.online.episodes.endpoint import Endpoint
+from framework.online.episodes.episode import AgentTask, Call, LiveEpisode, Messages
+from framework.online.event_loop import EventLoop
+from framework.online.generation import Sample, Sampling, StopStrings
+from framework.online.rewards.function import is_async
+from framework.online.user_code import ThreadForEach, described, kill_agents_processes
+from framework.system.redaction import masked
 
 Agent = Callable[[dict[str, Any], Any], Awaitable[Any]]
+Tools = Sequence[Any] | None
+Stop = str | Sequence[str]
+
+_CLOSING_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -43,12 +67,291 @@ class AgentSpec:
             raise UserError(f"{key}={name} must take `row` and `llm` as its first two parameters") from None
         return cls(f"{key}={name}", plugin, bind_options(plugin, env.options, "env", skip=0 if is_class else 2))
 
-    def build(self) -> Agent:
-        if not inspect.isclass(self.plugin):
-            return partial(self.plugin, **self.options)
+
+@dataclass
+class Patience:
+    """For how many seconds without a call a round waits for what is still at work. See `driver`."""
+
+    episodes: float = math.inf  # for an episode with no call waiting
+    tasks: float = math.inf  # for the other tasks of an episode that has one
+    blocked_loop: float = 1.0  # for an agent that holds the event loop while a call of its own waits
+
+
+class AgentHost:
+    """What a rank's episodes share: the agent, the event loop of the user's code, the chat format and the endpoint."""
+
+    def __init__(self, vocabulary: Vocabulary, data: DataConfig, note: Callable[[str], None]) -> None:
+        self.vocabulary, self._data, self.note = vocabulary, data, note
+        self.agent: Agent | None = None  # None for single turns
+        self.lock, self.chat_lock = threading.RLock(), threading.RLock()  # for all episodes' state, and for `chat`
+        self.loop = EventLoop(ThreadForEach().submit)
+        self.tasks: dict[asyncio.Task[Any] | None, AgentTask] = {}
+        self.endpoint, self.patience = Endpoint(self.warn_once), Patience()
+        self._said: set[str] = set()
+        self._closing = asyncio.Event()
+        self._agent_life: Future[None] | None = None
+
+    def start(self, spec: AgentSpec, seconds: float) -> None:
+        """Builds the agent on the loop, and waits until it is ready. `seconds` is an episode's time limit."""
+        self.patience.episodes = self.patience.tasks = min(max(seconds / 10, 10), seconds / 2)
+        ready: Future[Agent] = Future()
+        self._agent_life = self.loop.submit(self._keep(spec, ready))
         try:
-            return cast(Agent, self.plugin(**self.options))
-        except UserError:
-            raise
-        except Exception as error:  # it is the user's code
-            raise UserError(f"{self.setting} could not be set up: {described(error)}") from error
+            self.agent = ready.result(seconds)
+        except TimeoutError:
+            self._agent_life.cancel()
+            raise UserError(f"{spec.setting} was not set up within {seconds:g} s; raise env.timeout_seconds") from None
+
+    @cached_property
+    def chat(self) -> ChatFormat:
+        return ChatFormat(self.vocabulary, self._data)
+
+    def warn_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self.note(text)
+
+    def adopt(self, task: asyncio.Task[Any], episode: LiveEpisode, parent: AgentTask | None = None) -> None:
+        """Counts a task as the episode's until it ends. Called on the loop."""
+        own = self.tasks[task] = AgentTask(episode, parent, parent.depth if parent else 0)
+        episode.tasks.add(own)
+
+        def forget(_: object) -> None:
+            episode.tasks.remove(self.tasks.pop(task))
+            if parent is not None:
+                parent.depth = max(parent.depth, own.depth)
+
+        task.add_done_callback(forget)
+
+    def close(self) -> None:
+        self.loop.call(self._closing.set)
+        if self._agent_life is not None:
+            wait([self._agent_life], _CLOSING_SECONDS)
+        self.endpoint.close()
+        kill_agents_processes()
+        self.loop.close()
+
+    def _new_task(self, loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, Any], **options: Any) -> Any:
+        """The loop's task factory. A task belongs to the episode of the one that starts it."""
+        task = asyncio.Task(coroutine, loop=loop, **options)
+        if parent := self.tasks.get(asyncio.current_task(loop)):
+            self.adopt(task, parent.episode, parent)
+        return task
+
+    async def _keep(self, spec: AgentSpec, ready: Future[Agent]) -> None:
+        """The agent's life, in one task, since a connection may have to be closed by the task that opened it."""
+        agent, loop = None, asyncio.get_running_loop()
+        loop.set_task_factory(self._new_task)  # type: ignore[arg-type]
+        loop.set_default_executor(ThreadForEach())
+        try:
+            agent = (
+                spec.plugin(**spec.options) if inspect.isclass(spec.plugin) else partial(spec.plugin, **spec.options)
+            )
+            if hasattr(agent, "start"):
+                await agent.start(self.chat)
+            ready.set_result(agent)
+            await self._closing.wait()
+        except UserError as error:
+            ready.set_exception(error)
+        except Exception as error:
+            ready.set_exception(UserError(f"{spec.setting} could not be set up: {described(error)}"))
+        finally:
+            if agent is not None and hasattr(agent, "aclose"):
+                await agent.aclose()
+
+
+class LLM:
+    """The policy, for one episode. Every token that it samples is trained, and nothing else is.
+
+    Calls may run at once, and may extend, rewrite or restart the context:
+
+        async def agent(row, llm):
+            draft = await llm.chat(row["prompt"])
+            await llm.chat([*row["prompt"], draft, {"role": "user", "content": "Check that."}])
+
+    A call raises `EpisodeOver` if the episode is out of tokens or time, or if its prompt fills the context.
+    """
+
+    def __init__(
+        self, episode: LiveEpisode, host: AgentHost, sampling: Sampling, queue: Callable[[Call], None]
+    ) -> None:
+        self._episode, self._host, self._sampling, self._queue = episode, host, sampling, queue
+
+    async def generate(self, ids: Sequence[int] | Ids, *, max_new_tokens: int | None = None, stop: Stop = ()) -> Sample:
+        """A sample after these token ids. `max_new_tokens` and `stop` add to those of `generation`."""
+        call = self._call(self._checked(ids), max_new_tokens, stop, asyncio.current_task())
+        return await asyncio.wrap_future(call.future)
+
+    async def chat(
+        self, messages: Messages, tools: Tools = None, *, max_new_tokens: int | None = None, stop: Stop = ()
+    ) -> dict[str, Any]:
+        """The assistant's next message, with its `tool_calls` parsed."""
+        return (await self.respond(messages, tools, max_new_tokens=max_new_tokens, stop=stop)).message
+
+    async def respond(
+        self, messages: Messages, tools: Tools = None, *, max_new_tokens: int | None = None, stop: Stop = ()
+    ) -> Reply:
+        """As `chat`, but gives the tokens too, and what was wrong with a malformed tool call."""
+        call, parse = self._chat_call(messages, tools, max_new_tokens, stop, asyncio.current_task())
+        return parse(await asyncio.wrap_future(call.future))
+
+    def submit_chat(
+        self, messages: Messages, tools: Tools = None, *, max_new_tokens: int | None = None, stop: Stop = ()
+    ) -> Future[Reply]:
+        """As `respond`, for code that runs in a thread."""
+        reply: Future[Reply] = Future()
+        try:
+            call, parse = self._chat_call(messages, tools, max_new_tokens, stop, None)
+        except Exception as error:
+            reply.set_exception(error)
+            return reply
+
+        def pass_on(answer: Future[Sample]) -> None:
+            with suppress(InvalidStateError):  # the caller has cancelled it
+                try:
+                    reply.set_result(parse(answer.result()))
+                except Exception as error:
+                    reply.set_exception(error)
+
+        reply.add_done_callback(lambda _: call.future.cancel())
+        call.future.add_done_callback(pass_on)
+        return reply
+
+    @property
+    def base_url(self) -> str:
+        """This episode's OpenAI-compatible endpoint, on loopback."""
+        return self._address()[0]
+
+    @property
+    def api_key(self) -> str:
+        """The key to `base_url`, which ends with the episode."""
+        return self._address()[1]
+
+    @property
+    def seed(self) -> int:
+        """A seed for the agent's own random choices, which is the same in any layout and after a resume."""
+        return self._episode.seed
+
+    @property
+    def tokenizer(self) -> Any:
+        """The run's tokenizer, for agents that call `generate`."""
+        return self._host.vocabulary.tokenizer
+
+    @property
+    def sampling(self) -> Sampling:
+        """How the run draws tokens, which a call cannot change."""
+        return self._sampling
+
+    @property
+    def environment(self) -> Any:
+        """What reward functions get for this episode in `environments`."""
+        return self._episode.environment
+
+    @environment.setter
+    def environment(self, value: Any) -> None:
+        self._episode.environment = value
+
+    @property
+    def transcript(self) -> tuple[Any, Messages] | None:
+        """What rewards get in `prompts` and `completions`, if set. Otherwise the last chat call stands for it."""
+        return self._episode.transcript
+
+    @transcript.setter
+    def transcript(self, value: tuple[Any, Messages]) -> None:
+        prompt, later = value
+        self._episode.transcript = prompt, later
+
+    def count(self, name: str, n: int = 1) -> None:
+        """Adds to a counter, whose mean over episodes is logged as `episodes/<name>`."""
+        with self._host.lock:
+            self._episode.counts[str(name)] += n
+
+    def truncate(self, limit: str) -> None:
+        """Marks the episode as ended by a limit of the agent's own, such as "turns"."""
+        with self._host.lock:
+            self._episode.limit = self._episode.limit or str(limit)
+
+    def on_scored(self, callback: Callable[[], object]) -> None:
+        """Has `callback` called, on any thread, once the reward functions are done with this episode."""
+        self._episode.on_scored.append(callback)
+
+    @cached_property
+    def _session(self) -> ChatSession:
+        return self._host.chat.session()
+
+    @cached_property
+    def _template_variables(self) -> dict[str, Any]:
+        return template_variables(Fields.of(self._episode.example.columns))
+
+    def _address(self) -> tuple[str, str]:
+        with self._host.lock:
+            self._episode.address = self._episode.address or self._host.endpoint.open(self)
+            return self._episode.address
+
+    def _chat_call(
+        self, messages: Messages, tools: Tools, limit: int | None, stop: Stop, task: asyncio.Task[Any] | None
+    ) -> tuple[Call, Callable[[Sample], Reply]]:
+        """Makes the call for some messages, and gives it with the function that parses its sample."""
+        episode = self._episode
+        if (safe := masked(messages)) != messages:  # a session knows its replies best as the very same objects
+            messages = [given if given == own else own for given, own in zip(messages, safe, strict=True)]
+        try:
+            with self._host.chat_lock:
+                if tools and (fault := self._host.chat.tool_fault):
+                    episode.fault = UserError(fault)  # `prompt` raises this too, but a harness may well swallow that
+                prompt = self._session.prompt(messages, tools, self._template_variables, episode.limits.context)
+        except PromptTooLong:
+            with self._host.lock:
+                raise episode.refusal("context") from None
+        # The agent may change its messages while the call waits, or after it.
+        messages = copy.deepcopy(list(messages))
+        call = self._call(prompt, limit, stop, task)
+
+        def parse(sample: Sample) -> Reply:
+            with self._host.chat_lock:
+                reply = self._session.reply(messages, tools, prompt, sample)
+                if episode.last_chat is None or episode.last_chat[0] < call.order:
+                    episode.last_chat = call.order, [*messages, copy.deepcopy(reply.message)], tools
+            return reply
+
+        return call, parse
+
+    def _call(self, prompt: Ids, limit: int | None, stop: Stop, task: asyncio.Task[Any] | None) -> Call:
+        sampling, strings = self.sampling, (stop,) if isinstance(stop, str) else tuple(stop or ())
+        if limit is not None and not (isinstance(limit, Integral) and limit > 0):
+            raise UserError(f"an agent asked for max_new_tokens={limit!r}; give a positive whole number, or None")
+        if not all(isinstance(string, str) and string for string in strings):
+            raise UserError(f"an agent gave stop={stop!r}; give strings that are not empty")
+        strings += sampling.stop.strings if sampling.stop else ()
+        ends = StopStrings(strings, self.tokenizer.decode) if strings else None
+        limit = min(limit or sampling.max_new_tokens, sampling.max_new_tokens)
+        caller = self._host.tasks.get(task)
+        with self._host.lock:
+            call = self._episode.call(prompt, limit, ends, caller if caller in self._episode.tasks else None)
+            self._queue(call)
+        return call
+
+    def _checked(self, ids: Sequence[int] | Ids) -> Ids:
+        if ids is self._episode.example.prompt:
+            return self._episode.example.prompt
+        vocabulary, array = self._host.vocabulary, np.asarray(ids)
+        size = max(vocabulary.embeddings, len(vocabulary.tokenizer))
+        if array.ndim != 1 or not len(array) or array.dtype.kind not in "iu" or array.min() < 0 or array.max() >= size:
+            raise UserError(
+                f"an agent called llm.generate({repr(ids)[:60]}); give a list of one or more token ids from 0 to "
+                f"{size - 1}, or use llm.chat for messages"
+            )
+        return array.astype(np.int32)
+
+
+def prompt_messages(row: Mapping[str, Any]) -> Messages:
+    """A row's prompt as a conversation. Text becomes the user's message, after the row's system prompt."""
+    if not isinstance(prompt := row["prompt"], str):
+        return copy.deepcopy(list(prompt))
+    system = system_column(Fields.of(row))
+    return [*[{"role": "system", "content": system}] * bool(system), {"role": "user", "content": prompt}]
+
+
+def row_tools(row: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The schemas in a row's `tools` or `functions` column, in OpenAI's form."""
+    return tools_column(Fields.of(row)) or []

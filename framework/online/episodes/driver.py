@@ -1,8 +1,13 @@
-"""Runs a rank's share of a batch of episodes, and gathers their calls for the generation back end.
+"""Runs a rank's share of a batch of episodes, and gathers their calls into rounds for the generation back end.
 
-Calls go in rounds. A round begins only when no episode is at work, and its calls are sorted, so what is generated
-together never depends on timing. A back end that has `submit` gets each call at once instead, and only those that fail
-there wait for a round.
+What is generated together decides the rounding, so it must not depend on timing. A round therefore begins when no
+episode is at work (`LiveEpisode.at_work`), and its calls are sorted.
+
+What seems to be at work may never call: a heartbeat, or a task at a semaphore that a waiting episode holds. So when no
+call has come for the host's `Patience`, the round begins anyway. If that shows the agent to have such tasks, its
+patience with them is short from then on.
+
+A back end that has `submit` gets each call at once instead, and only those that fail there wait for a round.
 """
 
 import asyncio
@@ -12,35 +17,310 @@ import re
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import replace
 from functools import partial
 from numbers import Real
 from time import monotonic, sleep
 from typing import Any, NamedTuple
 
-from framework.data.example import Example, Ids
+from framework.data.example import Example
 from framework.errors import UserError
-from framework.online.episodes.agents import Agent
+from framework.online.episodes.agents import LLM, Agent, AgentHost
+from framework.online.episodes.endpoint import without_address
 from framework.online.episodes.episode import Call, EpisodeOver, Limits, LiveEpisode
-from framework.online.episodes.host import AgentHost
-from framework.online.episodes.llm import LLM, without_address
-from framework.online.episodes.watch import Watch
-from framework.online.failures import described, innermost
-from framework.online.generation import Generator, Request, Sample, Sampling, StopStrings, check_samples
-from framework.online.rewards.call import RowId
+from framework.online.generation import Generator, Request, Sample, Sampling, check_samples
+from framework.online.rewards.function import RowId
+from framework.online.user_code import described, innermost
 from framework.system import signals
 from framework.system.process import in_background
 
+_TICK_SECONDS = 0.05
+_REST_SECONDS = 0.005  # between two looks at the episodes, where the trainer may want the interpreter
+_GRACE_SECONDS = 10  # for an agent that has been cancelled to return a reward
+_STUCK_SECONDS = 30  # for which the event loop may be blocked beyond an episode's own limit
+_SHORT_PATIENCE_SECONDS = 0.1
+_LOOP_TURNS = 12  # enough for an answer to wake its task, and that task's end to wake its parents
+_DO_NOT_BLOCK = "run code that blocks with `await asyncio.to_thread(...)`"
 
-class Asked(NamedTuple):
+
+class SampleRequest(NamedTuple):
     """A request, and the call behind each of its seeds."""
 
     request: Request
     calls: list[Call]
 
 
-def requests_for(rooms: Mapping[Call, int], sampling: Sampling, named: bool, together: bool) -> list[Asked]:
+class Driver:
+    """The episodes of one batch on one rank. Without an agent, each is one call on its row's prompt."""
+
+    def __init__(
+        self,
+        host: AgentHost,
+        agent: Agent | None,
+        generator: Generator,
+        starts: Sequence[tuple[Example, int]],
+        sampling: Sampling,
+        limits: Limits,
+    ) -> None:
+        self.sampling, self.abandoned = sampling, False
+        self.episodes = [LiveEpisode(example, seed, limits) for example, seed in starts]
+        self._host, self._lock, self._agent, self._generator, self._limits = host, host.lock, agent, generator, limits
+        self._submit: Callable[..., Future[list[Sample]]] | None = getattr(generator, "submit", None)
+        self._fault: UserError | None = None  # ends the run
+        self._place = {episode: place for place, episode in enumerate(self.episodes)}
+        self._unstarted = deque(self.episodes)
+        self._live: dict[LiveEpisode, Future[None]] = {}
+        self._passed_over: set[LiveEpisode] = set()  # for which rounds no longer wait
+        self._ended: list[int] = []  # of which the generator has not been told
+        self._fresh: list[Call] = []  # for `submit`
+        self._in_flight: dict[Future[list[Sample]], SampleRequest] = {}
+        self._waiting: list[Call] = []  # for the next round
+        self._changed = threading.Event()  # set by each call, answer and ending
+        self._changes = 0  # how many of those there have been
+        self._quiet = self._blocked = 0.0  # seconds since the last, and those in which the loop has not responded
+        self._look: tuple[int, Future[set[LiveEpisode]]] | None = None  # `_at_work`, begun after so many changes
+
+    def next_round(self, seconds: float = math.inf) -> list[SampleRequest] | None:
+        """Lets the episodes run until a round is due, and gives its requests: none once all episodes have ended.
+
+        Gives None if `seconds` pass or a signal comes first. The episodes' clocks run only in here, so the time that
+        goes to generation or to other ranks is not theirs.
+        """
+        now, end = monotonic(), monotonic() + seconds
+        while True:
+            self._changed.clear()
+            with self._lock:
+                while self._unstarted and len(self._live) < self._limits.concurrency:
+                    episode = self._unstarted.popleft()
+                    self._live[episode] = self._host.loop.submit(self._run(episode))
+                changes, look = self._look = self._look or (self._changes, self._host.loop.submit(self._at_work()))
+            working = look.result() if wait([look], _TICK_SECONDS).done else None
+            before, now = now, monotonic()
+            with self._lock:
+                self._advance_clocks(now - before, responsive=working is not None)
+                if self._fault is not None:
+                    raise self._fault
+                self._dispatch()
+                if not self._live and not self._unstarted:
+                    return []
+                due = self._waiting and not self._in_flight and self._is_due(working, changes)
+                if due and (requests := self._requests(self._waiting)):
+                    return requests
+            if signals.requested() or now >= end:
+                return None
+            if self._submit is not None:
+                sleep(_REST_SECONDS)
+            self._changed.wait(_TICK_SECONDS)
+
+    def answer(self, requests: Sequence[SampleRequest], groups: Sequence[Sequence[Sample]]) -> None:
+        """Records the samples for these requests, and only then lets their agents go on."""
+        check_samples([request for request, _ in requests], groups)
+        samples = {
+            call: sample
+            for (_, calls), group in zip(requests, groups, strict=True)
+            for call, sample in zip(calls, group, strict=True)
+        }
+        outcomes: dict[Call, Sample | EpisodeOver] = {}
+        with self._lock:
+            for call in self._sorted(samples):
+                if self._take(call):
+                    try:
+                        outcomes[call] = call.episode.answer(call, samples[call])
+                    except EpisodeOver as over:
+                        outcomes[call] = over
+            self._note_change()
+        self._resolve(outcomes)
+
+    def abandon(self) -> None:
+        """Drops all episodes that have not ended."""
+        with self._lock:
+            self.abandoned = True
+            self._unstarted.clear()
+            for episode, running in list(self._live.items()):
+                running.cancel()
+                self._close(episode)
+            self._dispatch()
+
+    async def _at_work(self) -> set[LiveEpisode]:
+        """The episodes that may yet call the model. It runs on the loop, where no task is half way through a step."""
+        for _ in range(_LOOP_TURNS):
+            await asyncio.sleep(0)
+        with self._lock:
+            return {episode for episode in self._live if episode.at_work}
+
+    def _is_due(self, working: set[LiveEpisode] | None, changes: int) -> bool:
+        """Whether a round begins, given which episodes were at work after so many changes; None if the loop is busy."""
+        if working is None or changes != self._changes:
+            return working is None and self._needs_round_to_unblock()
+        patience, late = self._host.patience, working - self._passed_over
+        if any(self._quiet < (patience.tasks if episode.waits else patience.episodes) for episode in late):
+            return False
+        for episode in late:
+            if (seconds := patience.tasks if episode.waits else patience.episodes) > _SHORT_PATIENCE_SECONDS:
+                self._host.warn_once(
+                    f"warning: a round began without a task of the agent that had made no call for {seconds:g} s, so "
+                    "a rerun may differ by rounding. For a slow tool, raise env.timeout_seconds; in place of a "
+                    "semaphore, use env.concurrency; a heartbeat does no harm"
+                )
+            if episode.waits:
+                patience.tasks = _SHORT_PATIENCE_SECONDS
+            else:
+                self._passed_over.add(episode)
+        return True
+
+    def _needs_round_to_unblock(self) -> bool:
+        """Whether an agent blocks the loop until it is answered, as a synchronous client of the endpoint does."""
+        blocker, patience = self._blocker(), self._host.patience
+        if blocker is None or self._blocked < patience.blocked_loop or all(call.task for call in blocker.unanswered):
+            return False
+        self._host.warn_once(f"warning: the agent blocks its event loop, so episodes take turns; {_DO_NOT_BLOCK}")
+        patience.blocked_loop = 0
+        return True
+
+    def _blocker(self) -> LiveEpisode | None:
+        """The episode whose code the loop is running."""
+        task = self._host.tasks.get(asyncio.current_task(self._host.loop.loop))
+        return task.episode if task is not None and task.episode in self._live else None
+
+    def _advance_clocks(self, passed: float, responsive: bool) -> None:
+        """Charges the episodes that do not wait for the model, or the one that blocks the loop. Ends the late."""
+        limit = self._limits.seconds
+        self._quiet += passed
+        self._look, self._blocked = (None, 0.0) if responsive else (self._look, self._blocked + passed)
+        if self._blocked > limit + _STUCK_SECONDS:
+            raise UserError(
+                f"the agent has blocked its event loop for longer than env.timeout_seconds; {_DO_NOT_BLOCK}"
+            )
+        for episode in list(self._live if responsive else filter(None, [self._blocker()])):
+            episode.seconds += 0 if episode.waits else passed
+            if episode.seconds > limit and episode.limit != "time":
+                episode.limit, episode.seconds = "time", limit
+                self._live[episode].cancel()
+                self._refuse(episode.unanswered, EpisodeOver("time"))
+            elif episode.seconds > limit + _GRACE_SECONDS:
+                self._close(episode)
+
+    def _queue(self, call: Call) -> None:
+        """Takes a call from an agent, on any thread, under the lock."""
+        (self._waiting if self._submit is None else self._fresh).append(call)
+        self._note_change()
+        if call.episode in self._passed_over:  # it did not hang, so it may have waited for another episode
+            self._passed_over.remove(call.episode)
+            self._host.patience.episodes = _SHORT_PATIENCE_SECONDS
+
+    async def _run(self, episode: LiveEpisode) -> None:
+        """Runs the agent, and notes how it ended."""
+        example, task = episode.example, asyncio.current_task()
+        llm = LLM(episode, self._host, self.sampling, self._queue)
+        assert task is not None
+        self._host.adopt(task, episode)
+        try:
+            if self._agent is None:
+                await llm.generate(example.prompt)
+            else:
+                row = {"prompt_ids": example.prompt.tolist()} | copy.deepcopy(dict(example.columns))
+                reward = _reward(await self._agent(row, llm), example)
+                if reward is not None and not math.isfinite(reward):
+                    raise ValueError(f"it returned {reward} as its reward")
+                if not episode.closed:
+                    episode.reward, episode.returned = reward, True
+        except UserError as error:
+            episode.fault = error
+        except BaseException as error:
+            if isinstance(over := innermost(error), EpisodeOver):
+                episode.limit = episode.limit or over.ending
+            elif not episode.closed and episode.limit != "time" and not _tells_of_limit(error, episode.limit):
+                episode.error = described(error, without_address)
+        self._close(episode)
+
+    def _close(self, episode: LiveEpisode) -> None:
+        with self._lock:
+            if episode.closed:
+                return
+            episode.closed, self._fault = True, self._fault or episode.fault
+            del self._live[episode]
+            if episode.address is not None:
+                self._host.endpoint.revoke(episode.address[1])
+            self._ended.append(episode.seed)
+            self._refuse(episode.unanswered, EpisodeOver(episode.limit or "done"))
+            self._note_change()
+
+    def _dispatch(self) -> None:
+        """Tells the back end which episodes have ended, and gives it the calls that it can serve singly."""
+        if self._agent is not None and self._ended and hasattr(self._generator, "end_episodes"):
+            self._generator.end_episodes(sorted(self._ended))
+        self._ended = []
+        for future, sent in list(self._in_flight.items()):
+            if all(call.future.cancelled() or call not in call.episode.unanswered for call in sent.calls):
+                future.cancel()
+        # An agent's call goes alone, so that it does not wait for the longest sample of its group.
+        for sent in self._requests(self._fresh, together=self._agent is None):
+            assert self._submit is not None
+            future = self._submit(sent.request, replace(self.sampling, stop=sent.calls[0].stop))
+            self._in_flight[future] = sent
+            future.add_done_callback(partial(self._served, sent))
+
+    def _served(self, sent: SampleRequest, future: Future[list[Sample]]) -> None:
+        failed = future.cancelled() or future.exception() is not None
+        try:
+            if not failed:
+                self.answer([sent], [future.result()])
+        except UserError as error:
+            self._fault = error
+        with self._lock:
+            self._waiting += sent.calls if failed else ()
+            del self._in_flight[future]
+            self._note_change()
+
+    def _requests(self, queue: list[Call], together: bool = True) -> list[SampleRequest]:
+        """Empties a queue of calls into requests. A call that has been cancelled, or has no room left, is left out."""
+        rooms = {}
+        for call in self._sorted(queue):
+            if call.future.cancelled():
+                self._take(call)
+            elif call in call.episode.unanswered:
+                try:
+                    rooms[call] = call.episode.room(call)
+                except EpisodeOver as over:
+                    self._refuse([call], over)
+        queue.clear()
+        return _requests_for(rooms, self.sampling, named=self._agent is not None, together=together)
+
+    def _sorted(self, calls: Iterable[Call]) -> list[Call]:
+        return sorted(calls, key=lambda call: (self._place[call.episode], call.order))
+
+    def _take(self, call: Call) -> bool:
+        """Takes a call off its episode's list, and tells whether anything still waits for its answer."""
+        if call not in call.episode.unanswered:
+            return False
+        call.episode.unanswered.remove(call)
+        return call.future.set_running_or_notify_cancel()
+
+    def _refuse(self, calls: Iterable[Call], over: EpisodeOver) -> None:
+        refused = {call: over for call in list(calls) if self._take(call)}
+        if refused:
+            self._note_change()
+            in_background(lambda: self._resolve(refused))  # a caller's callbacks must not run under the lock
+
+    def _resolve(self, outcomes: Mapping[Call, Any]) -> None:
+        """Gives calls their outcomes. Those of the episodes' tasks get them at one stroke, so none can run ahead."""
+
+        def give(to_tasks: bool) -> None:
+            for call, outcome in outcomes.items():
+                if (call.task is not None) == to_tasks:
+                    (call.future.set_exception if isinstance(outcome, EpisodeOver) else call.future.set_result)(outcome)
+
+        self._host.loop.call(give, True)
+        give(False)
+
+    def _note_change(self) -> None:
+        self._changes += 1
+        self._quiet = self._blocked = 0.0
+        self._changed.set()
+
+
+def _requests_for(rooms: Mapping[Call, int], sampling: Sampling, named: bool, together: bool) -> list[SampleRequest]:
     """The requests for calls that may each get so many tokens. With `named`, they say which episodes ask.
 
     Without `together`, each call is a request of its own.
@@ -66,242 +346,7 @@ def requests_for(rooms: Mapping[Call, int], sampling: Sampling, named: bool, tog
             episodes=tuple(call.episode.seed for call in calls) if named else (),
         )
 
-    return [Asked(request(calls), calls) for calls in runs]
-
-
-_TICK_SECONDS = 0.05
-_REST_SECONDS = 0.005  # between two looks at the episodes, where the trainer may want the interpreter
-_GRACE_SECONDS = 10  # for an agent that has been cancelled to return a reward
-
-
-class Driver:
-    """The episodes of one batch on one rank. Without an agent, each is one call on its row's prompt."""
-
-    def __init__(
-        self,
-        host: AgentHost,
-        agent: Agent | None,
-        generator: Generator,
-        starts: Sequence[tuple[Example, int]],
-        sampling: Sampling,
-        limits: Limits,
-    ) -> None:
-        self.host, self.sampling, self.lock = host, sampling, threading.RLock()
-        self.episodes = [LiveEpisode(example, seed, limits) for example, seed in starts]
-        self.fault: UserError | None = None  # ends the run
-        self.abandoned = False
-        self._agent, self._generator, self._limits = agent, generator, limits
-        self._submit: Callable[..., Future[list[Sample]]] | None = getattr(generator, "submit", None)
-        self._place = {episode: place for place, episode in enumerate(self.episodes)}
-        self._unstarted, self._live = deque(self.episodes), dict[LiveEpisode, LLM]()
-        self._ended: list[int] = []  # of which the generator has not been told
-        self._fresh: list[Call] = []  # for `submit`
-        self._in_flight: dict[Future[list[Sample]], Asked] = {}
-        self._waiting: list[Call] = []  # for the next round
-        self._changed = threading.Event()
-        self._changes = 0
-        self._watch = Watch(host, limits.seconds)
-
-    def next_round(self, seconds: float = math.inf) -> list[Asked] | None:
-        """Lets the episodes run until a round is due, and gives its requests: none once all episodes have ended.
-
-        Gives None if `seconds` pass or a signal comes first.
-        """
-        end = monotonic() + seconds
-        self._watch.resume()
-        while True:
-            self._changed.clear()
-            with self.lock:
-                changes = self._changes
-                while self._unstarted and len(self._live) < self._limits.concurrency:
-                    self._begin(self._unstarted.popleft())
-            settled = self._watch.look(self._live, self.lock)
-            with self.lock:
-                if self.fault is not None:
-                    raise self.fault
-                self._end_overdue()
-                self._dispatch()
-                due = settled and changes == self._changes and self._waiting and not self._in_flight
-                if not self._live and not self._unstarted:
-                    return []
-                if due and (asked := self._requests(self._waiting)):
-                    return asked
-            if signals.requested() or monotonic() >= end:
-                return None
-            if self._submit is not None:
-                sleep(_REST_SECONDS)
-            self._changed.wait(_TICK_SECONDS)
-
-    def ask(
-        self,
-        episode: LiveEpisode,
-        prompt: Ids,
-        max_new_tokens: int,
-        stop: StopStrings | None,
-        task: asyncio.Task[Any] | None,
-    ) -> Call:
-        """Takes a call from an agent, on any thread."""
-        with self.lock:
-            call = episode.call(prompt, max_new_tokens, stop, task, self.host.tasks)
-            (self._waiting if self._submit is None else self._fresh).append(call)
-            self._watch.note_call(call, in_rounds=self._submit is None)
-            self._note_change()
-        return call
-
-    def answer(self, asked: Sequence[Asked], groups: Sequence[Sequence[Sample]]) -> None:
-        """Records the samples for these requests, and only then lets their agents go on."""
-        check_samples([request for request, _ in asked], groups)
-        samples = {
-            call: sample
-            for (_, calls), group in zip(asked, groups, strict=True)
-            for call, sample in zip(calls, group, strict=True)
-        }
-        outcomes: dict[Call, Sample | EpisodeOver] = {}
-        with self.lock:
-            for call in self._sorted(samples):
-                if self._take(call):
-                    try:
-                        outcomes[call] = call.episode.answer(call, samples[call])
-                    except EpisodeOver as over:
-                        outcomes[call] = over
-            self._note_change()
-        self._resolve(outcomes)
-
-    def abandon(self) -> None:
-        """Drops all episodes that have not ended."""
-        with self.lock:
-            self.abandoned = True
-            self._unstarted.clear()
-            for episode in list(self._live):
-                self._cancel(episode)
-                self._close(episode)
-            self._dispatch()
-
-    def _begin(self, episode: LiveEpisode) -> None:
-        llm = self._live[episode] = LLM(episode, self)
-
-        def create() -> None:
-            if not episode.closed:
-                episode.task = self.host.loop.create_task(self._run(episode, llm))
-                episode.task.add_done_callback(lambda _: self._close(episode))
-                self.host.tasks.adopt(episode.task, episode)
-
-        self.host.loop.call_soon_threadsafe(create)
-
-    async def _run(self, episode: LiveEpisode, llm: LLM) -> None:
-        """Runs the agent, and notes how it ended."""
-        example = episode.example
-        try:
-            if self._agent is None:
-                await llm.generate(example.prompt)
-            else:
-                row = {"prompt_ids": example.prompt.tolist()} | copy.deepcopy(dict(example.columns))
-                reward = _reward(await self._agent(row, llm), example)
-                if reward is not None and not math.isfinite(reward):
-                    raise ValueError(f"it returned {reward} as its reward")
-                if not episode.closed:
-                    episode.reward, episode.returned = reward, True
-        except UserError as error:
-            self.fault = error
-        except BaseException as error:
-            if isinstance(over := innermost(error), EpisodeOver):
-                episode.limit = episode.limit or over.ending
-            elif not episode.closed and episode.limit != "time" and not _tells_of_limit(error, episode.limit):
-                episode.error = described(error, without_address)
-
-    def _close(self, episode: LiveEpisode) -> None:
-        with self.lock:
-            if episode.closed:
-                return
-            episode.closed = True
-            self.host.revoke(self._live.pop(episode))
-            self._ended.append(episode.seed)
-            self._refuse(episode.unanswered, EpisodeOver(episode.limit or "done"))
-            self._note_change()
-
-    def _cancel(self, episode: LiveEpisode) -> None:
-        self.host.loop.call_soon_threadsafe(lambda: episode.task and episode.task.cancel())
-
-    def _end_overdue(self) -> None:
-        for episode in [episode for episode in self._live if episode.seconds > self._limits.seconds]:
-            if episode.limit != "time":
-                episode.limit, episode.seconds = "time", self._limits.seconds + 1e-3
-                self._cancel(episode)
-                self._refuse(episode.unanswered, EpisodeOver("time"))
-            elif episode.seconds > self._limits.seconds + _GRACE_SECONDS:
-                self._close(episode)
-
-    def _dispatch(self) -> None:
-        """Tells the back end which episodes have ended, and gives it the calls that it can serve singly."""
-        if self._agent is not None and self._ended and hasattr(self._generator, "end_episodes"):
-            self._generator.end_episodes(sorted(self._ended))
-        self._ended = []
-        for future, asked in list(self._in_flight.items()):
-            if all(call.future.cancelled() or call not in call.episode.unanswered for call in asked.calls):
-                future.cancel()
-        # An agent's call goes alone, so that it does not wait for the longest sample of its group.
-        for asked in self._requests(self._fresh, together=self._agent is None):
-            assert self._submit is not None
-            future = self._submit(asked.request, replace(self.sampling, stop=asked.calls[0].stop))
-            self._in_flight[future] = asked
-            future.add_done_callback(partial(self._served, asked))
-
-    def _served(self, asked: Asked, future: Future[list[Sample]]) -> None:
-        failed = future.cancelled() or future.exception() is not None
-        try:
-            if not failed:
-                self.answer([asked], [future.result()])
-        except UserError as error:
-            self.fault = error
-        with self.lock:
-            self._waiting += asked.calls if failed else ()
-            del self._in_flight[future]
-            self._note_change()
-
-    def _requests(self, queue: list[Call], together: bool = True) -> list[Asked]:
-        """Empties a queue of calls into requests. A call that has been cancelled, or has no room left, is left out."""
-        rooms = {}
-        for call in self._sorted(queue):
-            if call.future.cancelled():
-                self._take(call)
-            elif call in call.episode.unanswered:
-                try:
-                    rooms[call] = call.episode.room(call)
-                except EpisodeOver as over:
-                    self._refuse([call], over)
-        queue.clear()
-        return requests_for(rooms, self.sampling, named=self._agent is not None, together=together)
-
-    def _sorted(self, calls: Iterable[Call]) -> list[Call]:
-        return sorted(calls, key=lambda call: (self._place[call.episode], call.order))
-
-    def _take(self, call: Call) -> bool:
-        """Takes a call off its episode's list, and tells whether anything still waits for its answer."""
-        if call not in call.episode.unanswered:
-            return False
-        call.episode.unanswered.remove(call)
-        return call.future.set_running_or_notify_cancel()
-
-    def _refuse(self, calls: Iterable[Call], over: EpisodeOver) -> None:
-        refused = {call: over for call in list(calls) if self._take(call)}
-        if refused:
-            self._note_change()
-            in_background(lambda: self._resolve(refused))  # a caller's callbacks must not run under the lock
-
-    def _resolve(self, outcomes: "dict[Call, Any]") -> None:
-        """Gives calls their outcomes. Those of the loop's tasks get them at one stroke, so none can run ahead."""
-
-        def give(on_loop: bool) -> None:
-            for call, outcome in outcomes.items():
-                if (call.task is not None) == on_loop:
-                    (call.future.set_exception if isinstance(outcome, EpisodeOver) else call.future.set_result)(outcome)
-
-        self.host.loop.call_soon_threadsafe(give, True)
-        give(False)
-
-    def _note_change(self) -> None:
-        self._changes += 1
-        self._changed.set()
+    return [SampleRequest(request(calls), calls) for calls in runs]
 
 
 def _reward(value: Any, example: Example) -> float | None:

@@ -1,16 +1,20 @@
-"""The recording endpoint: an OpenAI-compatible server on loopback, whose requests become episodes' model calls."""
+"""The recording endpoint: an OpenAI-compatible server on loopback, whose requests become episodes' model calls.
+
+In order: the server, reading a request, and writing a reply.
+"""
 
 import asyncio
 import hashlib
 import json
 import os
+import re
+import secrets
 import socket
 import threading
 import time
 import urllib.request
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
-from contextlib import suppress
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -22,8 +26,15 @@ from framework.data.rows.messages import Message, read_messages, read_tools
 from framework.errors import UserError, first_line
 from framework.online.episodes.chat import Reply
 from framework.online.episodes.episode import TOO_LONG, EpisodeOver
-from framework.online.episodes.llm import HOST, KEY_PREFIX, base_url, new_key, without_address
+from framework.online.event_loop import network_loop
 from framework.online.generation import Sampling
+
+_HOST = "127.0.0.1"
+_KEY_PREFIX = "sk-longrein-"
+_ADDRESS = re.compile(rf"(?:(?:http://{re.escape(_HOST)}:\d+)?/)?{_KEY_PREFIX}[0-9a-f]+")
+_MOST_BYTES = 2**28
+_BACKLOG = 4096  # all of a rank's episodes connect at once
+_CLOSING_SECONDS = 1
 
 # These concern OpenAI's billing, storage or speed, and never what is sampled.
 _IMMATERIAL = (
@@ -74,6 +85,195 @@ class Refusal(Exception):
         self.code, self.param, self.status = code, param, status
 
 
+@dataclass(frozen=True)
+class ChatRequest:
+    """What a request asks of the model, and how it wants to be answered."""
+
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None
+    max_new_tokens: int | None
+    stop: tuple[str, ...]
+    model: str
+    stream: bool
+    stream_usage: bool
+    overridden: dict[str, str]  # each field that is not obeyed, and the warning that says so
+
+
+class Model(Protocol):
+    """What the endpoint needs of an episode's `LLM`."""
+
+    @property
+    def sampling(self) -> Sampling: ...
+
+    def submit_chat(
+        self,
+        messages: list[Message],
+        tools: list[dict[str, Any]] | None,
+        *,
+        max_new_tokens: int | None = None,
+        stop: Sequence[str] = (),
+    ) -> Future[Reply]: ...
+
+
+@dataclass(frozen=True)
+class _Episode:
+    """An episode whose key is in force."""
+
+    llm: Model
+    ended: Future[None] = field(default_factory=Future)
+    # Calls whose client hung up, by request. A retry takes its call over, so a client's time-out trains nothing twice.
+    abandoned: dict[bytes, list[Future[Reply]]] = field(default_factory=dict)
+
+
+class Endpoint:
+    """One rank's server, which starts at the first `open`. Any thread may call its methods."""
+
+    def __init__(self, note: Callable[[str], None]) -> None:
+        self._note = note
+        self._warned: set[str] = set()
+        self._episodes: dict[str, _Episode] = {}
+        self._lock = threading.Lock()
+        self._closed: Future[None] = Future()
+        self._serving: Future[None] | None = None
+        self._port = 0
+
+    def open(self, llm: Model) -> tuple[str, str]:
+        """The base URL and the key of a new episode, whose requests go to `llm`."""
+        key = _KEY_PREFIX + secrets.token_hex(16)
+        with self._lock:
+            if self._closed.done():
+                raise RuntimeError("the endpoint is closed")
+            if self._serving is None:
+                _bypass_proxies()
+                # Clients wait in the socket's backlog until the loop serves it.
+                listener = socket.create_server((_HOST, 0), backlog=_BACKLOG)
+                self._port = listener.getsockname()[1]
+                self._serving = network_loop().submit(self._serve(listener))
+            self._episodes[key] = _Episode(llm)
+        return f"http://{_HOST}:{self._port}/{key}/v1", key
+
+    def revoke(self, api_key: str) -> None:
+        """Ends an episode's key, and refuses its requests that still wait."""
+        if episode := self._episodes.pop(api_key, None):
+            episode.ended.set_result(None)
+
+    def close(self) -> None:
+        """Ends all keys, and stops the server."""
+        with self._lock:
+            for key in list(self._episodes):
+                self.revoke(key)
+            if not self._closed.done():
+                self._closed.set_result(None)
+        if self._serving is not None:
+            wait([self._serving], 3 * _CLOSING_SECONDS)
+
+    async def _serve(self, listener: socket.socket) -> None:
+        app = web.Application(client_max_size=_MOST_BYTES)
+        app.router.add_route("*", "/{key}/{route:.*}", self._handle)
+        # No access log, since paths hold keys.
+        runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=_CLOSING_SECONDS)
+        await runner.setup()
+        await web.SockSite(runner, listener, backlog=_BACKLOG).start()
+        await _first_done(self._closed)
+        await runner.cleanup()
+
+    async def _handle(self, request: web.Request) -> web.Response:
+        try:
+            episode = self._episode_of(request)
+            route = request.method, "/".join(filter(None, request.match_info["route"].split("/")))
+            if route == ("POST", "v1/chat/completions"):
+                return await self._complete(episode, await request.read())
+            if route == ("GET", "v1/models"):
+                model = {"id": "policy", "object": "model", "created": 0, "owned_by": "longrein"}
+                return web.json_response({"object": "list", "data": [model]})
+            raise Refusal(
+                "llm.base_url serves POST /chat/completions and GET /models; have the harness use chat completions",
+                "unknown_url",
+                status=404,
+            )
+        except Exception as error:  # the harness is told, and its agent fails or goes on as it sees fit
+            return _error_response(_as_refusal(error))
+
+    def _episode_of(self, request: web.Request) -> _Episode:
+        """The episode that the URL names. A harness may send a key of its own too, but not another episode's."""
+        key, sent = request.match_info["key"], request.headers.get("Authorization", "").rpartition(" ")[2]
+        episode = self._episodes.get(key)
+        if episode is None or (sent.startswith(_KEY_PREFIX) and sent != key):
+            raise Refusal(
+                "the key is wrong, or its episode has ended; build each episode's client from its own llm.base_url "
+                "and llm.api_key",
+                "invalid_api_key",
+                status=401,
+            )
+        return episode
+
+    async def _complete(self, episode: _Episode, body: bytes) -> web.Response:
+        request = _read_request(body, episode.llm.sampling)
+        for name in sorted(request.overridden.keys() - self._warned):
+            self._warned.add(name)
+            self._note(request.overridden[name])
+        reply = await _reply(episode, request, body)
+        if request.stream:
+            return web.Response(text=_event_stream(request, reply), content_type="text/event-stream")
+        return web.json_response(_completion(request, reply))
+
+
+def without_address(text: str) -> str:
+    """`text` without any episode's URL or key, which an HTTP client's exception may quote."""
+    return _ADDRESS.sub("<endpoint>", text)
+
+
+def _bypass_proxies() -> None:
+    """Keeps clients, and programs that the agent starts, from sending their keys and prompts to the user's proxy."""
+    proxies = urllib.request.getproxies_environment()
+    if proxies and not urllib.request.proxy_bypass(_HOST):
+        os.environ["no_proxy"] = os.environ["NO_PROXY"] = ",".join(filter(None, (proxies.get("no"), _HOST)))
+
+
+async def _reply(episode: _Episode, request: ChatRequest, body: bytes) -> Reply:
+    if earlier := episode.abandoned.get(body):
+        call = earlier.pop(0)
+    else:
+        call = episode.llm.submit_chat(
+            request.messages, request.tools, max_new_tokens=request.max_new_tokens, stop=request.stop
+        )
+    try:
+        await _first_done(call, episode.ended)
+    except asyncio.CancelledError:  # the client hung up
+        episode.abandoned.setdefault(body, []).append(call)
+        raise
+    if not call.done() or call.cancelled():
+        raise Refusal("the episode ended before the model answered; make no more calls in it", "episode_over")
+    return call.result()
+
+
+async def _first_done(*futures: Future[Any]) -> None:
+    """Waits for any of other threads' `futures`. Unlike `asyncio.wrap_future`, it passes no cancellation on."""
+    loop, done = asyncio.get_running_loop(), asyncio.Event()
+    for future in futures:
+        future.add_done_callback(lambda _: loop.call_soon_threadsafe(done.set))
+    await done.wait()
+
+
+def _as_refusal(error: Exception) -> Refusal:
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, EpisodeOver):
+        return Refusal(str(error), "context_length_exceeded" if error.ending == "context" else "episode_over")
+    if isinstance(error, UserError | BadRow):
+        return Refusal(str(error), "invalid_value")
+    if isinstance(error, web.HTTPRequestEntityTooLarge):
+        return Refusal(f"{TOO_LONG} far below a request of {_MOST_BYTES:,} bytes", "context_length_exceeded")
+    return Refusal(first_line(error), "server_error", status=500)
+
+
+def _error_response(refusal: Refusal) -> web.Response:
+    kind = "invalid_request_error" if refusal.status < 500 else "server_error"
+    error = {"message": without_address(str(refusal)), "type": kind, "param": refusal.param, "code": refusal.code}
+    # OpenAI's clients obey this header, whatever the status.
+    return web.json_response({"error": error}, status=refusal.status, headers={"x-should-retry": "false"})
+
+
 class _Used(BaseModel):
     """The fields that are used. Pydantic keeps the others in `model_extra`."""
 
@@ -89,21 +289,7 @@ class _Used(BaseModel):
     stream_options: dict[str, Any] = {}
 
 
-@dataclass(frozen=True)
-class ChatRequest:
-    """What a request asks of the model, and how it wants to be answered."""
-
-    messages: list[Message]
-    tools: list[dict[str, Any]] | None
-    max_new_tokens: int | None
-    stop: tuple[str, ...]
-    model: str
-    stream: bool
-    stream_usage: bool
-    overridden: dict[str, str]  # each field that is not obeyed, and the warning that says so
-
-
-def read_request(body: bytes, sampling: Sampling) -> ChatRequest:
+def _read_request(body: bytes, sampling: Sampling) -> ChatRequest:
     """The request in `body`, for an episode that samples with `sampling`. Raises Refusal."""
     used = _validated(body)
     others = used.model_extra or {}
@@ -163,13 +349,13 @@ def _warning(name: str, value: Any) -> str:
     return f"warning: the endpoint does not apply a request's {name}={quoted(value)}: {_OVERRIDDEN[name]}"
 
 
-def completion(request: ChatRequest, reply: Reply) -> dict[str, Any]:
+def _completion(request: ChatRequest, reply: Reply) -> dict[str, Any]:
     """The `chat.completion` object."""
     choice = {"index": 0, "message": _message(request, reply), "logprobs": None, "finish_reason": _finish(reply)}
     return _head("chat.completion", request, reply) | {"choices": [choice], "usage": _usage(reply)}
 
 
-def event_stream(request: ChatRequest, reply: Reply) -> str:
+def _event_stream(request: ChatRequest, reply: Reply) -> str:
     """The server-sent events of a finished reply: its text, each tool call, why it ended, and perhaps its usage."""
     head, message = _head("chat.completion.chunk", request, reply), _message(request, reply)
     calls = message.pop("tool_calls", ())
@@ -214,186 +400,3 @@ def _finish(reply: Reply) -> str:
 def _usage(reply: Reply) -> dict[str, int]:
     prompt, sampled = len(reply.prompt), len(reply.sample.ids)
     return {"prompt_tokens": prompt, "completion_tokens": sampled, "total_tokens": prompt + sampled}
-
-
-_MOST_BYTES = 2**28
-_BACKLOG = 4096  # all of a rank's episodes connect at once
-_CLOSING_SECONDS = 1
-
-
-class Model(Protocol):
-    """What the endpoint needs of an episode's `LLM`."""
-
-    @property
-    def sampling(self) -> Sampling: ...
-
-    def submit_chat(
-        self,
-        messages: list[Message],
-        tools: list[dict[str, Any]] | None,
-        *,
-        max_new_tokens: int | None = None,
-        stop: Sequence[str] = (),
-    ) -> Future[Reply]: ...
-
-
-@dataclass(frozen=True)
-class _Episode:
-    """An episode whose key is in force."""
-
-    llm: Model
-    ended: Future[None] = field(default_factory=Future)
-    # Calls whose client hung up, by request. A retry takes its call over, so a client's time-out trains nothing twice.
-    abandoned: dict[bytes, list[Future[Reply]]] = field(default_factory=dict)
-
-
-class Endpoint:
-    """One rank's server, which starts at the first `open` on a thread of its own. Any thread may call its methods."""
-
-    def __init__(self, note: Callable[[str], None]) -> None:
-        self._note = note
-        self._warned: set[str] = set()
-        self._episodes: dict[str, _Episode] = {}
-        self._lock = threading.Lock()
-        self._closed: Future[None] = Future()
-        self._thread: threading.Thread | None = None
-        self._port = 0
-
-    def open(self, llm: Model) -> tuple[str, str]:
-        """The base URL and the key of a new episode, whose requests go to `llm`."""
-        key = new_key()
-        with self._lock:
-            if self._closed.done():
-                raise RuntimeError("the endpoint is closed")
-            if self._thread is None:
-                _bypass_proxies()
-                # Clients wait in the socket's backlog until the thread serves it.
-                listener = socket.create_server((HOST, 0), backlog=_BACKLOG)
-                self._port = listener.getsockname()[1]
-                self._thread = threading.Thread(
-                    target=asyncio.run, args=(self._serve(listener),), name="endpoint", daemon=True
-                )
-                self._thread.start()
-            self._episodes[key] = _Episode(llm)
-        return base_url(self._port, key), key
-
-    def revoke(self, api_key: str) -> None:
-        """Ends an episode's key, and refuses its requests that still wait."""
-        if episode := self._episodes.pop(api_key, None):
-            episode.ended.set_result(None)
-
-    def close(self) -> None:
-        """Ends all keys, and stops the server."""
-        with self._lock:
-            for key in list(self._episodes):
-                self.revoke(key)
-            if not self._closed.done():
-                self._closed.set_result(None)
-        if self._thread is not None:
-            self._thread.join(3 * _CLOSING_SECONDS)
-
-    async def _serve(self, listener: socket.socket) -> None:
-        app = web.Application(client_max_size=_MOST_BYTES)
-        app.router.add_route("*", "/{key}/{route:.*}", self._handle)
-        # No access log, since paths hold keys.
-        runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=_CLOSING_SECONDS)
-        await runner.setup()
-        await web.SockSite(runner, listener, backlog=_BACKLOG).start()
-        await _first_done(self._closed)
-        await runner.cleanup()
-
-    async def _handle(self, request: web.Request) -> web.Response:
-        try:
-            episode = self._episode_of(request)
-            route = request.method, "/".join(filter(None, request.match_info["route"].split("/")))
-            if route == ("POST", "v1/chat/completions"):
-                return await self._complete(episode, await request.read())
-            if route == ("GET", "v1/models"):
-                model = {"id": "policy", "object": "model", "created": 0, "owned_by": "longrein"}
-                return web.json_response({"object": "list", "data": [model]})
-            raise Refusal(
-                "llm.base_url serves POST /chat/completions and GET /models; have the harness use chat completions",
-                "unknown_url",
-                status=404,
-            )
-        except Exception as error:  # the harness is told, and its agent fails or goes on as it sees fit
-            return _error_response(_as_refusal(error))
-
-    def _episode_of(self, request: web.Request) -> _Episode:
-        """The episode that the URL names. A harness may send a key of its own too, but not another episode's."""
-        key, sent = request.match_info["key"], request.headers.get("Authorization", "").rpartition(" ")[2]
-        episode = self._episodes.get(key)
-        if episode is None or (sent.startswith(KEY_PREFIX) and sent != key):
-            raise Refusal(
-                "the key is wrong, or its episode has ended; build each episode's client from its own llm.base_url "
-                "and llm.api_key",
-                "invalid_api_key",
-                status=401,
-            )
-        return episode
-
-    async def _complete(self, episode: _Episode, body: bytes) -> web.Response:
-        request = read_request(body, episode.llm.sampling)
-        for name in sorted(request.overridden.keys() - self._warned):
-            self._warned.add(name)
-            self._note(request.overridden[name])
-        reply = await _reply(episode, request, body)
-        if request.stream:
-            return web.Response(text=event_stream(request, reply), content_type="text/event-stream")
-        return web.json_response(completion(request, reply))
-
-
-def _bypass_proxies() -> None:
-    """Keeps clients, and programs that the agent starts, from sending their keys and prompts to the user's proxy."""
-    proxies = urllib.request.getproxies_environment()
-    if proxies and not urllib.request.proxy_bypass(HOST):
-        os.environ["no_proxy"] = os.environ["NO_PROXY"] = ",".join(filter(None, (proxies.get("no"), HOST)))
-
-
-async def _reply(episode: _Episode, request: ChatRequest, body: bytes) -> Reply:
-    if earlier := episode.abandoned.get(body):
-        call = earlier.pop(0)
-    else:
-        call = episode.llm.submit_chat(
-            request.messages, request.tools, max_new_tokens=request.max_new_tokens, stop=request.stop
-        )
-    try:
-        await _first_done(call, episode.ended)
-    except asyncio.CancelledError:  # the client hung up
-        episode.abandoned.setdefault(body, []).append(call)
-        raise
-    if not call.done() or call.cancelled():
-        raise Refusal("the episode ended before the model answered; make no more calls in it", "episode_over")
-    return call.result()
-
-
-async def _first_done(*futures: Future[Any]) -> None:
-    """Waits for any of other threads' `futures`. Unlike `asyncio.wrap_future`, it passes no cancellation on."""
-    loop, done = asyncio.get_running_loop(), asyncio.Event()
-
-    def wake(_: Future[Any]) -> None:
-        with suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(done.set)
-
-    for future in futures:
-        future.add_done_callback(wake)
-    await done.wait()
-
-
-def _as_refusal(error: Exception) -> Refusal:
-    if isinstance(error, Refusal):
-        return error
-    if isinstance(error, EpisodeOver):
-        return Refusal(str(error), "context_length_exceeded" if error.ending == "context" else "episode_over")
-    if isinstance(error, UserError | BadRow):
-        return Refusal(str(error), "invalid_value")
-    if isinstance(error, web.HTTPRequestEntityTooLarge):
-        return Refusal(f"{TOO_LONG} far below a request of {_MOST_BYTES:,} bytes", "context_length_exceeded")
-    return Refusal(first_line(error), "server_error", status=500)
-
-
-def _error_response(refusal: Refusal) -> web.Response:
-    kind = "invalid_request_error" if refusal.status < 500 else "server_error"
-    error = {"message": without_address(str(refusal)), "type": kind, "param": refusal.param, "code": refusal.code}
-    # OpenAI's clients obey this header, whatever the status.
-    return web.json_response({"error": error}, status=refusal.status, headers={"x-should-retry": "false"})

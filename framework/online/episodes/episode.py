@@ -1,28 +1,36 @@
-"""One episode while it runs: its calls, its limits and how it ends. The driver's lock guards all of it."""
+"""An episode: its calls and limits while it runs, and the sequences to train on that it leaves.
 
-import asyncio
+A call whose prompt begins with all of a branch's tokens extends that branch; any other starts a new one. With sampled
+tokens in capitals, the calls (ab, C), (abCd, E) and (abx, Y) give the branches abCdE and abxY. So each sampled token is
+trained once, after exactly the tokens that it was sampled after. The pack's trie then computes `ab` once.
+"""
+
 import hashlib
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from framework.data.example import Continuation, Example, Ids
-from framework.online.episodes.task_tree import TaskTree
+from framework.data.example import Continuation, Example, Ids, Inputs, token_keys
+from framework.errors import UserError
 from framework.online.generation import Sample, StopStrings
 
-# MERGED A finished episode, and how its calls merge into the sequences that are trained on.
-# MERGED
-# MERGED A call whose prompt begins with all of a branch's tokens extends that branch; any other starts a new one. With sampled
-# MERGED tokens in capitals, the calls (ab, C), (abcd, E) and (abx, Y) give the branches abCdE and abxY. So each sampled token is
-# MERGED trained once, after exactly the tokens that it was sampled after. The pack's trie then computes `ab` once.
 Messages = list[dict[str, Any]]
 
 _TAIL = 8
+_ENDING_TOKENS = 16
+# Anthropic's words and then OpenAI's. Harnesses, and LiteLLM, know an overflow by them and compact their context.
+TOO_LONG = "prompt is too long: this model's maximum context length is"
+_REASONS = {
+    "tokens": "the episode has sampled all of its env.max_tokens",
+    "context": f"{TOO_LONG} set by data.max_length, and the prompt leaves no room in it for a reply",
+    "time": "the episode has run for longer than env.timeout_seconds",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,9 +38,7 @@ class Episode:
     """What is kept of an episode, and sent to all ranks."""
 
     shared: int  # how many of the row's prompt tokens all branches begin with; the branches leave those out
-    branches: tuple[
-        Continuation, ...
-    ]  # `trained` marks what was sampled, and the stream `sampler_logp` has its log-probs
+    branches: tuple[Continuation, ...]  # `trained` marks what was sampled, whose log-probs are in `sampler_logp`
     last: Ids  # the last call's sample
     before_last: Ids  # the end of that call's prompt, where a template may have opened a block of reasoning
     calls: int
@@ -83,7 +89,9 @@ class Branch:
     """A sequence of tokens, with each sample in it and the place where that starts."""
 
     ids: Ids
-    samples: list[tuple[int, Sample]]
+    inputs: Inputs
+    keys: NDArray[Any]  # `token_keys` of those two
+    samples: list[tuple[int, Sample]] = field(default_factory=list)
 
     def continuation(self, skipped: int) -> Continuation:
         """The branch without its first `skipped` tokens, of which none was sampled."""
@@ -92,45 +100,50 @@ class Branch:
             trained[start : start + len(sample.ids)] = True
         logps = [sample.logps for _, sample in self.samples if sample.logps is not None]
         streams = {"sampler_logp": np.concatenate(logps)} if len(logps) == len(self.samples) else {}
-        return Continuation(self.ids[skipped:].copy(), trained[skipped:].copy(), streams=streams)
+        return Continuation(self.ids, trained, streams=streams, inputs=self.inputs).cut(skipped)
 
 
-def merge(branches: list[Branch], prompt: Ids, sample: Sample) -> Branch:
-    """Adds a call to the longest of the branches that it extends, or as a new one. Gives that branch."""
-    extended = [branch for branch in branches if _begins_with(prompt, branch.ids)]
-    if extended:
+def merge(branches: list[Branch], prompt: Ids, sample: Sample, inputs: Inputs) -> Branch:
+    """Adds a call to the longest of the branches that it extends, or as a new one. Gives that branch.
+
+    `inputs` begin at the prompt's first token, and may run on beyond the sample's last.
+    """
+    ids = np.concatenate([prompt, sample.ids], dtype=np.int32)
+    inputs = {name: values[: len(ids)] for name, values in inputs.items()}
+    keys = token_keys(ids, inputs)
+    if extended := [branch for branch in branches if _begins_with(keys[: len(prompt)], branch.keys)]:
         branch = max(extended, key=lambda branch: len(branch.ids))
+        branch.ids, branch.inputs, branch.keys = ids, inputs, keys
     else:
-        branches.append(branch := Branch(prompt, []))
-    branch.ids = np.concatenate([prompt, sample.ids], dtype=np.int32)
+        branches.append(branch := Branch(ids, inputs, keys))
     branch.samples.append((len(prompt), sample))
     return branch
 
 
-def shared_with(prompt: Ids, branches: Sequence[Branch]) -> int:
-    """How many of a prompt's tokens all branches begin with, before any that was sampled."""
-    count = len(prompt)
+def joined_inputs(*parts: tuple[Inputs, int]) -> Inputs:
+    """The input streams of stretches of so many tokens, one after another. Where one lacks a stream, it has zeros."""
+    like = {name: values for inputs, _ in parts for name, values in inputs.items()}
+    return {
+        name: np.concatenate([own.get(name, np.zeros((n, *values.shape[1:]), values.dtype)) for own, n in parts])
+        for name, values in like.items()
+    }
+
+
+def _shared_with(example: Example, branches: Sequence[Branch]) -> int:
+    """How many of a row's prompt tokens all branches begin with, before any that was sampled."""
+    keys = token_keys(example.prompt, example.inputs)
+    count = len(keys)
     for branch in branches:
         count = min(count, branch.samples[0][0])
-        if len(differing := np.flatnonzero(branch.ids[:count] != prompt[:count])):
+        if len(differing := np.flatnonzero(branch.keys[:count] != keys[:count])):
             count = int(differing[0])
     return count
 
 
-def _begins_with(ids: Ids, prefix: Ids) -> bool:
+def _begins_with(ids: NDArray[Any], prefix: NDArray[Any]) -> bool:
     # Branches of one episode begin alike, so their ends tell them apart soonest.
     end = len(prefix)
     return np.array_equal(ids[max(end - _TAIL, 0) : end], prefix[-_TAIL:]) and np.array_equal(ids[:end], prefix)
-
-
-_ENDING_TOKENS = 16
-# Anthropic's words and then OpenAI's. Harnesses, and LiteLLM, know an overflow by them and compact their context.
-TOO_LONG = "prompt is too long: this model's maximum context length is"
-_REASONS = {
-    "tokens": "the episode has sampled all of its env.max_tokens",
-    "context": f"{TOO_LONG} set by data.max_length, and the prompt leaves no room in it for a reply",
-    "time": "the episode has run for longer than env.timeout_seconds",
-}
 
 
 class EpisodeOver(Exception):
@@ -155,6 +168,15 @@ class Limits:
 
 
 @dataclass(eq=False)
+class AgentTask:
+    """One of an episode's asyncio tasks: the agent's own, or one that it has started."""
+
+    episode: "LiveEpisode"
+    parent: "AgentTask | None" = None
+    depth: int = 0  # calls, one after another, that lead to its next: its own, its parents' and its ended children's
+
+
+@dataclass(eq=False)
 class Call:
     """A call to the model, from when it is made until it is answered."""
 
@@ -162,8 +184,7 @@ class Call:
     prompt: Ids
     max_new_tokens: int
     stop: StopStrings | None
-    task: asyncio.Task[Any] | None  # the one that waits for it; None if it came from another thread
-    traced: bool  # whether that task is known to be its episode's
+    task: AgentTask | None  # the one that waits for it; None if it came over HTTP, or from outside the episode's tasks
     offset: int  # of its seed from the episode's
     depth: int  # the length of the longest chain of calls that lead to it
     future: Future[Sample] = field(default_factory=Future)
@@ -175,24 +196,32 @@ class Call:
 
 
 class _Answered(NamedTuple):
+    """A call that has been answered. It keeps no copy of its prompt."""
+
     order: tuple[int, int, int]
     branch: Branch  # which begins with the call's prompt
     prompt_tokens: int
     sample: Sample
 
+    @property
+    def prompt(self) -> Ids:
+        return self.branch.ids[: self.prompt_tokens]
+
 
 @dataclass(eq=False)
 class LiveEpisode:
-    """The state of an episode that has not been recorded yet."""
+    """The state of an episode that has not been recorded yet. The host's lock guards it."""
 
     example: Example
     seed: int
     limits: Limits
-    task: asyncio.Task[Any] | None = None
+    tasks: set[AgentTask] = field(default_factory=set)  # those that have not ended; touched only on the event loop
     unanswered: set[Call] = field(default_factory=set)
-    seconds: float = 0.0
+    seconds: float = 0.0  # so far, not counting its waits for the model
     limit: str | None = None  # the one that it has met
     closed: bool = False
+    address: tuple[str, str] | None = None  # its URL and key, once the agent has asked for them
+    fault: UserError | None = None  # ends the run
 
     # What the agent says of it.
     reward: float | None = None
@@ -212,18 +241,29 @@ class LiveEpisode:
     _depth: int = 0  # after all answered calls
     _untraced_depth: int = 0  # after those that came from no task of the episode's
 
-    def call(
-        self,
-        prompt: Ids,
-        max_new_tokens: int,
-        stop: StopStrings | None,
-        task: asyncio.Task[Any] | None,
-        tasks: TaskTree,
-    ) -> Call:
+    @property
+    def waits(self) -> bool:
+        """Whether a call of its waits for the model."""
+        return any(not call.future.cancelled() for call in self.unanswered)
+
+    @property
+    def at_work(self) -> bool:
+        """Whether it may make a further call before any is answered.
+
+        A task counts as waiting if it has a call waiting, or has started tasks that still run. Which task waits for a
+        call that came over HTTP is not known, so each such call stands for one.
+        """
+        callers = [call.task for call in self.unanswered if not call.future.cancelled()]
+        others = self.tasks.difference(callers, (task.parent for task in self.tasks))
+        return not callers or len(others) > callers.count(None)
+
+    def call(self, prompt: Ids, max_new_tokens: int, stop: StopStrings | None, task: AgentTask | None) -> Call:
         """A new call, or EpisodeOver if there is no room for one."""
-        traced = task is not None and tasks.episode_of.get(task) is self
-        depth = tasks.next_depth(task, self._untraced_depth) if task is not None and traced else self._depth
-        call = Call(self, prompt, max_new_tokens, stop, task, traced, self._seed_offset(prompt), depth)
+        depth = self._depth
+        if task is not None:
+            depth = max(task.depth, self._untraced_depth)
+            task.depth = depth + 1
+        call = Call(self, prompt, max_new_tokens, stop, task, self._seed_offset(prompt), depth)
         self.room(call)
         self.unanswered.add(call)
         return call
@@ -249,7 +289,7 @@ class LiveEpisode:
         """Records a sample, cut to the call's limits and stop strings, and gives what is left of it."""
         sample = _first(sample, self.room(call), finished=False)
         if call.stop is not None and (end := call.stop.end(sample.ids.tolist())) is not None:
-            sample = _first(Sample(sample.ids, sample.logps, True), end, finished=True)
+            sample = _first(replace(sample, finished=True), end, finished=True)
         room, limit = self._tightest(call)
         if not sample.finished and len(sample.ids) == room:
             self.limit = limit
@@ -257,24 +297,29 @@ class LiveEpisode:
             self.limit = None
         self._sampled += len(sample.ids)
         self._depth = max(self._depth, call.depth + 1)
-        if not call.traced:
+        if call.task is None:
             self._untraced_depth = max(self._untraced_depth, call.depth + 1)
+        inputs = {name: np.array(values) for name, values in sample.inputs.items()}
+        if self.example.inputs and _begins_with(call.prompt, row := self.example.prompt):
+            later = len(call.prompt) + len(sample.ids) - len(row)
+            inputs |= joined_inputs((self.example.inputs, len(row)), ({}, later))
         # The agent gets arrays of its own, so nothing that it does to them changes what is trained.
-        kept = Sample(
-            sample.ids.astype(np.int32), None if sample.logps is None else np.array(sample.logps), sample.finished
+        logps = None if sample.logps is None else np.array(sample.logps)
+        kept = Sample(sample.ids.astype(np.int32), logps, sample.finished)
+        self._answered.append(
+            _Answered(call.order, merge(self._branches, call.prompt, kept, inputs), len(call.prompt), kept)
         )
-        self._answered.append(_Answered(call.order, merge(self._branches, call.prompt, kept), len(call.prompt), kept))
         return sample
 
     def record(self) -> Episode:
         """The finished episode. Its calls are merged again, in an order that does not depend on timing."""
         answered, branches = sorted(self._answered, key=lambda call: call.order), list[Branch]()
-        merged = [merge(branches, call.branch.ids[: call.prompt_tokens], call.sample) for call in answered]
+        merged = [merge(branches, call.prompt, call.sample, call.branch.inputs) for call in answered]
         places = {branch: place for place, branch in enumerate(branches)}
-        shared = shared_with(self.example.prompt, branches)
+        shared = _shared_with(self.example, branches)
         last, prompt = Sample(np.zeros(0, np.int32), None, True), self.example.prompt
         if answered:
-            last, prompt = answered[-1].sample, answered[-1].branch.ids[: answered[-1].prompt_tokens]
+            last, prompt = answered[-1].sample, answered[-1].prompt
         messages, prompt_messages = self._messages()
         return Episode(
             shared=shared,
@@ -331,4 +376,6 @@ def _first(sample: Sample, count: int, finished: bool) -> Sample:
     """The first tokens of a sample. `finished` is what it becomes if that shortens it."""
     if len(sample.ids) <= count:
         return sample
-    return Sample(sample.ids[:count], None if sample.logps is None else sample.logps[:count], finished)
+    return Sample(
+        sample.ids[:count], None if sample.logps is None else sample.logps[:count], finished, inputs=sample.inputs
+    )

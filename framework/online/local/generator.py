@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 from framework.model.runner import Decode, ModelRunner
-from framework.online.generation import Request, Sample, Sampling
+from framework.online.generation import Request, Sample, Sampling, allowed_gap
 from framework.online.local.cache import Cache
 from framework.online.local.draft import Draft, pick
 from framework.online.local.mixers import Decoding, Prefill
-from framework.online.worker import allowed_gap
 from framework.parallel.mesh import to_device
 from framework.system import signals
 from framework.system.bounds import Positive, PositiveInt

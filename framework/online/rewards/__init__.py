@@ -1,9 +1,7 @@
 """Scores samples with all of a run's reward functions.
 
-- `spec`: from the config to a function that can be called.
-- `function`: one function, run within its time limits, and retried.
-- `call`: one call's arguments, and the checks on its result.
-- `deadline`, `worker`: interrupting a function on the main thread, or running it in a process that can be killed.
+- `function`: finding a reward function, the arguments of one call, and the checks on its result.
+- `runner`: one function, run within its time limits, and retried.
 """
 
 import math
@@ -14,13 +12,11 @@ from typing import Any
 
 from framework.config.training import RewardConfig
 from framework.data.example import Example, Ids
-from framework.online.rewards.call import RewardInputs, RewardValue, RewardValues, RowId
-from framework.online.rewards.function import EventLoop, RewardFunction
-from framework.online.rewards.spec import reward_specs
+from framework.online.event_loop import EventLoop
+from framework.online.rewards.function import Logged, RewardInputs, RewardValue, RowId, pooled, reward_specs
+from framework.online.rewards.runner import Judges, RewardRunner
 
 __all__ = ["TrainerState", "completion_text"]
-
-Logged = Mapping[str, list[float]]  # the values that rewards passed to `log_metric`
 
 
 @dataclass(frozen=True)
@@ -62,12 +58,12 @@ def completion_text(completion: Any) -> str:
 class Rewards:
     """A run's reward functions, and their weighted sum. With `apart`, they may be called from any thread."""
 
-    def __init__(self, config: RewardConfig, apart: bool = False) -> None:
-        self._functions: list[RewardFunction] = []
+    def __init__(self, config: RewardConfig, loop: EventLoop, apart: bool = False) -> None:
+        self._functions: list[RewardRunner] = []
+        judges = Judges(loop)
         with ExitStack() as stack:
-            stack.callback((loop := EventLoop()).close)
             for spec in reward_specs(config):
-                self._functions.append(RewardFunction(spec, config, loop, apart))
+                self._functions.append(RewardRunner(spec, config, judges, apart))
                 stack.callback(self._functions[-1].close)
             self.close = stack.pop_all().close
 
@@ -87,7 +83,7 @@ class Rewards:
         prompt_endings: Sequence[str] = (),
         others: Iterable[Example] = (),
         of_episodes: Sequence[Mapping[str, Any]] = (),
-    ) -> tuple[list[SampleReward], dict[str, list[float]]]:
+    ) -> tuple[list[SampleReward], Logged]:
         """The reward of each sample, which is given with its example; and the values passed to `log_metric`.
 
         `others` are the batch's rows on any rank. Their columns are given too, so all ranks' calls have the same.
@@ -114,23 +110,18 @@ class Rewards:
         samples = RewardInputs(rows, lists, state, bool(of_episodes))
         started = [function.start(samples) for function in self._functions]
         results = [finish() for finish in started]
-        scores = [
-            self._total(reward_values) for reward_values in zip(*(result.samples for result in results), strict=True)
-        ]
-        return scores, RewardValues.joined(results).logged
+        scores = [self._total(values) for values in zip(*(result.samples for result in results), strict=True)]
+        return scores, pooled([result.logged for result in results])
 
-    def _total(self, reward_values: Sequence[RewardValue]) -> SampleReward:
-        pairs = [
-            (function.spec, reward_value) for function, reward_value in zip(self._functions, reward_values, strict=True)
-        ]
-        given = [spec.weight * reward_value.value for spec, reward_value in pairs if reward_value.value is not None]
+    def _total(self, values: Sequence[RewardValue]) -> SampleReward:
+        """One sample's reward, from each function's value for it."""
+        pairs = [(function.spec, own) for function, own in zip(self._functions, values, strict=True)]
+        given = [spec.weight * own.value for spec, own in pairs if own.value is not None]
         total = SampleReward(
             reward=math.fsum(given) if given else None,
-            parts={spec.name: reward_value.value for spec, reward_value in pairs},
-            extras={name: value for reward_value in reward_values for name, value in reward_value.extras.items()},
-            timed_out={
-                spec.name: reward_value.timed_out for spec, reward_value in pairs if spec.sample_timeout_seconds
-            },
+            parts={spec.name: own.value for spec, own in pairs},
+            extras={name: value for own in values for name, value in own.extras.items()},
+            timed_out={spec.name: own.timed_out for spec, own in pairs if spec.sample_timeout_seconds},
         )
-        failures = [reward_value.failure for reward_value in reward_values if reward_value.failure is not None]
+        failures = [own.failure for own in values if own.failure is not None]
         return total.withheld(failures[0]) if failures else total

@@ -1,362 +1,333 @@
-"""Runs one reward function within its time limits, and tries again where it fails."""
+"""A reward function: finding and building it from its settings, and calling it once with the arguments of TRL's."""
 
-import asyncio
-import faulthandler
-import os
-import signal
-import subprocess
-import sys
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from itertools import count
-from multiprocessing.connection import Connection, Pipe
-from time import monotonic
-from typing import Any
+import functools
+import inspect
+import json
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
-from tenacity import Retrying, retry_if_result, stop_after_attempt
-
+from framework.config import registry
+from framework.config.registry import reward_names
+from framework.config.section import bind_options, checked, unknown_key
 from framework.config.training import RewardConfig
 from framework.errors import UserError
-from framework.online.failures import BACKOFF
-from framework.online.rewards.call import BatchFault, RewardCall, RewardInputs, RewardValue, RewardValues
-from framework.online.rewards.spec import RewardSpec, is_async
-from framework.system.signals import SIGNALS
+from framework.online.user_code import described
+from framework.system.redaction import masked
 
-# Not SIGALRM: checkers such as math-verify set and cancel alarms of their own.
-_SIGNAL = signal.SIGVTALRM
-_REPEAT_SECONDS = 0.1
+Logged = Mapping[str, list[float]]  # the values that rewards passed to `log_metric`
 
-
-class Overdue(BaseException):
-    """Not an Exception, which the interrupted code may well catch."""
+_SAMPLE_ARGUMENTS = {"prompts", "completions", "completion_ids", "environments"}
+_GIVEN = {*_SAMPLE_ARGUMENTS, "prompt_endings", "trainer_state", "log_metric", "log_extra"}
 
 
-@contextmanager
-def deadline(seconds: float) -> Iterator[None]:
-    """Raises Overdue in the block. What it interrupts may be left in any state, so the run must not go on."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    end, left, thread = monotonic() + seconds, threading.Event(), threading.get_ident()
+@dataclass(frozen=True)
+class RewardSpec:
+    """One reward's settings. It can be sent to another process, and built there."""
 
-    def interrupt(_: int, frame: Any) -> None:
-        own = frame is not None and frame.f_code.co_filename in (__file__, contextmanager.__code__.co_filename)
-        if not left.is_set() and not own and monotonic() >= end:
-            raise Overdue
+    name: str  # in metrics, in errors and under `reward.params`
+    source: str  # what `registry.load` is given
+    weight: float
+    sample_timeout_seconds: float | None
+    fallback: float | None  # None leaves a sample that timed out unscored
+    options: dict[str, Any] = field(default_factory=dict)
 
-    def watch() -> None:
-        wait = seconds
-        while not left.wait(wait):
-            signal.pthread_kill(thread, _SIGNAL)
-            wait = _REPEAT_SECONDS
+    def check(self) -> None:
+        """Raises UserError for a wrong name or option. It builds nothing, since a reward may hold a model."""
+        self._options(self._plugin())
 
-    before = signal.signal(_SIGNAL, interrupt)
-    watcher = threading.Thread(target=watch, daemon=True)
-    watcher.start()
-    # The thread reaches code that waits. This timer reaches code that computes without letting other threads run.
-    signal.setitimer(signal.ITIMER_VIRTUAL, seconds, _REPEAT_SECONDS)
-    try:
-        yield
-    finally:
-        signal.signal(_SIGNAL, signal.SIG_IGN)
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-        left.set()
-        watcher.join()
-        signal.signal(_SIGNAL, before or signal.SIG_DFL)
-    if monotonic() >= end:  # the block caught it after all, and its result cannot be trusted
-        raise Overdue
+    @property
+    def is_async(self) -> bool:
+        """Whether the reward is async, as far as can be told without building it."""
+        plugin = self._plugin()
+        return inspect.iscoroutinefunction(plugin.__call__) if inspect.isclass(plugin) else is_async(plugin)
 
+    @property
+    def reads_environments(self) -> bool:
+        """Whether the reward can take `environments`, which exist only in the rank's own process."""
+        plugin, parameters = self._plugin(), self._parameters()
+        if _is_factory(plugin) and not inspect.isclass(plugin):
+            return True
+        return "environments" in parameters or any(p.kind == p.VAR_KEYWORD for p in parameters.values())
 
-# A scheduler signals every process of a job, and the rank may still need this one. It finds modules as the rank does.
-_START = f"""
-import signal, sys
-for number in {[int(number) for number in SIGNALS]}:
-    signal.signal(number, lambda *_: None)
-sys.path[:] = sys.argv[2:]
-from framework.online.rewards.function import serve
-serve(int(sys.argv[1]))
-"""
-
-
-class _ProcessEnded(UserError):
-    """The worker has died. That ends the run only if it was still setting the function up."""
-
-
-class RewardWorker:
-    """Scores samples within a time limit. After a time-out the process is replaced, which no sample's time pays for."""
-
-    def __init__(self, spec: RewardSpec, start_seconds: float) -> None:
-        self._spec, self._start_seconds = spec, start_seconds
-        self._process: subprocess.Popen[bytes] | None = None
-        self._start()
-
-    def score(self, samples: RewardInputs, seconds: float) -> RewardValues | None:
-        """The function's values, or None after a time-out."""
-        if self._process is None:
-            self._start()
-        try:
-            reward_values: RewardValues | None = self._ask((samples.for_another_process(), seconds), seconds)
-        except _ProcessEnded as ended:
-            return RewardValues.failed(samples, str(ended))
-        return reward_values
-
-    def close(self) -> None:
-        if self._process is not None:
-            with suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)  # with any program that the function has started
-            self._process.wait()
-            self._pipe.close()
-            self._process = None
-
-    def _start(self) -> None:
-        self._pipe, theirs = Pipe()
-        with theirs:
-            command = [sys.executable, "-c", _START, str(theirs.fileno()), *sys.path]
-            self._process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], start_new_session=True
-            )
-        if not self._ask(self._spec, self._start_seconds):
+    def check_for_episodes(self) -> None:
+        """Raises UserError if the reward names `environments`, but runs in a process of its own."""
+        if self.sample_timeout_seconds is not None and not self.is_async and "environments" in self._parameters():
             raise UserError(
-                f"the reward `{self._spec.name}` was not set up within reward.timeout_seconds={self._start_seconds:g}; "
-                "raise that"
+                f"the reward `{self.name}` takes `environments`, which cannot follow it into the process that "
+                f"sample_timeout_seconds gives it; make it async, or set "
+                f"reward.params.{self.name}.sample_timeout_seconds=null"
             )
 
-    def _ask(self, question: Any, seconds: float) -> Any:
-        """Sends the process a question, and gives its answer, or None after a time-out."""
-        assert self._process is not None
-        process = self._process
+    def build(self) -> Callable[..., Any]:
+        """The function that scores samples, with its options bound."""
+        plugin = self._plugin()
+        options = self._options(plugin)
+        if not _is_factory(plugin):
+            return functools.partial(plugin, **options) if options else plugin
         try:
-            self._pipe.send(question)
-            if not self._pipe.poll(min(seconds, 2e6)):  # it counts milliseconds in 32 bits
-                self.close()
-                return None
-            answer = self._pipe.recv()
-        except (EOFError, OSError):
-            self.close()
-            raise _ProcessEnded(
-                f"the reward `{self._spec.name}` ended its process, with exit code {process.returncode}"
-            ) from None
-        if isinstance(answer, UserError):
-            self.close()
-            raise answer
-        return answer
+            return plugin(**options)
+        except UserError:
+            raise
+        except Exception as error:
+            raise UserError(f"the reward `{self.name}` could not be set up: {described(error)}") from error
+
+    def _plugin(self) -> Any:
+        plugin = registry.load("rewards", self.source, "reward.functions")
+        if not callable(plugin):
+            raise UserError(f"reward.functions={self.source} is a {type(plugin).__name__}; name a function or a class")
+        return plugin
+
+    def _parameters(self) -> Mapping[str, inspect.Parameter]:
+        plugin = self._plugin()
+        return inspect.signature(plugin.__call__ if inspect.isclass(plugin) else plugin).parameters
+
+    def _options(self, plugin: Any) -> dict[str, Any]:
+        """The options, checked against the plugin's parameters."""
+        key = f"reward.params.{self.name}"
+        if _is_factory(plugin):
+            return bind_options(plugin, self.options, key)
+        if not self.options:
+            return {}
+        # Its other parameters are columns, or have defaults.
+        parameters = inspect.signature(plugin, eval_str=True).parameters
+        known = {n: p for n, p in parameters.items() if p.kind != p.VAR_KEYWORD and n not in _GIVEN}
+        if unknown := sorted(self.options.keys() - known.keys()):
+            raise unknown_key(f"{key}.{unknown[0]}", known)
+        return {
+            name: value
+            if known[name].annotation is known[name].empty
+            else checked(value, known[name].annotation, f"{key}.{name}")
+            for name, value in self.options.items()
+        }
 
 
-def serve(descriptor: int) -> None:
-    """The worker's main function: builds the reward, and scores samples until the pipe closes."""
-    with Connection(descriptor) as pipe, asyncio.Runner() as runner, suppress(EOFError, ConnectionError):
+def reward_specs(config: RewardConfig) -> list[RewardSpec]:
+    """A spec for each of `reward.functions`. Its `reward.params` may override the time limit and the fallback."""
+    hints = RewardConfig.__annotations__
+    specs: dict[str, RewardSpec] = {}
+    weights = config.weights or [1.0] * len(config.functions)
+    for (name, entry), weight in zip(reward_names(config.functions).items(), weights, strict=True):
+        options, key = dict(config.params.get(name, {})), f"reward.params.{name}"
+        source = checked(options.pop("function", entry), str, f"{key}.function")
+        seconds, fallback = (
+            checked(options.pop(own, getattr(config, own)), hints[own], f"{key}.{own}")
+            for own in ("sample_timeout_seconds", "fallback")
+        )
+        specs[name] = RewardSpec(name, source, weight, seconds, None if fallback == "unscored" else fallback, options)
+    if stray := sorted(config.params.keys() - specs.keys()):
+        raise UserError(
+            f"reward.params.{stray[0]} belongs to none of reward.functions ({', '.join(specs)}); add it there, or "
+            "remove it"
+        )
+    return list(specs.values())
+
+
+def is_async(function: Any) -> bool:
+    """Whether calling it gives a coroutine, be it a function, a partial or an instance."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+def _is_factory(plugin: Any) -> bool:
+    """Whether calling it with the options gives the reward: so for a class, or a function that takes no samples."""
+    if inspect.isclass(plugin):
+        return True
+    parameters = inspect.signature(plugin).parameters
+    return not parameters.keys() & _SAMPLE_ARGUMENTS and all(p.kind != p.VAR_KEYWORD for p in parameters.values())
+
+
+class RowId(NamedTuple):
+    """A row's number, with its source's name where the number alone would not say which row it is."""
+
+    row: int
+    source: str | None = None
+
+    def __str__(self) -> str:
+        return f"row {self.row}" + (f" of {self.source}" if self.source else "")
+
+
+@dataclass(frozen=True)
+class RewardInputs:
+    """The samples that one call scores, as the columns that a reward function takes."""
+
+    rows: list[RowId]
+    lists: dict[str, list[Any]]  # the arguments that have a value for each sample
+    trainer_state: Any
+    of_episodes: bool = False  # otherwise `environments` can only be a column of the rows
+
+    @property
+    def has_environments(self) -> bool:
+        return self.of_episodes and any(each is not None for each in self.lists["environments"])
+
+    def take(self, places: Sequence[int]) -> "RewardInputs":
+        lists = {name: [values[place] for place in places] for name, values in self.lists.items()}
+        return replace(self, rows=[self.rows[place] for place in places], lists=lists)
+
+    def for_another_process(self) -> "RewardInputs":
+        """These samples without their environments, which exist only in the rank's own process."""
+        if not self.has_environments:
+            return self
+        return replace(self, lists={name: own for name, own in self.lists.items() if name != "environments"})
+
+    def each(self) -> list["RewardInputs"]:
+        return [self.take([place]) for place in range(len(self.rows))]
+
+    def places_by_row(self) -> list[list[int]]:
+        places = defaultdict(list)
+        for place, row in enumerate(self.rows):
+            places[row].append(place)
+        return list(places.values())
+
+    def __str__(self) -> str:
+        rows = list(dict.fromkeys(self.rows))
+        shown = ", ".join(str(row).removeprefix("row ") for row in rows[:12])
+        shown += f" and {len(rows) - 12} more" if len(rows) > 12 else ""
+        return f"row{'s' * (len(rows) > 1)} {shown}"
+
+
+@dataclass(frozen=True)
+class RewardValue:
+    """One function's result for one sample."""
+
+    value: float | None
+    extras: dict[str, Any] = field(default_factory=dict)
+    timed_out: bool = False
+    failure: str | None = None  # why there is no value, unless the function chose to give none
+
+
+@dataclass
+class RewardValues:
+    """One function's results for some samples, and what it passed to `log_metric`."""
+
+    samples: list[RewardValue]
+    logged: Logged = field(default_factory=dict)
+
+    @classmethod
+    def failed(cls, samples: RewardInputs, failure: str) -> "RewardValues":
+        return cls([RewardValue(None, failure=failure)] * len(samples.rows))
+
+    @classmethod
+    def joined(cls, parts: Sequence["RewardValues"]) -> "RewardValues":
+        return cls([value for part in parts for value in part.samples], pooled([part.logged for part in parts]))
+
+    def worth_retrying(self) -> list[int]:
+        """The places of the samples that failed, but not by using up a time limit of their own."""
+        return [place for place, own in enumerate(self.samples) if own.failure is not None and not own.timed_out]
+
+    def mend(self, places: Sequence[int], again: "RewardValues") -> None:
+        """Takes a further call's results for those of its samples that had failed."""
+        if all(self.samples[place].failure is not None for place in places):  # or else its values are logged already
+            self.logged = pooled([self.logged, again.logged])
+        for place, value in zip(places, again.samples, strict=True):
+            if self.samples[place].failure is not None:
+                self.samples[place] = value
+
+
+class BatchFault(UserError):
+    """An error that ends the run, and does not show which of the call's rows caused it."""
+
+
+class RewardCall:
+    """One call of a reward function. An exception or a NaN fails its samples; a misuse raises UserError."""
+
+    def __init__(self, name: str, function: Callable[..., Any], samples: RewardInputs) -> None:
+        self._name, self._function, self._samples = name, function, samples
+        self._logged: dict[str, list[float]] = defaultdict(list)
+        self._extras: dict[str, list[Any]] = {}
+
+    def run(self) -> RewardValues:
+        arguments = self._arguments()
         try:
-            spec: RewardSpec = pipe.recv()
-            function = spec.build()
-            pipe.send(True)
-            while True:
-                samples, seconds = pipe.recv()
-                call = RewardCall(spec.name, function, samples)
-                # If the rank has died, nobody else would end a call that never returns.
-                faulthandler.dump_traceback_later(min(2 * seconds + 60, 2e6), exit=True)
-                reward_values = runner.run(call.run_async()) if is_async(function) else call.run()
-                faulthandler.cancel_dump_traceback_later()
-                pipe.send(reward_values)
-        except UserError as error:
-            pipe.send(error)
+            result = self._function(**arguments)
+            result = list(result) if inspect.isgenerator(result) else result
+        except (Exception, SystemExit) as error:
+            return self._failed(error)
+        return self._reward_values(result)
 
+    async def run_async(self) -> RewardValues:
+        arguments = self._arguments()
+        try:
+            result = await self._function(**arguments)
+        except (Exception, SystemExit) as error:
+            return self._failed(error)
+        return self._reward_values(result)
 
-_Call = asyncio.Task[RewardValues]
-
-
-class EventLoop:
-    """The loop of all async rewards. There is one for the run, since an HTTP client is tied to its first loop."""
-
-    def __init__(self) -> None:
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self.last_answer = 0.0  # when any function last finished a call; they may queue for the same judge
-
-    def get(self) -> asyncio.AbstractEventLoop:
-        if self._loop is None:
-            self._loop = asyncio.new_event_loop()
-            threading.Thread(target=_run_until_stopped, args=(self._loop,), daemon=True).start()
-        return self._loop
-
-    def close(self) -> None:
-        if self._loop is not None:
-            self._loop.call_soon_threadsafe(self._loop.stop)
-            self._loop = None
-
-
-def _run_until_stopped(loop: asyncio.AbstractEventLoop) -> None:
-    loop.run_forever()
-    loop.close()
-
-
-class RewardFunction:
-    """A reward function that is ready to call: in this thread, on the event loop, or in a worker process.
-
-    With `apart` it is called while the main thread trains. Libraries such as math-verify need a main thread for their
-    time limits, so a function that is not async then gets a process, unless it has environments to read.
-    """
-
-    def __init__(self, spec: RewardSpec, config: RewardConfig, loop: EventLoop, apart: bool = False) -> None:
-        self.spec, self._timeout, self._retries, self._loop = spec, config.timeout_seconds, config.retries, loop
-        self._worker: RewardWorker | None = None
-        self._function: Callable[..., Any] | None = None
-        if (apart or spec.sample_timeout_seconds is not None) and not spec.is_async:
-            self._worker = RewardWorker(spec, self._timeout)
-        else:
-            self._function = spec.build()
-
-    def needs_main_thread(self, has_environments: bool) -> bool:
-        if self._worker is None:
-            return not is_async(self._function)
-        return has_environments and self.spec.sample_timeout_seconds is None and self.spec.reads_environments
-
-    def start(self, samples: RewardInputs) -> Callable[[], RewardValues]:
-        """Begins to score, and gives a function that waits for the result. Only an async function starts at once."""
-        finish = self._begin(samples, self._timeout)
-
-        def reward_values() -> RewardValues:
-            try:
-                return self._retried(samples, finish())
-            except BatchFault as fault:
-                raise self._narrowed(fault, samples) from fault.__cause__
-
-        return reward_values
-
-    def close(self) -> None:
-        if self._worker is not None:
-            self._worker.close()
-
-    def _retried(self, samples: RewardInputs, first: RewardValues) -> RewardValues:
-        """`first`, with what further attempts give for the samples that failed. These share one more time limit."""
-        found, end, numbers = RewardValues.joined([first]), monotonic() + self._timeout, count()
-
-        def attempt() -> bool:
-            if number := next(numbers):  # the first has been made
-                calls = self._calls_for(samples, found.worth_retrying(), alone=number == self._retries)
-                for places, finish in [(own, self._begin(samples.take(own), self._timeout)) for own in calls]:
-                    if monotonic() < end or is_async(self._function):  # whose calls have all begun
-                        found.mend(places, finish())
-            return monotonic() < end and bool(found.worth_retrying())
-
-        Retrying(
-            retry=retry_if_result(bool),
-            stop=stop_after_attempt(1 + self._retries),
-            wait=BACKOFF,
-            retry_error_callback=lambda _: None,
-        )(attempt)
-        return found
-
-    def _calls_for(self, samples: RewardInputs, failed: list[int], alone: bool) -> list[list[int]]:
-        """The places of the samples of each call in a further attempt.
-
-        A call has a whole row, since the function may compare a row's samples. In the last attempt each sample goes
-        `alone`, so that one which cannot be scored costs the others nothing.
-        """
-        if self.spec.sample_timeout_seconds is not None:  # `_begin` gives them singly, from one queue
-            return [failed]
-        if alone:
-            return [[place] for place in failed]
-        rows = {samples.rows[place] for place in failed}
-        return [places for places in samples.places_by_row() if samples.rows[places[0]] in rows]
-
-    def _begin(self, samples: RewardInputs, seconds: float) -> Callable[[], RewardValues]:
-        if (worker := self._worker) is not None and (each := self.spec.sample_timeout_seconds) is not None:
-            return lambda: RewardValues.joined(worker.score(one, each) or self._timed_out() for one in samples.each())
-        if self.needs_main_thread(samples.has_environments):
-            return lambda: self._run(samples, seconds)
-        if worker is not None:
-            return lambda: self._run_apart(worker, samples, seconds)
-        future, end = asyncio.run_coroutine_threadsafe(self._await(samples), self._loop.get()), monotonic() + seconds
-
-        def finish() -> RewardValues:
-            try:
-                return future.result(max(end - monotonic(), 0))
-            except TimeoutError:
-                future.cancel()
-                return RewardValues.failed(
-                    samples, f"the reward `{self.spec.name}` did not finish within reward.timeout_seconds={seconds:g}"
+    def _arguments(self) -> dict[str, Any]:
+        function, samples = self._function, self._samples
+        # Lists of its own, so that a function that reorders one does not mislead the next.
+        arguments = {name: list(values) for name, values in samples.lists.items()} | {
+            "trainer_state": samples.trainer_state,
+            "log_metric": lambda name, value: self._logged[str(name)].append(float(value)),
+            "log_extra": lambda name, values: self._extras.__setitem__(str(name), plain(list(values))),
+        }
+        for option in function.keywords if isinstance(function, functools.partial) else ():
+            arguments.pop(option, None)  # an option wins over a column of its name
+        parameters = inspect.signature(function).parameters.values()
+        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        for parameter in named:
+            if parameter.default is parameter.empty and parameter.name not in arguments:
+                raise UserError(
+                    f"the reward `{self._name}` takes `{parameter.name}`, which is no column of {samples} (it can have "
+                    f"{', '.join(samples.lists)}); add the column, or set reward.params.{self._name}.{parameter.name}"
                 )
+        if any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters):
+            return arguments
+        return {parameter.name: arguments[parameter.name] for parameter in named if parameter.name in arguments}
 
-        return finish
+    def _failed(self, error: BaseException) -> RewardValues:
+        if isinstance(error, UserError):
+            raise BatchFault(f"the reward `{self._name}` failed on {self._samples}: {error}") from error
+        return RewardValues.failed(self._samples, f"the reward `{self._name}` raised {described(error)}")
 
-    def _run(self, samples: RewardInputs, seconds: float) -> RewardValues:
-        call = self._call(samples)
-        try:
-            with deadline(seconds):
-                return call.run()
-        except Overdue:
-            raise self._hung(samples) from None
+    def _reward_values(self, result: Any) -> RewardValues:
+        name, samples = self._name, self._samples
+        values = result.tolist() if hasattr(result, "tolist") else result  # a tensor leaves its device once
+        if isinstance(values, str | bytes | Mapping | set) or not isinstance(values, Iterable):
+            raise BatchFault(
+                f"the reward `{name}` gave a {type(values).__name__} for {samples}; return a list with a number for "
+                "each sample"
+            )
+        values = list(values)
+        if len(values) != len(samples.rows):
+            raise BatchFault(
+                f"the reward `{name}` gave {len(values)} values for {len(samples.rows)} samples of {samples}; return "
+                "one for each, with None for a sample that it does not score"
+            )
+        found = [
+            self._reward_value(value, row, {key: own[i] for key, own in self._extras.items() if i < len(own)})
+            for i, (value, row) in enumerate(zip(values, samples.rows, strict=True))
+        ]
+        return RewardValues(found, dict(self._logged))
 
-    def _run_apart(self, worker: RewardWorker, samples: RewardInputs, seconds: float) -> RewardValues:
-        if (reward_values := worker.score(samples, seconds)) is None:
-            raise self._hung(samples)
-        return reward_values
-
-    def _call(self, samples: RewardInputs) -> RewardCall:
-        if self._function is None:
-            self._function = self.spec.build()
-        return RewardCall(self.spec.name, self._function, samples)
-
-    async def _await(self, samples: RewardInputs) -> RewardValues:
-        if (seconds := self.spec.sample_timeout_seconds) is None:
-            return await self._answer(samples)
-        calls = [asyncio.create_task(self._answer(one)) for one in samples.each()]
-        try:
-            late = await self._cancel_late(calls, seconds)
-            on_time = iter(await asyncio.gather(*(call for call in calls if call not in late)))
-            return RewardValues.joined(self._timed_out() if call in late else next(on_time) for call in calls)
-        finally:
-            for call in calls:
-                call.cancel()
-
-    async def _answer(self, samples: RewardInputs) -> RewardValues:
-        reward_values = await self._call(samples).run_async()
-        self._loop.last_answer = monotonic()
-        return reward_values
-
-    async def _cancel_late(self, calls: list[_Call], seconds: float) -> set[_Call]:
-        """Waits for the calls, and gives those that took too long.
-
-        A call may only be waiting for its turn at a judge, so the clock starts again whenever any call is answered.
-        When it runs out, the oldest call is cancelled, since the others may be queueing behind it. While that brings
-        no answer, the number of cancelled calls doubles each time.
-        """
-        late, since, in_a_row = set[_Call](), monotonic(), 0
-        while waiting := [call for call in calls if not call.done() and call not in late]:
-            if self._loop.last_answer > since:
-                since, in_a_row = self._loop.last_answer, 0
-            if (left := since + seconds - monotonic()) > 0:
-                await asyncio.wait(waiting, timeout=left)
-                continue
-            for call in waiting[: max(in_a_row, 1)]:
-                call.cancel()
-                late.add(call)
-                in_a_row += 1
-            since = monotonic()
-        return late
-
-    def _timed_out(self) -> RewardValues:
-        spec = self.spec
-        failure = (
-            f"the reward `{spec.name}` took longer than its sample_timeout_seconds={spec.sample_timeout_seconds:g}"
+    def _reward_value(self, value: Any, row: RowId, extras: dict[str, Any]) -> RewardValue:
+        if value is None:
+            return RewardValue(None, extras)
+        with suppress(OverflowError, RuntimeError, TypeError, ValueError):
+            if not isinstance(value, str | bytes):
+                if math.isfinite(number := float(value)):
+                    return RewardValue(number, extras)
+                return RewardValue(None, extras, failure=f"the reward `{self._name}` gave {number}")
+        raise UserError(
+            f"the reward `{self._name}` gave {repr(value)[:80]} for {row}; return a finite number, or None to "
+            "leave the sample unscored"
         )
-        return RewardValues([RewardValue(spec.fallback, {}, True, failure if spec.fallback is None else None)])
 
-    def _narrowed(self, fault: BatchFault, samples: RewardInputs) -> UserError:
-        """The error of the first row that fails alone. The run is ending, so this may take as long again."""
-        rows, end = [samples.take(places) for places in samples.places_by_row()], monotonic() + self._timeout
-        for row in rows if len(rows) > 1 else ():
-            left = end - monotonic()
-            if left < self._timeout / 2:  # a row that overran what is left would not be shown to hang
-                break
-            try:
-                self._begin(row, left)()
-            except UserError as error:
-                return UserError(str(error))
-        return UserError(str(fault))
 
-    def _hung(self, samples: RewardInputs) -> BatchFault:
-        return BatchFault(
-            f"the reward `{self.spec.name}` did not finish {samples} within reward.timeout_seconds={self._timeout:g}; "
-            "raise that, or set reward.sample_timeout_seconds to give up on a slow sample alone"
-        )
+def pooled(parts: Sequence[Logged]) -> Logged:
+    """All the values of each name."""
+    whole: dict[str, list[float]] = defaultdict(list)
+    for part in parts:
+        for name, values in part.items():
+            whole[name] += values
+    return whole
+
+
+def plain(values: Any) -> Any:
+    """Any values as JSON holds them, less the environment's secrets, for rollouts.jsonl."""
+    text = json.dumps(values, default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value))
+    return masked(json.loads(text, parse_constant=lambda _: None))

@@ -1,7 +1,6 @@
 """The built-in agents.
 
 - `tools`: `env=tools`, which calls the model, runs the tools that it asks for, and calls it again;
-- `toolbox`: Python functions as tools;
-- `environments`: TRL's environments, whose methods are tools, and the pool that reuses them;
+- `toolbox`: Python functions as tools, and TRL's environments, whose methods are tools, with the pool that reuses them;
 - `servers`: the tools of MCP servers.
 """

@@ -16,8 +16,8 @@ from typing import Any
 from tenacity import retry, retry_if_exception, stop_after_attempt
 
 from framework.errors import UserError, first_line
-from framework.online.failures import BACKOFF, innermost
-from framework.system.redaction import redacted
+from framework.online.user_code import BACKOFF, innermost
+from framework.plugin import redacted
 from framework_plugins.agents.toolbox import Tool
 
 START_SECONDS = 120  # a command such as npx may first download the server

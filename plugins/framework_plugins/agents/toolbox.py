@@ -1,4 +1,4 @@
-"""Python functions as tools, and how the user's code is called from the agents' event loop."""
+"""Python functions as tools, how the event loop calls them, and TRL's environments with their pools."""
 
 import asyncio
 import contextvars
@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 from tenacity import retry, retry_if_exception, stop_after_attempt
 
-from framework.config.registry import load
 from framework.errors import UserError, first_line
-from framework.online.episodes.threads import AgentThread
-from framework.online.failures import BACKOFF, described
+from framework.online.user_code import BACKOFF, AgentThread, described
+from framework.plugin import load
 
+_COLUMN = "environment"  # chooses among several factories
 # What Python says of code that works only in one thread.
 WRONG_THREAD = re.compile(r"only works in main thread|objects created in a thread can only be used in that same thread")
 
@@ -98,9 +98,6 @@ async def call(work: Callable[[], Any], thread: AgentThread | None = None) -> An
             "open a connection inside the tool or in an environment, which keeps one thread, and limit time with "
             "subprocess.run(timeout=...) or env.timeout_seconds in place of signals"
         ) from error
-
-
-COLUMN = "environment"  # chooses among several factories
 
 
 class Environment:
@@ -212,12 +209,12 @@ class Environments:
         """A row's pool, and the arguments of its `reset`."""
         if None in self.pools:
             return self.pools[None], dict(row)
-        if (pool := self.pools.get(str(row.get(COLUMN)))) is None:
+        if (pool := self.pools.get(str(row.get(_COLUMN)))) is None:
             raise UserError(
-                f"a row has {COLUMN}={row.get(COLUMN)!r}, which env.factory lacks; give each row one of "
+                f"a row has {_COLUMN}={row.get(_COLUMN)!r}, which env.factory lacks; give each row one of "
                 f"{', '.join(map(str, self.pools))} in that column"
             )
-        return pool, {name: value for name, value in row.items() if name != COLUMN}
+        return pool, {name: value for name, value in row.items() if name != _COLUMN}
 
 
 def load_named(path: Any, key: str) -> Any:

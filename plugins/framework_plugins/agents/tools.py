@@ -6,14 +6,9 @@ from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any
 
-from framework.data.read.raw_row import RawRow
-from framework.data.rows.fields import Fields
-from framework.data.rows.messages import Message
-from framework.data.rows.shapes import system_column, tools_column
 from framework.errors import UserError
-from framework.online.episodes import LLM, ChatFormat, EpisodeOver, Reply
-from framework.system.libraries import require
-from framework.system.redaction import masked
+from framework.online.episodes import LLM, ChatFormat, EpisodeOver, Message, Reply, prompt_messages, row_tools
+from framework.plugin import masked, require
 from framework_plugins.agents.servers import ServerLost, connect
 from framework_plugins.agents.toolbox import (
     WRONG_THREAD,
@@ -28,6 +23,8 @@ from framework_plugins.agents.toolbox import (
 )
 
 __all__ = ["EndEpisode", "ToolAgent"]
+
+Row = Mapping[str, Any]
 
 USER_TURN = "_user_turn"  # an environment's method; TRL would take a public one for a tool
 COUNTERS = ("tool_calls", "tool_errors", "unknown_tools", "malformed_calls")
@@ -89,21 +86,21 @@ class ToolAgent:
         if self._servers or any(offers):
             chat.require_tools()
 
-    async def __call__(self, row: Mapping[str, Any], llm: LLM) -> Any:
+    async def __call__(self, row: Row, llm: LLM) -> Any:
         """Plays one episode, and gives the environment's own reward if it has one."""
         for name in COUNTERS:
             llm.count(name, 0)
         row = {name: value for name, value in row.items() if name != "prompt_ids"}  # TRL's reset gets no such argument
-        prompt = _messages(row)
+        prompt = prompt_messages(row)
+        episode = partial(_Episode, llm, row, self._max_turns, self._feedback_role)
         if self._environments is None:
-            await self._episode(row, llm, self._shared, None).play(prompt)
+            await episode(self._shared, None).play(prompt)
             return None
         pool, arguments = self._environments.choose(row)
         environment, observation = await pool.reset(arguments)
         llm.environment = environment.instance
         try:
-            episode = self._episode(row, llm, [*self._shared, *pool.tools(environment)], environment)
-            await episode.play(_observed(prompt, observation))
+            await episode([*self._shared, *pool.tools(environment)], environment).play(_observed(prompt, observation))
             reward = await environment.call("get_reward")
         except BaseException:  # it is not reused, since it may be broken, or still be running a method
             environment.thread.close()
@@ -111,19 +108,14 @@ class ToolAgent:
         llm.on_scored(partial(pool.give_back, environment))
         return reward
 
-    def _episode(
-        self, row: Mapping[str, Any], llm: LLM, tools: list[Tool], environment: Environment | None
-    ) -> "_Episode":
-        return _Episode(llm, _offered(by_name(tools), row), environment, self._max_turns, self._feedback_role)
-
 
 class _Episode:
     """The turns of one episode."""
 
     def __init__(
-        self, llm: LLM, tools: dict[str, Tool], environment: Environment | None, max_turns: int | None, role: str
+        self, llm: LLM, row: Row, max_turns: int | None, role: str, tools: list[Tool], environment: Environment | None
     ) -> None:
-        self._llm, self._tools, self._environment = llm, tools, environment
+        self._llm, self._tools, self._environment = llm, _offered(by_name(tools), row), environment
         self._max_turns, self._feedback_role = max_turns, role
         self._ended = False
 
@@ -190,18 +182,6 @@ def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
 
 
-def _fields(row: Mapping[str, Any]) -> Fields:
-    return Fields(RawRow("", "json", dict(row), 0, 0), {})
-
-
-def _messages(row: Mapping[str, Any]) -> list[Message]:
-    """A row's prompt as a conversation."""
-    if not isinstance(prompt := row["prompt"], str):
-        return copy.deepcopy(list(prompt))
-    system = system_column(_fields(row))
-    return [*[{"role": "system", "content": system}] * bool(system), {"role": "user", "content": prompt}]
-
-
 def _observed(prompt: list[Message], observation: Any) -> list[Message]:
     """`prompt` with what `reset` returned straight after its last message's text, as TRL has it."""
     if observation is None:
@@ -213,10 +193,10 @@ def _observed(prompt: list[Message], observation: Any) -> list[Message]:
     return [*prompt[:-1], prompt[-1] | {"content": content}]
 
 
-def _offered(tools: dict[str, Tool], row: Mapping[str, Any]) -> dict[str, Tool]:
+def _offered(tools: dict[str, Tool], row: Row) -> dict[str, Tool]:
     """All of `tools`, unless the row has schemas of its own, which then choose among them and describe them."""
     offered = {}
-    for schema in tools_column(_fields(row)) or ():
+    for schema in row_tools(row):
         if (name := schema.get("function", {}).get("name")) not in tools:
             raise UserError(
                 f"a row's tools column offers {name}, which env.tools, env.factory and env.mcp lack; "

@@ -1,7 +1,8 @@
-"""The threads in which an agent's code runs, and the ending of the processes that it starts there."""
+"""Running the user's agents, tools and rewards: how their failures are retried and reported, and their threads."""
 
 import threading
 import time
+import traceback
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
@@ -11,6 +12,26 @@ from queue import SimpleQueue
 from typing import Any
 
 import psutil
+from tenacity import wait_exponential
+
+from framework.errors import first_line
+from framework.system.redaction import redacted
+
+__all__ = ["BACKOFF", "AgentThread", "described", "innermost"]
+
+BACKOFF = wait_exponential(multiplier=0.5, max=30)  # seconds before each retry: 0.5, 1, 2, ...
+
+
+def described(error: BaseException, scrub: Callable[[str], str] = str) -> str:
+    """An exception of the user's code in one line, with where it was raised, less secrets and what `scrub` removes."""
+    error = innermost(error)
+    places = [f" ({frame.filename}, line {frame.lineno})" for frame in traceback.extract_tb(error.__traceback__)]
+    return str(redacted(scrub(first_line(error)))) + "".join(places[-1:])
+
+
+def innermost(error: BaseException) -> BaseException:
+    """The exception itself, or the first inside a task group's."""
+    return innermost(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
 class AgentThread(threading.Thread):
