@@ -20,7 +20,7 @@ from framework.config import Config, dotted, registry
 from framework.config.section import Role, option_parameters
 from framework.data.tokenize.vocabulary import Vocabulary
 from framework.errors import UserError
-from framework.loss.needs import Needs
+from framework.loss import needs
 from framework.model.source import ModelSource
 from framework.system.disk import samples
 from framework.system.model_files import fetch_file
@@ -155,7 +155,7 @@ def option_defaults(group: str, values: Mapping[str, Any]) -> dict[str, Any]:
             parameters = option_parameters(registry.load("optimizers", values["name"], group), 1)
         elif group == "algo":
             loss = registry.load("losses", values["loss"] or values["name"], group)
-            parameters = option_parameters(getattr(loss, "needs", Needs()).advantages, 1) | option_parameters(loss, 1)
+            parameters = option_parameters(getattr(loss, "needs", needs()).advantages, 1) | option_parameters(loss, 1)
     defaults = {f"{group}.{name}": p.default for name, p in parameters.items() if p.default is not p.empty}
     return dict(json.loads(json.dumps(defaults, default=repr)))
 

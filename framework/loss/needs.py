@@ -29,61 +29,27 @@ class Statistic:
     min_rows: int = 1  # a smaller train.batch_size is refused
 
 
-@dataclass(frozen=True)
-class Needs:
-    """What `needs` has declared, which a loss keeps as its attribute `needs`."""
+@dataclass(frozen=True, kw_only=True)
+class needs:
+    """A decorator that declares what the trainer must supply. The loss keeps it as its attribute `needs`."""
 
-    reference: Flag = False
+    reference: Flag = False  # gives `ref_logp`
     entropy: Flag = False
-    prompt: Flag = False
-    columns: ColumnNames | Callable[..., ColumnNames] = ()
+    prompt: Flag = False  # gives the prompts' own tokens as targets
+    columns: ColumnNames | Callable[..., ColumnNames] = ()  # a row's numbers
+    streams: ColumnNames | Callable[..., ColumnNames] = ()  # a row's columns with a number for each trained token
     statistic: Statistic | None = None
+    teacher: Flag = False  # gives `teacher_logp`
+    divergence: float | Callable[..., float | None] | None = None  # the beta of a generalised JSD from the teacher
+    sums_tokens: Flag = False  # promises that each value is one token's own, so a conversation may be cut across packs
+    # For a loss on rollouts. `advantages` maps `Groups` to [prompts, samples]; its further parameters are keys of `algo`.
     advantages: Callable[..., Any] = group_relative
-    sample_kl: Flag = False
-    zero_without_advantage: Flag = False
-    sums_tokens: Flag = False
-    teacher: Flag = False
-    divergence: float | Callable[..., float | None] | None = None
-    rewards: Flag = True
-    groups: Flag = False
-    token_advantages: Flag = False
-    streams: ColumnNames | Callable[..., ColumnNames] = ()
+    sample_kl: Flag = False  # gives that function `Groups.kl`, and implies a reference
+    rewards: Flag = True  # False for a loss that learns without them
+    groups: Flag = False  # keeps all samples of a prompt in one pack, so that the loss may compare them
+    token_advantages: Flag = False  # promises that the loss reads those, so they may differ from token to token
+    zero_without_advantage: Flag = False  # promises that an advantage of 0 gives no gradient, so ties skip backward
 
-
-def needs(
-    *,
-    reference: Flag = False,
-    entropy: Flag = False,
-    prompt: Flag = False,
-    columns: ColumnNames | Callable[..., ColumnNames] = (),
-    statistic: Statistic | None = None,
-    advantages: Callable[..., Any] = group_relative,
-    sample_kl: Flag = False,
-    zero_without_advantage: Flag = False,
-    sums_tokens: Flag = False,
-    teacher: Flag = False,
-    divergence: float | Callable[..., float | None] | None = None,
-    rewards: Flag = True,
-    groups: Flag = False,
-    token_advantages: Flag = False,
-    streams: ColumnNames | Callable[..., ColumnNames] = (),
-) -> Callable[[Loss], Loss]:
-    """Declares what the trainer must supply.
-
-    `columns` names a row's numbers, and `streams` its columns with a number for each trained token.
-    `advantages` maps `Groups` to [prompts, samples], where NaN becomes 0; its further parameters are keys of `algo`.
-    `sample_kl` gives that function `Groups.kl`, and implies a reference.
-    `zero_without_advantage` promises that a sample of advantage 0 has no gradient, so tied groups skip backward.
-    `sums_tokens` promises that each value is one token's own, so a conversation may be cut across packs.
-    `teacher` gives `teacher_logp`. `divergence` is the beta of a generalised JSD from the teacher's distribution.
-    `rewards=False` is for a loss on rollouts that learns without them.
-    `groups` keeps all samples of a prompt in one pack, so that the loss may compare them.
-    `token_advantages` promises that the loss reads those, so an advantage may differ from token to token.
-    """
-    declared = Needs(**locals())
-
-    def declare(loss: Loss) -> Loss:
-        loss.needs = declared  # type: ignore[attr-defined]
+    def __call__(self, loss: Loss) -> Loss:
+        loss.needs = self  # type: ignore[attr-defined]
         return loss
-
-    return declare

@@ -188,7 +188,7 @@ class Round:
 
 @dataclass(frozen=True)
 class RoundInFlight:
-    """StepGroups of prompts whose sampling has begun."""
+    """Batches of prompts whose sampling has begun."""
 
     numbers: range  # of the batches
     sizes: Sequence[int]

@@ -17,8 +17,7 @@ from framework.config.section import bind_options, checked, option_parameters, u
 from framework.config.training import AlgoConfig
 from framework.data.example import Continuation, Example, Logps, RowKind
 from framework.errors import UserError, first_line
-from framework.loss import Groups, ScoredPairs, Statistic, Terms, group_relative
-from framework.loss.needs import Needs
+from framework.loss import Groups, ScoredPairs, Statistic, Terms, group_relative, needs
 from framework.loss.records import Record
 from framework.model.head import COLUMNS
 
@@ -144,9 +143,9 @@ class Objective:
         key = "loss" if given else "algo" if algo.loss is None else "algo.loss"
         loss = given or registry.load("losses", algo.loss or algo.name, key)
         setting = f"{key}={algo.loss or algo.name}"
-        record, needs = _record_type(loss, setting), getattr(loss, "needs", Needs())
+        record, declared = _record_type(loss, setting), getattr(loss, "needs", needs())
         online, algo = record.kind == "prompts", _without_unset(algo)
-        advantages = needs.advantages
+        advantages = declared.advantages
         if online and algo.advantages is not None:
             advantages = registry.load("advantages", algo.advantages, "algo.advantages")
         shaping = {
@@ -159,10 +158,10 @@ class Objective:
             name for function in (*functions, *shaping.values(), *keeps) for name in option_parameters(function, 1)
         )
         _refuse_unused(algo, set(taken), online)
-        options, advantage_options = _options(loss, algo), _options(needs.advantages, algo) if online else {}
+        options, advantage_options = _options(loss, algo), _options(declared.advantages, algo) if online else {}
 
         def settled(name: str) -> Any:
-            return _settled(getattr(needs, name), advantage_options | options, f"{setting}: @needs({name}=...)")
+            return _settled(getattr(declared, name), advantage_options | options, f"{setting}: @needs({name}=...)")
 
         def bound(function: Callable[..., Any]) -> Callable[..., Any]:
             return partial(function, **_options(function, algo, fields=True))
@@ -179,7 +178,7 @@ class Objective:
             prompt=bool(settled("prompt")),
             columns=_names(columns),
             streams=dict(streams) if isinstance(streams, Mapping) else dict.fromkeys(_names(streams)),
-            statistic=needs.statistic,
+            statistic=declared.statistic,
             sample_kl=sample_kl,
             zero_without_advantage=online and bool(settled("zero_without_advantage")),
             sums_tokens=bool(settled("sums_tokens")),
@@ -314,7 +313,7 @@ def _defaults(algo: AlgoConfig) -> Mapping[str, Any]:
     if not (algo.loss or algo.advantages) or algo.name not in registry.installed("losses"):
         return {}
     loss = registry.load("losses", algo.name, "algo")
-    functions = getattr(loss, "needs", Needs()).advantages, loss
+    functions = getattr(loss, "needs", needs()).advantages, loss
     return {name: p.default for function in functions for name, p in option_parameters(function, 1).items()}
 
 
