@@ -1,9 +1,13 @@
-"""The layouts that are worth trying on some hardware, each with its estimate, and the best of them."""
+"""The layouts that are worth trying on some hardware, each with its estimate, and the best of them.
 
+`task=plan` lists them. A real run on GPUs makes the same estimate: to decide how much attention it has room to keep,
+to warn before it loads weights, and to name a layout that needs less if its memory runs out.
+"""
+
+import json
 import math
 import os
 import sys
-import textwrap
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -15,10 +19,9 @@ from framework.config import dotted
 from framework.errors import first_line
 from framework.model.loading import resolve_dtype
 from framework.parallel.mesh import Mesh, on_first
-from framework.planning import speed
-from framework.planning.memory import PARTS, STATE, Memory, gib, peak_memory
+from framework.planning.memory import Memory, gib, peak_memory
 from framework.planning.speed import Speed, step_speed
-from framework.planning.workload import USABLE_SHARE, Hardware, Setup, Workload
+from framework.planning.workload import Hardware, Setup, Workload
 from framework.training.job import Job
 
 Settings = Mapping[str, Any]  # under dotted keys
@@ -40,20 +43,24 @@ class Layout:
 
     @property
     def fits(self) -> bool:
-        return self.memory.peak <= USABLE_SHARE * self.setup.hardware.gpu_bytes
+        return self.memory.peak <= self.setup.hardware.usable_bytes
+
+    def __str__(self) -> str:
+        return " ".join(text for text in self.overrides if not text.startswith("launcher."))
 
 
 def layouts(setup: Setup) -> list[Layout]:
     """Each SP variant and ZeRO stage without offloading; and with the savings that make it fit, or faster."""
-    stages = [stage for stage in range(4) if _allowed(setup, stage)]
+    # Stage 0 has no bfloat16, and stage 3 no four-bit weights.
+    stages = range(0 if setup.itemsize == 4 else 1, 3 if setup.config.peft.name == "qlora" else 4)
     found = []
     for sp in _sp_choices(setup):
         for stage in stages:
             settings = {**sp, "zero.stage": stage, **_NO_OFFLOADING}
             found.append(plain := _layout(setup, settings))
             if not plain.fits:
-                thrifty = _thrifty(setup, settings, plain)
-                found += [thrifty] * (thrifty is not plain and (thrifty.fits or stage == stages[-1]))
+                saving = _with_savings(setup, settings, plain)
+                found += [saving] * (saving is not plain and (saving.fits or stage == stages[-1]))
             elif _repeats_attention(plain):  # offloading makes room to keep it
                 roomy = _layout(setup, settings | {"model.offload_activations": True})
                 found += [roomy] * (_ALIKE * roomy.speed.seconds < plain.speed.seconds)
@@ -83,10 +90,6 @@ def _repeats_attention(layout: Layout) -> bool:
     return layout.setup.config.model.gradient_checkpointing and len(layout.memory.keeping) < attending
 
 
-def _allowed(setup: Setup, stage: int) -> bool:
-    return not ((stage == 0 and setup.itemsize < 4) or (stage == 3 and setup.config.peft.name == "qlora"))
-
-
 def _sp_choices(setup: Setup) -> Iterator[Settings]:
     """Zigzag at each degree, and Ulysses inside a node as far as the heads divide."""
     hardware = setup.hardware
@@ -102,7 +105,7 @@ def _sp_choices(setup: Setup) -> Iterator[Settings]:
             yield {"sp.name": "hybrid", "sp.ulysses_degree": width} | native
 
 
-def _thrifty(setup: Setup, settings: Settings, plain: Layout) -> Layout:
+def _with_savings(setup: Setup, settings: Settings, plain: Layout) -> Layout:
     """The layout with just the savings that make it fit, or else with all that help."""
     stage, checkpointed = settings["zero.stage"], {"model.gradient_checkpointing": True}
     savings: list[Settings] = [
@@ -133,63 +136,17 @@ def _layout(setup: Setup, settings: Settings) -> Layout:
         groups.setdefault(group, {})[name] = value
     sections = {group: replace(getattr(setup.config, group), **values) for group, values in groups.items()}
     laid_out = replace(setup, config=replace(setup.config, **sections))
-    overrides = _overrides(settings, dotted(setup.config.to_dict()), setup.hardware)
     memory = peak_memory(laid_out)
-    return Layout(overrides, laid_out, memory, step_speed(laid_out, memory.keeping))
+    return Layout(_overrides(setup, settings), laid_out, memory, step_speed(laid_out, memory.keeping))
 
 
-def _overrides(settings: Settings, given: Settings, hardware: Hardware) -> tuple[str, ...]:
+def _overrides(setup: Setup, settings: Settings) -> tuple[str, ...]:
     """The options, the ranks, and each key that the user's own command sets otherwise."""
-    options = f"sp={settings['sp.name']}", f"zero=stage{settings['zero.stage']}"
-    ranks = {"launcher.nproc": hardware.gpus // hardware.nodes, "launcher.nodes": hardware.nodes}
-    keys = {key: value for key, value in {**settings, **ranks}.items() if key not in ("sp.name", "zero.stage")}
-    spelt = {True: "true", False: "false", None: "null"}
-    return options + tuple(
-        f"{key}={spelt[value] if value is None or isinstance(value, bool) else value}"
-        for key, value in keys.items()
-        if value != given[key] or (key == "sp.degree" and value)
-    )
-
-
-_MOST_LINES = 16
-
-
-def describe(setup: Setup, layouts: Sequence[Layout], chosen: Layout | None) -> Iterator[str]:
-    """The lines to print. Layouts that fit come first, the fastest on top; the others follow, the smallest first."""
-    config, hardware, shape = setup.config, setup.hardware, setup.shape
-    dtype = "bfloat16" if setup.itemsize < 4 else "float32"
-    yield (
-        f"{config.algo.loss or config.algo.name} on {config.model.path}: {shape.parameters / 1e9:.3g}B parameters, "
-        f"{sum(shape.trained) / shape.parameters:.2%} of them trained, in {dtype}"
-    )
-    yield f"A step has a batch of {config.train.batch_size}: {setup.workload.description}."
-    yield (
-        f"On {hardware}, a rank's tensors may take {gib(USABLE_SHARE * hardware.gpu_bytes)}. "
-        "Sizes are GiB for one rank, and all figures are calculated."
-    )
-    yield ""
-    ordered = sorted(layouts, key=lambda x: (x is not chosen, not x.fits, x.speed.seconds if x.fits else x.memory.peak))
-    yield from _aligned(ordered[:_MOST_LINES], chosen)
-    if len(ordered) > _MOST_LINES:
-        yield f"  and {len(ordered) - _MOST_LINES} more, of which {sum(x.fits for x in ordered[_MOST_LINES:])} fit"
-    yield ""
-    yield "`state` is weights, gradients and optimizer; `host` is offloaded; `SP` and `ZeRO` are sent in a step."
-    generation = " They leave out generation." * setup.workload.objective.online
-    yield textwrap.fill(f"Step times assume {speed.ASSUMPTIONS}.{generation}", 110)
-
-
-def _aligned(layouts: Sequence[Layout], chosen: Layout | None) -> Iterator[str]:
-    parts = [name for name in PARTS if name not in STATE and any(layout.memory.parts[name] for layout in layouts)]
-    rows = [["", "peak", "state", *parts, "host", "SP", "ZeRO", "step, s", "layout"]]
-    for layout in layouts:
-        memory, pace = layout.memory, layout.speed
-        sizes = memory.peak, memory.state, *map(memory.parts.get, parts), memory.host, pace.sp_bytes, pace.zero_bytes
-        mark = "*" if layout is chosen else "fits" if layout.fits else "no"
-        settings = " ".join(text for text in layout.overrides if not text.startswith("launcher."))
-        rows.append([mark, *(gib(size or 0.0) for size in sizes), f"{pace.seconds:,.1f}", settings])
-    widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]) - 1)]
-    for *figures, settings in rows:
-        yield "  ".join([*map(str.rjust, figures, widths), settings])
+    given, hardware = dotted(setup.config.to_dict()), setup.hardware
+    keys = {**settings, "launcher.nproc": hardware.gpus // hardware.nodes, "launcher.nodes": hardware.nodes}
+    options = f"sp={keys.pop('sp.name')}", f"zero=stage{keys.pop('zero.stage')}"
+    changed = ((key, value) for key, value in keys.items() if value != given[key] or (key == "sp.degree" and value))
+    return *options, *(f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in changed)
 
 
 @contextmanager
@@ -198,7 +155,7 @@ def watching_memory(job: Job, mesh: Mesh, note: Callable[[str], None]) -> Iterat
     if mesh.rank == 0:
         try:
             setup = _running_setup(job, mesh)
-            if peak_memory(setup).peak > USABLE_SHARE * setup.hardware.gpu_bytes:
+            if peak_memory(setup).peak > setup.hardware.usable_bytes:
                 note(f"warning: this run may not fit: {_advice(setup)}")
         except Exception as error:  # a family that the estimate does not understand may still train
             note(f"warning: this run's memory cannot be estimated ({first_line(error)})")
@@ -252,11 +209,8 @@ def _advice(setup: Setup) -> str:
     # If the run has failed although it seemed to fit, only a layout with clearly more room is worth a try.
     smaller = [layout for layout in layouts(setup) if layout.memory.peak <= 0.85 * memory.peak]
     if (chosen := best(smaller)) is None:
-        return (
-            f"{said}, and no layout on these GPUs has room; use peft=lora or a lower data.max_length, or see task=plan"
-        )
-    overrides = " ".join(text for text in chosen.overrides if not text.startswith("launcher."))
-    overrides += " model.keep_attention=false" * chosen.setup.config.model.gradient_checkpointing
+        return f"{said}, and no layout on these GPUs has room; use peft=lora, lower data.max_length, or see task=plan"
+    overrides = str(chosen) + " model.keep_attention=false" * chosen.setup.config.model.gradient_checkpointing
     return (
         f"{said}; `{overrides}` would need {gib(chosen.memory.peak)} GiB for the same update, and task=plan lists more"
     )

@@ -8,6 +8,7 @@ and the tests hold them to within 10% of the tensors that real runs create.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from framework.config import registry
 from framework.config.section import option_parameters
@@ -18,102 +19,6 @@ from framework.training.engine import working_elements
 from framework.training.optimizer import state_bytes
 
 Parts = dict[str, float]  # bytes, by what they hold
-
-
-@dataclass(frozen=True)
-class ZeroMemory:
-    """The engine's tensors in one setup. Below, a size is in elements unless its name says bytes."""
-
-    setup: Setup
-
-    def resting(self) -> Parts:
-        """Weights, gradient sums, optimizer state and frozen models, with the buffers that are never freed."""
-        setup, zero = self.setup, self.setup.config.zero
-        reference = setup.reference if setup.live_reference else None
-        frozen = float(setup.plugin_parameters * setup.itemsize)
-        frozen += reference.weight_bytes(setup.itemsize) * self._weight_share if reference else 0
-        frozen += sum(teacher.weight_bytes(setup.teacher_itemsize) for teacher in setup.teachers) * self._weight_share
-        gradients = 4 * self._trained / (self._ranks if self._stage >= 2 else 1)
-        return {
-            "weights": setup.shape.weight_bytes(setup.itemsize) * self._weight_share,
-            "gradients": 0 if zero.offload_optimizer and self._stage == 3 else gradients,
-            "optimizer": 0 if zero.offload_optimizer else self._optimizer_bytes,
-            "frozen models": frozen,
-            "buffers": zero.bucket_size * setup.itemsize * (self._stage == 3),
-        }
-
-    def host_bytes(self) -> float:
-        zero, setup = self.setup.config.zero, self.setup
-        weights = setup.shape.weight_bytes(setup.itemsize) / self._ranks
-        optimizer = self._optimizer_bytes + (4 + 6 * (self._stage == 3)) * self._trained / self._ranks
-        return zero.offload_params * weights + zero.offload_optimizer * optimizer
-
-    def during_head(self) -> Parts:
-        return {"buffers": self._gathered_bytes}
-
-    def during_layer(self) -> Parts:
-        """While a layer runs backward, and one of its matrices has its gradient. Stage 2's share is at its largest."""
-        shape = self.setup.shape
-        matrix = max((size for size in shape.trained if size != shape.head), default=0)
-        return {"buffers": self._gathered_bytes + self._bucket_bytes + matrix * self.setup.itemsize}
-
-    def during_reduction(self) -> Parts:
-        """While the largest gradient is widened to float32 and summed."""
-        setup = self.setup
-        largest = max(setup.shape.trained)
-        copies = {0: 4, 1: setup.itemsize + 4, 2: setup.itemsize + 4, 3: 2 * setup.itemsize + 4}[self._stage]
-        return {"buffers": self._gathered_bytes + self._bucket_bytes + largest * copies}
-
-    def during_update(self) -> Parts:
-        share, largest = self._trained / self._ranks, max(self.setup.shape.trained)
-        if self._stage == 3:
-            return {"buffers": 4 * min(share, working_elements(self.setup.config.zero) + largest / self._ranks)}
-        return {"buffers": 8 * min(largest, share) * (self._stage == 2)}
-
-    @property
-    def _stage(self) -> int:
-        """A lone rank in float32 has nothing to shard, and runs stages 1 and 2 as stage 0."""
-        zero = self.setup.config.zero
-        alone = self._ranks == 1 and self.setup.itemsize == 4 and zero.stage < 3 and not zero.offload_optimizer
-        return 0 if alone else zero.stage
-
-    @property
-    def _ranks(self) -> int:
-        return self.setup.hardware.gpus
-
-    @property
-    def _trained(self) -> int:
-        return sum(self.setup.shape.trained)
-
-    @property
-    def _weight_share(self) -> float:
-        return 1 if self._stage < 3 else 0 if self.setup.config.zero.offload_params else 1 / self._ranks
-
-    @property
-    def _optimizer_bytes(self) -> float:
-        """Float32 master weights, which stage 0 has no need of, and the optimizer's moments."""
-        moments = state_bytes(self.setup.config.optim)
-        return moments * self._trained if self._stage == 0 else (4 + moments) * self._trained / self._ranks
-
-    @property
-    def _bucket_bytes(self) -> float:
-        """What stage 2 holds until a backward pass ends: its buckets, and its share of the gradients that fit none."""
-        zero, trained = self.setup.config.zero, self.setup.shape.trained
-        if self._stage != 2:
-            return 0
-        large = sum(size for size in trained if size > zero.bucket_size) / self._ranks
-        staging = max(trained) * zero.offload_optimizer
-        return (zero.bucket_size * (1 + zero.overlap_comm) + large + staging) * self.setup.itemsize
-
-    @property
-    def _gathered_bytes(self) -> float:
-        """Stage 3's whole weights: the head's, those prefetched, and those kept for the backward pass."""
-        zero, shape = self.setup.config.zero, self.setup.shape
-        if self._stage < 3:
-            return 0
-        elements = shape.head + zero.bucket_size * zero.overlap_comm + working_elements(zero) / 2
-        return min(elements, shape.parameters) * self.setup.itemsize
-
 
 STATE = ("weights", "gradients", "optimizer")
 PARTS = (*STATE, "frozen models", "activations", "head", "buffers", "generation")
@@ -135,6 +40,7 @@ class Memory:
 
     @property
     def needed(self) -> float:
+        """The peak without what is optional."""
         return self.peak - self.optional
 
     @property
@@ -179,32 +85,78 @@ def peak_memory(setup: Setup) -> Memory:
 def _kept_bytes(setup: Setup) -> float:
     """One layer's attention output and log-sum-exp."""
     shape = setup.shape
-    return _own(setup.dealt.largest.tokens, setup) * (shape.query_width * setup.itemsize + 4 * shape.heads)
+    return setup.rank_tokens * (shape.query_width * setup.itemsize + 4 * shape.heads)
 
 
 def _peak_memory(setup: Setup, keeping: tuple[int, ...]) -> Memory:
-    generating, beside_training = _generation(setup)
-    zero = ZeroMemory(setup)
-    resting = _added(zero.resting(), {"generation": beside_training})
+    (generating, beside_training), zero = _generation(setup), _zero_memory(setup)
     moments = [
         *_training_moments(setup, zero, len(keeping) * _kept_bytes(setup)),
         {"generation": generating - beside_training},
     ]
     peak = max(moments, key=lambda parts: sum(parts.values()))
-    host = zero.host_bytes() + setup.config.model.offload_activations * _layer_inputs(setup)
-    return Memory(_added(dict.fromkeys(PARTS, 0.0), resting, peak), host, keeping)
+    resting = zero.resting | {"frozen models": _frozen_bytes(setup), "generation": beside_training}
+    host = zero.host + setup.config.model.offload_activations * _layer_inputs(setup)
+    return Memory({name: resting.get(name, 0.0) + peak.get(name, 0.0) for name in PARTS}, host, keeping)
 
 
-def gib(size: float) -> str:
-    """Bytes as GiB, to about three figures."""
-    size /= 2**30
-    return f"{size:,.0f}" if size >= 100 else f"{size:.1f}" if size >= 1 else f"{size:.2g}"
+class _ZeroMemory(NamedTuple):
+    """The bytes of the engine's tensors: at rest, on the host, and the further buffers at four moments."""
+
+    resting: Parts
+    host: float
+    head: float
+    layer: float  # while it runs backward, and one of its matrices has its gradient; stage 2's share is at its largest
+    reduction: float  # while the largest gradient is widened to float32 and summed
+    update: float
 
 
-def _training_moments(setup: Setup, zero: ZeroMemory, attention: float) -> Iterator[Parts]:
+def _zero_memory(setup: Setup) -> _ZeroMemory:
+    zero, shape, itemsize, ranks = setup.config.zero, setup.shape, setup.itemsize, setup.hardware.gpus
+    # A lone rank in float32 has nothing to shard, and runs stages 1 and 2 as stage 0.
+    stage = 0 if ranks == 1 and itemsize == 4 and zero.stage < 3 and not zero.offload_optimizer else zero.stage
+    trained, largest, weights = sum(shape.trained), max(shape.trained), shape.weight_bytes(itemsize)
+    share, moments = trained / ranks, state_bytes(setup.config.optim)
+    optimizer = moments * trained if stage == 0 else (4 + moments) * share  # stage 0 needs no master weights
+    resting = {
+        "weights": weights * _weight_share(setup),
+        "gradients": 0 if zero.offload_optimizer and stage == 3 else 4 * (share if stage >= 2 else trained),
+        "optimizer": 0 if zero.offload_optimizer else optimizer,
+        "buffers": zero.bucket_size * itemsize * (stage == 3),
+    }
+    host = zero.offload_params * weights / ranks + zero.offload_optimizer * (optimizer + (4 + 6 * (stage == 3)) * share)
+
+    held = update = 0.0  # the elements that the stage holds until a backward pass ends; the bytes of the update
+    if stage == 2:  # its buckets, and its share of the gradients that fit none
+        large = sum(size for size in shape.trained if size > zero.bucket_size) / ranks
+        held = zero.bucket_size * (1 + zero.overlap_comm) + large + largest * zero.offload_optimizer
+        update = 8 * min(largest, share)
+    elif stage == 3:  # whole weights: the head's, those prefetched, and those kept for the backward pass
+        held = min(shape.head + zero.bucket_size * zero.overlap_comm + working_elements(zero) / 2, shape.parameters)
+        update = 4 * min(share, working_elements(zero) + largest / ranks)
+    matrix = max((size for size in shape.trained if size != shape.head), default=0)
+    reduction = held * itemsize + largest * (4 + itemsize * {0: 0, 1: 1, 2: 1, 3: 2}[stage])
+    return _ZeroMemory(resting, host, held * itemsize * (stage == 3), (held + matrix) * itemsize, reduction, update)
+
+
+def _weight_share(setup: Setup) -> float:
+    """The share of a model's weights that rests on one GPU."""
+    zero = setup.config.zero
+    return 1 if zero.stage < 3 else 0 if zero.offload_params else 1 / setup.hardware.gpus
+
+
+def _frozen_bytes(setup: Setup) -> float:
+    """A live reference and teachers, which ZeRO-3 shards, and the models of plugins, which it does not."""
+    sharded = sum(teacher.weight_bytes(setup.teacher_itemsize) for teacher in setup.teachers)
+    if setup.reference and setup.live_reference:
+        sharded += setup.reference.weight_bytes(setup.itemsize)
+    return sharded * _weight_share(setup) + setup.plugin_parameters * setup.itemsize
+
+
+def _training_moments(setup: Setup, zero: _ZeroMemory, attention: float) -> Iterator[Parts]:
     """What comes on top of the resting memory, at each moment of a step that could be its peak."""
     shape, model, itemsize = setup.shape, setup.config.model, setup.itemsize
-    tokens, hidden = _own(setup.dealt.largest.tokens, setup), shape.hidden
+    tokens, hidden = setup.rank_tokens, shape.hidden
     saved = [tokens * _saved_per_token(setup, layer) for layer in shape.layers]
     if model.gradient_checkpointing:
         on_device = min(2 / len(saved), 1) if model.offload_activations else 1  # one layer's, and the next to return
@@ -214,39 +166,35 @@ def _training_moments(setup: Setup, zero: ZeroMemory, attention: float) -> Itera
     rotary = tokens * (2 * shape.head_size * itemsize + 16)  # and the ids and positions
     final_norm = tokens * hidden * (4 + itemsize * shape.norms_trained)
 
-    head = _added({"activations": kept + rotary + final_norm}, {"head": _head(setup) + _teacher_factors(setup)})
-    yield _added(head, zero.during_head())
+    head = _head(setup) + _teacher_factors(setup)
+    yield {"activations": kept + rotary + final_norm, "head": head, "buffers": zero.head}
 
     # A tied head's gradient waits for the embedding's.
     head_gradient = shape.head * itemsize * (shape.tied and shape.head_trained)
-    index = max(range(len(saved)), key=lambda index: (saved[index], index))
+    most, index = max((size, index) for index, size in enumerate(saved))
+    widest = shape.layers[index]
     # In float32, and in chunks, the first norm keeps the very tensor that the checkpoint does.
-    same_input = itemsize == 4 or _chunked_norms(setup, shape.layers[index]) > 0
-    again = saved[index] - tokens * hidden * itemsize * same_input if model.gradient_checkpointing else 0
+    same_input = itemsize == 4 or _chunked_norms(setup, widest) > 0
+    again = most - tokens * hidden * itemsize * same_input if model.gradient_checkpointing else 0
     again -= _kept_bytes(setup) * bool(attention)  # the layer's own is what was kept
-    layer = again + tokens * _backward_per_token(setup, shape.layers[index])
-    if _chunk_share(setup, shape.layers[index]) < 1:  # its weights' gradients are summed in float32
-        layer += shape.layers[index].mlp_width * hidden * (4 + itemsize) * shape.norms_trained
-    yield _added({"activations": kept + rotary + layer, "head": head_gradient}, zero.during_layer())
+    layer = again + tokens * _backward_per_token(setup, widest)
+    if _chunk_share(setup, widest) < 1:  # its weights' gradients are summed in float32
+        layer += widest.mlp_width * hidden * (4 + itemsize) * shape.norms_trained
+    yield {"activations": kept + rotary + layer, "head": head_gradient, "buffers": zero.layer}
     # The head's gradient is summed while all layers still wait, unless it is tied.
     waiting = 0 if shape.tied and shape.head_trained else kept + rotary + final_norm
-    yield _added({"activations": waiting}, zero.during_reduction())
-    yield zero.during_update()
-
-
-def _own(count: int, setup: Setup) -> int:
-    """A rank's share of a pack's tokens or targets."""
-    return -(-count // setup.degree)
+    yield {"activations": waiting, "buffers": zero.reduction}
+    yield {"buffers": zero.update}
 
 
 def _layer_inputs(setup: Setup) -> float:
     """What checkpointing keeps: each layer's input."""
-    return _own(setup.dealt.largest.tokens, setup) * len(setup.shape.layers) * setup.shape.hidden * setup.itemsize
+    return setup.rank_tokens * len(setup.shape.layers) * setup.shape.hidden * setup.itemsize
 
 
 def _chunk_share(setup: Setup, layer: LayerShape) -> float:
     """The share of a rank's tokens that is in a layer's MLP at a time."""
-    config, tokens = setup.config, _own(setup.dealt.largest.tokens, setup)
+    config, tokens = setup.config, setup.rank_tokens
     chunk = chunk_tokens(config.model.mlp_chunk_tokens, tokens, config.has_dropout)
     return min(chunk / tokens, 1) if chunk and layer.chunkable else 1
 
@@ -292,12 +240,12 @@ def _backward_per_token(setup: Setup, layer: LayerShape) -> float:
 def _head(setup: Setup) -> float:
     """The head's peak, in its forward or its backward pass."""
     shape, itemsize = setup.shape, setup.itemsize
-    targets = _own(setup.dealt.largest.targets, setup)
+    targets = setup.rank_targets
     chunk = min(targets, setup.config.model.head_chunk_tokens) * shape.vocabulary
     several, narrow = targets > setup.config.model.head_chunk_tokens, itemsize if itemsize < 4 else 0
     inputs = targets * shape.hidden
     # While a chunk's logits are made, the last chunk's two float32 tensors are still there.
-    forward = inputs * (itemsize + itemsize * setup.dealt.largest.tokens / max(setup.dealt.largest.targets, 1))
+    forward = inputs * (itemsize + itemsize * setup.step.largest.tokens / max(setup.step.largest.targets, 1))
     forward += chunk * (12 + narrow if several else 8)
     weight = shape.head * shape.head_trained
     held = 8 if setup.workload.objective.entropy else 4
@@ -310,7 +258,7 @@ def _head(setup: Setup) -> float:
 
 def _teacher_factors(setup: Setup) -> float:
     """What a teacher leaves for the head: its hidden states at the targets, and under ZeRO-3 its own whole head."""
-    targets, gathers = _own(setup.dealt.largest.targets, setup), setup.config.zero.stage == 3
+    targets, gathers = setup.rank_targets, setup.config.zero.stage == 3
     return max((targets * t.hidden + t.head * gathers for t in setup.teachers), default=0) * setup.teacher_itemsize
 
 
@@ -340,9 +288,7 @@ def _generation(setup: Setup) -> tuple[float, float]:
     return generator.device_bytes(defaults | config.generation.options, sizes)
 
 
-def _added(*several: Parts) -> Parts:
-    total: Parts = {}
-    for parts in several:
-        for name, size in parts.items():
-            total[name] = total.get(name, 0.0) + size
-    return total
+def gib(size: float) -> str:
+    """Bytes as GiB, to about three figures."""
+    size /= 2**30
+    return f"{size:,.0f}" if size >= 100 else f"{size:.1f}" if size >= 1 else f"{size:.2g}"

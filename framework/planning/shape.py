@@ -20,7 +20,6 @@ _NF4_BYTES = 0.516  # four bits, and a share of the scales
 class LayerShape:
     """One decoder layer. A width is a count of numbers for each token."""
 
-    parameters: int
     active: int  # the parameters that one token meets: of the experts, only its own
     mixer_width: int  # into and out of attention or the recurrence
     mlp_width: int  # into and out of the activation function
@@ -48,7 +47,7 @@ class ModelShape:
     tied: bool  # the head is the embedding
     head_trained: bool
     norms_trained: bool
-    selects_keys: bool = False  # so Ulysses cannot serve it
+    selects_keys: bool  # so Ulysses cannot serve it
 
     @classmethod
     def of(cls, source: ModelSource, peft: PeftConfig, added_tokens: bool = False) -> "ModelShape":
@@ -133,18 +132,9 @@ def _layer_shape(layer: nn.Module, index: int, text: Any, hidden: int) -> LayerS
     window = getattr(text, "sliding_window", None) if kind == "sliding_attention" else None
     if kind == "chunked_attention":  # a query sees half a chunk, on average
         window = text.attention_chunk_size // 2
-    return LayerShape(
-        _count(layer),
-        _count(layer) - idle,
-        mixer,
-        mlp,
-        norms,
-        sum(map(_count, norms_beside_mlps(layer))),
-        bool(gated_mlps(layer)) and not routed,
-        routes * routed,
-        kind in _ATTENDING,
-        window,
-    )
+    active, attends = _count(layer) - idle, kind in _ATTENDING
+    chunkable_norms, chunkable = sum(map(_count, norms_beside_mlps(layer))), bool(gated_mlps(layer)) and not routed
+    return LayerShape(active, mixer, mlp, norms, chunkable_norms, chunkable, routes * routed, attends, window)
 
 
 def _count(module: nn.Module) -> int:

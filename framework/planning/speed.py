@@ -1,7 +1,10 @@
-"""A rank's traffic in one step, and the step's time at assumed rates. It is for ranking layouts, not for promising."""
+"""A rank's traffic in one step, and the step's time at assumed rates, which is good for ranking layouts and no more.
+
+`training_flops` and `peak_flops` serve the metrics of a real run.
+"""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -17,10 +20,21 @@ ASSUMPTIONS = (
     f"{_INSIDE_NODE / 1e9:.0f} GB/s for a GPU inside a node, {_BETWEEN_NODES / 1e9:.0f} between nodes and "
     f"{_TO_HOST / 1e9:.0f} to the host; rings hide behind attention, and ZeRO-3 behind all computation"
 )
+# Dense bfloat16 FLOP/s from NVIDIA's data sheets, by a part of the device's name. The first that matches counts.
+_PEAKS = {
+    "GB200": 2500e12,
+    "B200": 2250e12,
+    "H200 NVL": 835e12,
+    "H200": 989e12,
+    "H100 NVL": 835e12,
+    "H100 PCIe": 756e12,
+    "H100": 989e12,
+    "A100": 312e12,
+    "L40S": 362e12,
+}
 
 
-@dataclass(frozen=True)
-class Speed:
+class Speed(NamedTuple):
     """One step of one rank, without generation and rewards."""
 
     sp_bytes: float  # sent for sequence parallelism
@@ -30,10 +44,9 @@ class Speed:
 
 def step_speed(setup: Setup, keeping: Collection[int] = ()) -> Speed:
     """`keeping` has the layers whose attention is not repeated."""
-    dealt = setup.dealt
-    parts = [_pack_speed(setup, pack, keeping) for pack in dealt.packs]
-    update = _update_speed(setup)
-    return Speed(*(dealt.repeats * sum(vars(p)[name] for p in parts) + own for name, own in vars(update).items()))
+    packs = [_pack_speed(setup, pack, keeping) for pack in setup.step.packs]
+    columns = zip(_update_speed(setup), *packs, strict=True)
+    return Speed(*(once + setup.step.repeats * sum(each) for once, *each in columns))
 
 
 def _pack_speed(setup: Setup, pack: PackSize, keeping: Collection[int]) -> Speed:
@@ -45,10 +58,8 @@ def _pack_speed(setup: Setup, pack: PackSize, keeping: Collection[int]) -> Speed
     matrices = 2 * products * (forwards + backwards) / _MATRIX_FLOPS
     windows = [layer.window for layer in shape.layers if layer.attends]
     pairs = {window: pack.pairs(window) / setup.degree for window in set(windows)}
-    passed = (forwards + 2.5) * sum(map(pairs.__getitem__, windows)) - sum(
-        pairs[shape.layers[n].window] for n in keeping
-    )
-    attention = 4 * passed * shape.query_width / _ATTENTION_FLOPS
+    every, spared = sum(pairs[window] for window in windows), sum(pairs[shape.layers[n].window] for n in keeping)
+    attention = 4 * ((forwards + 2.5) * every - spared) * shape.query_width / _ATTENTION_FLOPS
 
     # Keys and values go round in each pass, and their gradient once, in float32, all the way back to its owner.
     ring, kv = setup.degree // setup.ulysses_degree, shape.kv_width(setup.ulysses_degree) * tokens * len(windows)
@@ -89,24 +100,10 @@ def _rate(setup: Setup, ranks: int | None = None) -> float:
     return _INSIDE_NODE if inside else _BETWEEN_NODES
 
 
-# Dense bfloat16 FLOP/s from NVIDIA's data sheets, by a part of the device's name. The first that matches counts.
-_PEAKS = {
-    "GB200": 2500e12,
-    "B200": 2250e12,
-    "H200 NVL": 835e12,
-    "H200": 989e12,
-    "H100 NVL": 835e12,
-    "H100 PCIe": 756e12,
-    "H100": 989e12,
-    "A100": 312e12,
-    "L40S": 362e12,
-}
-
-
 def training_flops(shape: ModelShape, packs: Sequence[PackSize], adapter: bool) -> float:
-    """Of the products in one forward and one backward pass: not what checkpointing repeats, nor an adapter's own.
+    """The FLOPs of one forward and one backward pass, without what checkpointing repeats or an adapter adds.
 
-    Backward costs two forward passes, but for a frozen weight, which needs no gradient of its own.
+    Backward costs two forward passes, or one for a frozen weight, which needs no gradient of its own.
     """
     windows = [layer.window for layer in shape.layers if layer.attends]
     weights = sum(layer.active for layer in shape.layers)

@@ -1,4 +1,8 @@
-"""The packs that a run's steps are dealt into, found by running the real packer on a sample of them."""
+"""What is planned: the packs of a run's steps, found by running the real packer on a sample of them, and the hardware.
+
+`Setup` joins both with the models' shapes and a config, and is all that an estimate reads. `epoch_tokens` runs the
+packer in the same way for `task=inspect`.
+"""
 
 import itertools
 import math
@@ -27,8 +31,10 @@ from framework.training.job import Job, teacher_sources
 from framework.training.objective import Objective
 
 _SAMPLED_STEPS = 4
-# A large step is dealt in proportion: to about this many groups, and with rows for at most this many packs each.
+# A large step is packed in proportion: to about this many groups, and with rows for at most this many packs each.
 _SAMPLED_GROUPS, _SAMPLED_PACKS = 4, 8
+MOST_ROWS, _MOST_TOKENS = 10_000, 200_000_000  # of a larger epoch, about this much is counted
+USABLE_SHARE = 0.9  # of a GPU; the rest goes to CUDA's context, NCCL's buffers and the gaps in the allocator's pool
 
 
 @dataclass(frozen=True)
@@ -55,8 +61,8 @@ class PackSize:
 
 
 @dataclass(frozen=True)
-class DealtStep:
-    """What an SP group has to do."""
+class PackedStep:
+    """The packs that one SP group runs in a step."""
 
     largest: PackSize  # the most tokens, and the most targets, of any pack
     packs: tuple[PackSize, ...]  # the slowest pack of each round, over the sampled steps
@@ -65,7 +71,7 @@ class DealtStep:
 
 @dataclass(frozen=True)
 class Workload:
-    """A sample of a run's steps. Online, every sample is taken to be as long as it may be."""
+    """Some of a run's steps, as examples. Online, every sample is taken to be as long as it may be."""
 
     objective: Objective
     steps: Sequence[Sequence[Example]]
@@ -73,11 +79,11 @@ class Workload:
     longest_example: int  # as `pack_budget` takes it
     description: str
     collator: Callable[[int], Collator]
-    _dealt: dict[tuple[int, ...], DealtStep] = field(default_factory=dict)
+    _packed: dict[tuple[int, ...], PackedStep] = field(default_factory=dict)
 
     @classmethod
     def of_data(cls, job: Job, sample_tokens: int | None = None) -> "Workload":
-        """The job's own rows. Online, a sample has `sample_tokens`, or as many as a rollout may sample."""
+        """The job's own rows. Online, a sample has `sample_tokens`, or as many as a rollout may have."""
         config, train, order = job.config, job.splits.train, job.order()
         steps = [order.batch(number) for number in range(min(_SAMPLED_STEPS, order.batches_per_epoch))]
         longest = np.argsort(-train.measure("distinct"), kind="stable")[: config.train.batch_size]
@@ -114,24 +120,24 @@ class Workload:
         rows = [Example(n, _filled(n, prompt), _continuations(lengths, n)) for n in range(config.train.batch_size)]
         return cls(objective, [rows], rows, prompt + sum(lengths) * (not objective.online), description, collator)
 
-    def dealt(self, config: Config, degree: int, groups: int, hidden: int) -> DealtStep:
+    def packed(self, config: Config, degree: int, groups: int, hidden: int) -> PackedStep:
         """The work of one of `groups` SP groups of `degree` ranks."""
         budget = pack_budget(config, self.longest_example, self.objective.online, degree, "cuda")
-        if (key := (budget, degree, groups)) not in self._dealt:
+        if (key := (budget, degree, groups)) not in self._packed:
             rows = len(self.heaviest)
             sampled_groups = min(groups, max(_SAMPLED_GROUPS, min(math.ceil(groups / rows), 32)))
             packer = Packer(self.collator(degree), budget, sampled_groups, 6 * hidden)
-            (worst, _), *dealt = (self._deal(step, packer, groups) for step in (self.heaviest, *self.steps))
-            rounds = [packs for its_rounds, _ in dealt for packs in its_rounds]
+            (worst, _), *sampled = (self._rounds(step, packer, groups) for step in (self.heaviest, *self.steps))
+            rounds = [packs for its_rounds, _ in sampled for packs in its_rounds]
             every = [pack for packs in (*worst, *rounds) for pack in packs]
-            self._dealt[key] = DealtStep(
+            self._packed[key] = PackedStep(
                 largest=PackSize(max(pack.tokens for pack in every), max(pack.targets for pack in every), ()),
                 packs=tuple(max(packs, key=lambda pack: pack.tokens) for packs in rounds),
-                repeats=float(np.mean([repeats for _, repeats in dealt])) / len(dealt),
+                repeats=float(np.mean([repeats for _, repeats in sampled])) / len(sampled),
             )
-        return self._dealt[key]
+        return self._packed[key]
 
-    def _deal(self, step: Sequence[Example], packer: Packer, groups: int) -> tuple[list[list[PackSize]], float]:
+    def _rounds(self, step: Sequence[Example], packer: Packer, groups: int) -> tuple[list[list[PackSize]], float]:
         """The rounds of a step's first rows, and how many times over the whole step has that work for a group."""
         share = step[: math.ceil(len(step) * packer.groups / groups)]
         sizes = itertools.accumulate(packer.collator.size([example]) for example in share)
@@ -161,45 +167,6 @@ def _filled(token: int, length: int) -> np.ndarray:
     return np.broadcast_to(np.int32(token), length)
 
 
-# Of a larger epoch, about this much is dealt.
-MOST_ROWS, _MOST_TOKENS = 10_000, 200_000_000
-_FEWEST_STEPS = 4
-
-
-class EpochTokens(NamedTuple):
-    """The tokens of a run's first epoch."""
-
-    computed: int  # the sum of the metric `tokens`
-    unshared: int  # with every sequence on its own
-    steps: int
-    dealt: int  # steps. If these are not all, `computed` is scaled up from them
-
-    @property
-    def share(self) -> float:
-        return self.computed / self.unshared
-
-
-def epoch_tokens(dataset: Dataset, order: RowOrder, packer: Packer, objective: Objective) -> EpochTokens:
-    """Counts the first epoch of an offline run: all of its steps, or a random sample of them if it is large."""
-    rows, steps = order.indices(0), order.batches_per_epoch
-    prompts, sides, tokens = (dataset.measure(n)[rows].astype(np.int64) for n in ("prompt", "continuations", "tokens"))
-    unshared = np.add.reduceat(tokens + prompts * (sides - 1), np.arange(0, len(rows), order.batch_size))
-    wanted = math.ceil(steps * min(MOST_ROWS / len(rows), _MOST_TOKENS / unshared.sum()))
-    dealt = np.random.default_rng(0).permutation(steps)[: max(wanted, _FEWEST_STEPS)]
-
-    computed = 0
-    for step in dealt.tolist():
-        for packs in packer.packs(order.batch(step), objective.keep_whole, objective.prompt):
-            arranged = (packer.collator.arrange(with_prompts(pack.examples)) for pack in packs if pack.pieces)
-            computed += sum(int(np.count_nonzero(arrangement.ids != PAD)) for arrangement in arranged)
-    total = int(unshared.sum())
-    return EpochTokens(computed * total // int(unshared[dealt].sum()), total, steps, len(dealt))
-
-
-# The rest of a GPU goes to CUDA's context, NCCL's buffers and the gaps in the allocator's pool.
-USABLE_SHARE = 0.9
-
-
 @dataclass(frozen=True)
 class Hardware:
     """The GPUs of a run, with one rank on each."""
@@ -210,6 +177,11 @@ class Hardware:
 
     def __str__(self) -> str:
         return f"{self.gpus} GPU{'s' * (self.gpus > 1)} of {self.gpu_bytes / 2**30:.3g} GiB"
+
+    @property
+    def usable_bytes(self) -> float:
+        """What a rank's tensors may take."""
+        return USABLE_SHARE * self.gpu_bytes
 
     @property
     def nodes(self) -> int:
@@ -237,8 +209,9 @@ class Setup:
         workload: Workload,
         source: ModelSource,
         dtype: torch.dtype,
-        added_tokens: bool = False,
+        added_tokens: bool,
     ) -> "Setup":
+        """With `added_tokens`, an adapter trains the embeddings too."""
         objective, path = workload.objective, config.reference.path
         shape, reference = ModelShape.of(source, config.peft, added_tokens), None
         if objective.reference and path is not None:
@@ -275,11 +248,50 @@ class Setup:
         taught = max((teacher.parameters / self.shape.parameters for teacher in self.teachers), default=0)
         return self.live_reference + rescored + taught
 
+    @property
+    def rank_tokens(self) -> int:
+        """A rank's share of the largest pack's tokens."""
+        return -(-self.step.largest.tokens // self.degree)
+
+    @property
+    def rank_targets(self) -> int:
+        return -(-self.step.largest.targets // self.degree)
+
     @cached_property
-    def dealt(self) -> DealtStep:
-        return self.workload.dealt(self.config, self.degree, self.hardware.gpus // self.degree, self.shape.hidden)
+    def step(self) -> PackedStep:
+        return self.workload.packed(self.config, self.degree, self.hardware.gpus // self.degree, self.shape.hidden)
 
 
 def _parameters(path: str) -> int:
     with torch.device("meta"):
         return int(AutoModel.from_config(AutoConfig.from_pretrained(path)).num_parameters())
+
+
+class EpochTokens(NamedTuple):
+    """The tokens of a run's first epoch."""
+
+    computed: int  # the sum of the metric `tokens`
+    unshared: int  # with every sequence on its own
+    steps: int
+    dealt: int  # steps. If these are not all, `computed` is scaled up from them
+
+    @property
+    def share(self) -> float:
+        return self.computed / self.unshared
+
+
+def epoch_tokens(dataset: Dataset, order: RowOrder, packer: Packer, objective: Objective) -> EpochTokens:
+    """Counts the first epoch of an offline run: all of its steps, or a random sample of them if it is large."""
+    rows, steps = order.indices(0), order.batches_per_epoch
+    prompts, sides, tokens = (dataset.measure(n)[rows].astype(np.int64) for n in ("prompt", "continuations", "tokens"))
+    unshared = np.add.reduceat(tokens + prompts * (sides - 1), np.arange(0, len(rows), order.batch_size))
+    wanted = math.ceil(steps * min(MOST_ROWS / len(rows), _MOST_TOKENS / unshared.sum()))
+    dealt = np.random.default_rng(0).permutation(steps)[: max(wanted, _SAMPLED_STEPS)]
+
+    computed = 0
+    for step in dealt.tolist():
+        for packs in packer.packs(order.batch(step), objective.keep_whole, objective.prompt):
+            arranged = (packer.collator.arrange(with_prompts(pack.examples)) for pack in packs if pack.pieces)
+            computed += sum(int(np.count_nonzero(arrangement.ids != PAD)) for arrangement in arranged)
+    total = int(unshared.sum())
+    return EpochTokens(computed * total // int(unshared[dealt].sum()), total, steps, len(dealt))

@@ -3,6 +3,8 @@
 import json
 import shlex
 import sys
+import textwrap
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,13 +13,16 @@ import torch
 from framework.config import Config, registry
 from framework.config.section import bind_options
 from framework.errors import UserError
-from framework.planning.layouts import Layout, best, describe, layouts, on_more_gpus
-from framework.planning.memory import gib
+from framework.planning.layouts import Layout, best, layouts, on_more_gpus
+from framework.planning.memory import PARTS, STATE, gib
+from framework.planning.speed import ASSUMPTIONS
 from framework.planning.workload import USABLE_SHARE, Hardware, Setup, Workload
 from framework.report.run_folder import RunFolder
 from framework.system.terminal import printable, say
 from framework.training.job import load_job, policy_source
 from framework.training.objective import Objective
+
+_MOST_LINES = 16  # of the table
 
 
 def run(config: Config) -> dict[str, Any]:
@@ -29,7 +34,7 @@ def run(config: Config) -> dict[str, Any]:
     with RunFolder(config.run_dir).replacing("plan.json") as file:
         file.write(json.dumps(plan, indent=1) + "\n")
     saved = f"Every layout is in {config.run_dir / 'plan.json'}."
-    print(printable("\n".join([*describe(setup, found, chosen), saved, "", ending])))
+    print(printable("\n".join([*_describe(setup, found, chosen), saved, "", ending])))
     return plan
 
 
@@ -41,22 +46,55 @@ def planned_setup(config: Config) -> Setup:
         raise UserError(f"task.gpus={gpus} is no whole number of nodes of {task.gpus_per_node}; set task.gpus_per_node")
     hardware = Hardware(gpus, task.gpus_per_node, task.gpu_memory_gib * 2**30)
     dtype = torch.float32 if config.model.dtype == "float32" else torch.bfloat16
-    if tokens is not None:
-        plugin = registry.load("collators", config.collator.name, "collator")
-        collator = partial(plugin, **bind_options(plugin, config.collator.options, "collator", skip=1))
-        objective = Objective.load(config.algo)
-        workload = Workload.of_length(tokens, config, objective, collator)
-        added_tokens = bool(config.data.special_tokens)
-        source = policy_source(config, objective.scores)
-        if tokens > (config.data.max_length or source.context or tokens):
-            say(
-                f"warning: rows of {tokens:,} tokens would be dropped; set data.max_length, and see to the model's RoPE"
-            )
-        return Setup.of(config, hardware, workload, source, dtype, added_tokens)
-    if config.data.path is None:
-        raise UserError("task=plan needs to know how long the sequences are; set data.path or task.tokens")
-    job = load_job(config)
-    return Setup.of(config, hardware, Workload.of_data(job), job.source, dtype, bool(job.vocabulary.added_ids))
+    if tokens is None:
+        if config.data.path is None:
+            raise UserError("task=plan needs to know how long the sequences are; set data.path or task.tokens")
+        job = load_job(config)
+        return Setup.of(config, hardware, Workload.of_data(job), job.source, dtype, bool(job.vocabulary.added_ids))
+    plugin = registry.load("collators", config.collator.name, "collator")
+    collator = partial(plugin, **bind_options(plugin, config.collator.options, "collator", skip=1))
+    workload = Workload.of_length(tokens, config, Objective.load(config.algo), collator)
+    source = policy_source(config, workload.objective.scores)
+    if tokens > (config.data.max_length or source.context or tokens):
+        say(f"warning: rows of {tokens:,} tokens would be dropped; set data.max_length, and see to the model's RoPE")
+    return Setup.of(config, hardware, workload, source, dtype, bool(config.data.special_tokens))
+
+
+def _describe(setup: Setup, found: Sequence[Layout], chosen: Layout | None) -> Iterator[str]:
+    """The lines to print. Layouts that fit come first, the fastest on top; the others follow, the smallest first."""
+    config, hardware, shape = setup.config, setup.hardware, setup.shape
+    dtype = "bfloat16" if setup.itemsize < 4 else "float32"
+    yield (
+        f"{config.algo.loss or config.algo.name} on {config.model.path}: {shape.parameters / 1e9:.3g}B parameters, "
+        f"{sum(shape.trained) / shape.parameters:.2%} of them trained, in {dtype}"
+    )
+    yield f"A step has a batch of {config.train.batch_size}: {setup.workload.description}."
+    yield (
+        f"On {hardware}, a rank's tensors may take {gib(hardware.usable_bytes)}. "
+        "Sizes are GiB for one rank, and all figures are calculated."
+    )
+    yield ""
+    ordered = sorted(found, key=lambda x: (x is not chosen, not x.fits, x.speed.seconds if x.fits else x.memory.peak))
+    yield from _aligned(ordered[:_MOST_LINES], chosen)
+    if len(ordered) > _MOST_LINES:
+        yield f"  and {len(ordered) - _MOST_LINES} more, of which {sum(x.fits for x in ordered[_MOST_LINES:])} fit"
+    yield ""
+    yield "`state` is weights, gradients and optimizer; `host` is offloaded; `SP` and `ZeRO` are sent in a step."
+    generation = " They leave out generation." * setup.workload.objective.online
+    yield textwrap.fill(f"Step times assume {ASSUMPTIONS}.{generation}", 110)
+
+
+def _aligned(found: Sequence[Layout], chosen: Layout | None) -> Iterator[str]:
+    parts = [name for name in PARTS if name not in STATE and any(layout.memory.parts[name] for layout in found)]
+    rows = [["", "peak", "state", *parts, "host", "SP", "ZeRO", "step, s", "layout"]]
+    for layout in found:
+        memory, pace = layout.memory, layout.speed
+        sizes = memory.peak, memory.state, *map(memory.parts.get, parts), memory.host, pace.sp_bytes, pace.zero_bytes
+        mark = "*" if layout is chosen else "fits" if layout.fits else "no"
+        rows.append([mark, *(gib(size or 0.0) for size in sizes), f"{pace.seconds:,.1f}", str(layout)])
+    widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]) - 1)]
+    for *figures, settings in rows:
+        yield "  ".join([*map(str.rjust, figures, widths), settings])
 
 
 def _entry(layout: Layout) -> dict[str, Any]:
