@@ -1,4 +1,7 @@
-"""Gradient checkpointing that does not need training mode, which would also turn on a model's dropout."""
+"""Three ways to hold fewer activations: checkpointing layers, offloading their inputs, and running MLPs in chunks.
+
+The checkpointing is ours, because transformers' needs training mode, which would also turn on a model's dropout.
+"""
 
 import weakref
 from collections.abc import Callable, Container, Iterator
@@ -18,14 +21,51 @@ from framework.model.zero3 import fetch_as_one
 from framework.parallel.exchanges import Kept
 from framework.parallel.mixer import KeepingMixer, PackMixer
 
+_DEFAULT_CHUNK = 8192  # tokens of an MLP
 
-# MERGED Keeps checkpointed layers' inputs in the host's memory, with the copies on a stream beside the layers' work.
-# MERGED
-# MERGED An input leaves while its own layer runs forward, and returns while the layer after it runs backward. The computing
-# MERGED stream owns all device memory and waits for each copy before that memory is used or freed. So the allocator holds no
-# MERGED block back, however far the host runs ahead, and the cost is one more input on the device in the backward pass.
-class Offloader:
-    """The offloading of one model's layers."""
+
+def checkpointable(body: nn.Module) -> list[nn.Module]:
+    """The layers that transformers marks as units of checkpointing."""
+    layers: list[nn.Module] = [module for module in body.modules() if isinstance(module, GradientCheckpointingLayer)]
+    if not layers:
+        raise UserError(
+            f"{type(body).__name__} has no layers that can be checkpointed; set model.gradient_checkpointing=false"
+        )
+    return layers
+
+
+def recompute_layers(body: nn.Module, offload: bool, keeping: Container[int] = ()) -> None:
+    """Makes each layer keep only its inputs for the backward pass; with `offload`, in the host's memory.
+
+    The layers whose numbers are in `keeping` also keep their attention's result, on the device.
+    """
+    offloader = _Offloader() if offload else None
+    for number, layer in enumerate(checkpointable(body)):
+        layer.forward = partial(_recomputed, layer.forward, offloader, number in keeping)
+
+
+def _recomputed(
+    forward: Callable[..., Any], offloader: "_Offloader | None", keeps: bool, /, *inputs: Any, **keywords: Any
+) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*inputs, **keywords)
+    mixer, kept = keywords.get("mixer"), list[Kept]()
+
+    def run(*inputs: Any) -> Any:
+        own = {"mixer": KeepingMixer(mixer, kept)} if keeps and isinstance(mixer, PackMixer) else {}
+        return forward(*inputs, **keywords | own)
+
+    with offloader.layer() if offloader else nullcontext():
+        return checkpoint(run, *inputs, use_reentrant=False)
+
+
+class _Offloader:
+    """Keeps checkpointed layers' inputs in the host's memory, with the copies on a stream beside the layers' work.
+
+    An input leaves while its own layer runs forward, and returns while the layer after it runs backward. The computing
+    stream owns all device memory and waits for each copy before that memory is used or freed. So the allocator holds no
+    block back, however far the host runs ahead, and the cost is one more input on the device in the backward pass.
+    """
 
     def __init__(self) -> None:
         self._latest: weakref.ref[_Parked] | None = None  # dead once its graph has been freed
@@ -80,55 +120,8 @@ class _Parked:
             target.copy_(source, non_blocking=True)
 
 
-def checkpointable(body: nn.Module) -> list[nn.Module]:
-    """The layers that transformers marks as units of checkpointing."""
-    layers: list[nn.Module] = [module for module in body.modules() if isinstance(module, GradientCheckpointingLayer)]
-    if not layers:
-        raise UserError(
-            f"{type(body).__name__} has no layers that can be checkpointed; set model.gradient_checkpointing=false"
-        )
-    return layers
-
-
-def recompute_layers(body: nn.Module, offload: bool, keeping: Container[int] = ()) -> None:
-    """Makes each layer keep only its inputs for the backward pass; with `offload`, in the host's memory.
-
-    The layers whose numbers are in `keeping` also keep their attention's result, on the device.
-    """
-    offloader = Offloader() if offload else None
-    for number, layer in enumerate(checkpointable(body)):
-        layer.forward = partial(_recomputed, layer.forward, offloader, number in keeping)
-
-
-def _recomputed(
-    forward: Callable[..., Any], offloader: Offloader | None, keeps: bool, /, *inputs: Any, **keywords: Any
-) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*inputs, **keywords)
-    mixer, kept = keywords.get("mixer"), list[Kept]()
-
-    def run(*inputs: Any) -> Any:
-        own = {"mixer": KeepingMixer(mixer, kept)} if keeps and isinstance(mixer, PackMixer) else {}
-        return forward(*inputs, **keywords | own)
-
-    with offloader.layer() if offloader else nullcontext():
-        return checkpoint(run, *inputs, use_reentrant=False)
-
-
-# MERGED Runs each gated MLP a chunk of tokens at a time, so that its wide activations never exist for a whole shard.
-# MERGED
-# MERGED The layer's norms run in the same way, since each would keep a float32 copy of its input, and its result twice.
-# MERGED
-# MERGED Backward runs each chunk again. Under gradient checkpointing that takes the place of the layer's own second run of the
-# MERGED MLP, so it costs only the last projection.
-# MERGED
-# MERGED A rank's number of tokens must not show outside the module, since ZeRO relies on the order of hooks. So the module is
-# MERGED entered once, when ZeRO-3 fetches all of its weights, and a shard of one short chunk takes the same path as a long one.
-_DEFAULT_CHUNK = 8192
-
-
 def chunk_tokens(setting: int | None, share: int, has_dropout: bool) -> int:
-    """The tokens of a chunk, or 0 for none. By default, chunks are for a rank's share of over two of them."""
+    """The size of an MLP's chunks, or 0 for none. By default they are used if a rank's `share` would fill over two."""
     return _DEFAULT_CHUNK * (share > 2 * _DEFAULT_CHUNK and not has_dropout) if setting is None else setting
 
 
@@ -147,6 +140,11 @@ def norms_beside_mlps(body: nn.Module) -> list[nn.Module]:
 
 
 def chunk_mlps(body: nn.Module, tokens: int) -> None:
+    """Runs each gated MLP, and the norms beside it, on so many tokens at a time. Backward runs each chunk again.
+
+    A rank's number of tokens must not show outside the module, since ZeRO relies on the order of hooks. So the module
+    is entered once, when ZeRO-3 fetches all of its weights, and one short chunk takes the same path as many.
+    """
     for module in (*gated_mlps(body), *norms_beside_mlps(body)):
         vars(module).update(whole_forward=module.forward, chunk_tokens=tokens)
         module.forward = MethodType(in_chunks, module)

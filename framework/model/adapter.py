@@ -1,4 +1,7 @@
-"""LoRA through PEFT: adding an adapter, going back to the one that a run started with, and merging."""
+"""LoRA through PEFT: adding an adapter, going back to the one that a run started with, and merging.
+
+The functions at the end look through an adapter's layers at the stock model, and work as well on a model without any.
+"""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -11,83 +14,11 @@ from torch import Tensor, nn
 from framework.config.model import PeftConfig
 from framework.errors import UserError, first_line
 from framework.model.source import ModelSource
-from framework.model.stored import StoredAdapter
+from framework.model.stored import StoredAdapter, size_mismatch
 from framework.model.zero3 import gathered
 
 TRAINED = "default"  # PEFT's name for the adapter that is trained
-
-
-def lora_layers(module: nn.Module) -> list[Any]:
-    return [child for child in module.modules() if isinstance(getattr(child, "lora_A", None), nn.ModuleDict)]
-
-
-def stock_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module, list[Any]]]:
-    """Each module with the prefix of its tensors' names in the stock model, and the adapter's layers around it."""
-    module, layers = _unwrapped(module)
-    yield prefix, module, layers
-    for name, child in module.named_children():
-        yield from stock_modules(child, f"{prefix}{name}.")
-
-
-def stock_parameters(model: nn.Module) -> Iterator[tuple[str, nn.Parameter, list[Any]]]:
-    """Each parameter under its name in the stock model, with the adapter's layers that change it."""
-    for prefix, module, layers in stock_modules(model):
-        for name, parameter in module.named_parameters(recurse=False):
-            yield prefix + name, parameter, [one for one in layers if getattr(one, "parameter_name", "weight") == name]
-
-
-def merged_value(parameter: nn.Parameter, layers: list[Any], dtype: torch.dtype) -> Tensor:
-    """A copy of a weight with its adapters added. Merging in place and undoing it would wear it down by rounding."""
-    value: Tensor = parameter.data
-    if (state := getattr(parameter, "quant_state", None)) is not None:
-        from bitsandbytes.functional import dequantize_4bit
-
-        value = dequantize_4bit(value, state).to(dtype)
-    for layer in layers:
-        if hasattr(layer, "trainable_tokens_delta"):
-            value = layer.get_merged_weights([TRAINED])
-        else:
-            value = value + layer.get_delta_weight(TRAINED)
-    return value if layers else value.clone()
-
-
-def is_classifier(model: Any) -> bool:
-    return model.get_output_embeddings() is None and hasattr(model, "score")
-
-
-def head_of(model: Any) -> Any:
-    """A language model's LM head, or the layer that gives a classifier's scores."""
-    return model.score if is_classifier(model) else model.get_output_embeddings()
-
-
-def is_tied(model: Any) -> bool:
-    """Whether the embeddings and the LM head are one weight. An adapter may part what the config ties."""
-    embeddings, head = (_unwrapped(end)[0] for end in (model.get_input_embeddings(), head_of(model)))
-    return embeddings.weight is head.weight
-
-
-def set_tying(config: Any, tied: bool) -> None:
-    for part in (config, config.get_text_config()):
-        if bool(getattr(part, "tie_word_embeddings", tied)) != tied:
-            part.tie_word_embeddings = tied
-
-
-def _unwrapped(module: nn.Module) -> tuple[nn.Module, list[Any]]:
-    layers = []
-    while True:
-        inner = dict(module.named_children())
-        if "base_layer" in inner:
-            layers.append(module)
-            module = inner["base_layer"]
-        elif "token_adapter" in inner:
-            module = inner["token_adapter"]
-        elif "original_module" in inner:
-            module = module.get_submodule(f"modules_to_save.{TRAINED}")
-        else:
-            return module, layers
-
-
-STARTING = "starting"
+_STARTING = "starting"  # and for the frozen copy of it as it was loaded
 
 
 @dataclass(frozen=True)
@@ -142,7 +73,7 @@ class Adapter:
     @property
     def starting_name(self) -> str | None:
         """PEFT's name for the adapter that the run began with. A new one starts as no adapter, and has None."""
-        return STARTING if STARTING in self.wrapper.peft_config else None
+        return _STARTING if _STARTING in self.wrapper.peft_config else None
 
     @contextmanager
     def as_started(self) -> Iterator[None]:
@@ -153,7 +84,7 @@ class Adapter:
                 with self.wrapper.disable_adapter():
                     yield
             else:
-                self.wrapper.set_adapter(STARTING)
+                self.wrapper.set_adapter(_STARTING)
                 yield
         finally:
             self.wrapper.set_adapter(TRAINED)
@@ -220,8 +151,8 @@ def _load(model: Any, stored: StoredAdapter) -> Any:
     except (ValueError, TypeError, LookupError, NotImplementedError) as error:
         raise UserError(f"{name} does not fit {stored.base} ({first_line(error)}); {remedy}") from error
     except RuntimeError as error:
-        if found := next((line for line in str(error).splitlines() if "size mismatch" in line), None):
-            raise UserError(f"{name} does not fit {stored.base} ({found.strip()}); {remedy}") from error
+        if found := size_mismatch(error):
+            raise UserError(f"{name} does not fit {stored.base} ({found}); {remedy}") from error
         raise
     if unused := sorted(key for key in report.unexpected_keys if ".lora_" in key):
         raise UserError(f"{name} has {unused[0]} ({len(unused)} in all), which would be left out; {remedy}")
@@ -234,12 +165,12 @@ def _keep_start(wrapper: Any, stored: StoredAdapter) -> None:
 
     model, config = wrapper.get_base_model(), LoraConfig.from_pretrained(stored.folder)
     config.inference_mode, config.init_lora_weights = True, True  # PiSSA and its like would rewrite the base again
-    wrapper.add_adapter(STARTING, config, autocast_adapter_dtype=False)
-    wrapper.load_adapter(stored.folder, STARTING, False, "cpu", autocast_adapter_dtype=False)
+    wrapper.add_adapter(_STARTING, config, autocast_adapter_dtype=False)
+    wrapper.load_adapter(stored.folder, _STARTING, False, "cpu", autocast_adapter_dtype=False)
     head = head_of(model)
-    if TRAINED in (copies := getattr(head, "modules_to_save", ())) and STARTING not in copies:
+    if TRAINED in (copies := getattr(head, "modules_to_save", ())) and _STARTING not in copies:
         # PEFT ties the head to a trained copy of the embeddings only for the first adapter.
-        head.update(STARTING, tied_module=model.get_input_embeddings().modules_to_save[STARTING])
+        head.update(_STARTING, tied_module=model.get_input_embeddings().modules_to_save[_STARTING])
     wrapper.set_adapter(TRAINED)
 
 
@@ -279,3 +210,74 @@ def _cannot_adapt(module: nn.Module, name: str, model_type: str) -> bool:
     """
     is_router = isinstance(module, nn.Linear) and type(module).__name__ == "Llama4Router"
     return is_router or (model_type in ("falcon_h1", "nemotron_h") and name.endswith(".out_proj"))
+
+
+def lora_layers(module: nn.Module) -> list[Any]:
+    return [child for child in module.modules() if isinstance(getattr(child, "lora_A", None), nn.ModuleDict)]
+
+
+def stock_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module, list[Any]]]:
+    """Each module with the prefix of its tensors' names in the stock model, and the adapter's layers around it."""
+    module, layers = _unwrapped(module)
+    yield prefix, module, layers
+    for name, child in module.named_children():
+        yield from stock_modules(child, f"{prefix}{name}.")
+
+
+def stock_parameters(model: nn.Module) -> Iterator[tuple[str, nn.Parameter, list[Any]]]:
+    """Each parameter under its name in the stock model, with the adapter's layers that change it."""
+    for prefix, module, layers in stock_modules(model):
+        for name, parameter in module.named_parameters(recurse=False):
+            yield prefix + name, parameter, [one for one in layers if getattr(one, "parameter_name", "weight") == name]
+
+
+def merged_value(parameter: nn.Parameter, layers: list[Any], dtype: torch.dtype) -> Tensor:
+    """A copy of a weight with its adapters added. Merging in place and undoing it would wear it down by rounding."""
+    value: Tensor = parameter.data
+    if (state := getattr(parameter, "quant_state", None)) is not None:
+        from bitsandbytes.functional import dequantize_4bit
+
+        value = dequantize_4bit(value, state).to(dtype)
+    for layer in layers:
+        if hasattr(layer, "trainable_tokens_delta"):
+            value = layer.get_merged_weights([TRAINED])
+        else:
+            value = value + layer.get_delta_weight(TRAINED)
+    return value if layers else value.clone()
+
+
+def is_classifier(model: Any) -> bool:
+    return model.get_output_embeddings() is None and hasattr(model, "score")
+
+
+def head_of(model: Any) -> Any:
+    """A language model's LM head, or the layer that gives a classifier's scores."""
+    return model.score if is_classifier(model) else model.get_output_embeddings()
+
+
+def is_tied(model: Any) -> bool:
+    """Whether the embeddings and the LM head are one weight. An adapter may part what the config ties."""
+    embeddings, head = (_unwrapped(end)[0] for end in (model.get_input_embeddings(), head_of(model)))
+    return embeddings.weight is head.weight
+
+
+def set_tying(config: Any, tied: bool) -> None:
+    for part in (config, config.get_text_config()):
+        if bool(getattr(part, "tie_word_embeddings", tied)) != tied:
+            part.tie_word_embeddings = tied
+
+
+def _unwrapped(module: nn.Module) -> tuple[nn.Module, list[Any]]:
+    """The module that stands for the stock one inside PEFT's wrappers, and those of them that add to its weight."""
+    layers = []
+    while True:
+        inner = dict(module.named_children())
+        if "base_layer" in inner:
+            layers.append(module)
+            module = inner["base_layer"]
+        elif "token_adapter" in inner:
+            module = inner["token_adapter"]
+        elif "original_module" in inner:
+            module = module.get_submodule(f"modules_to_save.{TRAINED}")
+        else:
+            return module, layers

@@ -24,7 +24,7 @@ from framework.model.stored import read_weights
 from framework.system.disk import share_like_folder
 from framework.system.model_files import fetch_file, split_revision
 
-_FILE_BYTES = 4 * 2**30
+_ONE_FILE, _FILE_BYTES = "model.safetensors", 4 * 2**30
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
 
@@ -60,7 +60,9 @@ def _write(policy: ModelRunner, vocabulary: Vocabulary, folder: Path, as_adapter
         write_weights(itertools.chain(_file_weights(policy), unloaded), folder)
         _stock_config(policy, vocabulary).save_pretrained(folder)
     vocabulary.tokenizer.save_pretrained(folder)
-    _generation_config(policy, vocabulary).to_json_file(folder / "generation_config.json")
+    generation = copy.deepcopy(getattr(policy.model, "generation_config", None)) or GenerationConfig()
+    generation.eos_token_id = _stop_setting(vocabulary)
+    generation.to_json_file(folder / "generation_config.json")
     if policy.source.config is not policy.source.text_config:
         _copy_processor(policy.source.path, folder)
 
@@ -139,16 +141,14 @@ def write_weights(buckets: Iterable[dict[str, Tensor]], folder: Path) -> None:
         total += sum(tensor.nbytes for tensor in bucket.values())
     flush()
 
-    if len(files) == 1:
-        (folder / "0.part").rename(folder / "model.safetensors")
-        return
-    weight_map: dict[str, str] = {}
-    for index, names in enumerate(files):
-        file = f"model-{index + 1:05d}-of-{len(files):05d}.safetensors"
-        (folder / f"{index}.part").rename(folder / file)
-        weight_map |= dict.fromkeys(names, file)
-    listing = {"metadata": {"total_size": total}, "weight_map": weight_map}
-    (folder / "model.safetensors.index.json").write_text(json.dumps(listing, indent=2))
+    count = len(files)
+    names = [f"model-{n + 1:05d}-of-{count:05d}.safetensors" for n in range(count)] if count > 1 else [_ONE_FILE]
+    for number, name in enumerate(names):
+        (folder / f"{number}.part").rename(folder / name)
+    if count > 1:
+        weight_map = {weight: name for name, weights in zip(names, files, strict=True) for weight in weights}
+        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+        (folder / f"{_ONE_FILE}.index.json").write_text(json.dumps(index, indent=2))
 
 
 def _save(tensors: dict[str, Tensor], file: Path) -> None:
@@ -170,12 +170,6 @@ def _stock_config(policy: ModelRunner, vocabulary: Vocabulary) -> Any:
     declared = getattr(text, "eos_token_id", None)
     if not set(vocabulary.stop_ids) <= set(declared if isinstance(declared, list) else [declared]):
         text.eos_token_id = _stop_setting(vocabulary)
-    return config
-
-
-def _generation_config(policy: ModelRunner, vocabulary: Vocabulary) -> Any:
-    config = copy.deepcopy(getattr(policy.model, "generation_config", None)) or GenerationConfig()
-    config.eos_token_id = _stop_setting(vocabulary)
     return config
 
 

@@ -1,4 +1,8 @@
-"""The LM head, on target positions only and a chunk at a time, so that [tokens, vocabulary] logits never exist."""
+"""The LM head, on target positions only and a chunk at a time, so that [tokens, vocabulary] logits never exist.
+
+Of each chunk's logits it keeps a few numbers for each target: `COLUMNS`. A teacher's logits are made beside them, chunk
+by chunk, from the teacher's hidden states.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -11,41 +15,6 @@ from torch import Tensor, nn
 from framework.errors import UserError
 from framework.model.zero3 import is_sharded
 from framework.parallel.kernels.plain import float32_product
-
-
-# MERGED The generalised Jensen-Shannon divergence between a policy and a teacher, for a chunk of targets.
-# MERGED
-# MERGED With mix = beta teacher + (1 - beta) policy, it is beta KL(teacher || mix) + (1 - beta) KL(policy || mix). That is 0 at
-# MERGED both ends, so there a beta of 0 stands for KL(teacher || policy), and 1 for KL(policy || teacher), as in TRL.
-# MERGED Both arguments are log-probs, [targets, vocabulary].
-def divergence(policy: Tensor, teacher: Tensor, beta: float) -> Tensor:
-    """The divergence at each target: [targets]."""
-    if beta == 0:
-        return _kl(teacher, policy)
-    if beta == 1:
-        return _kl(policy, teacher)
-    mix = _mix(policy, teacher, beta)
-    return beta * _kl(teacher, mix) + (1 - beta) * _kl(policy, mix)
-
-
-def divergence_slope(policy: Tensor, teacher: Tensor, beta: float) -> Tensor:
-    """Its gradient in the policy's logits: [targets, vocabulary]."""
-    probability = policy.exp()
-    if beta == 0:
-        return probability.sub_(teacher.exp())
-    # What the mix's own movement adds is the same for every token, so the softmax takes it away.
-    weighted = (policy - (teacher if beta == 1 else _mix(policy, teacher, beta))).mul_(probability)
-    slope = weighted.addcmul_(probability, weighted.sum(1, keepdim=True), value=-1)
-    return slope if beta == 1 else slope.mul_(1 - beta)
-
-
-def _kl(first: Tensor, second: Tensor) -> Tensor:
-    return (first.exp() * (first - second)).sum(1)
-
-
-def _mix(policy: Tensor, teacher: Tensor, beta: float) -> Tensor:
-    return torch.logaddexp(policy + math.log1p(-beta), teacher + math.log(beta))
-
 
 # The columns of a head's result, under the names that a loss reads them by. The last two come only with a teacher.
 COLUMNS = ("logp", "is_greedy", "entropy", "teacher_logp", "divergence")
@@ -138,9 +107,8 @@ class ScoreHead(Head):
 
     def forward(self, hidden: Tensor, labels: Tensor | None, read_out: ReadOut) -> Tensor:
         """Each target's score: [targets, 1], in float32."""
-        return nn.functional.linear(
-            hidden.float(), self.weight.float(), None if self.bias is None else self.bias.float()
-        )
+        bias = None if self.bias is None else self.bias.float()
+        return nn.functional.linear(hidden.float(), self.weight.float(), bias)
 
 
 def _logits(
@@ -175,9 +143,8 @@ class _Chunked(torch.autograd.Function):
     def forward(
         ctx: Any, labels: Tensor, how: HeadSettings, read_out: ReadOut, bias: Tensor | None, *factors: Tensor
     ) -> Tensor:
-        result = labels.new_zeros(
-            len(labels), ENTROPY + 1 if read_out.teacher is None else len(COLUMNS), dtype=torch.float32
-        )
+        columns = ENTROPY + 1 if read_out.teacher is None else len(COLUMNS)
+        result = labels.new_zeros(len(labels), columns, dtype=torch.float32)
         normalizer = result.new_empty(len(labels), 1)
         ctx.last = None
         for rows in _chunks(len(labels), how.chunk):
@@ -204,11 +171,8 @@ class _Chunked(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         labels, normalizer, entropy, bias, *factors = ctx.saved_tensors
-        how, read_out, ctx.read_out = (
-            ctx.how,
-            ctx.read_out,
-            None,
-        )  # which frees a teacher's head before the layers' turn
+        how, read_out = ctx.how, ctx.read_out
+        ctx.read_out = None  # which frees a teacher's head before the layers' turn
         d_bias, *d_factors = (
             torch.zeros_like(tensor, dtype=torch.float32) if needed else None
             for tensor, needed in zip((bias, *factors), ctx.needs_input_grad[3:], strict=True)
@@ -228,7 +192,7 @@ class _Chunked(torch.autograd.Function):
             taught = None
             if read_out.divergence is not None:
                 theirs = read_out.teacher.logp(rows, read_out.temperature, logp.shape[1])
-                taught = divergence_slope(logp, theirs, read_out.divergence).mul_(scaled[:, DIVERGENCE, None])
+                taught = _divergence_slope(logp, theirs, read_out.divergence).mul_(scaled[:, DIVERGENCE, None])
             d_logits = logp.exp_().mul_(push).scatter_add_(1, labels[rows, None], pull)
             if taught is not None:
                 d_logits += taught
@@ -252,3 +216,36 @@ def _add_factor_gradients(
             d_weight.addmm_(d_logits.T, inputs[rows])
         elif d_weight is not None:
             d_weight += d_logits.T @ inputs[rows]
+
+
+def divergence(policy: Tensor, teacher: Tensor, beta: float) -> Tensor:
+    """The generalised Jensen-Shannon divergence between log-probs of [targets, vocabulary]: [targets].
+
+    With mix = beta teacher + (1 - beta) policy, it is beta KL(teacher || mix) + (1 - beta) KL(policy || mix). That is 0
+    at both ends, so there 0 stands for KL(teacher || policy), and 1 for KL(policy || teacher), as in TRL.
+    """
+    if beta == 0:
+        return _kl(teacher, policy)
+    if beta == 1:
+        return _kl(policy, teacher)
+    mix = _mix(policy, teacher, beta)
+    return beta * _kl(teacher, mix) + (1 - beta) * _kl(policy, mix)
+
+
+def _divergence_slope(policy: Tensor, teacher: Tensor, beta: float) -> Tensor:
+    """The gradient of `divergence` in the policy's logits: [targets, vocabulary]."""
+    probability = policy.exp()
+    if beta == 0:
+        return probability.sub_(teacher.exp())
+    # What the mix's own movement adds is the same for every token, so the softmax takes it away.
+    weighted = (policy - (teacher if beta == 1 else _mix(policy, teacher, beta))).mul_(probability)
+    slope = weighted.addcmul_(probability, weighted.sum(1, keepdim=True), value=-1)
+    return slope if beta == 1 else slope.mul_(1 - beta)
+
+
+def _kl(first: Tensor, second: Tensor) -> Tensor:
+    return (first.exp() * (first - second)).sum(1)
+
+
+def _mix(policy: Tensor, teacher: Tensor, beta: float) -> Tensor:
+    return torch.logaddexp(policy + math.log1p(-beta), teacher + math.log(beta))

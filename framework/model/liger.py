@@ -18,17 +18,13 @@ _LIKE_LLAMA = ("Granite", "Llama", "Mistral", "Mixtral", "Phi3", "Qwen2", "Qwen3
 _LIKE_GEMMA = ("Gemma2", "Gemma3", "Qwen3Next", "Qwen3_5")  # their norms scale by 1 + weight, in float32
 
 
-def _llama_norm(norm: Any, hidden: Tensor) -> Tensor:
+def _rms_norm(norm: Any, hidden: Tensor) -> Tensor:
     from liger_kernel.ops import LigerRMSNormFunction
 
+    gemma = type(norm).__name__.removesuffix("RMSNorm") in _LIKE_GEMMA
+    how = (norm.eps, 1.0, "gemma") if gemma else (norm.variance_epsilon, 0.0, "llama")
     # Not in place, because a norm's incoming gradient may be a residual's too.
-    return LigerRMSNormFunction.apply(hidden, norm.weight, norm.variance_epsilon, 0.0, "llama", False)
-
-
-def _gemma_norm(norm: Any, hidden: Tensor) -> Tensor:
-    from liger_kernel.ops import LigerRMSNormFunction
-
-    return LigerRMSNormFunction.apply(hidden, norm.weight, norm.eps, 1.0, "gemma", False)
+    return LigerRMSNormFunction.apply(hidden, norm.weight, *how, False)
 
 
 def _swiglu(mlp: Any, hidden: Tensor) -> Tensor:
@@ -37,32 +33,30 @@ def _swiglu(mlp: Any, hidden: Tensor) -> Tensor:
     return mlp.down_proj(LigerSiLUMulFunction.apply(mlp.gate_proj(hidden), mlp.up_proj(hidden)))
 
 
-def fusable(body: nn.Module) -> list[tuple[nn.Module, Callable[[Any, Tensor], Tensor]]]:
+def fusable(body: nn.Module) -> dict[nn.Module, Callable[[Any, Tensor], Tensor]]:
     """The modules that have a kernel, each with its new forward function."""
-    forwards = {f"{family}RMSNorm": _llama_norm for family in _LIKE_LLAMA}
-    forwards |= {f"{family}RMSNorm": _gemma_norm for family in _LIKE_GEMMA}
-    mlps = {f"{family}MLP" for family in (*_LIKE_LLAMA, *_LIKE_GEMMA)}
-    found: list[tuple[nn.Module, Callable[[Any, Tensor], Tensor]]] = []
+    norms, mlps = ({family + kind for family in _LIKE_LLAMA + _LIKE_GEMMA} for kind in ("RMSNorm", "MLP"))
+    found: dict[nn.Module, Callable[[Any, Tensor], Tensor]] = {}
     for module in body.modules():
         name = type(module).__name__
-        if name in forwards:
-            found.append((module, forwards[name]))
+        if name in norms:
+            found[module] = _rms_norm
         elif name in mlps and type(getattr(module, "act_fn", None)).__name__ in ("SiLU", "SiLUActivation"):
-            found.append((module, _swiglu))
+            found[module] = _swiglu
     if not found:
         raise UserError(f"model.liger=true, but no layer of {type(body).__name__} has a kernel here; remove it")
     return found
 
 
 def fuse(body: nn.Module) -> None:
-    for module, forward in fusable(body):
+    for module, forward in fusable(body).items():
         module.forward = MethodType(forward, module)
 
 
 @contextmanager
 def unfused(model: nn.Module) -> Iterator[None]:
     """Inside, the model's modules have their stock forward functions again."""
-    ours = (_llama_norm, _gemma_norm, _swiglu, in_chunks)
+    ours = (_rms_norm, _swiglu, in_chunks)
     fused = [module for module in model.modules() if getattr(module.forward, "__func__", None) in ours]
     forwards = [vars(module).pop("forward") for module in fused]
     try:

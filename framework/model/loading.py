@@ -1,13 +1,13 @@
-"""Loads a stock model's weights and makes it ready for packs."""
+"""Loads a stock model's weights, makes it ready for packs, and finds its parameters by name."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from safetensors import SafetensorError
+from transformers import BitsAndBytesConfig
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from framework.config.model import ModelConfig
@@ -16,9 +16,11 @@ from framework.errors import UserError
 from framework.model import attention, liger
 from framework.model.adapter import is_tied, set_tying
 from framework.model.source import ModelSource
-from framework.model.stored import check_tie, misfit, other_shape, stored_names, unreadable_weights
+from framework.model.stored import check_tie, misfit, other_shape, size_mismatch, stored_weights, unreadable_weights
 from framework.model.zero3 import full_shape, gathered, is_sharded
-from framework.system.model_files import split_revision
+from framework.system.model_files import fetch_file, split_revision
+
+T = TypeVar("T")
 
 
 def resolve_dtype(model: ModelConfig, device: torch.device) -> torch.dtype:
@@ -29,11 +31,7 @@ def resolve_dtype(model: ModelConfig, device: torch.device) -> torch.dtype:
 
 
 def load_model(
-    source: ModelSource,
-    settings: ModelConfig,
-    vocabulary: Vocabulary,
-    device: torch.device,
-    quantize: bool = False,
+    source: ModelSource, settings: ModelConfig, vocabulary: Vocabulary, device: torch.device, quantize: bool = False
 ) -> Any:
     """Loads the model's full weights, without any adapter. Only what its family freezes has no gradient.
 
@@ -41,12 +39,16 @@ def load_model(
     """
     dtype = resolve_dtype(settings, device)
     model = _pretrained(source, dtype, _quantization(dtype, device) if quantize else {})
-    if any(map(is_sharded, model.parameters())) and not source.classifier:
-        check_tie(source.key, source.path, model)
     # An export reverses the conversions of names and shapes that loading applied. Under ZeRO-3 transformers also
     # keeps those that matched no weight, and reversing them would rename weights.
     model._weight_conversions = [one for one in getattr(model, "_weight_conversions", None) or () if one.was_used()]
-    model.unloaded_weights = {} if source.classifier else _unloaded(model, source)  # for an export to pass on
+    model.unloaded_weights = {}  # for an export to pass on
+    if not source.classifier:
+        stored = stored_weights(source.key, fetch_file(source.path, "config.json").parent)
+        files = {name: file for name, (file, _) in stored.items()}
+        if any(map(is_sharded, model.parameters())):
+            check_tie(source.key, source.path, model, files)
+        model.unloaded_weights = {name: files[name] for name in _unloaded(model, source, files)}
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             # Stop bitsandbytes from repacking the weights in a scoring pass, into a form that has no backward pass.
@@ -103,8 +105,8 @@ def _pretrained(source: ModelSource, dtype: torch.dtype, quantization: dict[str,
     except (OSError, SafetensorError) as error:
         raise unreadable_weights(source.key, source.path, error) from error
     except RuntimeError as error:  # under ZeRO-3, a weight of another size is an error and not in the report
-        if found := next((line for line in str(error).splitlines() if "size mismatch" in line), None):
-            raise misfit(source.key, source.path, found.strip(" \t.")) from error
+        if found := size_mismatch(error):
+            raise misfit(source.key, source.path, found) from error
         raise
     if mismatched := sorted(report["mismatched_keys"]):
         raise misfit(source.key, source.path, other_shape(*mismatched[0]))
@@ -117,24 +119,16 @@ def _pretrained(source: ModelSource, dtype: torch.dtype, quantization: dict[str,
     return model
 
 
-def _unloaded(model: Any, source: ModelSource) -> dict[str, Path]:
-    """The file of each stored weight that the stock class has no place for, such as those of `mtp.*`."""
-    places = dict.fromkeys([*model.state_dict(), *source.names_as_stored], True)
-    renamings, converters = (
-        [one for one in model._weight_conversions if isinstance(one, kind)]
-        for kind in (WeightRenaming, WeightConverter)
-    )
-    return {
-        name: file
-        for name, file in stored_names(source.key, source.path).items()
-        if name not in places
-        and rename_source_key(name, renamings, converters, model.base_model_prefix, places)[0] not in places
-    }
+def _unloaded(model: Any, source: ModelSource, stored: Iterable[str]) -> Iterator[str]:
+    """The stored weights that the stock class has no place for, such as those of `mtp.*`."""
+    places, used = dict.fromkeys([*model.state_dict(), *source.names_as_stored], True), model._weight_conversions
+    renamed, converted = ([one for one in used if isinstance(one, kind)] for kind in (WeightRenaming, WeightConverter))
+    for name in (name for name in stored if name not in places):
+        if rename_source_key(name, renamed, converted, model.base_model_prefix, places)[0] not in places:
+            yield name
 
 
 def _quantization(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
-    from transformers import BitsAndBytesConfig
-
     settings = BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
     )
@@ -169,9 +163,6 @@ def _resize(model: Any, rows: int, added: tuple[int, ...] = ()) -> None:
 
 def _rows(model: Any) -> int:
     return full_shape(model.get_input_embeddings().weight)[0]
-
-
-T = TypeVar("T")
 
 
 def matching(named: Iterable[tuple[str, T]], pattern: str, key: str) -> list[T]:

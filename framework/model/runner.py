@@ -1,4 +1,8 @@
-"""A loaded model as the rest of the framework sees it: it scores shards, decodes, and hands out its weights."""
+"""A loaded model as the rest of the framework sees it.
+
+`ModelWithHead` is the one module that DeepSpeed wraps. `ModelRunner` runs it on shards, decodes with it, and hands out
+its weights.
+"""
 
 import copy
 import itertools
@@ -32,6 +36,9 @@ from framework.parallel.mixer import Mixer
 from framework.parallel.shard import Shard, Variant
 
 _STORED_PREFIX = "model"  # part of the checkpoint format
+
+# (ids [1, tokens], positions [1, tokens], mixer, the tokens to read) -> their logits, in float32
+Decode = Callable[[Tensor, Tensor, Mixer, Tensor], Tensor]
 
 
 class ModelWithHead(nn.Module):
@@ -76,33 +83,30 @@ class ModelWithHead(nn.Module):
         starting: bool = False,
         repeats: Tensor | None = None,  # [tokens]
         inputs: Mapping[str, Tensor] | None = None,  # each [rows, length]
-    ) -> Tensor | tuple[Tensor, Tensor]:
+    ) -> Any:
         """The head's result at `predictors`; and with `repeats`, the routers' sums over tokens that count so often.
 
         With no mixer, the stock model's own logits for one row, or with `repeats` its routers' loss, to compare with.
         """
         # Every stream is always given, so that what a rank runs does not depend on its own rows.
-        given = {name: torch.zeros_like(ids) for name in input_streams(self._family)} | dict(inputs or {})
+        given: dict[str, Any] = {name: torch.zeros_like(ids) for name in input_streams(self._family)} | dict(
+            inputs or {}
+        )
+        given |= {"input_ids": ids, "use_cache": False}
         if mixer is None and repeats is not None:
-            return getattr(self.model(input_ids=ids, use_cache=False, **given), "aux_loss", None)  # type: ignore[return-value]
+            return getattr(self.model(**given), "aux_loss", None)
         if mixer is None and is_classifier(self.model):  # whose own forward pass gives only the last token's
-            hidden = self.model.base_model(input_ids=ids, use_cache=False, **given)[0]
-            return self.model.score(hidden[0, predictors]).float()
+            return self.model.score(self.model.base_model(**given)[0][0, predictors]).float()
         if mixer is None:
-            logits = self.model(input_ids=ids, use_cache=False, logits_to_keep=predictors, **given).logits[0]
+            logits = self.model(**given, logits_to_keep=predictors).logits[0]
             return (logits if len(logits) == len(predictors) else logits[predictors]).float()
         routing = {"output_router_logits": repeats is not None} if self._records_routers else {}
-        body = self._family.body(self.model)
-        out = body(input_ids=ids, position_ids=positions, use_cache=False, mixer=mixer, **routing, **given)
+        out = self._family.body(self.model)(**given, position_ids=positions, mixer=mixer, **routing)
         head = self.starting_head if starting and self.starting_head else self.head
         result = head(out[0].flatten(0, 1).index_select(0, predictors), labels, read_out)
         if repeats is None:
             return result
         return result, router_sums(out.router_logits, repeats, self.model.config.get_text_config().num_experts_per_tok)
-
-
-# (ids [1, tokens], positions [1, tokens], mixer, the tokens to read) -> their logits, in float32
-Decode = Callable[[Tensor, Tensor, Mixer, Tensor], Tensor]
 
 
 class ModelRunner:
@@ -133,7 +137,7 @@ class ModelRunner:
         return shard.gather(own), sums
 
     def router_sums(self, shard: Shard, repeats: Tensor) -> Tensor:
-        """Those sums alone, without gradient."""
+        """The routers' sums alone, without gradient."""
         with self.frozen():
             nothing = shard.predictors[:0]
             return self._run(shard, nothing, nothing, ReadOut(), False, repeats)[1]
@@ -149,10 +153,7 @@ class ModelRunner:
 
     @contextmanager
     def frozen(self, starting: bool = False) -> Iterator[None]:
-        """Inside, the model has no gradient and no dropout.
-
-        With `starting`, it has the adapter that the run began with.
-        """
+        """Inside, the model has no gradient and no dropout; and with `starting`, the adapter that it began with."""
         was_training = self.module.training
         self.module.eval()
         self.starting = starting
@@ -192,7 +193,7 @@ class ModelRunner:
         if self.adapter is not None:
             self.adapter.check_mergeable()
         distinct: dict[int, tuple[str, torch.nn.Parameter, list[Any]]] = {}
-        for entry in stock_parameters(self.module.model):
+        for entry in stock_parameters(self.model):
             distinct.setdefault(id(entry[1]), entry)
         for _, group in itertools.groupby(distinct.values(), key=lambda entry: _layer_of(entry[0])):
             entries = list(group)

@@ -146,15 +146,7 @@ class ModelSource:
                 f"{self.key}: `{self.config.model_type}` is not a causal language model that lets its attention be "
                 f"replaced ({first_line(error)}); use a family listed in docs/parallelism.md"
             ) from error
-        except (
-            ArithmeticError,
-            AssertionError,
-            AttributeError,
-            ImportError,
-            LookupError,
-            RuntimeError,
-            TypeError,
-        ) as error:
+        except Exception as error:  # a family's constructor fails in its own way on a config that does not suit it
             raise UserError(
                 f"{self.key}: no model can be built from the config of {self.path} ({first_line(error)}); check its "
                 "config.json and model.config_overrides"

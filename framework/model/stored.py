@@ -1,7 +1,6 @@
-"""A model's weights as its files hold them, and the refusals of weights that do not fit."""
+"""Weights and adapters as their files hold them, and the refusals of those that do not fit the model or the run."""
 
 import json
-import math
 import pickle
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,50 +9,34 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers.modeling_utils import load_state_dict
 
 from framework.errors import UserError, first_line
-from framework.system.model_files import at_revision, fetch_file, find_file
+from framework.system.model_files import at_revision, find_file
+
+_PREFIX = "base_model.model."
+_WRAPPERS = re.compile(r"\.(base_layer|token_adapter|original_module)(?=\.)")
+# With these initialisations, PEFT rewrites the base weights each time that it loads the adapter.
+_REWRITING = ("pissa", "olora", "corda", "astra", "loftq")
+_AS_WEIGHTS = "merge it with PEFT's merge_and_unload, and give that model"
 
 
-def stored_shapes(file: Path) -> dict[str, tuple[int, ...]]:
-    with safe_open(file, framework="pt") as tensors:
-        return {name: tuple(tensors.get_slice(name).get_shape()) for name in tensors.offset_keys()}
-
-
-def weight_files(key: str, path: str) -> dict[str, tuple[Path, tuple[int, ...]]]:
-    """The file and the shape of each weight in a folder's safetensors. It is empty for any other kind of model."""
+def stored_weights(key: str, folder: Path) -> dict[str, tuple[Path, torch.Size]]:
+    """The file and the shape of each weight in a folder, in the format that transformers prefers. None is read."""
     try:
-        files = _files(Path(path), "model.safetensors")
-        return {name: (file, shape) for file in files for name, shape in stored_shapes(file).items()}
-    except (OSError, SafetensorError, ValueError, KeyError) as error:
-        raise unreadable_weights(key, path, error) from error
-
-
-def stored_names(key: str, path: str) -> dict[str, Path]:
-    """The file of each weight of a model that has been loaded, in the format that transformers prefers."""
-    folder = fetch_file(path, "config.json").parent
-    found = {name: file for name, (file, _) in weight_files(key, str(folder)).items()}
-    return found or {
-        name: file for file in _files(folder, "pytorch_model.bin") for name in load_state_dict(file, "meta")
-    }
+        files = _files(folder, "model.safetensors") or _files(folder, "pytorch_model.bin")
+    except (OSError, ValueError, KeyError) as error:
+        raise unreadable_weights(key, folder, error) from error
+    return {name: (file, value.shape) for file in files for name, value in _load(key, file, "meta").items()}
 
 
 def read_weights(key: str, files: Mapping[str, Path]) -> Iterator[dict[str, Tensor]]:
     """These weights as they are stored, one at a time."""
     for file in sorted(set(files.values())):
-        names = [name for name in files if files[name] == file]
-        try:
-            if file.suffix == ".safetensors":
-                with safe_open(file, framework="pt") as tensors:
-                    yield from ({name: tensors.get_tensor(name)} for name in names)
-            else:
-                mapped = load_state_dict(file)
-                yield from ({name: mapped[name]} for name in names)
-        except (OSError, SafetensorError) as error:
-            raise unreadable_weights(key, str(file), error) from error
+        mapped = _load(key, file, "cpu")
+        yield from ({name: mapped[name]} for name in files if files[name] == file)
 
 
 def _files(folder: Path, name: str) -> list[Path]:
@@ -65,35 +48,45 @@ def _files(folder: Path, name: str) -> list[Path]:
     return [folder / shard for shard in sorted(set(shards))]
 
 
+def _load(key: str, file: Path, device: str) -> dict[str, Tensor]:
+    """A file's tensors: on the CPU they are mapped into memory, and on `meta` only their shapes are read."""
+    try:
+        return load_state_dict(file, device)
+    except (OSError, SafetensorError, ValueError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
+        raise unreadable_weights(key, file, error) from error
+
+
 def check_fit(key: str, path: str, skeleton: nn.Module) -> None:
     """Raises UserError if a weight in the folder has another size than the config gives it. Nothing is allocated."""
-    stored = weight_files(key, path)
+    stored = stored_weights(key, Path(path))
     for name, parameter in skeleton.named_parameters():
         # Some families' weights are transposed as they load.
-        if name in stored and math.prod(shape := stored[name][1]) != parameter.numel():
+        if name in stored and (shape := stored[name][1]).numel() != parameter.numel():
             raise misfit(key, path, other_shape(name, shape, parameter.shape))
 
 
-def check_tie(key: str, path: str, model: Any) -> None:
+def check_tie(key: str, path: str, model: Any, files: Mapping[str, Path]) -> None:
     """Raises UserError if a model was loaded with its head tied, though its files have another.
 
     Transformers leaves such a head untied, but under ZeRO-3 it compares two empty tensors.
     """
-    stored = weight_files(key, str(fetch_file(path, "config.json").parent))
-    head = model.get_output_embeddings().weight
-    names = [name for name, value in model.named_parameters(remove_duplicate=False) if value is head and name in stored]
-    if len(names) < 2:
-        return
-    with safe_open(stored[names[0]][0], framework="pt") as one, safe_open(stored[names[1]][0], framework="pt") as other:
-        if not one.get_tensor(names[0]).equal(other.get_tensor(names[1])):
-            raise UserError(
-                f"{key}={path} ties its LM head to its embeddings by its config, but stores another; set "
-                "model.config_overrides.tie_word_embeddings=false"
-            )
+    head, named = model.get_output_embeddings().weight, model.named_parameters(remove_duplicate=False)
+    tied = {name: files[name] for name, value in named if value is head and name in files}
+    values = [value for one in read_weights(key, tied) for value in one.values()] if len(tied) > 1 else []
+    if values and not values[0].equal(values[1]):
+        raise UserError(
+            f"{key}={path} ties its LM head to its embeddings by its config, but stores another; set "
+            "model.config_overrides.tie_word_embeddings=false"
+        )
 
 
 def other_shape(name: str, stored: Sequence[int], wanted: Sequence[int]) -> str:
     return f"{name} is {list(stored)} in its files, and {list(wanted)} by its config"
+
+
+def size_mismatch(error: RuntimeError) -> str | None:
+    """What torch says of the first weight that did not fit its parameter, if that is the error."""
+    return next((line.strip(" \t.") for line in str(error).splitlines() if "size mismatch" in line), None)
 
 
 def misfit(key: str, path: str, found: str) -> UserError:
@@ -103,15 +96,8 @@ def misfit(key: str, path: str, found: str) -> UserError:
     )
 
 
-def unreadable_weights(key: str, where: str, error: Exception) -> UserError:
+def unreadable_weights(key: str, where: str | Path, error: Exception) -> UserError:
     return UserError(f"{key}: the weights in {where} cannot be read ({first_line(error)}); copy or download them again")
-
-
-_PREFIX = "base_model.model."
-_WRAPPERS = re.compile(r"\.(base_layer|token_adapter|original_module)(?=\.)")
-# With these initialisations, PEFT rewrites the base weights each time that it loads the adapter.
-_REWRITING = ("pissa", "olora", "corda", "astra", "loftq")
-_AS_WEIGHTS = "merge it with PEFT's merge_and_unload, and give that model"
 
 
 @dataclass(frozen=True)
@@ -122,7 +108,7 @@ class StoredAdapter:
     path: str
     folder: str  # where its files are: for a hub's adapter, in the cache
     settings: Mapping[str, Any]  # adapter_config.json
-    shapes: Mapping[str, tuple[int, ...]]  # of the tensors, under their names in the file
+    shapes: Mapping[str, torch.Size]  # of the tensors, under their names in the file
 
     @classmethod
     def find(cls, path: str, key: str) -> "StoredAdapter | None":
@@ -136,7 +122,8 @@ class StoredAdapter:
         file = find_file(path, "adapter_model.safetensors") or find_file(path, "adapter_model.bin")
         if file is None:
             raise ValueError("it is an adapter, but has no adapter_model.safetensors")
-        return cls(key, path, str(file.parent), settings, _shapes(file, key))
+        shapes = {name: value.shape for name, value in _load(key, file, "meta").items()}
+        return cls(key, path, str(file.parent), settings, shapes)
 
     @property
     def base(self) -> str:
@@ -191,13 +178,3 @@ class StoredAdapter:
 
 def _stock_name(key: str) -> str:
     return _WRAPPERS.sub("", key.removeprefix(_PREFIX))
-
-
-def _shapes(file: Path, key: str) -> dict[str, tuple[int, ...]]:
-    try:
-        if file.suffix == ".safetensors":
-            return stored_shapes(file)
-        tensors = torch.load(file, map_location="meta", weights_only=True)
-    except (OSError, SafetensorError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
-        raise unreadable_weights(key, str(file), error) from error
-    return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
