@@ -19,6 +19,8 @@ from numpy.typing import NDArray
 
 from framework.data.example import Example, Ids
 
+__all__ = ["Stretch", "Trie", "trie_size"]
+
 # A fork adds a segment, with its share of kernel calls and scans, so it must save at least this many tokens.
 WORTH_A_SEGMENT = 16
 _FIRST_LOOK = 4096  # tokens to compare at first; doubled from there, so that a mismatch ends the work early

@@ -1,17 +1,14 @@
 """Sequence parallelism: one pack's tokens spread over the ranks of an SP group.
 
+- `mesh`: the ranks and their groups.
 - `forest`: which tokens of a pack see which.
 - `layout`: which rank owns each token.
-- `placement`: the layout that keeps a tree on as few ranks as it can.
-- `plan`: the rectangles of queries and keys that are visible between two ranks; `rectangles` finds them.
-- `halving`, `tables`: how rectangles become a few kernel calls, none of which has a query or key twice.
+- `plan`, `rectangles`: the pairs of queries and keys that two ranks share, as the rectangles of a few kernel calls.
 - `kernels`: attention over a plan's rectangles.
-- `kernel_check`: a fused kernel against the tiled one, on a small tree.
-- `exchanges`: how the ranks' keys reach one another's queries.
-- `scanning`, `convolution`, `selection`: a recurrence, a convolution and a choice of keys, each along a token's path.
-- `variant`: the layout and the exchange that `sp=` chooses.
+- `exchanges`: how the ranks' keys reach one another's queries; `ring_flash_attn` is that library in place of ours.
+- `recurrence`, `selection`: a recurrence, a convolution and a choice of keys, each along a token's path.
 - `mixer`: the object through which a model's layers use all of these.
-- `shard`: a pack, and one rank's share of it.
+- `shard`: a pack, one rank's share of it, and the layout and exchange that `sp=` chooses.
 
 docs/architecture.md follows one pack through them.
 """

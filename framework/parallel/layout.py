@@ -3,6 +3,7 @@
 Each chain of the forest is dealt on its own, and so is the part of a chain that holds targets, so that the work of
 attention and of the LM head spreads over all ranks. The tokens that do not divide go to the ranks in turn, from chain
 to chain. Where many twigs are too short to cut so finely, they are dealt together, and most stay whole.
+`adaptive_layout` first chooses the ranks of each tree, and then deals it over those in the same way.
 """
 
 from collections.abc import Callable
@@ -22,6 +23,8 @@ OwnerRule = Callable[[Tensor, int], Tensor]
 CRUMB = 128  # tokens: a piece that is shorter leaves a kernel's tile partly empty
 _TWIGS_IN_A_ROUND = 4  # with fewer, dealing them together saves too little
 _SLACK = 0.005  # how far twigs may lift a rank's attention above the mean, as a share of it
+_PLACING_SLACK = 0.025  # above the mean, in cost and in tokens; a cut is never worth less than a crumb's cost
+_WORTH_A_CUT, _WORTH_MORE_RANKS = 0.01, 0.002  # the load that each must save, where no choice is within the slack
 
 
 @dataclass(frozen=True)
@@ -164,20 +167,13 @@ def unbroken(lengths: Tensor, degree: int) -> Tensor:
     return contiguous(lengths.sum()[None], degree)
 
 
-# MERGED The layout of `sp=adaptive`: each tree goes to as few ranks as balance allows, and most stay whole on one.
-# MERGED
-# MERGED Trees are placed from the costliest down. One goes to 1, 2, 4 or more ranks: the fewest that stay within
-# MERGED two limits: a little above the mean cost, and the tokens that a rank has room for. A rank must also keep enough cost
-# MERGED free for the short rows that it will be given, or a long row's ranks would be left with too few tokens, and the others
-# MERGED with too many. A tree that is split is dealt over its ranks as zigzag would deal it.
-_PLACING_SLACK = 0.025  # above the mean, in cost and in tokens; a cut is never worth less than a crumb's cost
-_WORTH_A_CUT, _WORTH_MORE_RANKS = 0.01, 0.002  # the load that each must save, where no choice is within the slack
-
-
 def adaptive_layout(
     forest: Forest, degree: int, predictors: Tensor | None, pairs_per_token: float, room: int
 ) -> TokenLayout:
-    """`pairs_per_token` is a token's cost outside attention, in query-key pairs. `room` is a rank's share of a pack."""
+    """The layout of `sp=adaptive`: each tree goes to as few ranks as balance allows, and most stay whole on one.
+
+    `pairs_per_token` is a token's cost outside attention, in query-key pairs. `room` is a rank's share of a pack.
+    """
     start, end, _, first = forest.table.double()
     tokens, pairs = (
         forest.trees.bincount(values).numpy()
@@ -197,7 +193,11 @@ def adaptive_layout(
 
 
 def _place(tokens: np.ndarray, costs: np.ndarray, degree: int, least_gain: float, room: int) -> list[np.ndarray]:
-    """The ranks of each tree, from its tokens and its cost."""
+    """The ranks of each tree, from its tokens and its cost. Trees are placed from the costliest down.
+
+    One goes to the fewest of 1, 2, 4 or more ranks that stay near the mean cost, and within their room for tokens. A
+    rank keeps enough cost free for the short rows to come, or a long row's ranks would be left with too few tokens.
+    """
     mean_cost, mean_tokens = costs.sum() / degree, tokens.sum() / degree
     most_tokens, allowed = max(room, mean_tokens), 1 + max(_PLACING_SLACK, least_gain / mean_cost)
     fewest_tokens = 2 * mean_tokens - most_tokens

@@ -1,4 +1,4 @@
-"""The ranks of a run, and the groups that they form."""
+"""The ranks of a run, the groups that they form, and ways for all of them to agree on a result or an error."""
 
 import os
 from collections.abc import Callable, Sequence

@@ -70,10 +70,7 @@ class PackMixer:
     def scan(
         self, layer: Hashable, recurrence: Recurrence, inputs: Sequence[Tensor], weights: Sequence[Tensor]
     ) -> Tensor:
-        """Runs a recurrence along each path.
-
-        A state cannot pass around a ring in parallel, so ranks trade tokens for heads.
-        """
+        """Runs a recurrence along each path. A state cannot go round a ring in parallel, so ranks split the heads."""
         group, pads = self._mesh.sp, getattr(recurrence, "ignores_zeros", False)
         if pads not in self._scans:
             self._scans[pads] = Scan.of(self._forest, pads, self._mesh.device)
@@ -94,9 +91,8 @@ class PackMixer:
         """Each rank gathers all of the indexer's keys, which are one narrow head, and selects for its own queries."""
         against_all, positions, pack_order = self._selecting
         if self._mesh.sp.size > 1:
-            by_rank, request = self._mesh.sp.start_gather(
-                pad(index.k, (0, 0, 0, max(self._layout.sizes) - len(index.k)))
-            )
+            padded = pad(index.k, (0, 0, 0, max(self._layout.sizes) - len(index.k)))
+            by_rank, request = self._mesh.sp.start_gather(padded)
             request.wait()
             index = index._replace(k=by_rank[pack_order])
         return selection.select(index, budget, self._forest, against_all, positions)
@@ -120,15 +116,10 @@ class KeepingMixer:
     def __init__(self, mixer: PackMixer, kept: list[Kept]) -> None:
         """`kept` is the same list in both runs, with an entry for each of the layer's calls."""
         self._mixer, self._kept, self._calls = mixer, kept, 0
-        self.convolve, self.select = mixer.convolve, mixer.select
+        self.scan, self.convolve, self.select = mixer.scan, mixer.convolve, mixer.select
 
     def attend(self, layer: Hashable, qkv: Qkv, scoring: Scoring, sinks: Tensor | None) -> Tensor:
         if self._calls == len(self._kept):
             self._kept.append(Kept())
         self._calls += 1
         return self._mixer.attend(layer, qkv, scoring, sinks, self._kept[self._calls - 1])
-
-    def scan(
-        self, layer: Hashable, recurrence: Recurrence, inputs: Sequence[Tensor], weights: Sequence[Tensor]
-    ) -> Tensor:
-        return self._mixer.scan(layer, recurrence, inputs, weights)

@@ -1,4 +1,8 @@
-"""Rectangles of queries and keys, and how they cover queries that each see one range of keys."""
+"""Rectangles of queries and keys, and how they become a few kernel calls.
+
+`cover` finds the rectangles of queries that each see one range of keys. `halve` cuts those whose keys overlap into
+groups that name no key twice, and `tables_of` sorts the groups into the calls of a variable-length kernel.
+"""
 
 import heapq
 from collections.abc import Iterable, Sequence
@@ -8,6 +12,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+
+# The columns of a tensor of rectangles, which is [rectangles, 6].
+Q_START, Q_END, K_START, K_END, SHAPE, WINDOW = range(6)
+_APART = 1 << 36  # more than any key's index, and a multiple of any piece's size
+_TRIED = 16  # how many of the latest tables are searched for room
 
 
 class Shape(IntEnum):
@@ -34,10 +43,6 @@ class Rectangle(NamedTuple):
         if self.shape == Shape.CAUSAL:
             return 1 - (self.window or queries), 0
         return (0 if self.shape == Shape.TRAILING else 1 - queries), keys - 1
-
-
-# The columns of a tensor of rectangles, which is [rectangles, 6].
-Q_START, Q_END, K_START, K_END, SHAPE, WINDOW = range(6)
 
 
 class Cover(NamedTuple):
@@ -110,25 +115,6 @@ def spread(start: Tensor, lengths: Tensor, step: Tensor | None = None) -> Tensor
     return start[which] + (within if step is None else within * step[which])
 
 
-# MERGED Cuts full rectangles whose keys overlap into a few groups, in each of which no query or key appears twice.
-# MERGED
-# MERGED Twigs along a trunk see a staircase of its keys. A rectangle for each twig would name the first stretch of the trunk
-# MERGED once for every twig. Halving the staircase covers n twigs with log2(n + 1) groups, here a, b and c:
-# MERGED
-# MERGED     stretch   0 1 2 3 4 5 6
-# MERGED     twig 1    c
-# MERGED     twig 2    b b
-# MERGED     twig 3    b b c
-# MERGED     twig 4    a a a a
-# MERGED     twig 5    a a a a c
-# MERGED     twig 6    a a a a b b
-# MERGED     twig 7    a a a a b b c
-# MERGED
-# MERGED The ends of the key ranges get whole numbers as coordinates. Each range is then cut into aligned powers of two, as in a
-# MERGED segment tree, and the pieces of one size are a group.
-_APART = 1 << 36  # more than any key's index, and a multiple of any piece's size
-
-
 class _Scale(NamedTuple):
     """Coordinates for the ends of key ranges, which rise with the keys."""
 
@@ -142,7 +128,23 @@ class _Scale(NamedTuple):
 
 
 def halve(full: Tensor) -> list[Tensor]:
-    """Groups that cover these full rectangles, which share no query. Key ranges of a group are equal or disjoint."""
+    """Groups that cover these full rectangles, which share no query. Key ranges of a group are equal or disjoint.
+
+    Twigs along a trunk see a staircase of its keys. A rectangle for each twig would name the first stretch of the trunk
+    once for every twig. Halving the staircase covers n twigs with log2(n + 1) groups, here a, b and c:
+
+        stretch   0 1 2 3 4 5 6
+        twig 1    c
+        twig 2    b b
+        twig 3    b b c
+        twig 4    a a a a
+        twig 5    a a a a c
+        twig 6    a a a a b b
+        twig 7    a a a a b b c
+
+    The ends of the key ranges get whole numbers as coordinates. Each range is then cut into aligned powers of two, as
+    in a segment tree, and the pieces of one size are a group.
+    """
     ranges, which = (full[:, K_START] * _APART + full[:, K_END]).unique(return_inverse=True)
     low, high = ranges // _APART, ranges % _APART
     begins = torch.ones_like(low, dtype=torch.bool)
@@ -242,16 +244,13 @@ def _joined(group: Tensor) -> Tensor:
     return joined
 
 
-# MERGED Sorts a plan's rectangles into tables, each of which is one call of a variable-length kernel.
-# MERGED
-# MERGED A table holds either full rectangles or causal and trailing ones, in the order of their queries. No query is in it
-# MERGED twice. Nor is a key, except that full rectangles may have the very same keys, and are then one sequence of the call.
-# MERGED The largest window of a table holds for all of its rectangles. A trailing one may here have more keys than queries.
-_TRIED = 16  # how many of the latest tables are searched for room
-
-
 def tables_of(covers: Sequence[Cover]) -> tuple[Tensor, ...]:
-    """Tables that cover the same pairs, each [rectangles, 6]."""
+    """Tables that cover the same pairs, each [rectangles, 6] and one call of a variable-length kernel.
+
+    A table holds either full rectangles or causal and trailing ones, in the order of their queries. No query is in it
+    twice. Nor is a key, except that full rectangles may have the very same keys, and are then one sequence of the call.
+    The largest window of a table holds for all of its rectangles. A trailing one may here have more keys than queries.
+    """
     full: list[Tensor] = []
     masked = [layer for found in covers for layer in _layers(found.causal)]
     for found in covers:

@@ -1,4 +1,4 @@
-"""Runs a recurrence along all paths of a forest, with many segments in each call.
+"""Recurrences and convolutions along all paths of a forest. `Scan` runs the first, and `Halo` the second.
 
 A segment starts from its parent's last state, so a shared prefix is scanned once. Segments that are equally far from
 their deepest leaf do not depend on one another, and make one batch: all leaves do, and so all samples of a prompt.
@@ -33,6 +33,8 @@ State = tuple[Tensor, ...]  # each [batch, ...]
 # A layer that carries a state from token to token, each head on its own:
 # (inputs [batch, length, heads, size], weights [heads, size], state or None) -> ([batch, length, heads, size], state)
 Recurrence = Callable[[Sequence[Tensor], Sequence[Tensor], State | None], tuple[Tensor, State]]
+# [batch, reach + length, channels] -> [batch, length, any channels], where each result reads `reach + 1` neighbours
+Convolution = Callable[[Tensor], Tensor]
 
 _SHORT_TRUNK = 16  # segments: up to here, strides save too few calls to be worth scanning a trunk twice
 _FREE_PADDING = 64  # tokens of a sequence: the kernels' chunk
@@ -126,18 +128,14 @@ def _batches(pieces: Sequence[Segment], wave: Sequence[int], pads: bool) -> list
     return batches
 
 
-# MERGED Convolutions along a path: functions of a token and of a fixed number of those before it.
-# MERGED
-# MERGED A rank's tokens fall into runs that follow on from one another. Each run gets the `reach` tokens before it on its path
-# MERGED put in front, from whichever ranks own them, and one plain convolution then serves all runs. At a reach of 2, a rank
-# MERGED that owns the tokens 0, 1 and 6, 7 of a sequence convolves `. . 0 1 4 5 6 7`, where a dot is zeros.
-# [batch, reach + length, channels] -> [batch, length, any channels], where each result reads `reach + 1` neighbours
-Convolution = Callable[[Tensor], Tensor]
-
-
 @dataclass(frozen=True)
 class Halo:
-    """What one rank needs, and gives, for the convolutions of one reach over a pack."""
+    """What one rank needs, and gives, for a pack's convolutions: functions of a token and the `reach` before it.
+
+    A rank's tokens fall into runs that follow on from one another. Each run gets the tokens before it on its path put
+    in front, from whichever ranks own them, and one plain convolution then serves all runs. At a reach of 2, a rank
+    that owns the tokens 0, 1 and 6, 7 of a sequence convolves `. . 0 1 4 5 6 7`, where a dot is zeros.
+    """
 
     group: RankGroup
     counts: tuple[list[int], list[int]] | None  # the rows sent to each rank and received from it; None if none cross

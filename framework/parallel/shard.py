@@ -1,4 +1,4 @@
-"""One rank's share of a pack, and the way back from its targets to whole sequences."""
+"""A pack, one rank's share of it under an SP variant, and the way back from that rank's targets to whole sequences."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -91,10 +91,7 @@ class Shard:
 
     @classmethod
     def of(cls, pack: Pack, variant: Variant, mesh: Mesh) -> "Shard":
-        """This rank's share of a pack.
-
-        Every rank of the group works it out from the same pack, without communicating.
-        """
+        """This rank's share of a pack. Every rank of the group works out its own, without communicating."""
         layout = variant.layout(pack.forest, mesh, pack.predictors, pack.rows)
         targets = TokenLayout(layout.owner[pack.predictors], layout.degree)
         own_tokens, own_targets = layout.tokens[mesh.sp.index], targets.tokens[mesh.sp.index]
@@ -135,6 +132,8 @@ class Shard:
 
 
 class _Gather(torch.autograd.Function):
+    """An all-gather whose backward pass keeps this rank's slice of the gradient, and sums nothing."""
+
     @staticmethod
     def forward(ctx: Any, mine: Tensor, group: RankGroup) -> Tensor:
         ctx.group = group

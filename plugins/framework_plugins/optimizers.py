@@ -1,4 +1,4 @@
-"""Torch's own AdamW and SGD."""
+"""Optimizers: torch's own AdamW and SGD, Muon, and an AdamW whose moments take a byte each."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,6 +8,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 Groups = list[dict[str, Any]]
+
+_NEWTON_SCHULZ, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
+_BLOCK = 256  # elements of an 8-bit moment that share a scale
+_CHUNK = 2**16 * _BLOCK  # elements that are float32 at a time
+_SIGNED = {"exp_avg": True, "exp_avg_sq": False}
 
 
 def adamw(groups: Groups, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8) -> torch.optim.Optimizer:
@@ -19,22 +24,6 @@ def sgd(groups: Groups, momentum: float = 0.0) -> torch.optim.Optimizer:
 
 
 sgd.state_bytes = lambda options: 4 * (options["momentum"] > 0)  # type: ignore[attr-defined]
-
-
-def adamw_step(
-    weight: Tensor, gradient: Tensor, mean: Tensor, square: Tensor, step: int, group: dict[str, Any]
-) -> None:
-    """AdamW's step number `step`, in place, on these elements and their two moments."""
-    first, second = group["betas"]
-    mean.lerp_(gradient, 1 - first)
-    square.mul_(second).addcmul_(gradient, gradient, value=1 - second)
-    deviation = (square / (1 - second**step)).sqrt_().add_(group["eps"])
-    weight.mul_(1 - group["lr"] * group["weight_decay"]).addcdiv_(
-        mean, deviation, value=-group["lr"] / (1 - first**step)
-    )
-
-
-_NEWTON_SCHULZ, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
 
 
 class Muon(torch.optim.Optimizer):
@@ -57,16 +46,13 @@ class Muon(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            for weight in (weight for weight in group["params"] if weight.grad is not None):
-                state = self.state[weight] = self.state[weight] or self.empty_state(group, weight)
-                state["step"] = int(state.get("step", 0)) + 1
-                if group["whole"]:
-                    state["exp_avg"].lerp_(weight.grad, 1 - group["momentum"])
-                    self.directions[weight] = weight.grad.lerp(state["exp_avg"], group["momentum"])
-                    weight.mul_(1 - group["lr"] * group["weight_decay"])
-                else:
-                    adamw_step(weight, weight.grad, state["exp_avg"], state["exp_avg_sq"], state["step"], group)
+        for group, weight, state in _stepping(self):
+            if group["whole"]:
+                state["exp_avg"].lerp_(weight.grad, 1 - group["momentum"])
+                self.directions[weight] = weight.grad.lerp(state["exp_avg"], group["momentum"])
+                weight.mul_(1 - group["lr"] * group["weight_decay"])
+            else:
+                _adamw_step(weight, weight.grad, state["exp_avg"], state["exp_avg_sq"], state["step"], group)
 
     @staticmethod
     def whole_update(direction: Tensor) -> Tensor:
@@ -78,15 +64,6 @@ class Muon(torch.optim.Optimizer):
             gram = wide @ wide.mT
             wide = a * wide + (b * gram + c * gram @ gram) @ wide
         return (wide.mT if rows > columns else wide) * (0.2 * max(rows, columns) ** 0.5)
-
-
-# MERGED AdamW with moments of one byte each, in blocks that have a scale of their own (Dettmers et al., 2021).
-# MERGED
-# MERGED The code is ours, and not bitsandbytes', because a checkpoint holds float32 moments that any layout can load. Encoding
-# MERGED those must give the very same bytes again, or a resumed run would differ from an unbroken one.
-_BLOCK = 256
-_CHUNK = 2**16 * _BLOCK  # elements that are float32 at a time
-_SIGNED = {"exp_avg": True, "exp_avg_sq": False}
 
 
 class Bytes:
@@ -118,7 +95,11 @@ class Bytes:
 
 
 class AdamW8bit(torch.optim.Optimizer):
-    """AdamW in 2 bytes of state for each parameter, in place of 8."""
+    """AdamW in 2 bytes of state for each parameter, in place of 8 (Dettmers et al., 2021).
+
+    The code is ours, and not bitsandbytes', because a checkpoint holds float32 moments that any layout can load.
+    Encoding those must give the very same bytes again, or a resumed run would differ from an unbroken one.
+    """
 
     state_bytes = 2 + 8 / _BLOCK
     layout_tolerance = 0.02  # blocks begin where a rank's shard does, so they round differently in another layout
@@ -128,21 +109,36 @@ class AdamW8bit(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            for weight in (weight for weight in group["params"] if weight.grad is not None):
-                state = self.state[weight] = self.state[weight] or self.empty_state(group, weight)
-                state["step"] = int(state.get("step", 0)) + 1
-                for start, stop in _chunks(weight):
-                    mean, square = (state[slot].decoded(start, stop) for slot in _SIGNED)
-                    own = weight.view(-1)[start:stop], weight.grad.reshape(-1)[start:stop]
-                    adamw_step(*own, mean, square, state["step"], group)
-                    state["exp_avg"].encode(start, mean)
-                    state["exp_avg_sq"].encode(start, square)
+        for group, weight, state in _stepping(self):
+            for start in range(0, weight.numel(), _CHUNK):
+                stop = min(start + _CHUNK, weight.numel())
+                mean, square = (state[slot].decoded(start, stop) for slot in _SIGNED)
+                own = weight.view(-1)[start:stop], weight.grad.reshape(-1)[start:stop]
+                _adamw_step(*own, mean, square, state["step"], group)
+                state["exp_avg"].encode(start, mean)
+                state["exp_avg_sq"].encode(start, square)
 
     @staticmethod
     def empty_state(group: dict[str, Any], weight: Tensor) -> dict[str, Any]:
         return {slot: Bytes(weight, signed) for slot, signed in _SIGNED.items()}
 
 
-def _chunks(weight: Tensor) -> Iterator[tuple[int, int]]:
-    return ((start, min(start + _CHUNK, weight.numel())) for start in range(0, weight.numel(), _CHUNK))
+def _stepping(optimizer: Muon | AdamW8bit) -> Iterator[tuple[dict[str, Any], Any, dict[str, Any]]]:
+    """The group, the weight and the state of each weight that has a gradient, with this step counted."""
+    for group in optimizer.param_groups:
+        for weight in (weight for weight in group["params"] if weight.grad is not None):
+            state = optimizer.state[weight] = optimizer.state[weight] or optimizer.empty_state(group, weight)
+            state["step"] = int(state.get("step", 0)) + 1
+            yield group, weight, state
+
+
+def _adamw_step(
+    weight: Tensor, gradient: Tensor, mean: Tensor, square: Tensor, step: int, group: dict[str, Any]
+) -> None:
+    """AdamW's step number `step`, in place, on these elements and their two moments."""
+    first, second = group["betas"]
+    mean.lerp_(gradient, 1 - first)
+    square.mul_(second).addcmul_(gradient, gradient, value=1 - second)
+    deviation = (square / (1 - second**step)).sqrt_().add_(group["eps"])
+    weight.mul_(1 - group["lr"] * group["weight_decay"])
+    weight.addcdiv_(mean, deviation, value=-group["lr"] / (1 - first**step))

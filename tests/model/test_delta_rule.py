@@ -111,8 +111,11 @@ def test_training_is_refused_where_the_kernels_backward_raises(monkeypatch, majo
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (major, 0))
     monkeypatch.setitem(sys.modules, "triton", SimpleNamespace(__version__=triton))
     monkeypatch.setitem(sys.modules, "tilelang", SimpleNamespace(__spec__=object()) if tilelang else None)
+    family = gated_delta.GatedDelta(
+        mock.Mock(get_text_config=lambda: SimpleNamespace(layer_types=["linear_attention"]))
+    )
     if refused:
         with pytest.raises(UserError, match="pip install tilelang"):
-            gated_delta.check(CUDA, training)
+            family.check_kernels(CUDA, training)
     else:
-        assert gated_delta.check(CUDA, training) is None
+        assert family.check_kernels(CUDA, training) is None

@@ -87,8 +87,9 @@ def test_hundreds_of_segments_take_few_calls_and_at_most_three_times_their_token
 
 
 def test_start_up_says_when_a_gpu_will_run_mamba_in_plain_torch():
+    check = mamba.Mamba(mock.Mock()).check_kernels
     with mock.patch.object(rerouting, "load", return_value=ModuleNotFoundError("No module named 'mamba_ssm'")):
-        assert "pip install --no-build-isolation 'mamba-ssm" in mamba.check(torch.device("cuda"))
-        assert mamba.check(CPU) is None
+        assert "pip install --no-build-isolation 'mamba-ssm" in check(torch.device("cuda"), True)
+        assert check(CPU, True) is None
     with mock.patch.object(rerouting, "load", return_value=ModuleType("mamba_ssm")):
-        assert mamba.check(torch.device("cuda")) is None
+        assert check(torch.device("cuda"), True) is None

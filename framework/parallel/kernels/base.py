@@ -12,7 +12,6 @@ from framework.parallel.plan import Plan
 # The log-sum-exp of no keys. It is finite, so that merging two empty results gives no NaN.
 _NOTHING = -1e30
 
-
 Reach = tuple[int | None, int | None]  # a window and a chunk, as `plan` takes them; a layer has at most one
 
 

@@ -62,10 +62,8 @@ class AttentionShape:
             ours, tiled = (_results(name, q, kv, grad, scoring) for name in (kernel, "tiled"))
             for what, actual, expected in zip(_RESULTS, ours, tiled, strict=True):
                 errors, sizes = (actual - expected).norm(dim=1), expected.norm(dim=1)
-                whole, worst = (
-                    float(errors.norm() / sizes.norm()),
-                    float((errors / sizes.clamp(min=sizes.mean())).max()),
-                )
+                whole = float(errors.norm() / sizes.norm())
+                worst = float((errors / sizes.clamp(min=sizes.mean())).max())
                 if not (whole <= limit and worst <= 4 * limit):
                     return f"its {what} is off by {whole:.2g}, and by {worst:.2g} at one token"
         return None

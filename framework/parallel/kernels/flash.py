@@ -1,4 +1,4 @@
-"""The flash-attention libraries' calls.
+"""The flash-attention libraries as kernels: each table of a plan becomes the sequences of one variable-length call.
 
 Public functions drop the gradient of the log-sum-exp, which merging needs, so these call the two passes beneath them.
 """

@@ -1,4 +1,8 @@
-"""Attention in plain torch, a tile at a time, for what fused kernels lack: soft caps, selections, float32 on CUDA."""
+"""The kernels that need nothing installed and no GPU.
+
+`Tiled` is plain torch, for what fused kernels lack: soft caps, selections, and float32 on CUDA. It is also the others'
+oracle. `FusedCpu` is PyTorch's flash attention for the CPU.
+"""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -11,6 +15,9 @@ from torch import Tensor
 from framework.parallel.kernels.base import Merged, Qkv, Scoring, Selection, Upstream
 from framework.parallel.plan import Plan
 from framework.parallel.rectangles import Rectangle, Shape
+
+_MASKED_QUERIES = 256  # in one call of `FusedCpu` that needs a mask
+_PIECE = 2**20  # numbers that `float32_product` widens at a time, where the device has no operator for it
 
 
 class Tile(NamedTuple):
@@ -88,33 +95,6 @@ def _hide(scores: Tensor, tile: Tile) -> Tensor:
     return scores if tile.hidden is None else scores.masked_fill_(tile.hidden, -torch.inf)
 
 
-# How many numbers of the second factor are widened at a time, where the device has no operator for this.
-_PIECE = 2**20
-
-
-def float32_product(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b.mT` for [m, size] and [n, size], or batches of them, with no gradient and no float32 copy of all of `b`.
-
-    `(a @ b.mT).float()` rounds before it widens. In bfloat16 that moves a score or a logit of 100 by up to 0.25, and a
-    softmax sees only their differences.
-    """
-    if a.dtype == torch.float32:
-        return a @ b.mT
-    if a.dim() == 2:
-        return float32_product(a[None], b[None])[0]
-    if a.device.type != "cpu":
-        with suppress(NotImplementedError):  # CUDA has it
-            return torch.bmm(a, b.mT, out_dtype=torch.float32)
-    product = a.new_empty(*a.shape[:2], b.shape[1], dtype=torch.float32)
-    a, step = a.float(), max(_PIECE // (b.shape[0] * b.shape[2]), 1)
-    for first in range(0, b.shape[1], step):
-        product[:, :, first : first + step] = a @ b[:, first : first + step].float().mT
-    return product
-
-
-_MASKED_QUERIES = 256
-
-
 class FusedCpu:
     """The CPU's flash attention. The public function hides the log-sum-exp, so this calls the operators beneath it."""
 
@@ -154,3 +134,23 @@ def _calls(plan: Plan, scoring: Scoring, like: Tensor) -> Iterator[tuple[slice, 
         for rows, keys, hidden in tiles(rectangle, _MASKED_QUERIES, None, like.device, skip=window):
             mask = None if hidden is None else like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
             yield rows, keys, common | {"is_causal": False, "attn_mask": mask}
+
+
+def float32_product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b.mT` for [m, size] and [n, size], or batches of them, with no gradient and no float32 copy of all of `b`.
+
+    `(a @ b.mT).float()` rounds before it widens. In bfloat16 that moves a score or a logit of 100 by up to 0.25, and a
+    softmax sees only their differences.
+    """
+    if a.dtype == torch.float32:
+        return a @ b.mT
+    if a.dim() == 2:
+        return float32_product(a[None], b[None])[0]
+    if a.device.type != "cpu":
+        with suppress(NotImplementedError):  # CUDA has it
+            return torch.bmm(a, b.mT, out_dtype=torch.float32)
+    product = a.new_empty(*a.shape[:2], b.shape[1], dtype=torch.float32)
+    a, step = a.float(), max(_PIECE // (b.shape[0] * b.shape[2]), 1)
+    for first in range(0, b.shape[1], step):
+        product[:, :, first : first + step] = a @ b[:, first : first + step].float().mT
+    return product

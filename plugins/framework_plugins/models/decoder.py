@@ -1,4 +1,4 @@
-"""The family of all models that need nothing special: decoders whose tokens meet only in attention."""
+"""Decoders whose tokens meet only in attention: the default family, and those whose attention must be told more."""
 
 from typing import Any, ClassVar
 
@@ -19,6 +19,7 @@ class Decoder:
     """The default family. Subclass it for one of your own, and register that under its config's `model_type`."""
 
     layer_types: ClassVar[frozenset[str]] = frozenset({"full_attention", "sliding_attention"})
+    convolutions: ClassVar[tuple[str, ...]] = ()  # the endings of the names of those that `prepare` takes care of
     tunes_temperature = False  # whether `prepare` takes care of Llama 4's `attn_temperature_tuning`
 
     def __init__(self, config: Any) -> None:
@@ -26,14 +27,9 @@ class Decoder:
 
     @property
     def model_class(self) -> Any:
-        """The stock class.
-
-        A multimodal checkpoint loads whole, so that it is saved whole; only its text part is run.
-        """
-        multimodal = (
-            self.text is not self.config and self.config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-        )
-        return AutoModelForImageTextToText if multimodal else AutoModelForCausalLM
+        """The stock class. A multimodal checkpoint loads whole, to be saved whole; only its text part is run."""
+        sees = self.config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+        return AutoModelForImageTextToText if sees and self.text is not self.config else AutoModelForCausalLM
 
     @property
     def logit_scale(self) -> float:
@@ -77,7 +73,7 @@ class Decoder:
 
     def handles(self, module_name: str) -> bool:
         """Whether `prepare` takes care of this convolution."""
-        return False
+        return module_name.endswith(self.convolutions)
 
     def prepare(self, model: Any) -> None:
         pass

@@ -1,4 +1,12 @@
-"""Nemotron-H, Granite 4, Falcon-H1 and Bamba, which mix Mamba-2 layers with attention."""
+"""Nemotron-H, Granite 4, Falcon-H1 and Bamba, which mix Mamba-2 layers with attention.
+
+The recurrence (Dao and Gu, 2024) runs in the Mamba kernels on CUDA, and otherwise in plain torch. Each head has a
+matrix S of [value size, key size] and a negative rate. The paper's C, B and x are q, k and v here:
+
+    S = exp(step rate) S + (step v) k;    out = S q
+
+q, k and v are [batch, length, heads, size], where q and k may have fewer heads, and the step is float32.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,21 +17,53 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, silu, softplus
 
-from framework.parallel.mixer import Mixer
-from framework.parallel.recurrence import State
+from framework.parallel.mixer import Mixer, State
 from framework_plugins.models import rerouting
 from framework_plugins.models.decoder import Decoder
 from framework_plugins.models.rerouting import along_paths, modules_named, reroute
 
-# MERGED Mamba-2's recurrence (Dao and Gu, 2024): by the Mamba kernels on CUDA, and otherwise in plain torch.
-# MERGED
-# MERGED Each head has a matrix S of [value size, key size] and a negative rate. The paper's C, B and x are q, k and v here:
-# MERGED
-# MERGED     S = exp(step rate) S + (step v) k;    out = S q
-# MERGED
-# MERGED q, k and v are [batch, length, heads, size], where q and k may have fewer heads, and the step is float32.
 _KERNELS = "mamba_ssm.ops.triton.ssd_combined"
 _CHUNK = 64
+
+
+class Mamba(Decoder):
+    """The family of hybrids with Mamba-2 layers."""
+
+    layer_types = Decoder.layer_types | {"linear_attention", "hybrid", "mlp", "moe"}
+    convolutions = ("mamba.conv1d", "mixer.conv1d")
+
+    @property
+    def logit_scale(self) -> float:
+        return super().logit_scale * getattr(self.text, "lm_head_multiplier", 1.0)
+
+    def check_kernels(self, device: torch.device, training: bool) -> str | None:
+        if device.type == "cuda" and isinstance(error := rerouting.load(_KERNELS), Exception):
+            return rerouting.slow_without("Mamba-2", "mamba-ssm", error, "mamba")
+        return None
+
+    def prepare(self, model: Any) -> None:
+        for layer in modules_named(self.body(model), "Mixer", "MambaLayer"):
+            reroute(layer, _mamba)
+            reroute(layer.conv1d, along_paths)
+
+
+def _mamba(layer: Any, hidden_states: Tensor, *, mixer: Mixer, **_: Any) -> Tensor:
+    if hasattr(layer, "mup_vector"):  # Falcon-H1 scales what goes into the projection, and each part that comes out
+        projected = layer.in_proj(hidden_states * layer.ssm_in_multiplier) * layer.mup_vector
+    else:
+        projected = layer.in_proj(hidden_states)
+    width, heads = layer.intermediate_size, layer.num_heads
+    gate, signal, rate = projected.split([width, layer.conv_dim, heads], dim=2)
+    signal = layer.conv1d(signal, mixer=mixer, activation=layer.activation).flatten(0, 1)
+    values, both = signal.split([width, layer.conv_dim - width], dim=1)
+    values, (keys, queries) = values.unflatten(1, (heads, -1)), both.unflatten(1, (2, layer.n_groups, -1)).unbind(1)
+    step = softplus(rate.flatten(0, 1).float() + layer.dt_bias).clamp(*layer.time_step_limit)
+
+    inputs, decay_rate = [queries, keys, values, step[..., None]], -layer.A_log.float().exp()
+    out = mixer.scan(layer, Rule(layer.chunk_size), inputs, [decay_rate[:, None]])
+    out = (out.float() + layer.D[:, None] * values).view(gate.shape)
+    gated = layer.norm(out, gate) if getattr(layer, "mamba_rms_norm", True) else out * silu(gate)
+    return layer.out_proj(gated.to(hidden_states.dtype))
 
 
 @dataclass(frozen=True)
@@ -49,13 +89,6 @@ class Rule:
         return out.transpose(1, 2).to(v.dtype, memory_format=torch.contiguous_format), (matrix,)
 
 
-def check(device: torch.device) -> str | None:
-    """A warning if a GPU will run the plain rule."""
-    if device.type == "cuda" and isinstance(error := rerouting.load(_KERNELS), Exception):
-        return rerouting.slow_without("Mamba-2", "mamba-ssm", error, "mamba")
-    return None
-
-
 def _by_chunks(parts: Sequence[Tensor], matrix: Tensor) -> tuple[Tensor, Tensor]:
     """The rule on tensors of [batch, heads, length, size]. Only the matrix passes from one chunk to the next."""
     length = parts[0].shape[2]
@@ -71,43 +104,3 @@ def _by_chunks(parts: Sequence[Tensor], matrix: Tensor) -> tuple[Tensor, Tensor]
         matrix = torch.addcmul(more, decay, matrix)
     out = (q @ k.mT * between) @ written + since_start * (q @ torch.stack(before, dim=2).mT)
     return out.flatten(2, 3)[:, :, :length], matrix
-
-
-class Mamba(Decoder):
-    """The family of hybrids with Mamba-2 layers."""
-
-    layer_types = Decoder.layer_types | {"linear_attention", "hybrid", "mlp", "moe"}
-
-    @property
-    def logit_scale(self) -> float:
-        return super().logit_scale * getattr(self.text, "lm_head_multiplier", 1.0)
-
-    def handles(self, module_name: str) -> bool:
-        return module_name.endswith(("mamba.conv1d", "mixer.conv1d"))
-
-    def check_kernels(self, device: torch.device, training: bool) -> str | None:
-        return check(device)
-
-    def prepare(self, model: Any) -> None:
-        for layer in modules_named(self.body(model), "Mixer", "MambaLayer"):
-            reroute(layer, _mamba)
-            reroute(layer.conv1d, along_paths)
-
-
-def _mamba(layer: Any, hidden_states: Tensor, *, mixer: Mixer, **_: Any) -> Tensor:
-    if hasattr(layer, "mup_vector"):  # Falcon-H1 scales what goes into the projection, and each part that comes out
-        projected = layer.in_proj(hidden_states * layer.ssm_in_multiplier) * layer.mup_vector
-    else:
-        projected = layer.in_proj(hidden_states)
-    width, heads = layer.intermediate_size, layer.num_heads
-    gate, signal, rate = projected.split([width, layer.conv_dim, heads], dim=2)
-    signal = layer.conv1d(signal, mixer=mixer, activation=layer.activation).flatten(0, 1)
-    values, both = signal.split([width, layer.conv_dim - width], dim=1)
-    values, (keys, queries) = values.unflatten(1, (heads, -1)), both.unflatten(1, (2, layer.n_groups, -1)).unbind(1)
-    step = softplus(rate.flatten(0, 1).float() + layer.dt_bias).clamp(*layer.time_step_limit)
-
-    inputs, decay_rate = [queries, keys, values, step[..., None]], -layer.A_log.float().exp()
-    out = mixer.scan(layer, Rule(layer.chunk_size), inputs, [decay_rate[:, None]])
-    out = (out.float() + layer.D[:, None] * values).view(gate.shape)
-    gated = layer.norm(out, gate) if getattr(layer, "mamba_rms_norm", True) else out * silu(gate)
-    return layer.out_proj(gated.to(hidden_states.dtype))

@@ -16,7 +16,7 @@ from transformers.activations import ACT2FN
 
 from framework.errors import first_line
 from framework.parallel.mixer import Mixer, convolve
-from framework.system.libraries import install_command
+from framework.plugin import install_command
 
 
 def modules_named(model: nn.Module, *endings: str) -> Iterator[Any]:
@@ -59,6 +59,7 @@ def load(module: str) -> ModuleType | Exception:
 
 
 def slow_without(what: str, library: str, error: Exception, extra: str) -> str:
+    """The warning for a GPU on which a recurrence's library of kernels does not import."""
     return (
         f"{what} runs in plain torch, which is exact but slow, since {library} does not import "
         f"({first_line(error)}); run `{install_command(extra)}`"

@@ -13,9 +13,7 @@ class ShortConv(Decoder):
     """The family of models with gated short convolutions."""
 
     layer_types = Decoder.layer_types | {"conv"}
-
-    def handles(self, module_name: str) -> bool:
-        return module_name.endswith("conv.conv")
+    convolutions = ("conv.conv",)
 
     def prepare(self, model: Any) -> None:
         for layer in modules_named(self.body(model), "ShortConv"):

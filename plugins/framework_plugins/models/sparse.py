@@ -1,4 +1,7 @@
-"""DeepSeek-V3.2 and GLM, whose attention sees only the keys that an indexer selects."""
+"""DeepSeek-V3.2, GLM and Qwen4, whose attention sees only the keys that an indexer selects.
+
+A family's `indexer` takes the place of the stock one's forward, and selects among the keys of a token's own path.
+"""
 
 import inspect
 import sys
@@ -23,7 +26,7 @@ class Sparse(Decoder):
 
     layer_types = Decoder.layer_types | {"indexed_attention"}
     selects_keys = True
-    span = 1  # the positions in a block of keys
+    span_key: str | None = None  # of the config, for the positions in a block of keys, if there are several
 
     def check(self, skeleton: Any) -> None:
         super().check(skeleton)
@@ -36,8 +39,9 @@ class Sparse(Decoder):
 
     def prepare(self, model: Any) -> None:
         super().prepare(model)
+        span = getattr(self.text, self.span_key) if self.span_key else 1
         for attention in _attentions(model):
-            reroute(attention, partial(_without_mask(attention), selection_span=self.span))
+            reroute(attention, partial(_without_mask(attention), selection_span=span))
             if attention.indexer is not None:  # or it takes an earlier layer's selection
                 reroute(attention.indexer, self.indexer)
                 attention.indexer.requires_grad_(False)  # a selection has no gradient
@@ -48,27 +52,27 @@ class Sparse(Decoder):
         """The forward of the stock indexer. It gives the selected blocks, as [rows, length, blocks]."""
         q = layer.wq_b(given["q_resid"]).unflatten(2, (layer.n_heads, -1))
         k = layer.k_norm(layer.wk(hidden_states))[:, :, None]
-        stock, size = stock_functions(layer), layer.qk_rope_head_dim
+        stock, size = _stock_functions(layer), layer.qk_rope_head_dim
         interleaved = layer.config.model_type.startswith("glm")
         rotate = stock.apply_rotary_pos_emb_interleave if interleaved else stock.apply_rotary_pos_emb
         turned = rotate(q[..., :size], k[..., :size], *given["position_embeddings"], unsqueeze_dim=2)
         q, k = (torch.cat([front, whole[..., size:]], dim=3) for front, whole in zip(turned, (q, k), strict=True))
-        return selected(layer, mixer, q, k[:, :, 0], head_weights(layer, hidden_states), Budget(layer.index_topk))
+        return _selected(layer, mixer, q, k[:, :, 0], _head_weights(layer, hidden_states), Budget(layer.index_topk))
 
 
-def selected(layer: nn.Module, mixer: Mixer, q: Tensor, k: Tensor, weights: Tensor, budget: Budget) -> Tensor:
+def _selected(layer: nn.Module, mixer: Mixer, q: Tensor, k: Tensor, weights: Tensor, budget: Budget) -> Tensor:
     """`select` for tensors of [rows, length, ...]. The stock scores also have a positive factor, which ranks alike."""
     index = Index(q.flatten(0, 1), k.flatten(0, 1), weights.flatten(0, 1).float())
     return select(mixer, layer, index, budget).unflatten(0, q.shape[:2])
 
 
-def head_weights(indexer: Any, hidden_states: Tensor) -> Tensor:
+def _head_weights(indexer: Any, hidden_states: Tensor) -> Tensor:
     """Each head's weight in a score, from a projection that the stock class may keep in float32."""
     widened = next(indexer.weights_proj.parameters()).dtype == torch.float32
     return indexer.weights_proj(hidden_states.float() if widened else hidden_states)
 
 
-def stock_functions(layer: nn.Module) -> Any:
+def _stock_functions(layer: nn.Module) -> Any:
     """The module of transformers that the layer's class is from."""
     return sys.modules[type(layer).__module__]
 
@@ -88,10 +92,7 @@ class Glm5Next(Sparse, GatedDelta):
     """The family of GLM-5 Next."""
 
     layer_types = Sparse.layer_types | GatedDelta.layer_types
-
-    def __init__(self, config: Any) -> None:
-        super().__init__(config)
-        self.span = self.text.index_kpool
+    span_key = "index_kpool"
 
     def check(self, skeleton: Any) -> None:
         super().check(skeleton)
@@ -115,20 +116,17 @@ class Glm5Next(Sparse, GatedDelta):
         parts = layer.k_norm(layer.wk(hidden_states)), hidden_states @ layer.index_kpool_compress_gate.T
         k = convolve(mixer, layer, pooled, torch.cat(parts, dim=2).flatten(0, 1), span - 1).view(parts[0].shape)
         q = layer.wq_b(given["q_resid"]).unflatten(2, (layer.n_heads, -1))
-        return selected(layer, mixer, q, k, head_weights(layer, hidden_states), Budget(layer.index_topk // span, span))
+        return _selected(
+            layer, mixer, q, k, _head_weights(layer, hidden_states), Budget(layer.index_topk // span, span)
+        )
 
 
 class Qwen4(Sparse, GatedDelta):
     """The family of Qwen4's dense and MoE models."""
 
     layer_types = Sparse.layer_types | GatedDelta.layer_types
-
-    def __init__(self, config: Any) -> None:
-        super().__init__(config)
-        self.span = self.text.indexer_compress_ratio
-
-    def handles(self, module_name: str) -> bool:
-        return super().handles(module_name) or module_name.endswith("ple.conv1d")
+    convolutions = (*GatedDelta.convolutions, "ple.conv1d")
+    span_key = "indexer_compress_ratio"
 
     def prepare(self, model: Any) -> None:
         super().prepare(model)
@@ -152,10 +150,10 @@ class Qwen4(Sparse, GatedDelta):
         each = torch.cat([k[:, :, 0], cos, sin], dim=2).flatten(0, 1)
         ending_here = convolve(mixer, layer, pooled, each, span - 1).unflatten(0, q.shape[:2])
         k, first_cos, first_sin = ending_here.split([size, cos.shape[2], sin.shape[2]], dim=2)
-        rotate = stock_functions(layer).apply_rotary_pos_emb
+        rotate = _stock_functions(layer).apply_rotary_pos_emb
         q = rotate(layer.q_layernorm(q), cos=cos, sin=sin, unsqueeze_dim=2)
         k = rotate(layer.k_layernorm(k)[:, :, None], cos=first_cos, sin=first_sin, unsqueeze_dim=2)[:, :, 0]
-        return selected(layer, mixer, q, k, q.new_ones(q.shape[:3]), Budget(layer.token_budget // span, span))
+        return _selected(layer, mixer, q, k, q.new_ones(q.shape[:3]), Budget(layer.token_budget // span, span))
 
 
 def _ngrams(layer: Any, ids: Tensor, *_: Any, mixer: Mixer, **__: Any) -> Tensor:
