@@ -7,6 +7,9 @@ revision: null  # of a hub data set
 columns: {}  # our name: yours, as in {prompt: query, completion: reply}
 encoding: null  # of text files; null asks chardet, and the summary names any guess but Unicode
 sample_by: line  # a .txt file has a row on each line; document makes it one row
+max_rows: null  # read only the first so many rows of each training source
+streaming: auto  # tokenize rows as steps need them: true, false, or auto (a large source, if train.steps is set)
+shuffle_buffer_size: 10000  # rows that a stream shuffles together
 
 eval_path: null  # one source, or {name: source, ...}
 eval_split: null  # null is validation, else test; without eval_path, it is that split of data.path

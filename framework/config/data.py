@@ -22,6 +22,7 @@ class SourceConfig:
     columns: dict[str, str] | None = None
     encoding: str | None = None
     sample_by: Literal["line", "document"] | None = None
+    max_rows: PositiveInt | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """A key that the first release lacked is left out until it is set, since the whole entry names the folder."""
@@ -41,6 +42,9 @@ class DataConfig:
     columns: dict[str, str] = field(default_factory=dict)
     encoding: str | None = None
     sample_by: Literal["line", "document"] = "line"
+    max_rows: PositiveInt | None = None
+    streaming: Literal["auto"] | bool = "auto"
+    shuffle_buffer_size: PositiveInt = 10_000
 
     eval_path: Annotated[str | dict[str, str | SourceConfig] | None, Role.LAYOUT] = None
     eval_split: Annotated[str | None, Role.LAYOUT] = None

@@ -1,28 +1,32 @@
 """A run's training and evaluation sets, prepared from its data settings."""
 
 import copy
+import hashlib
+import json
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from framework.config.data import DataConfig, SourceConfig
 from framework.data.cache.preparation import Preparation
-from framework.data.cache.store import SourceSummary, Store, dataset_digest
+from framework.data.cache.store import SourceSummary, Store
 from framework.data.example import Example, RowKind
 from framework.data.read.raw_row import is_hub_id
-from framework.data.read.sources import DataSource, DemoSource, find_source
-from framework.data.tokenize.encoder import RowSettings
+from framework.data.read.sources import OPENING_ROWS, DataSource, FirstRows, FunctionSource, demo_rows, find_source
+from framework.data.tokenize.encoder import RowSettings, header_names
 from framework.data.tokenize.vocabulary import Vocabulary
 from framework.data.trie import BLOCK, Places, PrefixOrder, sort_by_prefix
 from framework.errors import UserError
 from framework.system.terminal import printable
 
 HELD_OUT = "held_out"
+STREAMED = "streamed-"  # starts the digest of a training set that streams, so that its run goes on streaming
+_OPENING_CHARACTERS = 2**22  # that are tokenized beforehand of a source that streams
 
 
 @dataclass(frozen=True)
@@ -66,12 +70,14 @@ class Dataset:
         if self._chosen is not None:
             position = int(self._chosen[position])
         source = int(np.searchsorted(self._starts, position, "right")) - 1
-        store = self._stores[source]
-        example = store[position - int(self._starts[source])]
+        return self.placed(self._stores[source][position - int(self._starts[source])], source)
+
+    def placed(self, example: Example, source: int) -> Example:
+        """An example of the source with this number, marked as the data set gives it."""
         return replace(
             example,
             source=source if len(self._stores) > 1 else None,
-            source_name=store.summary.name if self._named else None,
+            source_name=self._stores[source].summary.name if self._named else None,
             first_turn=0 if self._kind == "completions" and len(example.continuations) > 1 else None,
         )
 
@@ -97,7 +103,8 @@ class Dataset:
     @cached_property
     def fingerprint(self) -> str:
         """A digest that changes whenever the examples do, and with nothing else."""
-        return dataset_digest((store.fingerprint for store in self._stores), self._chosen)
+        places = b"" if self._chosen is None else self._chosen.astype("<i8").tobytes()
+        return hashlib.sha256("".join(store.fingerprint for store in self._stores).encode() + places).hexdigest()
 
     @cached_property
     def prefix_order(self) -> PrefixOrder:
@@ -129,29 +136,53 @@ class Dataset:
         return values if self._chosen is None else values[self._chosen]
 
 
+class Source(NamedTuple):
+    """A source, and how its rows are read."""
+
+    rows: DataSource
+    settings: RowSettings
+
+
 @dataclass(frozen=True)
 class Splits:
     """A run's training set, and its evaluation sets by name."""
 
-    train: Dataset
+    train: Dataset  # of sources that stream, only their first rows: a sample to check and to plan with
     eval: Mapping[str, Dataset]  # a lone evaluation set has the name ""
+    fingerprint: str  # by which a resumed run knows its training data again
+    streamed: Sequence[Source] = ()  # all of the training sources, if they stream
 
 
-def prepare_data(data: DataConfig, vocabulary: Vocabulary, needs: DataNeeds, quiet: bool = False) -> Splits:
-    """The sets that `data` describes, tokenized or found in the cache.
+def prepare_data(
+    data: DataConfig,
+    vocabulary: Vocabulary,
+    needs: DataNeeds,
+    quiet: bool = False,
+    streaming: Literal["auto"] | bool = False,
+) -> Splits:
+    """The sets that `data` describes, tokenized or found in the cache. "auto" streams if a training source is large.
 
     Many processes may call it at once: one of them tokenizes, and all map the same files.
     """
-    settings = row_settings(data, needs)
-    sources = _sources(data, settings, quiet)  # all are found before any takes an hour to tokenize
+
+    def say(*lines: str) -> None:
+        if lines and not quiet:
+            print(printable("\n".join(lines)), file=sys.stderr)
+
+    sources = _sources(data, row_settings(data, needs), quiet)  # all are found before any takes an hour to tokenize
+    streamed = [source for name, source in sources if name is None and streaming]
+    if streaming == "auto" and not any(source.rows.is_large() for source in streamed):
+        streamed = []
+    if streamed:
+        say("The training rows stream, so their summary is of the first ones; data.streaming=false prepares them all")
     preparation = Preparation(vocabulary, data.workers, quiet)
     stores: dict[str | None, list[Store]] = {}
-    for name, source, columns in sources:
-        store = preparation.store(source, replace(settings, columns=columns))
+    for name, (rows, settings) in sources:
+        rows = FirstRows(rows, OPENING_ROWS, _OPENING_CHARACTERS) if streamed and name is None else rows
+        store = preparation.store(rows, settings)
         store.summary.check(data.max_dropped)
         stores.setdefault(name, []).append(store)
-        if not quiet:
-            print(printable("\n".join(store.summary.lines())), file=sys.stderr)
+        say(*store.summary.lines())
 
     training = stores.pop(None)
     train = Dataset(training, kind=needs.kind)
@@ -160,11 +191,22 @@ def prepare_data(data: DataConfig, vocabulary: Vocabulary, needs: DataNeeds, qui
         held = _held_out(train.measure("prompt_key"), data.eval_share)
         train = Dataset(training, np.flatnonzero(~held), needs.kind)
         evaluation[HELD_OUT if evaluation else ""] = Dataset(training, np.flatnonzero(held), needs.kind)
-    splits = Splits(train, evaluation)
-    if not quiet:
-        for line in _warnings(splits, needs):
-            print(printable(line), file=sys.stderr)
+    splits = Splits(
+        train, evaluation, _stream_digest(train, streamed, data) if streamed else train.fingerprint, streamed
+    )
+    say(*() if quiet else _warnings(splits, needs))
     return splits
+
+
+def _stream_digest(opening: Dataset, sources: Sequence[Source], data: DataConfig) -> str:
+    """A digest of the first examples, the sources' outlines, and the settings that could change only later examples.
+
+    Those that decide only whether a row stops the run are left out, so that it can be resumed past that row.
+    """
+    cut = data.overlong if data.overlong in ("truncate", "split") else None
+    settings = cut, data.chat, data.system_prompt, data.encoding, data.shuffle_buffer_size
+    described = [opening.fingerprint, settings, [(rows.outline(), own.columns) for rows, own in sources]]
+    return STREAMED + hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()
 
 
 def row_settings(data: DataConfig, needs: DataNeeds) -> RowSettings:
@@ -197,10 +239,8 @@ def row_settings(data: DataConfig, needs: DataNeeds) -> RowSettings:
     )
 
 
-def _sources(
-    data: DataConfig, settings: RowSettings, quiet: bool
-) -> list[tuple[str | None, DataSource, Mapping[str, str]]]:
-    """Each source, with the evaluation set that it belongs to (None for training) and its column names."""
+def _sources(data: DataConfig, settings: RowSettings, quiet: bool) -> list[tuple[str | None, Source]]:
+    """Each source, after the name of the evaluation set that it belongs to, or None for training."""
     paths = [data.path] if isinstance(data.path, str) else data.path or []
     wanted: list[tuple[str | None, str | SourceConfig]] = [(None, path) for path in paths]
     if data.eval_path:
@@ -208,13 +248,14 @@ def _sources(
     elif data.eval_split:
         if not paths:
             raise UserError("data.eval_split needs data.path or data.eval_path; set one")
-        wanted += [("", path if isinstance(path, str) else replace(path, split=None)) for path in paths]
+        wanted += [("", path if isinstance(path, str) else replace(path, split=None, max_rows=None)) for path in paths]
     if data.eval_share and any(name == HELD_OUT for name, _ in wanted):
         raise UserError(f"data.eval_path.{HELD_OUT} has the name of the set that data.eval_share makes; rename it")
 
-    sources: list[tuple[str | None, DataSource, Mapping[str, str]]] = (
-        [] if paths else [(None, DemoSource(settings.kind), {})]
-    )
+    sources: list[tuple[str | None, Source]] = []
+    if not paths:
+        demo = FunctionSource("the generated task", partial(demo_rows, settings.kind), "data.path", data.max_rows)
+        sources.append((None, Source(demo, settings)))
     for name, path in wanted:
         given = SourceConfig(path=path) if isinstance(path, str) else path
         # A subset and a revision belong to one data set, so another that is evaluated on does not inherit them.
@@ -227,10 +268,11 @@ def _sources(
             split=given.split or (data.split if name is None else data.eval_split),
             encoding=given.encoding or data.encoding,
             sample_by=given.sample_by or data.sample_by,
+            max_rows=given.max_rows or (data.max_rows if name is None else None),
         )
         key = "data.path" if name is None or not data.eval_path else f"data.eval_path.{name}".rstrip(".")
-        source = find_source(given, key, name is not None, quiet)
-        sources.append((name, source, data.columns if given.columns is None else given.columns))
+        own = replace(settings, columns=data.columns if given.columns is None else given.columns)
+        sources.append((name, Source(find_source(given, key, header_names(own), name is not None, quiet), own)))
     return sources
 
 

@@ -26,9 +26,12 @@ class RowOrder(ABC):
     def batch(self, number: int) -> list[Example]:
         """The examples of one batch. Batches count from 0, on through the epochs."""
 
-    @abstractmethod
     def indices(self, epoch: int) -> NDArray[np.int64]:
-        """An epoch's rows, as places in the data set."""
+        """An epoch's rows, as places in the data set, which a stream's do not have."""
+        raise NotImplementedError
+
+    def advance(self, cursor: int) -> None:  # noqa: B027
+        """Is told that the batches before this number are trained, and will not be asked for again."""
 
     def observe(self, number: int, rewards: Sequence[Sequence[float | None]]) -> None:  # noqa: B027
         """Takes the rewards of the samples of each row of a batch."""

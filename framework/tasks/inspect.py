@@ -37,6 +37,7 @@ Span = tuple[list[int], bool]  # a run of ids, and whether it is trained
 def run(config: Config) -> None:
     # A run that would lose too many rows is the one that most needs looking at, so that check comes last.
     job = load_job(replace(config, data=replace(config.data, max_dropped=1.0)))
+    streamed, job = job.splits.streamed, replace(job, splits=replace(job.splits, streamed=()))
     dataset, tokenizer, kind = job.splits.train, job.vocabulary.tokenizer, job.objective.kind
     _write_examples(dataset, tokenizer, RunFolder(config.run_dir))
 
@@ -55,6 +56,10 @@ def run(config: Config) -> None:
     console.print(printable(f"Stop tokens: {stops}"))
     for line in _totals(job):
         console.print(line)
+    if streamed:
+        console.print(
+            "Training streams its rows, so all of this is about the first ones; data.streaming=false shows all"
+        )
     console.print(printable(f"Every kept row is in {config.run_dir / _FILE}"))
     sys.stdout.flush()
 

@@ -86,16 +86,19 @@ class RowLoader:
 
     def before_update(self, step: int) -> dict[str, float]:
         self.cursor = step
+        self.order.advance(step)
         return {}
 
     def settle(self) -> None:
         pass
 
     def state_dict(self) -> dict[str, Any]:
-        return {"cursor": self.cursor}
+        return {"cursor": self.cursor} | ({"sampler": own} if (own := self.order.state_dict()) else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.cursor = state.get("cursor", 0)
+        if "sampler" in state:
+            self.order.load_state_dict(state["sampler"])
 
 
 @dataclass(frozen=True)
@@ -340,6 +343,7 @@ class RolloutLoader:
             self.settle()
         if self._round is None:
             self._cursor = self._waiting.pop(0).next_batch
+            self.maker.order.advance(self._cursor)
         # A step's lines are logged once, and then need not be kept.
         steps = [
             replace(made, rollouts=()) if at <= step else made

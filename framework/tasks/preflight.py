@@ -35,7 +35,7 @@ def check_size(job: Job) -> None:
 
 def _scores_ahead(job: Job) -> bool:
     objective = job.objective
-    return objective.reference and not objective.online and not job.config.reference_is_live(online=False)
+    return objective.reference and not objective.online and not job.reference_is_live
 
 
 def _check_samples(prompts: int, samples: int, keys: str) -> None:

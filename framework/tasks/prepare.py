@@ -22,6 +22,8 @@ def run(config: Config) -> None:
     """Checks the job, which tokenizes its data, and downloads all of its models."""
     job = load_job(config)
     check_job(job)
+    for rows, _ in job.splits.streamed:
+        rows.download()
     for source in (job.source, *job.frozen_sources()):
         for path in filter(None, (source.path, source.adapter)):
             _download(path, source.key)

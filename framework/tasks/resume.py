@@ -32,7 +32,7 @@ def identity_of(job: Job, loaded: bool) -> Identity:
     """A job's identity. A hub model's weights count only once they are `loaded`, as they may not be here before."""
     digests = digests_of([job.source, *job.frozen_sources()], loaded)
     contents = {key: digest for key, digest in digests.items() if digest}
-    contents |= {"data.": job.splits.train.fingerprint, "data.chat_template": template_digest(job.vocabulary)}
+    contents |= {"data.": job.splits.fingerprint, "data.chat_template": template_digest(job.vocabulary)}
     return replace(Identity.of_config(job.config), contents=contents)
 
 
@@ -170,7 +170,7 @@ def data_digest(config: Config, note: Callable[[str], None], resumed: str | None
     """
     training = replace(config, data=replace(config.data, eval_path=None, eval_split=None))
     try:
-        return load_job(training, quiet=True, resumed=resumed).splits.train.fingerprint
+        return load_job(training, quiet=True, resumed=resumed).splits.fingerprint
     except UserError as error:
         if _has_all_inputs(config):  # then the files hold something else, which is not even rows
             raise

@@ -54,7 +54,8 @@ def open_trainer(
         ) as trainer,
     ):
         what = "generate" if config.task.name == "generate" else config.algo.loss or config.algo.name
-        display.note(f"{what} on {config.model.path}: {len(job.splits.train)} rows\n{trainer.summary()}")
+        rows = "streamed" if job.splits.streamed else len(job.splits.train)
+        display.note(f"{what} on {config.model.path}: {rows} rows\n{trainer.summary()}")
         with suppress(Exception):  # a family that the estimate does not understand may still train
             shape, adapter = ModelShape.of(job.source, PeftConfig()), trainer.policy.adapter is not None
             trainer.count_flops = lambda packs: training_flops(shape, [PackSize.of(*pack) for pack in packs], adapter)
@@ -76,14 +77,14 @@ def open_session(
     `steps` and `sets` are by default the run's own steps and evaluation sets. The reference is scored ahead for just
     those. `already_trained` is as for `load_policy`.
     """
-    config, order = job.config, job.order()
+    config, order = job.config, job.order(display.note)
     steps, sets = job.steps(order) if steps is None else steps, job.splits.eval if sets is None else sets
     rows = config.eval.batch_size or config.train.batch_size
     objective = checked_loss(job.objective) if config.task.name == "train" else job.objective
     with open_trainer(job, mesh, display, steps > 0, already_trained) as trainer:
         if objective.teacher:
             _ = trainer.teachers
-        if objective.reference and not config.reference_is_live(objective.online):
+        if objective.reference and not job.reference_is_live:
             batches = itertools.chain(map(order.batch, range(steps)), *(batches_of(own, rows) for own in sets.values()))
             count = steps + sum(-(-len(dataset) // rows) for dataset in sets.values())
             trainer.score_reference_ahead(display.track(batches, count, "scoring the reference"), objective)

@@ -5,14 +5,15 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from framework.checkpoint.migrate import note_tokens_added_by_runs, reading_of
 from framework.config import Config, registry
 from framework.config.section import Choice, bind_options
-from framework.data.dataset import DataNeeds, Splits, prepare_data
+from framework.data.dataset import STREAMED, DataNeeds, Splits, prepare_data
 from framework.data.example import Example
 from framework.data.order import AdaptiveOrder, EpochOrder, RowOrder
+from framework.data.stream import StreamOrder
 from framework.data.tokenize.vocabulary import Vocabulary, load_vocabulary, note_scoring
 from framework.errors import UserError
 from framework.loss import Rollouts
@@ -125,8 +126,16 @@ class Job(TrainerSpec):
     splits: Splits
     callbacks: tuple[Any, ...] = ()  # objects to call beside those that the config names
 
-    def order(self) -> RowOrder:
+    def order(self, note: Callable[[str], None] = lambda text: None) -> RowOrder:
+        """The rows of each batch. A stream tells `note` of those that it drops."""
         train = self.config.train
+        if self.splits.streamed:
+            sampler: Any = self.plugin("sampler", "samplers", 3)
+            shuffle, weights = sampler.func.on_stream(self.splits.train, **sampler.keywords)
+            sizes = train.batch_size, train.steps or 1
+            return StreamOrder(
+                self.splits, self.config.data, self.vocabulary, train.seed, *sizes, shuffle, weights, note
+            )
         if not hasattr(registry.load("samplers", self.config.sampler.name, "sampler"), "next_batch"):
             return EpochOrder(self.splits.train, self.plugin("sampler", "samplers", 3), train.seed, train.batch_size)
         if not self.objective.online:
@@ -141,6 +150,11 @@ class Job(TrainerSpec):
         train = self.config.train
         return train.steps or math.ceil(train.epochs * order.batches_per_epoch) * self.config.algo.num_iterations
 
+    @property
+    def reference_is_live(self) -> bool:
+        """Whether the reference scores each step as it comes, as it must where the rows are not known ahead."""
+        return self.config.reference_is_live(self.objective.online or bool(self.splits.streamed))
+
     def frozen_sources(self) -> list[ModelSource]:
         """The models that the config names beside the policy: a reference of its own, and teachers."""
         reference = [self.reference_source()] if self.objective.reference and self.config.reference.path else []
@@ -151,7 +165,7 @@ class Job(TrainerSpec):
         return pack_budget(self.config, longest, online, mesh.sp.size, mesh.device.type)
 
     def largest_pack(self, mesh: Mesh) -> int:
-        return max(self.pack_budget(mesh), self.splits.train.longest)
+        return max(self.pack_budget(mesh), self.splits.train.longest, self.max_length * bool(self.splits.streamed))
 
     @property
     def keeps_start(self) -> bool:
@@ -161,6 +175,8 @@ class Job(TrainerSpec):
     def longest_sequence(self) -> int:
         if self.config.env.episodes:  # nothing else bounds what tools may add
             return self.max_length
+        if self.splits.streamed:  # nor the rows that are yet to come
+            return self.config.data.max_length or self.source.context or self.max_length
         return self._longest_row + _reserve(self.config, self.objective)
 
     @property
@@ -190,11 +206,37 @@ def load_job(config: Config, quiet: bool = False, resumed: str | None = None) ->
             raise UserError("data.eval_path is set, but data.path is not; set it, or use task=eval")
         first = data.eval_path if isinstance(data.eval_path, str) else next(iter(data.eval_path.values()))
         data = replace(data, path=[first], split=data.eval_split)  # in place of the generated task
-    splits = prepare_data(*reading_of(resumed, data, vocabulary, needs), needs, quiet)
+    streaming = _streaming(spec, resumed)
+    prepared = None if streaming or str(resumed).startswith(STREAMED) else resumed
+    splits = prepare_data(*reading_of(prepared, data, vocabulary, needs), needs, quiet, streaming)
     if objective.scores:
         shapes = [shape for summary in splits.train.summaries for shape in summary.shapes]
         note_scoring(vocabulary.tokenizer, data, shapes)
     return Job(config, spec.source, vocabulary, objective, splits)
+
+
+def _streaming(spec: TrainerSpec, resumed: str | None) -> Literal["auto"] | bool:
+    """Whether the training rows stream, or "auto" if their size decides. A run that has begun keeps its way."""
+    config, data = spec.config, spec.config.data
+    if data.streaming is False:
+        return False
+    whole = config.task.name == "generate" or (config.task.name == "eval" and not (data.eval_path or data.eval_split))
+    sampler = registry.load("samplers", config.sampler.name, "sampler")
+    obstacles = {
+        f"task={config.task.name} takes every row; limit them with data.max_rows": whole,
+        "a stream's length is not known; set train.steps": config.train.steps is None,
+        "data.eval_share needs all the rows; give data.eval_path in its place": data.eval_share,
+        f"sampler={config.sampler.name} needs all the rows; use shuffled, sequential or weighted": not hasattr(
+            sampler, "on_stream"
+        ),
+        "reference=cached scores all the rows first; use reference=live": config.reference.name == "cached",
+        "the model states no limit to a row's length; set data.max_length": not (
+            data.max_length or spec.source.context
+        ),
+    }
+    if (obstacle := next(filter(obstacles.get, obstacles), None)) and data.streaming is True:
+        raise UserError(f"data.streaming is true, but {obstacle}, or remove data.streaming")
+    return not obstacle and (data.streaming is True or (resumed.startswith(STREAMED) if resumed else "auto"))
 
 
 def policy_source(config: Config, classifier: bool) -> ModelSource:

@@ -278,7 +278,7 @@ def test_public_data_loads_whole_with_no_settings(model, file, kind, rows):
     assert len(model.prepare(PUBLIC / file, kind)) == rows
 
 
-@pytest.mark.parametrize("edited", ["read/tables.py", "rows/shapes.py", "tokenize/turns.py", "cache/store.py"])
+@pytest.mark.parametrize("edited", ["read/files.py", "rows/shapes.py", "tokenize/turns.py", "cache/store.py"])
 def test_rows_are_tokenized_again_after_the_code_of_any_stage_has_changed(model, tmp_path, monkeypatch, edited):
     code = shutil.copytree(Path(preparation.__file__).parents[1], tmp_path / "data")
     monkeypatch.setattr(preparation, "__file__", str(code / "cache/preparation.py"))

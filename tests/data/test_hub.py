@@ -23,12 +23,12 @@ configs:
 SCRIPT = """
 import json, sys
 from framework.config.data import DataConfig
-from framework.data.read import hub
+from framework.data.read import sources
 from framework.data.dataset import DataNeeds, prepare_data
 from framework.data.tokenize.vocabulary import load_vocabulary
 from framework.errors import UserError
 
-hub._TRUST_SECONDS = 0
+sources._TRUST_SECONDS = 0
 scenes = json.loads(sys.argv[1])
 if sys.argv[2] == "online":
     import datasets

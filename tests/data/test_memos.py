@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 from framework.config.data import SourceConfig
 from framework.data.read import sources
-from framework.data.read.hub import HubSource
+from framework.data.read.sources import HubSource
 
 
 def zero_the_start(folder):
@@ -17,10 +17,10 @@ def test_a_damaged_memo_of_a_files_digest_is_not_used(tmp_path, cache, monkeypat
     monkeypatch.setattr(sources, "_REMEMBER_DIGEST_ABOVE", 0)
     monkeypatch.setattr(sources, "_SETTLED_SECONDS", -60)
     (file := tmp_path / "rows.txt").write_bytes(b"Hello")
-    source = sources.FileSource("rows", (file,), None)
+    source = sources.FileSource("rows", [file], [file], SourceConfig(path="rows"), ())
     source.identity()
     zero_the_start(cache / "digests")
-    assert source.identity()[2] == [(str(file), hashlib.sha256(b"Hello").hexdigest())]
+    assert source.identity()[1] == [(str(file), hashlib.sha256(b"Hello").hexdigest())]
 
 
 def test_a_damaged_memo_of_a_hub_commit_is_not_used(cache, monkeypatch):

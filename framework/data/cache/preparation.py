@@ -1,4 +1,4 @@
-"""A source's examples from the cache, tokenized first if no process has done so."""
+"""A source's examples from the cache. If no process has done so yet, one tokenizes it under a lock, in chunks."""
 
 import dataclasses
 import hashlib
@@ -14,7 +14,6 @@ from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
@@ -22,11 +21,11 @@ from typing import NamedTuple
 from filelock import FileLock, Timeout
 
 from framework.data.cache import store
-from framework.data.cache.store import BAD, Block, DigestPart, SourceSummary, Store, hashes_of, pack
+from framework.data.cache.store import Block, DigestPart, SourceSummary, Store, hashes_of, pack
 from framework.data.read.raw_row import TOO_LONG, RawRow
-from framework.data.read.sources import DataSource
+from framework.data.read.sources import LARGE_ROWS, DataSource
 from framework.data.rows.shapes import IMPLICIT, INPUT_ALONE
-from framework.data.tokenize.encoder import Outcome, RowEncoder, RowSettings, header_names
+from framework.data.tokenize.encoder import Outcome, RowEncoder, RowSettings
 from framework.data.tokenize.vocabulary import Vocabulary
 from framework.errors import UserError
 from framework.system.disk import cache_dir, mark_used
@@ -36,10 +35,91 @@ CHUNK_ROWS = 512
 _CHUNK_CHARACTERS = 2**18
 _CHUNKS_WITHOUT_WORKERS = 4
 _MOST_WORKERS = 32
+_MOST_REMARKS = 10
 
 
-@dataclass(frozen=True)
-class Chunk:
+class Preparation:
+    """The data cache for one tokenizer."""
+
+    def __init__(self, vocabulary: Vocabulary, workers: int | None, quiet: bool) -> None:
+        self._vocabulary, self._workers, self._display = vocabulary, workers, Display(not quiet)
+        # With all the code of `framework.data` in the key, no release can be served the tokens of another.
+        code = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(Path(__file__).parents[1].rglob("*.py"))))
+        self._tools = [code.hexdigest(), version("transformers"), version("tokenizers"), vocabulary.fingerprint()]
+
+    def store(self, source: DataSource, settings: RowSettings) -> Store:
+        """The examples of `source`. A folder gets its final name only once it is whole."""
+        identity = source.identity()
+        key = json.dumps([self._tools, source.name, identity, dataclasses.asdict(settings)])
+        folder = cache_dir("data") / hashlib.sha256(key.encode()).hexdigest()[:32]
+        if (ready := _opened(folder)) is not None:
+            return ready
+        partial = folder.with_suffix(".partial")
+        try:
+            with self._turn(folder, source):
+                if (ready := _opened(folder)) is not None:
+                    return ready
+                if folder.exists():
+                    self._display.note(printable(f"The cached tokens of {source.name} are damaged, and are made again"))
+                for stale in (folder, partial):
+                    shutil.rmtree(stale, ignore_errors=True)
+                try:
+                    self._write(partial, source, settings)
+                    source.check_repeatable()
+                    if source.identity() != identity:
+                        raise UserError(f"{source.name} changed while it was being read; start again once it is whole")
+                    partial.rename(folder)
+                finally:
+                    shutil.rmtree(partial, ignore_errors=True)
+        except OSError as error:
+            raise UserError(
+                f"cannot write the data cache in {folder.parent}: {error.strerror or error}; "
+                "make room there, or set LONGREIN_CACHE to another folder"
+            ) from error
+        return Store(folder)
+
+    @contextmanager
+    def _turn(self, folder: Path, source: DataSource) -> Iterator[None]:
+        """Holds the lock on a cache folder. Unlike a collective, it can wait however long preparing takes."""
+        lock = FileLock(folder.with_suffix(".lock"))
+        try:
+            lock.acquire(timeout=2)
+        except Timeout:
+            self._display.note(printable(f"Waiting for another process to prepare {source.name}"))
+            lock.acquire()
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def _write(self, folder: Path, source: DataSource, settings: RowSettings) -> None:
+        summary = SourceSummary(source.name, settings.max_length, settings.reserve)
+
+        def blocks() -> Iterator[tuple[Block, bytes, DigestPart]]:
+            encoder = RowEncoder(self._vocabulary, settings)
+            chunks = encode_all(encoder.surveyed(source.raw_rows()), encoder, self._workers)
+            with closing(chunks), self._display.rows(f"Tokenizing {source.name}") as show:
+                for block, hashes, digest, part, done in chunks:
+                    if summary.rows <= LARGE_ROWS < summary.rows + part.rows:
+                        self._display.note("With train.steps and data.streaming=true, training would start at once")
+                    summary.add(part)
+                    show(done, summary.rows)
+                    yield block, hashes, digest
+            summary.remarks = list(dict.fromkeys(source.remarks))[:_MOST_REMARKS]
+            plain = any(shape.endswith("(plain text)") and not shape.startswith("text") for shape in summary.shapes)
+            if plain and settings.chat == "auto" and self._vocabulary.tokenizer.chat_template:
+                summary.remarks.append("the model has a chat template; to put these rows into it, set data.chat=true")
+
+        folder.mkdir()
+        store.write(folder, blocks(), summary)
+
+
+def _opened(folder: Path) -> Store | None:
+    """The store in `folder`, if it is there and whole."""
+    return Store(mark_used(folder)) if store.is_whole(folder) else None
+
+
+class Chunk(NamedTuple):
     """Consecutive raw rows, which one worker tokenizes together."""
 
     start: int  # the index of its first row
@@ -103,27 +183,31 @@ def _chunks(raw_rows: Iterator[RawRow], encoder: RowEncoder) -> Iterator[Chunk]:
 
 
 def _encode(encoder: RowEncoder, chunk: Chunk) -> Encoded:
-    settings = encoder.settings
-    summary, examples = SourceSummary("", reserve=settings.reserve, rows=len(chunk.raw_rows)), []
+    summary, examples = SourceSummary("", encoder.settings.max_length, encoder.settings.reserve), []
     for index, raw in enumerate(chunk.raw_rows, chunk.start):
-        outcome = encoder.encode(index, raw)
-        if gap := _gap(outcome.shape, chunk.first_shape):
-            outcome = Outcome(bad=gap)
-        if outcome.bad and not settings.skip_bad_rows:
-            raise UserError(f"{raw.where}: {outcome.bad}. To leave such rows out, set data.skip_bad_rows=true")
-        summary.estimated |= outcome.estimated
-        if outcome.dropped == TOO_LONG and settings.overlong == "error":
-            length, about = outcome.length or 0, "about " if outcome.estimated else ""
-            raise UserError(
-                f"{raw.where}: the row needs {about}{length + settings.reserve:,} tokens and data.max_length is "
-                f"{settings.max_length}; {summary.length_remedy(length)}"
-            )
-        _count(outcome, raw.where, summary)
+        outcome = encode_row(encoder, index, raw, chunk.first_shape, summary)
         examples += [(example, outcome.prompt_key) for example in outcome.examples]
-    summary.unused = list(dict.fromkeys(summary.unused))
-    summary.unused_keys = list(dict.fromkeys(summary.unused_keys))
     hashes = hashes_of(example for example, _ in examples)
     return Encoded(pack(examples), hashes, DigestPart.of(examples), summary, chunk.raw_rows[-1].done)
+
+
+def encode_row(
+    encoder: RowEncoder, index: int, raw: RawRow, first_shape: str | None, summary: SourceSummary
+) -> Outcome:
+    """What becomes of a source's row, which `summary` counts. Raises UserError for one that must stop the run."""
+    outcome, settings = encoder.encode(index, raw), encoder.settings
+    if gap := _gap(outcome.shape, first_shape):
+        outcome = Outcome(bad=gap)
+    if outcome.bad and not settings.skip_bad_rows:
+        raise UserError(f"{raw.where}: {outcome.bad}. To leave such rows out, set data.skip_bad_rows=true")
+    summary.count(outcome, raw.where)
+    if outcome.dropped == TOO_LONG and settings.overlong == "error":
+        length, about = outcome.length or 0, "about " if outcome.estimated else ""
+        raise UserError(
+            f"{raw.where}: the row needs {about}{length + settings.reserve:,} tokens and data.max_length is "
+            f"{settings.max_length}; {summary.length_remedy(length)}"
+        )
+    return outcome
 
 
 def _gap(shape: str | None, first_shape: str | None) -> str | None:
@@ -134,24 +218,6 @@ def _gap(shape: str | None, first_shape: str | None) -> str | None:
     if asks and INPUT_ALONE not in str(first_shape) and INPUT_ALONE in str(shape):
         return "the row has only 'input', though the first row has its instruction or question in another column"
     return None
-
-
-def _count(outcome: Outcome, where: str, summary: SourceSummary) -> None:
-    if outcome.length is not None:
-        summary.longest = max(summary.longest, outcome.length)
-        summary.lengths[1 << (outcome.length - 1).bit_length()] += 1
-    if not outcome.examples:
-        reason = outcome.dropped or BAD
-        summary.dropped[reason] += 1
-        summary.first.setdefault(reason, f"{where}: {outcome.bad}" if outcome.bad else where)
-        return
-    summary.examples += len(outcome.examples)
-    summary.shapes[str(outcome.shape)] += 1
-    summary.unused += outcome.unused
-    summary.unused_keys += outcome.unused_keys
-    for note in sorted(outcome.notes):
-        summary.notes[note] += 1
-        summary.first.setdefault(note, where)
 
 
 def _start_worker(encoder: RowEncoder) -> None:
@@ -169,86 +235,3 @@ def _exit_with_parent() -> None:
 
 def _encode_in_worker(chunk: Chunk) -> Encoded:
     return _encode(vars(multiprocessing.current_process())["encoder"], chunk)
-
-
-_MOST_REMARKS = 10
-
-
-class Preparation:
-    """The data cache for one tokenizer."""
-
-    def __init__(self, vocabulary: Vocabulary, workers: int | None, quiet: bool) -> None:
-        self._vocabulary, self._workers, self._display = vocabulary, workers, Display(not quiet)
-        # With all the code of `framework.data` in the key, no release can be served the tokens of another.
-        code = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(Path(__file__).parents[1].rglob("*.py"))))
-        self._tools = [code.hexdigest(), version("transformers"), version("tokenizers"), vocabulary.fingerprint()]
-
-    def store(self, source: DataSource, settings: RowSettings) -> Store:
-        """The examples of `source`. A folder gets its final name only once it is whole."""
-        identity = source.identity()
-        key = json.dumps([self._tools, source.name, identity, dataclasses.asdict(settings)])
-        folder = cache_dir("data") / hashlib.sha256(key.encode()).hexdigest()[:32]
-        if (ready := _opened(folder)) is not None:
-            return ready
-        partial = folder.with_suffix(".partial")
-        try:
-            with self._turn(folder, source):
-                if (ready := _opened(folder)) is not None:
-                    return ready
-                if folder.exists():
-                    self._display.note(printable(f"The cached tokens of {source.name} are damaged, and are made again"))
-                for stale in (folder, partial):
-                    shutil.rmtree(stale, ignore_errors=True)
-                try:
-                    self._write(partial, source, settings)
-                    if source.identity() != identity:
-                        raise UserError(f"{source.name} changed while it was being read; start again once it is whole")
-                    partial.rename(folder)
-                finally:
-                    shutil.rmtree(partial, ignore_errors=True)
-        except OSError as error:
-            raise UserError(
-                f"cannot write the data cache in {folder.parent}: {error.strerror or error}; "
-                "make room there, or set LONGREIN_CACHE to another folder"
-            ) from error
-        return Store(folder)
-
-    @contextmanager
-    def _turn(self, folder: Path, source: DataSource) -> Iterator[None]:
-        """Holds the lock on a cache folder. Unlike a collective, it can wait however long preparing takes."""
-        lock = FileLock(folder.with_suffix(".lock"))
-        try:
-            lock.acquire(timeout=2)
-        except Timeout:
-            self._display.note(printable(f"Waiting for another process to prepare {source.name}"))
-            lock.acquire()
-        try:
-            yield
-        finally:
-            lock.release()
-
-    def _write(self, folder: Path, source: DataSource, settings: RowSettings) -> None:
-        limit = None if settings.max_length is None else settings.max_length - settings.reserve
-        summary = SourceSummary(source.name, limit, settings.reserve)
-
-        def blocks() -> Iterator[tuple[Block, bytes, DigestPart]]:
-            raw_rows = source.raw_rows(header_names(settings), summary.remarks)
-            encoder = RowEncoder(self._vocabulary, settings)
-            chunks = encode_all(encoder.surveyed(raw_rows), encoder, self._workers)
-            with closing(chunks), self._display.rows(f"Tokenizing {source.name}") as show:
-                for block, hashes, digest, part, done in chunks:
-                    summary.add(part)
-                    show(done, summary.rows)
-                    yield block, hashes, digest
-            del summary.remarks[_MOST_REMARKS:]
-            plain = any(shape.endswith("(plain text)") and not shape.startswith("text") for shape in summary.shapes)
-            if plain and settings.chat == "auto" and self._vocabulary.tokenizer.chat_template:
-                summary.remarks.append("the model has a chat template; to put these rows into it, set data.chat=true")
-
-        folder.mkdir()
-        store.write(folder, blocks(), summary)
-
-
-def _opened(folder: Path) -> Store | None:
-    """The store in `folder`, if it is there and whole."""
-    return Store(mark_used(folder)) if store.is_whole(folder) else None

@@ -1,7 +1,8 @@
-"""A source's examples on disk: the examples end to end, an index into them, and hashes of their starts.
+"""What the cache holds of a source: a summary of its rows, its examples, and their digest.
 
-All three are memory-mapped. A continuation is stored without the start that it shares with the one before it, and its
-mask as the lengths of its runs. So a conversation that became a sequence for each turn takes the room of its trie.
+The examples lie end to end, beside an index into them and hashes of their starts, and all three are memory-mapped. A
+continuation is stored without the start that it shares with the one before it, and its mask as the lengths of its runs.
+So a conversation that became a sequence for each turn takes the room of its trie.
 """
 
 import hashlib
@@ -22,76 +23,33 @@ from safetensors.numpy import load, save
 from framework.data.example import Continuation, Example
 from framework.data.read.raw_row import BLANK, TOO_LONG, quoted
 from framework.data.rows.shapes import UNDESIRABLE
+from framework.data.tokenize.encoder import Outcome
 from framework.data.tokenize.lengths import sequence_length
 from framework.data.trie import BLOCK, Places, block_hashes, common_length, trie_size
 from framework.errors import UserError
 from framework.system.disk import is_intact, seal
 
-# MERGED The digest by which a checkpoint knows its training data again.
-# MERGED
-# MERGED It is part of the checkpoint format, so it is taken from the examples and never from the cache's files, whose layout is
-# MERGED free to change. It covers two streams of bytes, each with an entry for every example:
-# MERGED
-# MERGED - content: each continuation's length and label, then all ids, then all masks, then any columns as JSON, then any streams;
-# MERGED - outline: where the example's content ends, its row, its prompt's key, and five counts of its tokens.
-# MERGED
-# MERGED Whatever an example gains later may enter the digest only for the examples that have it.
+BAD = "a mistake in the row"  # the reason under which bad rows are counted
+_MOST_COLUMNS = 20  # that a summary names
 _OUTLINE = struct.Struct("<qqQ5i")
-_LABEL_CODES = {False: 0, True: 1, None: 2}
+INDEX = np.dtype(
+    [
+        ("end", "<i8"),  # of its bytes
+        ("row", "<i8"),
+        ("prompt_key", "<u8"),
+        ("prompt", "<i4"),
+        ("continuations", "<i4"),
+        ("tokens", "<i4"),  # the prompt once, and all continuations
+        ("distinct", "<i4"),  # in the trie of its sequences, as a pack holds it
+        ("longest", "<i4"),
+        ("trained", "<i4"),
+    ]
+)
+_LABELS = (False, True, None)
+_FILES = ("contents.json", "index.bin", "examples.bin", "hashes.bin")
+_HEADER = 4  # numbers for each continuation
 
-
-class DigestPart(NamedTuple):
-    """The two streams for some consecutive examples. Ends are counted from the first of them."""
-
-    content: bytes
-    outline: bytes
-
-    @classmethod
-    def of(cls, examples: Iterable[tuple[Example, int]]) -> "DigestPart":
-        """Each example comes with its prompt's key."""
-        content, outline = bytearray(), bytearray()
-        for example, prompt_key in examples:
-            continuations, prompt = example.continuations, len(example.prompt)
-            lengths = [len(c.ids) for c in continuations]
-            masks = b"".join(c.trained.tobytes() for c in continuations)
-            for c in continuations:
-                content += struct.pack("<2i", len(c.ids), _LABEL_CODES[c.label])
-            for ids in (example.prompt, *(c.ids for c in continuations)):
-                content += ids.astype("<i4", copy=False).tobytes()
-            content += masks + (json.dumps(example.columns, default=str).encode() if example.columns else b"")
-            for key, values in example.stream_arrays():
-                content += key.encode() + values.tobytes()
-            counts = prompt, len(lengths), prompt + sum(lengths), prompt + max(lengths, default=0), masks.count(1)
-            outline += _OUTLINE.pack(len(content), example.row, prompt_key, *counts)
-        return cls(bytes(content), bytes(outline))
-
-
-class SourceDigest:
-    """The digest of one source, which is the same however its examples are cut into parts."""
-
-    def __init__(self) -> None:
-        self._content, self._outline, self._size = hashlib.sha256(), hashlib.sha256(), 0
-
-    def add(self, part: DigestPart) -> None:
-        entries = np.frombuffer(part.outline, [("end", "<i8"), ("rest", f"V{_OUTLINE.size - 8}")]).copy()
-        entries["end"] += self._size
-        self._content.update(part.content)
-        self._outline.update(entries.tobytes())
-        self._size += len(part.content)
-
-    def hexdigest(self) -> str:
-        return hashlib.sha256(self._content.digest() + self._outline.digest()).hexdigest()
-
-
-def dataset_digest(sources: Iterable[str], chosen: Iterable[int] | None) -> str:
-    """From its sources' digests and, if some rows are held out, the places of those that are left."""
-    places = b"" if chosen is None else np.asarray(chosen, "<i8").tobytes()
-    return hashlib.sha256("".join(sources).encode() + places).hexdigest()
-
-
-BAD = "a mistake in the row"
-
-_MOST_COLUMNS = 20
+Block = tuple[bytes, NDArray[Any]]  # some examples, and their index counted from the block's start
 
 
 @dataclass
@@ -99,8 +57,8 @@ class SourceSummary:
     """The counts of a source's rows: their shapes and lengths, and why any were dropped."""
 
     name: str
-    limit: int | None = None  # the most tokens in a sequence, less those reserved for generation
-    reserve: int = 0
+    max_length: int | None = None
+    reserve: int = 0  # tokens of `max_length` that are kept for generation
     rows: int = 0
     examples: int = 0  # one for each kept row, or for each of its pieces
     longest: int = 0
@@ -124,6 +82,25 @@ class SourceSummary:
     def kept(self) -> int:
         return self.rows - self.dropped.total()
 
+    def count(self, outcome: Outcome, where: str) -> None:
+        """Adds the row that comes next."""
+        self.rows += 1
+        self.estimated |= outcome.estimated
+        if outcome.length is not None:
+            self.longest = max(self.longest, outcome.length)
+            self.lengths[1 << (outcome.length - 1).bit_length()] += 1
+        if not outcome.examples:
+            reason = outcome.dropped or BAD
+            self.dropped[reason] += 1
+            self.first.setdefault(reason, f"{where}: {outcome.bad}" if outcome.bad else where)
+            return
+        self.examples += len(outcome.examples)
+        self.shapes[str(outcome.shape)] += 1
+        self._add_unused(outcome)
+        for note in sorted(outcome.notes):
+            self.notes[note] += 1
+            self.first.setdefault(note, where)
+
     def add(self, later: "SourceSummary") -> None:
         """Adds the counts of the rows that come next."""
         self.rows += later.rows
@@ -133,8 +110,11 @@ class SourceSummary:
         for name in ("shapes", "dropped", "notes", "lengths"):
             getattr(self, name).update(getattr(later, name))
         self.first = later.first | self.first
-        self.unused = list(dict.fromkeys(self.unused + later.unused))[:_MOST_COLUMNS]
-        self.unused_keys = list(dict.fromkeys(self.unused_keys + later.unused_keys))[:_MOST_COLUMNS]
+        self._add_unused(later)
+
+    def _add_unused(self, later: "SourceSummary | Outcome") -> None:
+        self.unused = list(dict.fromkeys([*self.unused, *later.unused]))[:_MOST_COLUMNS]
+        self.unused_keys = list(dict.fromkeys([*self.unused_keys, *later.unused_keys]))[:_MOST_COLUMNS]
 
     def lines(self) -> Iterator[str]:
         """The summary as it is shown at start-up."""
@@ -180,30 +160,48 @@ class SourceSummary:
         return f"raise data.max_length to {about}{length + self.reserve}{generation} or set data.overlong=truncate"
 
     def _explained(self, reason: str) -> str:
-        if reason != TOO_LONG or self.limit is None:
+        if reason != TOO_LONG:
             return reason
         room = f" less {self.reserve:,} to generate" if self.reserve else ""
-        return f"longer than data.max_length={self.limit + self.reserve}{room}"
+        return f"longer than data.max_length={self.max_length}{room}"
 
 
-INDEX = np.dtype(
-    [
-        ("end", "<i8"),  # of its bytes
-        ("row", "<i8"),
-        ("prompt_key", "<u8"),
-        ("prompt", "<i4"),
-        ("continuations", "<i4"),
-        ("tokens", "<i4"),  # the prompt once, and all continuations
-        ("distinct", "<i4"),  # in the trie of its sequences, as a pack holds it
-        ("longest", "<i4"),
-        ("trained", "<i4"),
-    ]
-)
-_LABELS = (False, True, None)
-_FILES = ("contents.json", "index.bin", "examples.bin", "hashes.bin")
-_HEADER = 4  # numbers for each continuation
+class Store:
+    """One source's examples, by position. Raises OSError or ValueError if `folder` is missing or incomplete."""
 
-Block = tuple[bytes, NDArray[Any]]  # some examples, and their index counted from the block's start
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        contents = json.loads((folder / "contents.json").read_text())
+        self.fingerprint: str = contents["fingerprint"]
+        self.summary = SourceSummary.from_json(contents["summary"])
+        self.index = _mapped(folder / "index.bin", INDEX, self.summary.examples)
+        self._data = _mapped(folder / "examples.bin", np.dtype(np.uint8), contents["size"])
+
+    def __reduce__(self) -> tuple[type["Store"], tuple[Path]]:
+        return Store, (self.folder,)
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, position: int) -> Example:
+        end, row, _, prompt, count, *_ = self.index[position].item()
+        return _decoded(self._data[self.index[position - 1]["end"] if position else 0 : end], row, prompt, count)
+
+    def hashes(self, positions: Places, block: int) -> NDArray[np.uint32]:
+        """The hash of block number `block` in each of these examples' longest sequences, which must have it."""
+        starts, hashes = self._hashes
+        return hashes[starts[positions] + block]
+
+    @cached_property
+    def _hashes(self) -> tuple[Places, NDArray[np.uint32]]:
+        starts = np.append(0, np.cumsum(self.index["longest"] // BLOCK, dtype=np.int64))
+        return starts, _mapped(self.folder / "hashes.bin", np.dtype("<u4"), int(starts[-1]))
+
+
+def _mapped(file: Path, dtype: np.dtype[Any], count: int) -> NDArray[Any]:
+    if file.stat().st_size != count * dtype.itemsize:
+        raise ValueError(f"{file} is incomplete")
+    return np.asarray(np.memmap(file, dtype, "r")) if count else np.empty(0, dtype)
 
 
 def pack(examples: Iterable[tuple[Example, int]]) -> Block:
@@ -265,6 +263,53 @@ def _decoded(data: NDArray[np.uint8], row: int, prompt_length: int, count: int) 
     return example.with_stream_arrays(load(streams)) if streams else example
 
 
+class DigestPart(NamedTuple):
+    """What some consecutive examples add to the digest by which a checkpoint knows its training data again.
+
+    That is part of the checkpoint format, so it is taken from the examples and never from the cache's files, whose
+    layout is free to change. Whatever an example gains later may enter it only for the examples that have it.
+    """
+
+    content: bytes  # each continuation's length and label, all ids, all masks, any columns as JSON, any streams
+    outline: bytes  # where each example's content ends in this part, its row, its prompt's key, five counts of tokens
+
+    @classmethod
+    def of(cls, examples: Iterable[tuple[Example, int]]) -> "DigestPart":
+        """Each example comes with its prompt's key."""
+        content, outline = bytearray(), bytearray()
+        for example, prompt_key in examples:
+            continuations, prompt = example.continuations, len(example.prompt)
+            lengths = [len(c.ids) for c in continuations]
+            masks = b"".join(c.trained.tobytes() for c in continuations)
+            for c in continuations:
+                content += struct.pack("<2i", len(c.ids), _LABELS.index(c.label))
+            for ids in (example.prompt, *(c.ids for c in continuations)):
+                content += ids.astype("<i4", copy=False).tobytes()
+            content += masks + (json.dumps(example.columns, default=str).encode() if example.columns else b"")
+            for key, values in example.stream_arrays():
+                content += key.encode() + values.tobytes()
+            counts = prompt, len(lengths), prompt + sum(lengths), prompt + max(lengths, default=0), masks.count(1)
+            outline += _OUTLINE.pack(len(content), example.row, prompt_key, *counts)
+        return cls(bytes(content), bytes(outline))
+
+
+class SourceDigest:
+    """The digest of one source, which is the same however its examples are cut into parts."""
+
+    def __init__(self) -> None:
+        self._content, self._outline, self._size = hashlib.sha256(), hashlib.sha256(), 0
+
+    def add(self, part: DigestPart) -> None:
+        entries = np.frombuffer(part.outline, [("end", "<i8"), ("rest", f"V{_OUTLINE.size - 8}")]).copy()
+        entries["end"] += self._size
+        self._content.update(part.content)
+        self._outline.update(entries.tobytes())
+        self._size += len(part.content)
+
+    def hexdigest(self) -> str:
+        return hashlib.sha256(self._content.digest() + self._outline.digest()).hexdigest()
+
+
 def write(folder: Path, blocks: Iterable[tuple[Block, bytes, DigestPart]], summary: SourceSummary) -> None:
     """Writes a store into `folder`. `summary` is saved last, so reading `blocks` may fill it in."""
     digest, size = SourceDigest(), 0
@@ -290,41 +335,3 @@ def write(folder: Path, blocks: Iterable[tuple[Block, bytes, DigestPart]], summa
 def is_whole(folder: Path) -> bool:
     """Whether `folder` holds a store, as it was written."""
     return all(is_intact(folder / name) for name in _FILES)
-
-
-class Store:
-    """One source's examples, by position. Raises OSError or ValueError if `folder` is missing or incomplete."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        contents = json.loads((folder / "contents.json").read_text())
-        self.fingerprint: str = contents["fingerprint"]
-        self.summary = SourceSummary.from_json(contents["summary"])
-        self.index = _mapped(folder / "index.bin", INDEX, self.summary.examples)
-        self._data = _mapped(folder / "examples.bin", np.dtype(np.uint8), contents["size"])
-
-    def __reduce__(self) -> tuple[type["Store"], tuple[Path]]:
-        return Store, (self.folder,)
-
-    def __len__(self) -> int:
-        return len(self.index)
-
-    def __getitem__(self, position: int) -> Example:
-        end, row, _, prompt, count, *_ = self.index[position].item()
-        return _decoded(self._data[self.index[position - 1]["end"] if position else 0 : end], row, prompt, count)
-
-    def hashes(self, positions: Places, block: int) -> NDArray[np.uint32]:
-        """The hash of block number `block` in each of these examples' longest sequences, which must have it."""
-        starts, hashes = self._hashes
-        return hashes[starts[positions] + block]
-
-    @cached_property
-    def _hashes(self) -> tuple[Places, NDArray[np.uint32]]:
-        starts = np.append(0, np.cumsum(self.index["longest"] // BLOCK, dtype=np.int64))
-        return starts, _mapped(self.folder / "hashes.bin", np.dtype("<u4"), int(starts[-1]))
-
-
-def _mapped(file: Path, dtype: np.dtype[Any], count: int) -> NDArray[Any]:
-    if file.stat().st_size != count * dtype.itemsize:
-        raise ValueError(f"{file} is incomplete")
-    return np.asarray(np.memmap(file, dtype, "r")) if count else np.empty(0, dtype)

@@ -1,9 +1,14 @@
-"""The raw rows of one file, from the reader for its format."""
+"""The raw rows of one file, read lazily: `read_file`, and then its readers of JSON, of tables and of Arrow.
+
+JSON is parsed by `json` alone, so that a row reads the same in an array as on a line. Arrow's reader would pad objects
+with nulls, turn text into dates and refuse a column of mixed type, and ijson refuses a whole array for one NaN.
+"""
 
 import csv
 import io
 import itertools
 import json
+import math
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -15,7 +20,6 @@ from xopen import xopen
 
 from framework.data.read.raw_row import (
     FORMATS,
-    MAX_LINE,
     MAX_ROW_CHARACTERS,
     TOO_DEEP,
     TOO_LARGE,
@@ -29,108 +33,108 @@ from framework.data.read.raw_row import (
 )
 from framework.errors import UserError, first_line
 
-_SAMPLE_BYTES = 2**20
+BATCH_ROWS = 256  # of Arrow's, which become Python objects together
+_SAMPLE_BYTES = 2**20  # from which chardet names the encoding
+_HEADER_WITHIN = 30  # lines
+# What editors leave around rows: byte-order marks of joined files, no-break spaces, an end-of-file character.
+_BLANKS = " \t\n\ufeff\xa0\x1a\x00"
+_BETWEEN_ROWS = re.compile(f"[{_BLANKS},]*")
+
+Found = tuple[int, str | BadRow, int]  # line, text, size
 
 
-def open_binary(path: Path) -> IO[bytes]:
-    """The file, opened without its name, since xopen would trust a wrong suffix over the content."""
-    return os.fdopen(os.open(path, os.O_RDONLY), "rb")
+def read_file(
+    path: Path, encoding: str | None, columns: Collection[str], remarks: list[str], document: bool = False
+) -> Iterator[RawRow]:
+    """The rows of a file in any format. With `document`, a .txt file is one row.
 
-
-def decoded(file: IO[bytes], encoding: str) -> IO[str]:
-    """A file's text, with any line ending as \\n. Undecodable bytes become surrogates, and spoil only their row."""
+    `columns` are the names by which a table's header is known. Whatever was guessed is added to `remarks`.
+    """
     try:
-        return io.TextIOWrapper(unpacked(file), encoding, errors="surrogateescape")
+        # Opened without its name, since xopen would trust a wrong suffix over the content.
+        with os.fdopen(os.open(path, os.O_RDONLY), "rb") as file:
+            start = file.peek(4)
+            if start.startswith(b"PAR1") or format_of(path) in (".parquet", ".arrow"):
+                yield from _read_arrow(path)
+            elif start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+                raise UserError(f"{path} is a spreadsheet or a zip archive; save it as CSV, or unpack it")
+            else:
+                size = max(path.stat().st_size, 1)
+                with _as_text(file, path, encoding, remarks) as text:
+                    for where, origin, value, length in _read_text(text, path, columns, remarks, document):
+                        yield RawRow(where, origin, value, length, file.tell() / size)
+    except UserError:
+        raise
+    except Exception as error:  # each decompressor has an error of its own, and xopen chooses among them
+        raise UserError(f"{path} cannot be read ({first_line(error)}); check that it is whole") from error
+
+
+def _as_text(file: IO[bytes], path: Path, encoding: str | None, remarks: list[str]) -> IO[str]:
+    """A file's text, unpacked, with any line ending as \\n. Undecodable bytes become surrogates, and spoil one row."""
+    # With no thread of xopen's, since the tokenizer's workers fork.
+    unpacked = io.BufferedReader(xopen(file, "rb", threads=0), _SAMPLE_BYTES + 1)  # type: ignore[type-var]
+    if encoding is None:
+        start = unpacked.peek()  # the further byte tells chardet that a character may be cut
+        found = chardet.detect(start, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=_SAMPLE_BYTES)["encoding"]
+        encoding = "utf-8" if found in (None, "ascii") else str(found)
+        if not encoding.lower().startswith("utf"):
+            remarks.append(f"{path} was read as {encoding}; if that is wrong, set data.encoding")
+    try:
+        return io.TextIOWrapper(unpacked, encoding, errors="surrogateescape")
     except LookupError:
         raise UserError(f"data.encoding={encoding!r} is not a text encoding; use a name such as cp1251") from None
 
 
-def guess_encoding(path: Path) -> str:
-    """The encoding that chardet finds in the start of a text file."""
-    with open_binary(path) as file, unpacked(file) as stream:
-        start = stream.read(_SAMPLE_BYTES + 1)  # the further byte tells chardet that a character may be cut
-    found = chardet.detect(start, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=_SAMPLE_BYTES)["encoding"]
-    return "utf-8" if found in (None, "ascii") else str(found)
+def _read_text(
+    text: IO[str], path: Path, columns: Collection[str], remarks: list[str], document: bool
+) -> Iterator[tuple[str, Origin, Any, int]]:
+    """Each row's place, origin, value and size, from the reader for the text's format."""
+    suffix = format_of(path)
+    origin: Origin = "table"
+    rows: Iterator[tuple[int, Any, int]]
+    if suffix == ".txt" and document:
+        whole = text.read(MAX_ROW_CHARACTERS + 1)
+        if len(whole) > MAX_ROW_CHARACTERS:
+            yield str(path), origin, BadRow(f"{TOO_LARGE}; cut the file into several"), len(whole)
+        elif whole := whole.rstrip(_BLANKS).lstrip("\ufeff\n"):
+            yield str(path), origin, text_cells({"text": whole}), len(whole)
+        return
+    if suffix == ".txt":
+        rows = (
+            (number, line if isinstance(line, BadRow) else text_cells({"text": line.rstrip("\n")}), size)
+            for number, line, size in _read_lines(text)
+        )
+    elif suffix in (".csv", ".tsv"):
+        rows = _read_table(text, path, "\t" if suffix == ".tsv" else ",", columns, remarks)
+    else:
+        origin, rows = "json", _read_json(text, path, columns)
+    yield from ((f"{path}, line {number}", origin, value, size) for number, value, size in rows)
 
 
-def unpacked(file: IO[bytes]) -> IO[bytes]:
-    """A file's bytes, decompressed if they are compressed."""
-    return xopen(file, "rb", threads=0)  # no thread may be running when the tokenizer's workers fork
-
-
-MAX_BLANK_LINES = 10**7  # a spreadsheet may end in a million empty rows
-MAX_BLANK_BYTES = 2**28
-_BLOCK = 2**16
-# What the readers pass over, in any encoding: white space, empty cells, byte-order marks and no-break spaces.
-_BLANK = re.compile(rb'[\s\0\x1a,;|"\xa0\xbb\xbf\xc2\xef\xfe\xff]*')
-
-
-def check_extent(path: Path) -> None:
-    """Raises UserError for a file with too many blanks, up to its end or to where a line passes `MAX_LINE`.
-
-    Such a line is left to its reader, since it may be a whole JSON array. Only wholly blank blocks are counted, so
-    blank lines between rows never are.
-    """
-    line = blank_bytes = blank_lines = 0
-    with open_binary(path) as file, unpacked(file) as stream:
-        while line <= MAX_LINE and (block := stream.read(_BLOCK)):
-            blank = _BLANK.fullmatch(block) is not None
-            line = 0 if b"\n" in block or b"\r" in block else line + len(block) * (not blank)
-            if blank:
-                blank_bytes += len(block)
-                blank_lines += max(block.count(b"\n"), block.count(b"\r"))
-            if blank_lines > MAX_BLANK_LINES or blank_bytes > MAX_BLANK_BYTES:
-                raise UserError(
-                    f"{path} has more than the limit of {MAX_BLANK_LINES:,} blank lines or {MAX_BLANK_BYTES:,} blank "
-                    "bytes; remove them"
-                )
-
-
-# MERGED JSON and JSON Lines, a row at a time, parsed by `json` alone so that a row reads the same in either.
-# MERGED
-# MERGED Arrow's reader pads objects with nulls, turns text into dates and refuses a column of mixed type. ijson refuses a whole
-# MERGED array for one NaN, raw tab, trailing comma or stray byte.
-Found = tuple[int, str | BadRow, int]  # line, text, size
-
-# What editors leave around rows: byte-order marks of joined files, no-break spaces, an end-of-file character.
-BLANKS = " \t\n\ufeff\xa0\x1a\x00"
-_BETWEEN_ROWS = re.compile(f"[{BLANKS},]*")
-
-
-def read_lines(text: IO[str], path: Path, ahead: str = "") -> Iterator[Found]:
+def _read_lines(text: IO[str], ahead: str = "") -> Iterator[Found]:
     """The lines of a text that are not blank. `ahead` is its start, if that has already been read."""
-    *whole, part = ahead.split("\n")
-    for number in itertools.count(1):
-        if number <= len(whole):
-            line = whole[number - 1] + "\n"
-        else:
-            line, part = part + text.readline(MAX_ROW_CHARACTERS + 1), ""
-        if not line:
-            return
+    rest = iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), "")
+    for number, line in enumerate(itertools.chain(io.StringIO(ahead + next(rest, "")), rest), 1):
         if len(line) > MAX_ROW_CHARACTERS:
             yield number, BadRow(TOO_LARGE), len(line)
-            length = len(line)
-            while line and not line.endswith("\n"):
-                length += len(line := text.readline(2**20))
-                if length > MAX_LINE:
-                    raise UserError(
-                        f"{path}, line {number}: the line is longer than the limit of {MAX_LINE:,} characters, and "
-                        "cannot be skipped; remove it"
-                    )
-        elif line.strip(BLANKS):
+            while not line.endswith("\n"):
+                line = next(rest, "\n")
+        elif line.strip(_BLANKS):
             yield number, line.lstrip("\ufeff"), len(line)
 
 
-def read_json(text: IO[str], path: Path, columns: Collection[str]) -> Iterator[Found]:
+def _read_json(text: IO[str], path: Path, columns: Collection[str]) -> Iterator[Found]:
     """The rows of a JSON file: as lines, as an array, as indented objects, or as the one list in an object."""
     ahead = text.read(2**16)
-    opening = ahead.lstrip(BLANKS)
+    opening = ahead.lstrip(_BLANKS)
+    if format_of(path) not in FORMATS and not opening.startswith(("{", "[")):
+        raise UserError(f"{path} is in no known format; its name should end in one of {', '.join(FORMATS)}")
     if opening.startswith("[") or re.match(r"\{[^\n]*[{\[,]\s*\n\s+|\{\s*\n", opening):
         rows = _values(text, path, ahead, whole_arrays=_is_conversation(opening, columns))
     else:
         rows = (
-            (number, line if isinstance(line, BadRow) else line.strip(BLANKS).removesuffix(","), size)
-            for number, line, size in read_lines(text, path, ahead)
+            (number, line if isinstance(line, BadRow) else line.strip(_BLANKS).removesuffix(","), size)
+            for number, line, size in _read_lines(text, ahead)
         )
     for first in rows:  # a file's only value may be a wrapper around its rows
         second = None if isinstance(first[1], BadRow) else next(rows, ())
@@ -141,7 +145,7 @@ def read_json(text: IO[str], path: Path, columns: Collection[str]) -> Iterator[F
 def _is_conversation(opening: str, columns: Collection[str]) -> bool:
     """Whether a file starts with an array of messages, which is one row, and not with an array of rows."""
     try:
-        first = json.JSONDecoder(strict=False).raw_decode(opening[1:].lstrip(BLANKS))[0]
+        first = json.JSONDecoder(strict=False).raw_decode(opening[1:].lstrip(_BLANKS))[0]
     except (ValueError, RecursionError):
         return False
     names = set(map(folded, first)) if opening.startswith("[") and isinstance(first, dict) else set()
@@ -202,18 +206,12 @@ def _values(text: IO[str], path: Path, window: str, whole_arrays: bool) -> Itera
         line += window.count("\n", start, end)
 
 
-_HEADER_WITHIN = 30  # lines
-# Past these, not even the end of a row is looked for.
-_MAX_ROW_LINES = 2**22
-_MAX_ROW_TEXT = 4 * MAX_ROW_CHARACTERS
-
-
-def read_table(
+def _read_table(
     text: IO[str], path: Path, delimiter: str, columns: Collection[str], remarks: list[str]
 ) -> Iterator[tuple[int, Any, int]]:
     """The rows of a table: each one's first line number, its cells by name, and its size."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    lines = _lines(text, path)
+    lines = _table_lines(text, path)
     head = list(itertools.islice(lines, _HEADER_WITHIN))
     if not any(line.strip() for line in head):
         return
@@ -226,19 +224,18 @@ def read_table(
         if folded(name) in columns and names.count(name) > 1:
             raise UserError(f"{path}, line {above + 1}: two columns are called {name!r}; rename one")
 
-    taken: list[str] = []  # the lines of the row in hand
-    body = _copied(enumerate(itertools.chain(head[above + 1 :], lines), above + 2), taken, path)
+    line = ""  # the one that `csv` was given last
+    body = (line := given for given in itertools.chain(head[above + 1 :], lines))
     reader = csv.reader(body, delimiter=delimiter, strict=True, skipinitialspace=spaced)
     while True:
         number = above + 2 + reader.line_num
-        taken.clear()
         try:
             cells = next(reader)
         except StopIteration:
             return
         except csv.Error as error:
-            if delimiter == "\t" and len(taken) == 1 and taken[0].count("\t") == len(names) - 1:
-                cells = taken[0].rstrip("\n").split("\t")  # TSV is often written with no quoting at all
+            if delimiter == "\t" and number == above + 1 + reader.line_num and line.count("\t") == len(names) - 1:
+                cells = line.rstrip("\n").split("\t")  # TSV is often written with no quoting at all
             else:
                 cause = f'the quotes do not pair up ({error}); inside a quoted cell, write " as ""'
                 yield number, BadRow(TOO_LARGE if "field limit" in str(error) else cause), 0
@@ -247,26 +244,11 @@ def read_table(
             yield number, _named(cells, names, delimiter), sum(map(len, cells))
 
 
-def _lines(text: IO[str], path: Path) -> Iterator[str]:
+def _table_lines(text: IO[str], path: Path) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
         if len(line) > MAX_ROW_CHARACTERS:
             raise UserError(f"{path}, line {number}: {TOO_LARGE}")
         yield line.lstrip("\ufeff").removesuffix("\x1a")
-
-
-def _copied(lines: Iterator[tuple[int, str]], copy: list[str], path: Path) -> Iterator[str]:
-    """The lines, each added to `copy`, which the caller empties for each row. `csv` bounds a cell, but not a row."""
-    for number, line in lines:
-        if not copy:
-            first, size = number, 0
-        size += len(line)
-        if size > _MAX_ROW_TEXT or len(copy) >= _MAX_ROW_LINES:
-            raise UserError(
-                f"{path}, line {first}: the row has not ended within the limit of {_MAX_ROW_LINES:,} lines or "
-                f"{_MAX_ROW_TEXT:,} characters; check its quotes, or remove it"
-            )
-        copy.append(line)
-        yield line
 
 
 def _header(head: list[str], usual: str, columns: Collection[str]) -> tuple[int, str, list[str]]:
@@ -311,10 +293,7 @@ def _named(cells: list[str], names: list[str], delimiter: str) -> dict[str, str]
     return text_cells({name: cell for name, cell in zip(names, cells, strict=False) if name})
 
 
-BATCH_ROWS = 256
-
-
-def read_arrow_file(path: Path) -> Iterator[RawRow]:
+def _read_arrow(path: Path) -> Iterator[RawRow]:
     """The rows of a Parquet file, or of an Arrow file or stream."""
     import pyarrow
     import pyarrow.parquet
@@ -334,8 +313,8 @@ def read_arrow_file(path: Path) -> Iterator[RawRow]:
         raise UserError(f"{path} cannot be read ({first_line(error)}); check that it is whole") from error
 
 
-def read_batches(batches: Iterable[Any], name: str, total: int) -> Iterator[RawRow]:
-    """The rows of Arrow record batches, which hold `total` rows between them."""
+def read_batches(batches: Iterable[Any], name: str, total: float = math.inf) -> Iterator[RawRow]:
+    """The rows of Arrow record batches, which hold `total` rows between them if that is known."""
     index = 0
     for batch in batches:
         size = batch.nbytes
@@ -374,69 +353,3 @@ def without_padding(value: Any) -> Any:
     if isinstance(value, dict) and not isinstance(value, Exact):
         return {name: without_padding(item) for name, item in value.items() if item is not None}
     return value
-
-
-def read_file(
-    path: Path, encoding: str | None, columns: Collection[str], remarks: list[str], document: bool = False
-) -> Iterator[RawRow]:
-    """The rows of a file in any format. With `document`, a .txt file is one row.
-
-    `columns` are the names by which a table's header is known. Whatever was guessed is added to `remarks`.
-    """
-    try:
-        with path.open("rb") as raw:
-            start = raw.read(8)
-        if start.startswith(b"PAR1") or format_of(path) in (".parquet", ".arrow"):
-            yield from read_arrow_file(path)
-        elif start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-            raise UserError(f"{path} is a spreadsheet or a zip archive; save it as CSV, or unpack it")
-        else:
-            check_extent(path)
-            encoding = encoding or _guessed(path, remarks)
-            if document and format_of(path) == ".txt":
-                yield from _read_document(path, encoding)
-            else:
-                yield from _read_text(path, encoding, columns, remarks)
-    except UserError:
-        raise
-    except Exception as error:  # each decompressor has an error of its own, and xopen chooses among them
-        raise UserError(f"{path} cannot be read ({first_line(error)}); check that it is whole") from error
-
-
-def _guessed(path: Path, remarks: list[str]) -> str:
-    encoding = guess_encoding(path)
-    if not encoding.lower().startswith("utf"):
-        remarks.append(f"{path} was read as {encoding}; if that is wrong, set data.encoding")
-    return encoding
-
-
-def _read_document(path: Path, encoding: str) -> Iterator[RawRow]:
-    """A file as one text, without the blank lines around it. A blank file has no row."""
-    with open_binary(path) as raw, decoded(raw, encoding) as file:
-        text = file.read(MAX_ROW_CHARACTERS + 1)
-    if len(text) > MAX_ROW_CHARACTERS:
-        yield RawRow(str(path), "table", BadRow(f"{TOO_LARGE}; cut the file into several"), len(text), 1)
-    elif text := text.rstrip(BLANKS).lstrip("\ufeff\n"):
-        yield RawRow(str(path), "table", text_cells({"text": text}), len(text), 1)
-
-
-def _read_text(path: Path, encoding: str, columns: Collection[str], remarks: list[str]) -> Iterator[RawRow]:
-    total, suffix = max(path.stat().st_size, 1), format_of(path)
-    with open_binary(path) as raw, decoded(raw, encoding) as text:
-        opening = text.read(4096).lstrip("\ufeff \t\n")[:1]
-    with open_binary(path) as raw, decoded(raw, encoding) as text:
-        origin: Origin = "table"
-        rows: Iterator[tuple[int, Any, int]]
-        if suffix in (".csv", ".tsv"):
-            rows = read_table(text, path, "\t" if suffix == ".tsv" else ",", columns, remarks)
-        elif suffix in (".json", ".jsonl", ".ndjson") or (suffix != ".txt" and opening in ("{", "[")):
-            origin, rows = "json", read_json(text, path, columns)
-        elif suffix == ".txt":
-            rows = (
-                (number, line if isinstance(line, BadRow) else text_cells({"text": line.rstrip("\n")}), size)
-                for number, line, size in read_lines(text, path)
-            )
-        else:
-            raise UserError(f"{path} is in no known format; its name should end in one of {', '.join(FORMATS)}")
-        for number, value, size in rows:
-            yield RawRow(f"{path}, line {number}", origin, value, size, raw.tell() / total)

@@ -1,4 +1,4 @@
-"""A row as a reader finds it, and the two ways in which a row fails to become an example."""
+"""A row as a reader finds it, the two ways in which it fails to become an example, and what names say of formats."""
 
 import json
 import os
@@ -7,8 +7,9 @@ import reprlib
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+FORMATS = (".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow", ".txt")
+_COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
 MAX_ROW_CHARACTERS = 32 * 2**20
-MAX_LINE = 2**28  # past this, not even the end of a line is looked for
 MAX_NESTING = 100
 TOO_LARGE = f"the row is larger than the limit of {MAX_ROW_CHARACTERS:,} characters"
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels"
@@ -79,10 +80,6 @@ def folded(name: str) -> str:
     if name.isidentifier() and name.islower():
         return name
     return re.sub(r"[\s-]+", "_", name.replace("\ufeff", "").replace("\u200b", "").strip().lower())
-
-
-_COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
-FORMATS = (".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow", ".txt")
 
 
 def format_of(path: Path) -> str:

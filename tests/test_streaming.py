@@ -1,0 +1,65 @@
+"""Whole runs on rows that stream."""
+
+import pytest
+import torch
+
+from framework.errors import UserError
+from framework.tasks.rank import checked_job
+from framework.training.job import load_job
+from tests.runs import GRPO, Run, assert_identical
+
+STEPS = "train.steps=5", "data.shuffle_buffer_size=4"
+STREAMING = *STEPS, "data.streaming=true"
+
+
+def test_in_file_order_a_streamed_run_learns_what_a_prepared_one_does(ranks, llama, tmp_path):
+    streamed, prepared = (Run(llama, tmp_path / name, (*STEPS, "sampler=sequential")) for name in ("a", "b"))
+    streamed.train(ranks(1), "data.streaming=true")
+    prepared.train(ranks(1), "reference=live")
+    assert_identical(streamed, prepared)
+
+
+def test_a_run_that_samples_ahead_resumes_at_the_same_row(ranks, llama, tmp_path):
+    words = *GRPO, *STREAMING, "algo.rollout_lag=1", "algo.dynamic_sampling_rounds=1"
+    run, unbroken = Run(llama, tmp_path / "run", words), Run(llama, tmp_path / "unbroken", words)
+    unbroken.train(ranks(1))
+    run.stop(ranks(1), 2)
+    run.train(ranks(1))
+    assert_identical(run, unbroken)
+
+
+def test_a_streamed_run_resumes_in_another_layout_and_goes_on_streaming_unasked(ranks, llama, tmp_path):
+    run, unbroken = (Run(llama, tmp_path / name, ("algo=sft", "optim=sgd", *STEPS)) for name in ("run", "unbroken"))
+    unbroken.train(ranks(1), "data.streaming=true")
+    run.stop(ranks(1), 3, "data.streaming=true")
+    with pytest.raises(UserError, match=r"data\.streaming: was true, is false"):
+        checked_job(run.config("data.streaming=false"), 1, quiet=True)
+    run.train(ranks(2), "sp=zigzag")
+    assert [line["loss"] for line in run.lines()] == pytest.approx([line["loss"] for line in unbroken.lines()], 1e-5)
+    torch.testing.assert_close(run.weights(), unbroken.weights())
+
+
+def test_a_large_source_streams_unless_its_run_began_otherwise(llama, tmp_path, monkeypatch):
+    run = Run(llama, tmp_path / "run", STEPS)
+    prepared = load_job(run.config("data.streaming=false"), True).splits.fingerprint
+    monkeypatch.setattr("framework.data.read.sources.LARGE_ROWS", 2)
+    assert load_job(run.config(), True).splits.streamed
+    assert load_job(run.config(), True, prepared).splits.fingerprint == prepared
+
+
+@pytest.mark.parametrize(
+    ("word", "remedy"),
+    [
+        ("train.steps=null", "set train.steps"),
+        ("data.eval_share=0.3", "give data.eval_path"),
+        ("sampler=grouped", "use shuffled"),
+        ("reference=cached", "use reference=live"),
+        ("task=eval", "data.max_rows"),
+    ],
+)
+def test_what_needs_all_the_rows_is_refused_or_else_has_them_prepared(llama, tmp_path, monkeypatch, word, remedy):
+    monkeypatch.setattr("framework.data.read.sources.LARGE_ROWS", 2)
+    run = Run(llama, tmp_path / "run", STEPS)
+    with pytest.raises(UserError, match=rf"data\.streaming is true, but .*{remedy}"):
+        load_job(run.config(word, "data.streaming=true"), True)
+    assert not load_job(run.config(word), True).splits.streamed
