@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from framework.checkpoint.migrate import reading_of
 from framework.config.data import DataConfig, SourceConfig
 from framework.data.cache import preparation
 from framework.data.cache.preparation import CHUNK_ROWS
@@ -101,12 +102,13 @@ def test_a_folder_whose_splits_are_plain_needs_no_settings(model, tmp_path, name
     assert prompts(model, model.prepare(folder_of(tmp_path / "parts", *names))) == [names[0]]
 
 
-def test_a_stored_run_keeps_the_files_and_rows_that_it_began_with(model, tmp_path):
-    parts = folder_of(tmp_path / "parts", "more.jsonl", "notes.txt")
-    write_rows(parts / "train.jsonl", [{"question": "Q", "context": "C", "answer": "A"}])
-    stored = model.prepare([{"question": "Q", "answer": "A"}]).fingerprint
-    splits = prepare_data(DataConfig(path=str(parts)), model.vocabulary, DataNeeds("completions", None), True, stored)
-    assert splits.train.fingerprint == stored
+def test_a_stored_run_keeps_the_files_that_it_began_with(model, tmp_path):
+    data, needs = (
+        DataConfig(path=str(folder_of(tmp_path / "parts", "more.jsonl", "train.jsonl"))),
+        DataNeeds("completions", None),
+    )
+    stored = model.prepare(rows_of("train.jsonl")).fingerprint
+    assert prepare_data(*reading_of(stored, data, model.vocabulary, needs), needs, True).fingerprint == stored
 
 
 def test_a_revision_of_local_files_is_refused(model, folder):

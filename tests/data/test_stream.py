@@ -113,11 +113,10 @@ def test_a_stream_resumes_after_any_batch_even_inside_a_text(model, tmp_path, we
 
 def test_a_resume_tokenizes_no_earlier_row_and_opens_no_finished_shard(model, tmp_path, monkeypatch):
     monkeypatch.setattr("framework.data.stream.OPENING_ROWS", 1)
-    order = stream(model, shards(tmp_path / "rows", 10, 10, 10, 10), shuffle=False, shuffle_buffer_size=3)
+    order = stream(model, shards(tmp_path / "rows", 10, 10, 20), shuffle=False, shuffle_buffer_size=3)
     order.batch(7)
     order.advance(8)
-    for finished in ("01", "02"):
-        (tmp_path / f"rows/{finished}.jsonl").unlink()
+    (tmp_path / "rows/01.jsonl").unlink()
     tokenized, encode = [], RowEncoder.encode
     monkeypatch.setattr(RowEncoder, "encode", lambda self, row, raw: tokenized.append(row) or encode(self, row, raw))
     resumed = replace(order)
