@@ -14,14 +14,23 @@ if TYPE_CHECKING:
 __all__ = ["RankError", "Stopped", "Trainer", "UserError", "run"]
 
 
-def run(*arguments: str) -> Any:
+def run(*arguments: str, train_dataset: Any = None, eval_dataset: Any = None, reward_funcs: Any = None) -> Any:
     """Does what `python -m framework *arguments` does. Training and evaluation give each metric's last value.
 
-    Ranks are new processes that import the calling script, so call it under `if __name__ == "__main__":`.
+        framework.run("algo=grpo", train_dataset=rows, reward_funcs=lambda completions, **_: [1.0] * len(completions))
+
+    A data set is a list of rows, a `datasets.Dataset` or an `IterableDataset`, and `eval_dataset` may be a dict of
+    them. `reward_funcs` is a function or a list of them. The run works on copies of all these.
+
+    Ranks are new processes that import the calling script, so there call it under `if __name__ == "__main__":`.
     """
     from framework import cli
     from framework.cli.compose import compose
 
+    if any(given is not None for given in (train_dataset, eval_dataset, reward_funcs)):
+        from framework.cli.objects import words_for  # which imports `datasets`
+
+        arguments = tuple(words_for(arguments, train_dataset, eval_dataset, reward_funcs))
     return cli.run(compose(arguments))
 
 

@@ -16,7 +16,7 @@ from framework.errors import UserError
 from framework.system.disk import cache_root
 from framework.system.terminal import printable
 
-_KINDS = {"data": "tokens", "reference": "reference log-probs"}
+_KINDS = {"data": "tokens", "reference": "reference log-probs", "objects": "an object of framework.run"}
 _ENTRY = re.compile(r"[0-9a-f]{32}(\.partial)?")  # LONGREIN_CACHE may hold a user's own files too
 _DAY = 86_400
 
