@@ -14,6 +14,8 @@ from contextlib import closing
 from pathlib import Path
 from unittest import mock
 
+import pytest
+
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # before torch is imported
 
 from framework.system.libraries import quiet_libraries, quiet_weight_bars
@@ -68,7 +70,7 @@ def main(words):
         def failure_of(case):
             try:
                 return check(case)
-            except Exception as error:
+            except (Exception, pytest.fail.Exception) as error:
                 return f"{type(error).__name__}: {str(error).strip()[-300:]}"
 
         if words[:1] == ["soak"]:

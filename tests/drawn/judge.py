@@ -5,12 +5,14 @@ import math
 import os
 import random
 import signal
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from unittest import mock
 
+import pytest
 import torch
 from peft import get_peft_model_state_dict
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForSequenceClassification
 
 from framework.cli.compose import compose
@@ -91,9 +93,9 @@ class Judge:
             assert all("after step 1;" in str(stop) for stop in run(case, {("updating", 0): signal_last_rank}))
         elif case["ending"] != "none":
             phase = ("updating", 1) if case["ending"] == "kill" else ("saving a checkpoint", 2)
-            with suppress(RankError):
+            with pytest.raises(RankError) as ending:
                 run(case, {phase: partial(_kill_last_rank, names["run"].with_name("killed"))})
-            assert names["run"].with_name("killed").exists()
+            assert names["run"].with_name("killed").exists(), ending.value
         run(case if case["ending"] == "none" else in_another_layout(case), {})
         if case["ending"] != "none":
             assert "resuming after step 1," in (names["run"] / "logs/rank-0.log").read_text()
@@ -127,7 +129,15 @@ class Judge:
             tiny_model(folder, "mixtral", **families.FAMILIES["mixtral"] | asking)
         else:
             families.build(family, folder)
+        if family == "gemma4_text" and not classifier:
+            _soften_attention(folder / "model.safetensors")
         return folder
+
+
+def _soften_attention(file):
+    """Gemma 4 does not scale its scores. A random one's are so sharp that float32 itself is 2e-4 from float64."""
+    weights = {name: value * (0.25 if "q_norm" in name else 1) for name, value in load_file(file).items()}
+    save_file(weights, file, {"format": "pt"})
 
 
 def _words(case, names):
