@@ -1,14 +1,18 @@
 """The real clients, against a stand-in for the hub on loopback."""
 
 import hashlib
+import io
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+import pyarrow
+import pyarrow.parquet
 import pytest
 
 CARD = """---
@@ -42,13 +46,39 @@ for model, settings in scenes:
     except UserError as error:
         print(json.dumps(str(error)))
 """
+STREAMING = """
+import dataclasses, json, sys, datasets
+from framework.config.data import DataConfig
+from framework.data.dataset import DataNeeds, prepare_data
+from framework.data.read import sources
+from framework.data.stream import StreamOrder
+from framework.data.tokenize.vocabulary import load_vocabulary
+
+datasets.config.USE_PARQUET_EXPORT, sources.LARGE_ROWS = False, 1100
+for model, settings, shuffle in json.loads(sys.argv[1]):
+    data = DataConfig(**settings)
+    vocabulary = load_vocabulary(model, data)
+    splits = prepare_data(data, vocabulary, DataNeeds("prompts", None), True, "auto")
+    batches = [splits.train]
+    if splits.streamed:
+        order = StreamOrder(splits, data, vocabulary, 0, 300, 1, shuffle, None, print)
+        batches, resumed = [order.batch(0)], dataclasses.replace(order)
+        order.advance(1)
+        resumed.load_state_dict(order.state_dict())
+        batches += [order.batch(1), resumed.batch(1)]
+    print(json.dumps([[int(e.columns["prompt"]) for e in batch] for batch in batches]))
+"""
+
+
+def as_bytes(content):
+    return content.encode() if isinstance(content, str) else content
 
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         path, files, commit = unquote(urlsplit(self.path).path), self.server.files, self.server.commit
         entries = [
-            {"type": "file", "path": name, "size": len(text), "oid": hashlib.sha1(text.encode()).hexdigest()}
+            {"type": "file", "path": name, "size": len(text), "oid": hashlib.sha1(as_bytes(text)).hexdigest()}
             for name, text in files.items()
         ]
         self.rfile.read(int(self.headers.get("Content-Length", 0)))
@@ -58,6 +88,7 @@ class Hub(BaseHTTPRequestHandler):
             self.reply(404, "", "RepoNotFound")
         elif "/resolve/" in path:
             text = files.get(path.rpartition("/")[2])
+            self.server.fetched.add(path.rpartition("/")[2])
             self.reply(404, "", "EntryNotFound") if text is None else self.reply(200, text)
         elif "/tree/" in path or "/paths-info/" in path:
             self.reply(200, json.dumps(entries))
@@ -67,15 +98,18 @@ class Hub(BaseHTTPRequestHandler):
     do_HEAD = do_POST = do_GET
 
     def reply(self, status, text, error=None):
+        content = whole = as_bytes(text)
+        if part := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+            status, content = 206, whole[int(part[1]) : int(part[2]) + 1]
         self.send_response(status)
-        self.send_header("Content-Length", str(len(text)))
-        self.send_header("ETag", hashlib.sha1(text.encode()).hexdigest())
+        self.send_header("Content-Length", str(len(content)))
+        self.send_header("ETag", hashlib.sha1(whole).hexdigest())
         self.send_header("X-Repo-Commit", self.server.commit)
         if error:
             self.send_header("X-Error-Code", error)
         self.end_headers()
         if self.command != "HEAD":
-            self.wfile.write(text.encode())
+            self.wfile.write(content)
 
     def log_message(self, *arguments):
         pass
@@ -86,15 +120,15 @@ def server():
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         names = ("main-train", "main-test", "other-train")
         server.files = {"README.md": CARD} | {f"{name}.jsonl": json.dumps({"prompt": name}) + "\n" for name in names}
-        server.commit = "a" * 40
+        server.commit, server.fetched = "a" * 40, set()
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
 
 
-@pytest.mark.slow
-def test_a_hub_data_set_loads_follows_its_commits_and_stays_available_offline(server, model, tmp_path):
-    def play(mode, *scenes):
+@pytest.fixture
+def play(server, tmp_path):
+    def play(mode, *scenes, script=SCRIPT):
         environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(tmp_path / "hf"),
@@ -103,11 +137,16 @@ def test_a_hub_data_set_loads_follows_its_commits_and_stays_available_offline(se
             "HF_HUB_DISABLE_XET": "1",
             "HF_UPDATE_DOWNLOAD_COUNTS": "0",
         }
-        command = [sys.executable, "-c", SCRIPT, json.dumps(scenes), mode]
+        command = [sys.executable, "-c", script, json.dumps(scenes), mode]
         done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
         assert done.returncode == 0, done.stderr
         return [json.loads(line) for line in done.stdout.splitlines()]
 
+    return play
+
+
+@pytest.mark.slow
+def test_a_hub_data_set_loads_follows_its_commits_and_stays_available_offline(server, model, play):
     main = {"path": "acme/rows", "subset": "main", "eval_split": "test"}
     both, other, no_subset, no_split, no_data, no_model, gated = play(
         "online",
@@ -143,3 +182,23 @@ def test_a_hub_data_set_loads_follows_its_commits_and_stays_available_offline(se
     assert "data.revision=v1 cannot be looked up" in unknown
     assert "did not load from the hub" in never_seen
     assert "HF_HUB_OFFLINE" in no_model
+
+
+@pytest.mark.slow
+def test_a_large_hub_data_set_streams_and_resumes_with_no_download(server, model, play, tmp_path):
+    server.files = {}
+    for shard in range(4):
+        rows, file = [{"prompt": str(600 * shard + number)} for number in range(600)], io.BytesIO()
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file)
+        server.files[f"train-{shard}.parquet"] = file.getvalue()
+    data = {"path": "acme/rows", "shuffle_buffer_size": 200}
+    limited, in_order = play(
+        "online", (model.path, data | {"max_rows": 5}, False), (model.path, data, False), script=STREAMING
+    )
+    assert limited == [[0, 1, 2, 3, 4]]
+    assert in_order == [list(range(300)), *[list(range(300, 600))] * 2]
+    assert "train-3.parquet" not in server.fetched
+    ((first, second, resumed),) = play("online", (model.path, data, True), script=STREAMING)
+    assert second == resumed
+    assert (len({*first, *second}), {number // 600 for number in first}) == (600, {0, 1, 2, 3})
+    assert not list((tmp_path / "hf").rglob("*.arrow"))
