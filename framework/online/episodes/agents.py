@@ -140,13 +140,13 @@ class AgentHost:
 
     async def _keep(self, spec: AgentSpec, ready: Future[Agent]) -> None:
         """The agent's life, in one task, since a connection may have to be closed by the task that opened it."""
-        agent, loop = None, asyncio.get_running_loop()
+        agent: Any = None
+        loop = asyncio.get_running_loop()
         loop.set_task_factory(self._new_task)  # type: ignore[arg-type]
         loop.set_default_executor(ThreadForEach())
         try:
-            agent = (
-                spec.plugin(**spec.options) if inspect.isclass(spec.plugin) else partial(spec.plugin, **spec.options)
-            )
+            plugin, options = spec.plugin, spec.options
+            agent = plugin(**options) if inspect.isclass(plugin) else partial(plugin, **options)
             if hasattr(agent, "start"):
                 await agent.start(self.chat)
             ready.set_result(agent)
