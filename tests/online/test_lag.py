@@ -1,11 +1,11 @@
 """`algo.rollout_lag` with `generation=local`: the update, refusals, and runs that are stopped or extended."""
 
+import json
 import random
 from functools import partial
 
 import pytest
 
-from framework.checkpoint.store import Checkpoint
 from framework.errors import RankError, UserError
 from framework.tasks.rank import checked_job
 from framework.testing import assert_close, tiny_rows, train
@@ -92,10 +92,8 @@ def test_a_run_killed_at_a_random_moment_ends_as_the_unbroken_run(ranks, unbroke
 
 
 def test_nothing_waits_after_the_last_step_and_a_longer_branch_skips_no_prompt(ranks, unbroken, tmp_path):
-    formats = [
-        Checkpoint.open(unbroken.folder / "checkpoints" / name).manifest["format"] for name in unbroken.checkpoints()
-    ]
-    assert formats == [2, 2, 2, 2, 1]
+    positions = [(unbroken.folder / "checkpoints" / name / "position.json") for name in unbroken.checkpoints()]
+    assert ["waiting" in json.loads(file.read_text()) for file in positions] == [True, True, True, True, False]
     longer = Run(unbroken.model, tmp_path / "longer", (*unbroken.overrides, "train.epochs=4"))
     longer.train(ranks(1), f"run.resume_from='{unbroken.folder}'")
     lag, order = unbroken.config().algo.rollout_lag, checked_job(longer.config(), 1, quiet=True).order()
