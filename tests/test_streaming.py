@@ -1,5 +1,7 @@
 """Whole runs on rows that stream."""
 
+import json
+
 import pytest
 import torch
 
@@ -63,3 +65,15 @@ def test_what_needs_all_the_rows_is_refused_or_else_has_them_prepared(llama, tmp
     with pytest.raises(UserError, match=rf"data\.streaming is true, but .*{remedy}"):
         load_job(run.config(word, "data.streaming=true"), True)
     assert not load_job(run.config(word), True).splits.streamed
+
+
+def test_a_late_bad_row_stops_the_run_once_it_has_saved_and_can_be_skipped(ranks, llama, tmp_path):
+    rows = [json.dumps({"prompt_ids": [5], "completion_ids": [6 + number % 9]}) for number in range(1100)]
+    (tmp_path / "completions.jsonl").write_text("\n".join([*rows[:1050], "{}x", *rows[1050:]]))
+    words = "algo=sft", "data.streaming=true", "sampler=sequential", "train.steps=3", "train.batch_size=500"
+    run, unbroken = Run(llama, tmp_path / "run", words), Run(llama, tmp_path / "unbroken", words)
+    with pytest.raises(UserError, match=r"(?s)line 1051: .*Step 2 is saved"):
+        run.train(ranks(1))
+    for own in (run, unbroken):
+        own.train(ranks(1), "data.skip_bad_rows=true")
+    assert_identical(run, unbroken)

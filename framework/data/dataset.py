@@ -24,6 +24,8 @@ from framework.data.trie import BLOCK, Places, PrefixOrder, sort_by_prefix
 from framework.errors import UserError
 from framework.system.terminal import printable
 
+__all__ = ["Dataset"]
+
 HELD_OUT = "held_out"
 STREAMED = "streamed-"  # starts the digest of a training set that streams, so that its run goes on streaming
 _OPENING_CHARACTERS = 2**22  # that are tokenized beforehand of a source that streams

@@ -11,12 +11,12 @@ So a position is a few numbers: how far each open shard had been read when the b
 buffer. A resumed run passes over those shards' earlier rows without tokenizing them, and opens no finished shard.
 """
 
-import itertools
 import json
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from itertools import islice
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -36,13 +36,15 @@ from framework.errors import UserError, agreed
 _OPEN_SHARDS = 8
 _BUFFER_CHARACTERS = 2**26
 
+T = TypeVar("T")
+
 
 class Position(NamedTuple):
     """How far some sources have been read. The order of the fields is part of the checkpoint format."""
 
     epoch: int = 0
     # As the present buffer began:
-    opened: int = 0  # shards, in the epoch's order
+    opened: int = 0  # shards, which are numbered in the epoch's order
     reading: Sequence[Sequence[int]] = ()  # each open shard's number, and the rows that it had given
     rows: Sequence[int] = ()  # that each source had given in this epoch
     # The next example:
@@ -108,35 +110,32 @@ class StreamOrder(RowOrder):
 
     def _examples(self, group: Sequence[int], start: Position) -> Iterator[tuple[Example | None, Position]]:
         """Some sources' examples from `start` on, with None after each epoch. Each comes with the position after it."""
-        place, piece = start.place, start.piece
         while True:
             for at, rows in self._buffers(group, start):
-                for place, (source, index, raw) in enumerate(rows[place:], place):  # noqa: B020
+                for place, (source, index, raw) in enumerate(rows[at.place :], at.place):
                     if source not in self._tokenizers:
                         self._tokenizers[source] = _SourceTokenizer(self.splits.streamed[source], self)
-                    for piece, example in enumerate(self._tokenizers[source](index, raw)[piece:], piece + 1):  # noqa: B020
+                    used = at.piece if place == at.place else 0
+                    for piece, example in enumerate(self._tokenizers[source](index, raw)[used:], used + 1):
                         yield self.splits.train.placed(example, source), at._replace(place=place, piece=piece)
-                    piece = 0
-                place = 0
             yield None, (start := Position(start.epoch + 1))
 
     def _buffers(self, group: Sequence[int], at: Position) -> Iterator[tuple[Position, list[tuple[int, int, RawRow]]]]:
-        """The rest of an epoch's buffers, each after its position. A row has its source's number, and its own."""
-        shards = [(source, shard) for source in group for shard in self.splits.streamed[source].rows.shards()]
-        seed, width = [self.seed, at.epoch, group[0]], _OPEN_SHARDS if self.shuffle else 1
-        order = (
-            np.random.default_rng([*seed, 1]).permutation(len(shards)).tolist() if self.shuffle else range(len(shards))
-        )
-        reading = deque(
-            (shard, given, itertools.islice(shards[shard][1](), given, None)) for shard, given in at.reading
-        )
-        opened, counts = at.opened, list(at.rows) or [0] * len(self.splits.streamed)
+        """The rest of an epoch's buffers, each with its position. A row comes after its source's number and its own."""
+
+        def shuffled(items: list[T], *key: int) -> list[T]:
+            draw = np.random.default_rng([self.seed, at.epoch, group[0], *key])
+            return [items[place] for place in draw.permutation(len(items))] if self.shuffle else items
+
+        sources, width = self.splits.streamed, _OPEN_SHARDS if self.shuffle else 1
+        shards = shuffled([(source, shard) for source in group for shard in sources[source].rows.shards()], 1)
+        reading = deque((shard, given, islice(shards[shard][1](), given, None)) for shard, given in at.reading)
+        opened, counts = at.opened, list(at.rows) or [0] * len(sources)
         while reading or opened < len(shards):
-            at = Position(at.epoch, opened, [entry[:2] for entry in reading], list(counts))
             rows, size = list[tuple[int, int, RawRow]](), 0
             while len(rows) < self.data.shuffle_buffer_size and size < _BUFFER_CHARACTERS:
                 while len(reading) < width and opened < len(shards):
-                    reading.append((order[opened], 0, itertools.islice(shards[order[opened]][1](), None)))
+                    reading.append((opened, 0, islice(shards[opened][1](), None)))
                     opened += 1
                 if not reading:
                     break
@@ -147,9 +146,8 @@ class StreamOrder(RowOrder):
                     rows.append((source, counts[source], raw))
                     counts[source] += 1
                     size += raw.size
-            if self.shuffle:
-                rows = [rows[place] for place in np.random.default_rng([*seed, 2, sum(at.rows)]).permutation(len(rows))]
-            yield at, rows
+            yield at, shuffled(rows, 2, sum(at.rows))
+            at = Position(at.epoch, opened, [entry[:2] for entry in reading], list(counts))
 
 
 class _SourceTokenizer:
@@ -157,11 +155,8 @@ class _SourceTokenizer:
 
     def __init__(self, source: Source, order: StreamOrder) -> None:
         rows, settings = source
-        self._encoder, self._max_dropped, self._note = (
-            RowEncoder(order.vocabulary, settings),
-            order.data.max_dropped,
-            order.note,
-        )
+        self._encoder = RowEncoder(order.vocabulary, settings)
+        self._max_dropped, self._note = order.data.max_dropped, order.note
         first = next(self._encoder.surveyed(FirstRows(rows, OPENING_ROWS).raw_rows()))
         self._first_shape = self._encoder.shape(first)
         self._summary = SourceSummary(rows.name, settings.max_length, settings.reserve)
@@ -174,7 +169,7 @@ class _SourceTokenizer:
                 summary.check(self._max_dropped)
         except UserError as error:  # every rank meets the same row, so the run can save before it ends
             raise agreed(error) from None
-        if not examples and str(summary.dropped.total()).rstrip("0") == "1":
+        if not examples and str(summary.dropped.total()).rstrip("0") == "1":  # the 1st, 10th, 100th and so on
             self._note("So far, " + "\n".join(summary.lines()))
         # Columns are plain values, as the cache gives them back.
         return [replace(example, columns=json.loads(json.dumps(example.columns, default=str))) for example in examples]

@@ -10,9 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framework.data.dataset import Dataset
-from framework.data.trie import PrefixOrder
 from framework.errors import UserError
-from framework.system.bounds import BelowOne, NonNegative, PositiveInt
+from framework.plugin import BelowOne, NonNegative, PositiveInt
 
 # A prefix is long if it is this share of its rows. A shorter one is not worth making the rows of a step more alike.
 _LONG = 1 / 16
@@ -31,7 +30,7 @@ def shuffled(dataset: Dataset, seed: int, epoch: int) -> NDArray[np.int64]:
 def grouped(dataset: Dataset, seed: int, epoch: int) -> NDArray[np.int64]:
     """Shuffled, but rows with a long common prefix stay in the same step, as far as a step holds them."""
     draw = random.Random(f"{seed} {epoch}")
-    return grouped_steps(dataset.prefix_order, dataset.measure("longest"), dataset.batch_size, draw)
+    return _grouped_steps(dataset, draw)
 
 
 def weighted(dataset: Dataset, seed: int, epoch: int, weights: list[NonNegative] | None = None) -> NDArray[np.int64]:
@@ -132,14 +131,15 @@ class Unsolved:
         self._streaks, self._passes, self._left = state["streaks"].copy(), state["passes"], state["left"]
 
 
-def grouped_steps(order: PrefixOrder, lengths: NDArray[np.int32], size: int, draw: random.Random) -> NDArray[np.int64]:
-    """Every row once, in steps of `size`, with the rows that share the most together. Only the last step may be short.
+def _grouped_steps(dataset: Dataset, draw: random.Random) -> NDArray[np.int64]:
+    """Every row once, with the rows that share the most in the same step. Only the last step may be short.
 
     It goes up the rows' trie from the leaves. At each fork, the groups that came from below fill as many steps as they
     can, and the rows that are left go on up as one group. Take steps of 4 rows, and three stories under one system
     prompt, with 10, 3 and 3 questions. The first story fills two steps, with any 8 of its questions. Groups of 2, 3 and
     3 then meet at the system prompt, where each 3 takes one row of the 2. At last the four steps are shuffled.
     """
+    order, lengths, size = dataset.prefix_order, dataset.measure("longest"), dataset.batch_size
     common = order.shared[1:].min() if len(order.rows) > 1 else 0  # what all rows share is no reason to group any
     tokens_before = np.append(0, np.cumsum(lengths[order.rows] - common, dtype=np.int64))
     depths = np.append(order.shared[1:] - common, 0)  # of the fork between each row and the next

@@ -11,7 +11,7 @@ import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -78,12 +78,13 @@ class DataSource(ABC):
 
     def is_large(self) -> bool:
         """Whether it has so many rows, or such long ones, that tokenizing them all would hold a run up."""
-        with _memo("sizes", json.dumps([str(Path.cwd()), self.name, self.outline()])) as (memo, noted):
-            if noted not in ("True", "False") or time.time() - memo.stat().st_mtime > _TRUST_SECONDS:
-                sizes = []
-                with suppress(UserError):  # preparing it says what is wrong, or copes with what cannot stream
+        try:
+            with _memo("sizes", json.dumps([str(Path.cwd()), self.name, self.outline()])) as (memo, noted):
+                if noted not in ("True", "False") or time.time() - memo.stat().st_mtime > _TRUST_SECONDS:
                     sizes = [raw.size for raw in FirstRows(self, LARGE_ROWS + 1, _LARGE_CHARACTERS).raw_rows()]
-                memo.write_text(noted := str(len(sizes) > LARGE_ROWS or sum(sizes) > _LARGE_CHARACTERS))
+                    memo.write_text(noted := str(len(sizes) > LARGE_ROWS or sum(sizes) > _LARGE_CHARACTERS))
+        except UserError:  # preparing it says what is wrong, or copes with what cannot stream
+            return False
         return noted == "True"
 
 
