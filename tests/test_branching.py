@@ -1,12 +1,12 @@
 """A branch starts from its run's settings, and the generated task is used only where it is asked for."""
 
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from framework.checkpoint.identity import Identity
 from framework.cli.compose import compose
 from framework.errors import UserError
 from framework.report.run_folder import RunFolder
@@ -67,27 +67,11 @@ def test_a_file_may_name_the_run_and_its_keys_win_over_the_runs():
     assert compose(["a.yaml"]) == compose([*less("algo="), "algo=dapo", "peft.r=4", "run.resume_from=first"])
 
 
-def test_a_branch_that_an_earlier_release_began_keeps_the_settings_of_its_command():
-    own = ["run.resume_from=first", "algo=sft", "data.path=rows.jsonl"]
-    config = compose(own)
-    folder = RunFolder(config.run_dir)
-    folder.begin(config)
-    folder.config_file.write_text(folder.config_file.read_text().replace("  demo: false\n", ""))
+def test_a_branch_that_is_told_not_to_inherit_has_the_settings_of_its_command():
+    own = ["run.resume_from=first", "run.inherit=false", "algo=sft", "data.path=rows.jsonl"]
+    alone = compose(own)
     saved(FIRST)
-    assert compose(own) == config
-
-
-def test_a_default_that_has_changed_loses_no_run_of_an_earlier_release():
-    command = ["algo=grpo", "sampler=unsolved"]
-    stored = compose([*command, "reward.fallback=0", "eval.pass_reward=1"]).to_dict()
-    del stored["run"]["demo"]
-    folder = compose(command).run_dir
-    assert compose([*command, "reward.fallback=0"]).run_dir != folder
-    folder.mkdir(parents=True)
-    (folder / "config.yaml").write_text(json.dumps(stored))
-    assert compose([*command, "reward.fallback=0"]).run_dir == folder
-    assert Identity.of_config(compose(command)).changes_from(Identity(stored)) == {}
-    assert Identity.of_config(compose([*command, "sampler.solved_reward=2"])).changes_from(Identity(stored))
+    assert compose(own) == alone
 
 
 def test_a_stopped_sft_run_goes_on_as_sft_on_its_own_rows_in_each_job_of_a_sweep(ranks, llama, tmp_path):
@@ -100,7 +84,15 @@ def test_a_stopped_sft_run_goes_on_as_sft_on_its_own_rows_in_each_job_of_a_sweep
     assert [line["step"] for line in Run(llama, folder).lines()] == [1, 2]
 
 
-@pytest.mark.parametrize("own", ["model.path=mine", "algo=grpo env=tools", "run.resume_from=first data.path=null"])
+@pytest.mark.parametrize(
+    "own",
+    [
+        "model.path=mine",
+        "model.path=mine algo=sft model.config_overrides.a=1",
+        "algo=grpo env=tools",
+        "run.resume_from=first data.path=null",
+    ],
+)
 def test_the_generated_task_is_refused_for_a_users_model_environment_or_run(own):
     saved("algo=sft data.path=rows.jsonl")
     with pytest.raises(UserError, match=r"is set, but data\.path is not; .* or add run\.demo=true"):
@@ -116,3 +108,13 @@ def test_the_generated_task_serves_a_users_model_that_asks_for_it_or_has_begun_o
     assert len(checked_job(compose(own), 1, quiet=True).splits.train) == 80
     saved(" ".join(own))
     assert compose(["run.resume_from=first"]).run.demo
+
+
+@pytest.mark.parametrize("model", ["final", "exports/step-000002"])
+def test_the_generated_task_serves_a_model_that_was_trained_on_it_and_no_other_runs(llama, model):
+    for folder, data in (("sums", "null"), ("mine", "rows.jsonl")):
+        saved(f"algo=sft data.path={data}", folder)
+        shutil.copytree(llama, Path(folder, model))
+    assert len(checked_job(compose(["algo=sft", f"model.path=sums/{model}"]), 1, quiet=True).splits.train) == 80
+    with pytest.raises(UserError, match=r"model\.path=mine/.* is set, but data\.path is not"):
+        checked_job(compose(["algo=sft", f"model.path=mine/{model}"]), 1, quiet=True)

@@ -5,8 +5,8 @@ from unittest import mock
 import pytest
 from huggingface_hub import constants
 
+from framework.cli import go_offline_without_network
 from framework.cli.compose import compose
-from framework.cli.hub_probe import go_offline_without_network
 
 
 @pytest.fixture

@@ -85,7 +85,7 @@ def test_a_file_that_is_too_deep_or_too_large_is_one_message(text):
 
 
 def test_an_override_that_is_too_deep_is_one_message():
-    with pytest.raises(UserError, match=r"algo\.params\.a is nested more than 32 deep"):
+    with pytest.raises(UserError, match="the overrides cannot be applied"):
         compose(["algo.params.a=" + "[" * 5000 + "]" * 5000])
 
 

@@ -1,5 +1,6 @@
 dir: null  # null is runs/<algo>-<hash of the config>
 resume_from: null  # a checkpoint or a run's folder, to branch from; its settings hold unless you give others
+inherit: true  # false starts a branch from the defaults, and not from its run's settings
 allow_edits: false  # go on with a run although your code, or an option that is stored as a digest, has changed
 demo: false  # with no data.path, use the generated task for your own model.path or env too
 metric: loss  # its last value is what a job gives to Hydra's sweeper

@@ -2,10 +2,10 @@
 
 - `store`: a checkpoint's folder and manifest, written atomically and verified by checksums.
 - `tensors`: weights and optimizer state, as runs of elements.
-- `vocabulary`: the chat template and added tokens that were trained with.
-- `identity`: the settings and digests that tell whether a checkpoint is of this experiment.
-- `user_code`: the code and default options of the plugins that those settings name.
-- `migrate`: how the settings that earlier releases stored are read today.
+- `state`: what the loader, the callbacks or a script keep beside them.
+- `identity`: the settings, digests and user's code that tell whether a checkpoint is of this experiment.
+- `folders`: which files a run wrote, and putting one model or checkpoint in the place of another.
+- `migrate`: the only module that knows an earlier format.
 
-When to save, and where to resume from, is decided in `framework.training`.
+When to save, and where to resume from, is decided in `framework.tasks`.
 """

@@ -1,7 +1,7 @@
-"""Tells what a run wrote from a user's file of the same name.
+"""What is in a run's folder: which files a run wrote, its checkpoints, and replacing a model safely.
 
-A folder's word is not enough, since a user may add to it at any time. So each file is known by how it begins, which
-also holds for those of every earlier release. A link counts as what it points to.
+A user may add files to the folder at any time, so each file is known by how it begins. A link counts as what it points
+to. Nothing here imports torch.
 """
 
 import codecs
@@ -11,11 +11,14 @@ import re
 import shutil
 import zlib
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from framework.checkpoint.migrate import upgraded_record
 from framework.errors import UserError
 
+MANIFEST = "checkpoint.json"
 _HEAD_BYTES = 2**16
 _LEDGER = ".written"
 _LOG = rb'\{"step": \d|\0|(\{("(s(t(e(p("(: ?)?)?)?)?)?)?)?)?\Z'  # a whole first line, or a zeroed or torn one
@@ -28,6 +31,8 @@ _BEGINNINGS = {
 }
 _GROUPS = ("task", "algo", "sp", "zero", "generation", "model", "peft", "data", "sampler", "optim", "train", "run")
 _CHECKPOINT_FILE = re.compile(r"checkpoint\.json|position\.(json|safetensors)|tensors-\d+-\d+\.safetensors")
+# What an export that follows need not have, and a loader would mistake for a part of it.
+_OF_THE_MODEL = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|(adapter_)?config\.json")
 
 
 def is_foreign(file: Path) -> bool:
@@ -77,6 +82,22 @@ def is_checkpoint(folder: Path) -> bool:
     return folder.is_dir() and (bool(checkpoint_files(folder)) or is_vacant(folder))
 
 
+def saved_in(checkpoints: Path) -> list[Path]:
+    """The checkpoints in a run's `checkpoints` folder, newest first."""
+    found = [
+        path for path in checkpoints.glob("step-*") if re.fullmatch(r"step-\d+", path.name) and is_checkpoint(path)
+    ]
+    return sorted(found, key=lambda path: -int(path.name.removeprefix("step-")))
+
+
+def first_record(files: Iterable[Path]) -> dict[str, Any] | None:
+    """The first of these identities or manifests that can be read, in today's format. No checksum is compared."""
+    for file in files:
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            return upgraded_record(json.loads(file.read_bytes()))
+    return None
+
+
 def is_vacant(folder: Path) -> bool:
     """Whether a folder can be put at this path with nothing lost."""
     return not any(folder.iterdir()) if folder.is_dir() else not os.path.lexists(folder)
@@ -93,10 +114,6 @@ def refuse_foreign(paths: Iterable[Path], key: str = "run.dir") -> None:
 
 def _entry(name: str, content: Path) -> bytes:
     return f"{name} {content.stat().st_size} {zlib.crc32(head(content))}\n".encode()
-
-
-# What an export that follows need not have, and a loader would mistake for a part of it.
-_OF_THE_MODEL = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|(adapter_)?config\.json")
 
 
 def is_whole(folder: Path) -> bool:

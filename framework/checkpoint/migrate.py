@@ -1,6 +1,18 @@
-"""What must be known of earlier releases to take up the runs that they stored. It does not import torch."""
+"""Brings what an earlier release stored up to date as it is read, so that all other code knows one format.
+
+| Stored | Is read through |
+|---|---|
+| config.yaml | `upgraded_settings`; `completed` adds the keys and defaults that have come since |
+| A manifest, .identity.json, the progress of samples | `upgraded_record` |
+| position.json | `upgraded_state` |
+| A digest of the training set | `reading_of` |
+| A vocabulary that was not stored | `unstored_vocabulary`, `note_tokens_added_by_runs` |
+
+The first release, db095f4, wrote format 1, and f8ab4ad formats 1 and 2. Nothing here imports torch.
+"""
 
 import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -10,48 +22,63 @@ from typing import TYPE_CHECKING, Any
 import yaml
 
 from framework.config import Config, dotted
-from framework.config.data import DataConfig
-from framework.config.naming import file_defaults
-from framework.data.tokenize.vocabulary import ADDED, Vocabulary, note_added, special_tokens
+from framework.config.data import DataConfig, SourceConfig
+from framework.config.options import file_defaults
+from framework.data.tokenize.vocabulary import ADDED, Vocabulary, load_vocabulary, note_added, special_tokens
 from framework.errors import UserError
-from framework.report.run_folder import RunFolder
 from framework.system.model_files import expanded, find_file
-from framework.system.redaction import marked
+from framework.system.redaction import HIDDEN, LOST, is_text, lost_keys, map_texts, may_equal
 
 if TYPE_CHECKING:
     from framework.data.dataset import DataNeeds
 
 Settings = Mapping[str, Mapping[str, Any]]
 
-# Defaults that have changed since the last release of format 2, with the values that they had.
-_FORMER_DEFAULTS = {"reward.fallback": 0.0, "eval.pass_reward": 1.0, "sampler.solved_reward": 1.0}
+# Defaults that have changed with format 3, with the values that they had.
+FORMER_DEFAULTS = {"reward.fallback": 0.0, "eval.pass_reward": 1.0, "sampler.solved_reward": 1.0}
 _FORMER_FIELDS = ("ref_logp", "old_logp", "sampler_logp", "token_advantages")
 
 
-def is_earlier(settings: Settings) -> bool:
-    """Whether an earlier release stored these settings. Its branches took none from the run that they came from."""
-    return "demo" not in settings["run"]
+def upgraded_settings(stored: Settings) -> dict[str, dict[str, Any]]:
+    """A run's settings as they would be stored today. Keys that have come since stay absent, but for `run.inherit`."""
+    first_release, earlier = "env" not in stored, _is_earlier(stored)
+
+    def marked(text: str, keys: tuple[str, ...]) -> str:
+        """Redaction left a mark that a user's text may hold too. The first release also redacted prompts."""
+        return text.replace(HIDDEN, LOST) if HIDDEN in text and (first_release or not is_text(keys)) else text
+
+    def whole(source: Any) -> Any:
+        return vars(SourceConfig(path="")) | source if isinstance(source, dict) else source
+
+    settings: dict[str, dict[str, Any]] = map_texts(stored, marked if earlier else lambda text, keys: text)
+    data = settings["data"]
+    if isinstance(data.get("path"), list):
+        data["path"] = list(map(whole, data["path"]))
+    if isinstance(data.get("eval_path"), dict):
+        data["eval_path"] = {name: whole(source) for name, source in data["eval_path"].items()}
+    if earlier and settings["run"].get("resume_from") is not None:
+        settings["run"]["inherit"] = False  # a branch took no settings from its run
+    return settings
 
 
-def todays_defaults(settings: Settings) -> dict[str, Any]:
-    """Today's default for each key that an earlier release stored with the default that it had then."""
-    return _replacements(settings) if is_earlier(settings) else {}
+def completed(stored: Settings) -> dict[str, Any]:
+    """Upgraded settings under dotted keys, as their command would give them today.
+
+    A key that has come since has its default, and a former default becomes today's. The command may have spelt that
+    former value out, so whoever compares settings accepts the stored value too.
+    """
+    own, fields = dotted(stored), dotted(Config().to_dict())
+    values = fields | file_defaults(fields | own) | own
+    for key, former in FORMER_DEFAULTS.items() if _is_earlier(stored) else ():
+        if own.get(key) == former:
+            values[key] = file_defaults(values).get(key, former)  # one may be another's value
+    return values
 
 
-def settings_of(manifest: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """A checkpoint's settings as its command would give them today, with what was redacted made plain."""
-    settings = marked(manifest["config"], texts_too="vocabulary" not in manifest)
-    return _updated(settings, todays_defaults(settings))
-
-
-def earlier_folder(config: Config) -> Path | None:
-    """The default folder of a run that this command began, if it spells out a value that was the default then."""
-    settings = config.to_dict()
-    if config.run.dir is not None or not (spelt := _replacements(settings)):
-        return None
-    folder = RunFolder(Config.from_dict(_updated(settings, spelt)).run_dir)  # a default is left out of the name
-    stored = dotted(folder.config() or {})
-    return folder.path if all(stored.get(key) == _FORMER_DEFAULTS[key] for key in spelt) else None
+def upgraded_record(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """An identity, or a manifest, which holds one. The first release stored no code, and no vocabulary."""
+    optional = {"vocabulary": None, "classifier": False} if "format" in stored else {}
+    return {"contents": {}, "code": {}, **optional, **stored, "config": upgraded_settings(stored["config"])}
 
 
 def upgraded_state(values: dict[str, Any], stored_format: int) -> dict[str, Any]:
@@ -81,22 +108,6 @@ def upgraded_state(values: dict[str, Any], stored_format: int) -> dict[str, Any]
     if stored_format >= 3:
         return values
     return {"round" if key == "cycle" else key: upgraded(value) for key, value in values.items()}
-
-
-def _replacements(settings: Settings) -> dict[str, Any]:
-    """Today's default for each key that has another, former one."""
-    values, found = dotted(settings), dict[str, Any]()
-    for key in (key for key, former in _FORMER_DEFAULTS.items() if values.get(key) == former):
-        if (default := file_defaults(values | found).get(key, values[key])) != values[key]:
-            found[key] = default
-    return found
-
-
-def _updated(settings: Settings, values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    return {
-        group: {name: values.get(f"{group}.{name}", own) for name, own in section.items()}
-        for group, section in settings.items()
-    }
 
 
 def reading_of(
@@ -149,3 +160,30 @@ def note_tokens_added_by_runs(vocabulary: Vocabulary, model_path: str) -> None:
             if settings["data"]["chat_template"]:
                 note_added(vocabulary.tokenizer, special_in(str(model)) - special_in(base))
             model = Path(base)
+
+
+def unstored_vocabulary(manifest: Path, model_path: str, stored: DataConfig, given: DataConfig) -> Vocabulary:
+    """The vocabulary of a checkpoint that holds none, from its settings. What those have lost must be `given`."""
+    for name in ("chat_template", "special_tokens", "eos_token"):
+        old, new = getattr(stored, name), getattr(given, name)
+        if lost_keys({"data": {name: old}}):
+            if not may_equal(old, new) or lost_keys({"data": {name: new}}):
+                raise UserError(
+                    f"{manifest.parent} holds data.{name} only with a part redacted; give it as the run had it"
+                )
+            stored = replace(stored, **{name: new})
+    if stored.chat_template is not None and not re.search(r"\{[{%]", stored.chat_template):  # a file, by name alone
+        file = Path(stored.chat_template).expanduser()
+        if given.chat_template not in (None, stored.chat_template):
+            stored = replace(stored, chat_template=given.chat_template)
+        elif file.is_file() and file.stat().st_mtime > manifest.stat().st_mtime:
+            raise UserError(
+                f"{file} has been written since {manifest.parent} was saved; put the template that was trained with "
+                "into another file, and give that as data.chat_template"
+            )
+    return load_vocabulary(model_path, stored)
+
+
+def _is_earlier(settings: Settings) -> bool:
+    """Whether these settings were stored before format 3."""
+    return "demo" not in settings["run"]

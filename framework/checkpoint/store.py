@@ -10,7 +10,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from framework.checkpoint.folders import checkpoint_files, is_checkpoint, is_vacant, promote
+from framework.checkpoint.folders import MANIFEST, checkpoint_files, is_vacant, promote, saved_in
+from framework.checkpoint.migrate import upgraded_record
 from framework.config import Config
 from framework.config.data import DataConfig
 from framework.data.tokenize.vocabulary import SCORING, Vocabulary, load_vocabulary
@@ -19,7 +20,6 @@ from framework.parallel.mesh import RankGroup, on_all, on_first
 from framework.system.disk import flush, measured, share_like_folder, writing
 
 FORMAT = 3
-MANIFEST = "checkpoint.json"
 
 
 class Damaged(Exception):
@@ -28,7 +28,7 @@ class Damaged(Exception):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A saved checkpoint: its folder, and the contents of its checkpoint.json."""
+    """A saved checkpoint: its folder, and the contents of its checkpoint.json in today's format."""
 
     path: Path
     manifest: Mapping[str, Any]
@@ -47,7 +47,7 @@ class Checkpoint:
             raise Damaged(f"{MANIFEST} does not match its checksum")
         if manifest["format"] > FORMAT:
             raise UserError(f"{path} has format {manifest['format']}, from a later release of Longrein; upgrade")
-        return cls(path, manifest)
+        return cls(path, upgraded_record(manifest))
 
     @property
     def step(self) -> int:
@@ -99,14 +99,6 @@ class Checkpoint:
         for theirs in world.gather_objects(faults):
             if theirs:
                 raise Damaged(theirs[0])
-
-
-def saved_in(checkpoints: Path) -> list[Path]:
-    """The checkpoints in a run's `checkpoints` folder, newest first."""
-    found = [
-        path for path in checkpoints.glob("step-*") if re.fullmatch(r"step-\d+", path.name) and is_checkpoint(path)
-    ]
-    return sorted(found, key=lambda path: -int(path.name.removeprefix("step-")))
 
 
 def named(given: str, key: str) -> list[Path]:
@@ -195,7 +187,7 @@ def _manifest_crc(manifest: Mapping[str, Any]) -> int:
 
 
 def stored_vocabulary(vocabulary: Vocabulary) -> dict[str, Any]:
-    """The manifest's `vocabulary`, which the first release did not write."""
+    """The manifest's `vocabulary`: the chat template, the added tokens and the stop tokens that were trained with."""
     tokenizer = vocabulary.tokenizer
     return {
         "chat_template": tokenizer.chat_template,

@@ -1,32 +1,32 @@
 """The command line: `main` composes a config with Hydra, and `run` hands it to a task or a launcher.
 
-- `compose`: from overrides to the typed `Config`, with Hydra's errors reworded;
-- `user_file`: a user's own YAML file;
-- `branch`: the settings that `run.resume_from` brings with it;
-- `hydra_folder`: `hydra.run.dir` and `hydra.sweep.dir` in the place of `run.dir`;
-- `free_form`: settings such as `algo.params`, which take any key;
-- `completion`: what the tab key offers;
-- `hub_probe`: goes offline if the Hugging Face hub does not answer.
+- `compose`: from the command's words to the typed `Config`, with Hydra's errors reworded.
+- `user_file`: a user's own YAML file.
+- `stored_runs`: the folder in which a command has begun, and the settings that `run.resume_from` brings.
 
 Nothing here imports torch, so a mistake in the settings is reported at once.
 """
 
+import io
 import os
 import re
+import ssl
 import sys
 import tempfile
 import time
+import urllib.error
+import urllib.request
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Any, NoReturn
 
 import hydra
+from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from framework.cli.completion import asks_for_completions, print_completions
-from framework.cli.compose import CONFIG_MODULE, config_groups, for_hydra, hydra_errors, prepare_hydra, typed
-from framework.cli.hub_probe import go_offline_without_network
+from framework.cli.compose import CONFIG_MODULE, config_groups, for_hydra, hydra_errors, placed, prepare_hydra, typed
 from framework.config import Config, registry
+from framework.data.read.raw_row import is_hub_id
 from framework.errors import RankError, Stopped, UserError
 from framework.report.rank_log import Failure
 from framework.system.libraries import quiet_libraries
@@ -34,6 +34,7 @@ from framework.system.process import RankEnv, spare_full_collections
 from framework.system.terminal import outliving_the_terminal, say
 from framework.tasks import task_module
 
+_HUB_SECONDS = 10
 _HELP = """\
 Longrein post-trains language models on long sequences.
 
@@ -101,8 +102,8 @@ def main() -> None:
         return
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves exceptions to us
     hydra_main = hydra.main(f"pkg://{CONFIG_MODULE}", "config", version_base="1.3")(_job)
-    if asks_for_completions(sys.argv[1:]):
-        print_completions(hydra_main)
+    if {"-sc", "--shell-completion"} & set(sys.argv) and any(word.startswith("query=") for word in sys.argv):
+        _print_completions(hydra_main)
         return
     with exits():
         sys.argv[1:] = for_hydra(sys.argv[1:])
@@ -148,4 +149,58 @@ def _job(composed: DictConfig) -> None:
     Errors are handled in here, because Hydra would add a line of its own to them.
     """
     with exits():
-        run(typed(composed))
+        run(placed(typed(composed), HydraConfig.get()))
+
+
+def _print_completions(hydra_main: Callable[[], None]) -> None:
+    """Prints what may end the shell's line, or nothing if the line has a mistake.
+
+    The completion is Hydra's, but this knows a user's file, and hides what options are built from, as `algo=_loss`.
+    """
+    *before, last = re.split(r"\s+", os.environ.get("COMP_LINE", ""))
+    # Only files and options decide which keys exist, and Hydra cannot read the shell's quotes around other words.
+    choices = [word for word in before if re.fullmatch(r"\w+=\w+|[^=]*\.ya?ml", word)]
+    with suppress(UserError), hydra_errors():
+        os.environ["COMP_LINE"] = " ".join(["framework", *for_hydra(choices), last])
+        with redirect_stdout(io.StringIO()) as printed:
+            hydra_main()
+        print("\n".join(word for word in printed.getvalue().split() if "=_" not in word))
+
+
+def go_offline_without_network(config: Config) -> bool:
+    """Asks the hub once, if the run needs it. Gives whether that has turned HF_HUB_OFFLINE on.
+
+    On a node with no network, the hub's client would retry each file for minutes before it turned to its cache.
+    """
+    if "HF_HUB_OFFLINE" in os.environ or not _names_the_hub(config) or _hub_answers():
+        return False
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    if (constants := sys.modules.get("huggingface_hub.constants")) is not None:  # it reads the variable on import
+        vars(constants)["HF_HUB_OFFLINE"] = True
+    return True
+
+
+def _names_the_hub(config: Config) -> bool:
+    """Whether any model or data set of the run is given as a hub id."""
+    data = config.data
+    sources = [
+        *(data.path if isinstance(data.path, list) else [data.path]),
+        *(data.eval_path.values() if isinstance(data.eval_path, dict) else [data.eval_path]),
+    ]
+    names = [config.model.path, config.reference.path, *config.teacher.paths.values(), data.chat_template]
+    names += [getattr(source, "path", source) for source in sources]
+    # Asking a plugin for its `model_options` would import it, and torch with it. So the convention `path` stands in.
+    names += [options.get("path") for options in (config.generation.options, *config.reward.params.values())]
+    return any(is_hub_id(name.partition("@")[0]) for name in names if isinstance(name, str))
+
+
+def _hub_answers() -> bool:
+    """Whether the hub can be reached. A refusal or a bad certificate counts: those are for the client to report."""
+    try:
+        request = urllib.request.Request(os.environ.get("HF_ENDPOINT", "https://huggingface.co"), method="HEAD")
+        urllib.request.urlopen(request, timeout=_HUB_SECONDS).close()
+    except (urllib.error.HTTPError, ValueError):
+        return True
+    except OSError as error:
+        return isinstance(getattr(error, "reason", None), ssl.SSLError)
+    return True

@@ -1,4 +1,8 @@
-"""From Hydra's overrides to the typed config."""
+"""From the command line's words to the typed config.
+
+`for_hydra` rewrites the words in Hydra's grammar, Hydra composes them, `typed` checks the result, and `placed` gives it
+its folder. `hydra_errors` rewords whatever Hydra raises on the way.
+"""
 
 import copy
 import importlib.util
@@ -6,9 +10,8 @@ import itertools
 import re
 import traceback
 import typing
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
@@ -18,16 +21,14 @@ import hydra
 import yaml
 from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.global_hydra import GlobalHydra
-from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import DictConfig, OmegaConf, flag_override
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
-from framework.checkpoint.migrate import earlier_folder, is_earlier
-from framework.cli.branch import given_settings, inherited
-from framework.cli.user_file import MOST_DEPTH, TEXTS, with_files
+from framework.cli.stored_runs import RunFinder, first_job, given_settings, inherited
+from framework.cli.user_file import TEXTS, literal, with_files
 from framework.config import Config, registry
 from framework.config.section import unknown_key
 from framework.errors import UserError, first_line
@@ -35,7 +36,37 @@ from framework.report.run_folder import RunFolder
 from framework.system.redaction import lost_keys
 from framework.system.terminal import say
 
-_UNCHOSEN = {"run": ".", "sweep": "multirun"}  # as conf/config.yaml has them
+CONFIG_MODULE = "framework.conf"
+_UNCHOSEN = {"run": ".", "sweep": "multirun"}  # Hydra's folders, as conf/config.yaml has them
+_APPLYING_OVERRIDES = ("hydra._internal.config_loader", "hydra.core.override_parser")
+_INTO_A_MAPPING = re.compile(r"\+?(?P<group>\w+)\.(?P<key>\w+)(\.[^=]*)?=")
+
+
+def compose(overrides: Sequence[str] = ()) -> Config:
+    """The config that `python -m framework *overrides` would run."""
+    prepare_hydra()
+    with hydra_errors():
+        return _composed(for_hydra(overrides))
+
+
+def _composed(overrides: list[str]) -> Config:
+    with _hydra():
+        # Hydra's own node is slow to compose, and only an override or a user's file can put a folder there.
+        with_hydra = any(re.match(r"\+*(hydra\.|experiment=)", text) for text in overrides)
+        composed = hydra.compose("config", overrides, return_hydra_config=with_hydra)
+        return placed(typed(composed), composed.get("hydra"))
+
+
+def _hydra() -> AbstractContextManager[Any]:
+    """A context in which Hydra is set up, as it already is in a sweep."""
+    running = GlobalHydra.instance().is_initialized()
+    return nullcontext() if running else hydra.initialize_config_module(CONFIG_MODULE, version_base="1.3")
+
+
+def placed(config: Config, hydra_node: DictConfig | None) -> Config:
+    """A single run's config, in the folder where it has begun or is to begin."""
+    chosen = None if hydra_node is None or config.run.dir is not None else chosen_folder(hydra_node, "run")
+    return RunFinder().placed(config, chosen)
 
 
 def chosen_folder(hydra: DictConfig, mode: str) -> Path | None:
@@ -49,108 +80,8 @@ def chosen_folder(hydra: DictConfig, mode: str) -> Path | None:
     return Path(str(hydra[mode].dir))
 
 
-def moved_to(folder: Path | None, config: Config) -> Config:
-    """The config with `folder` as its run.dir, unless a run has begun in the one that it has."""
-    present = RunFolder(config.run_dir)
-    if folder is None or present.begun or present.finished:
-        return config
-    return replace(config, run=replace(config.run, dir=str(folder)))
-
-
-# MERGED Settings whose value is a mapping, such as `algo.params`, in which no key is unknown.
-# MERGED
-# MERGED Hydra refuses a key that the files lack unless it is written `++algo.params.x=1`, so the `++` is added for the user. A
-# MERGED setting is free-form if its field in `Config` is a dict, or if an option file of its group gives it a mapping.
-_INTO_A_MAPPING = re.compile(r"(?P<plus>\+?)(?P<group>\w+)\.(?P<key>\w+)(?P<inner>\.[^=]*)?=")
-
-
-def with_free_keys(overrides: Sequence[str], built_in: Path, others: Sequence[Path]) -> list[str]:
-    """The overrides, with `++` before each that sets a free-form key. The folders are laid out as `conf/` is."""
-    return [f"++{text.removeprefix('+')}" if _is_free(text, built_in, others) else text for text in overrides]
-
-
-def _is_free(override: str, built_in: Path, others: Sequence[Path]) -> bool:
-    if not (found := _INTO_A_MAPPING.match(override)):
-        return False
-    group, key = found["group"], found["key"]
-    if (group, key) in _dict_fields() or any(name == key for name, _ in _mappings(built_in / group)):
-        return True
-    # A sweep's folder is named for its overrides as Hydra gets them. So in another package's mapping, what Hydra takes
-    # as it is typed stays so: a key with a plus, and one that the file has.
-    defaults = [mapping for folder in others for name, mapping in _mappings(folder / group) if name == key]
-    inner = (found["inner"] or "").split(".")[1:]
-    return not found["plus"] and any(not inner or not _has(mapping, inner) for mapping in defaults)
-
-
-@cache
-def _dict_fields() -> set[tuple[str, str]]:
-    return {
-        (group, key)
-        for group, section in typing.get_type_hints(Config).items()
-        for key, hint in typing.get_type_hints(section).items()
-        if any(typing.get_origin(part) is dict for part in (hint, *typing.get_args(hint)))
-    }
-
-
-def _mappings(group: Path) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    """Each key to which a file in a group's folder gives a mapping, and that mapping."""
-    for file in group.glob("*.yaml"):
-        with suppress(OSError, ValueError, yaml.YAMLError):  # a broken file stops only the runs that choose it
-            yield from _mappings_in(file.read_text("utf-8"), group.name)
-
-
-@cache
-def _mappings_in(text: str, group: str) -> list[tuple[str, Mapping[str, Any]]]:
-    values = yaml.safe_load(text)
-    if isinstance(values, dict) and re.search(r"^#\s*@package\s+_global_\s*$", text, re.MULTILINE):
-        values = values.get(group)
-    return (
-        [(key, value) for key, value in values.items() if isinstance(value, dict)] if isinstance(values, dict) else []
-    )
-
-
-def _has(value: Any, path: Iterable[str]) -> bool:
-    for key in path:
-        if not isinstance(value, Mapping) or key not in value:
-            return False
-        value = value[key]
-    return True
-
-
-CONFIG_MODULE = "framework.conf"
-_APPLYING_OVERRIDES = ("hydra._internal.config_loader", "hydra.core.override_parser")
-
-
-def compose(overrides: Sequence[str] = ()) -> Config:
-    """The config that `python -m framework *overrides` would run."""
-    prepare_hydra()
-    with hydra_errors():
-        return _composed(for_hydra(overrides))
-
-
-def _composed(overrides: list[str]) -> Config:
-    with hydra.initialize_config_module(CONFIG_MODULE, version_base="1.3"):
-        # Hydra's own node is slow to compose, and only an override or a user's file can put a folder there.
-        with_hydra = any(re.match(r"\+*(hydra\.|experiment=)", text) for text in overrides)
-        composed = hydra.compose("config", overrides, return_hydra_config=with_hydra)
-        return _placed(_checked(composed), composed.get("hydra"))
-
-
 def typed(composed: DictConfig) -> Config:
-    """The checked `Config` for what Hydra has composed. A sweep's job has Hydra's node, and gets its folder later."""
-    single = "hydra" not in composed and HydraConfig.initialized()
-    return _placed(_checked(composed), HydraConfig.get() if single else None)
-
-
-def _placed(config: Config, hydra_node: Any) -> Config:
-    config = moved_to(earlier_folder(config), config)
-    if hydra_node is None or config.run.dir is not None:
-        return config
-    return moved_to(chosen_folder(hydra_node, "run"), config)
-
-
-def _checked(composed: DictConfig) -> Config:
-    """Resolves interpolations, except in users' texts, and checks the values."""
+    """The checked `Config` for what Hydra has composed. Interpolations are resolved, except in users' texts."""
     raw: Any = OmegaConf.to_container(composed)
     places = (name.split(".") for name in TEXTS)
     texts = {(group, key): raw[group][key] for group, key in places if key in raw.get(group, ())}
@@ -187,7 +118,7 @@ def _refuse_redacted(config: Config) -> None:
 
 def config_groups() -> dict[str, list[str]]:
     """Each group's options, its default first."""
-    with hydra.initialize_config_module(CONFIG_MODULE, version_base="1.3"):
+    with _hydra():
         loader = GlobalHydra.instance().config_loader()
         chosen = hydra.compose("config", return_hydra_config=True).hydra.runtime.choices
         return {
@@ -210,7 +141,7 @@ def for_hydra(overrides: Sequence[str]) -> list[str]:
     works must always be rewritten in the same way.
     """
     overrides = _rewritten(with_files(overrides, config_groups))
-    if not (taken := inherited_overrides(overrides)) or _began_without(overrides):
+    if not (taken := inherited_overrides(overrides)):
         return overrides
     # Flags may come before the overrides or after them, but not between them.
     first = next(place for place, text in enumerate(overrides) if "=" in text and not text.startswith("-"))
@@ -222,22 +153,27 @@ def inherited_overrides(overrides: Sequence[str]) -> list[str]:
     if not any(re.match(r"\+*(run\.resume_from|experiment)=", text) for text in overrides):
         return []
     given = given_settings(overrides, _recipe)
-    is_branch = given.get("run.resume_from") and given.get("task", "train") != "export"
-    return _rewritten(inherited(given)) if is_branch else []
+    if not (given.get("run.resume_from") and given.get("run.inherit", True)) or given.get("task") == "export":
+        return []
+    if (taken := inherited(given)) and _began_uninherited(first_job(overrides), given.get("hydra.sweep.dir")):
+        return ["run.inherit=false"]
+    return _rewritten(taken)
 
 
-def _began_without(overrides: list[str]) -> bool:
-    """Whether an earlier release began this branch, with the command's own settings alone."""
+def _began_uninherited(own: list[str], sweep_dir: Any) -> bool:
+    """Whether these settings alone have begun a branch with `run.inherit=false`, which then goes on as it began."""
     with suppress(UserError), hydra_errors():
-        stored = RunFolder(_composed([text for text in overrides if not text.startswith("-")]).run_dir).config()
-        return stored is not None and is_earlier(stored)
+        config = _composed(own)
+        parents = (Path(str(parent)).expanduser() for parent in (config.run.dir, sweep_dir) if parent)  # of a sweep
+        for folder in (config.run_dir, *(RunFinder().folder(config, parent) for parent in parents)):
+            if (stored := RunFolder(folder).config()) and stored["run"].get("inherit") is False:
+                return True
     return False
 
 
 def _recipe(name: str) -> Any:
     """The contents of an option of `experiment`, which may be a user's file."""
-    running = GlobalHydra.instance().is_initialized()
-    with nullcontext() if running else hydra.initialize_config_module(CONFIG_MODULE, version_base="1.3"):
+    with _hydra():
         path = f"experiment/{name}"
         source = next((s for s in GlobalHydra.instance().config_loader().get_sources() if s.is_config(path)), None)
         return {} if source is None else OmegaConf.to_container(source.load_config(path).config)
@@ -247,12 +183,46 @@ def _rewritten(overrides: Sequence[str]) -> list[str]:
     overrides = list(map(_in_grammar, overrides))
     # Quoted, `zero=3` is an unknown option, and gets the list of the known ones.
     overrides = [re.sub(r"^(\w+)=([\d.]+|true|false|null)$", r"\1='\2'", text) for text in overrides]
-    is_text = [text.lstrip("+").partition("=")[0] in TEXTS for text in overrides]
-    overrides = [
-        re.sub(r"(\\*)\$\{", r"\1\1\\${", x) if flag else x for x, flag in zip(overrides, is_text, strict=True)
-    ]
-    others = [*(folder for _, folder in _plugin_folders()), *_folders_in_flags(overrides)]
-    return with_free_keys(overrides, Path(str(files(CONFIG_MODULE))), others)
+    overrides = [literal(text) if text.lstrip("+").partition("=")[0] in TEXTS else text for text in overrides]
+    folders = [Path(str(files(CONFIG_MODULE))), *(at for _, at in _plugin_folders()), *_folders_in_flags(overrides)]
+    # Hydra refuses a key that the files lack, unless it is written `++algo.params.x=1`.
+    return [f"++{text.removeprefix('+')}" if _is_free(text, folders) else text for text in overrides]
+
+
+def _is_free(override: str, folders: Sequence[Path]) -> bool:
+    """Whether an override sets a free-form key, such as `algo.params.x`. The folders are laid out as `conf/` is.
+
+    A setting is free-form if its field in `Config` is a dict, or if an option file of its group gives it a mapping.
+    """
+    if not (found := _INTO_A_MAPPING.match(override)):
+        return False
+    group, key = found["group"], found["key"]
+    if (group, key) in _dict_fields():
+        return True
+    for file in (file for folder in folders for file in (folder / group).glob("*.yaml")):
+        with suppress(OSError, ValueError, yaml.YAMLError):  # a broken file stops only the runs that choose it
+            if key in _mappings_in(file.read_text("utf-8"), group):
+                return True
+    return False
+
+
+@cache
+def _dict_fields() -> set[tuple[str, str]]:
+    return {
+        (group, key)
+        for group, section in typing.get_type_hints(Config).items()
+        for key, hint in typing.get_type_hints(section).items()
+        if any(typing.get_origin(part) is dict for part in (hint, *typing.get_args(hint)))
+    }
+
+
+@cache
+def _mappings_in(text: str, group: str) -> list[str]:
+    """The keys of a group to which an option file gives a mapping."""
+    values = yaml.safe_load(text)
+    if isinstance(values, dict) and re.search(r"^#\s*@package\s+_global_\s*$", text, re.MULTILINE):
+        values = values.get(group)
+    return [key for key, value in values.items() if isinstance(value, dict)] if isinstance(values, dict) else []
 
 
 @contextmanager
@@ -281,7 +251,13 @@ def hydra_errors() -> Iterator[None]:
         reason = str(error).splitlines()[0]
         hint = r"; to keep ${ as text, write \${" if "nterpolation" in type(error).__name__ + reason else ""
         raise UserError(f"{error.full_key}: {reason}{hint}") from error
-    except (ValueError, TypeError, OSError) as error:  # whole runs pass through here too, so the frames must tell
+    except (
+        ValueError,
+        TypeError,
+        OSError,
+        RecursionError,
+    ) as error:
+        # Whole runs pass through here too, so the frames must tell.
         modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
         if not any(name.startswith(_APPLYING_OVERRIDES) for name in modules):
             raise
@@ -294,10 +270,6 @@ def hydra_errors() -> Iterator[None]:
 def _in_grammar(override: str) -> str:
     """The override with quotes around words that are not ASCII, which Hydra refuses without them."""
     key, equals, value = override.partition("=")
-    unquoted = re.sub(r"'[^']*'|\"[^\"]*\"", "", value)
-    depths = itertools.accumulate(1 if mark in "[{(" else -1 for mark in re.findall(r"[][{}()]", unquoted))
-    if max(depths, default=0) > MOST_DEPTH:
-        raise UserError(f"the value of {key} is nested more than {MOST_DEPTH} deep; flatten it")
     if key.startswith("-") or re.search(r"['\"\\{}()]", value):
         return override
     return key + equals + re.sub(r"[^],[]+", lambda x: x[0] if x[0].isascii() else f"'{x[0].strip()}'", value)

@@ -15,21 +15,22 @@ from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
 
 from framework.checkpoint.folders import is_resolved_config
+from framework.checkpoint.migrate import upgraded_settings
 from framework.config import Config
 from framework.config.section import unknown_key
 from framework.errors import UserError
-from framework.report.run_folder import CONFIG_HEADING
-from framework.system.redaction import marked
+from framework.system.model_files import expanded
+from framework.system.redaction import map_texts
 
 ConfigGroups = Mapping[str, Collection[str]]
 # Users' prompts, templates, stop strings, shell lines and notes, in which ${ is only text.
 TEXTS = ("data.system_prompt", "data.chat_template", "generation.stop", "launcher.setup", "run.notes")
-MOST_DEPTH, _MOST_VALUES = 32, 20_000
+_MOST_DEPTH, _MOST_VALUES = 32, 20_000
 _FILES = re.compile(r"\+?experiment=(.+\.ya?ml)|([^-=].*\.ya?ml)", re.IGNORECASE)
 # The groups in which the command line may choose another option than a run's config.yaml has.
 _OPEN_ON_RERUN = ("task", "sp", "zero", "collator", "launcher", "logger")
 # A ${ that cannot be meant as an interpolation, in a file that was resolved when it was written.
-_LITERAL = re.compile(rf"(?<!\\)()\$\{{(?!(?:oc|hydra|now|demo|{'|'.join(Config.__dataclass_fields__)})[.:]|\.)")
+_LITERAL = re.compile(rf"(?<!\\)\$\{{(?!(?:oc|hydra|now|demo|{'|'.join(Config.__dataclass_fields__)})[.:]|\.)")
 
 
 def with_files(arguments: Sequence[str], groups: Callable[[], ConfigGroups]) -> list[str]:
@@ -44,7 +45,7 @@ def with_files(arguments: Sequence[str], groups: Callable[[], ConfigGroups]) -> 
         if found:
             paths = found[1].split(",") if found[1] and not _is_file(found[1]) else [found[1] or found[2]]
             known = groups()
-            argument = "experiment=" + ",".join(_register(Path(path), known, arguments) for path in paths)
+            argument = "experiment=" + ",".join(_register(Path(expanded(path)), known, arguments) for path in paths)
         result.append(argument)
     if len(experiments) > 1:
         raise UserError(f"{' and '.join(experiments)} would each set the whole run; give one of them")
@@ -53,7 +54,6 @@ def with_files(arguments: Sequence[str], groups: Callable[[], ConfigGroups]) -> 
 
 def _register(file: Path, groups: ConfigGroups, arguments: Sequence[str]) -> str:
     """Stores a file as an option of `experiment`, and gives its name. `algo: dpo` there chooses a group's option."""
-    file = Path(os.path.expanduser(file))  # noqa: PTH111 (pathlib raises for an unknown user)
     values = _read(file)
     for group in _OPEN_ON_RERUN if is_resolved_config(values) else ("task",):
         if isinstance(section := values.get(group), dict):
@@ -90,8 +90,7 @@ def _read(file: Path) -> dict[Any, Any]:
         _check_size(content, file)
         with suppress(yaml.YAMLError):  # OmegaConf knows more tags, and reports mistakes
             if is_resolved_config(plain := yaml.safe_load(content)):
-                stored = marked(plain, texts_too=CONFIG_HEADING.strip().encode() not in content)
-                content = yaml.safe_dump(_escaped(stored), sort_keys=False).encode()
+                content = yaml.safe_dump(map_texts(upgraded_settings(plain), _escaped), sort_keys=False).encode()
         values = OmegaConf.to_container(OmegaConf.load(io.BytesIO(content)))
     except OSError as error:
         raise UserError(f"{file} cannot be read ({error.strerror or error}); check its path") from error
@@ -114,23 +113,22 @@ def _check_size(content: bytes, file: Path) -> None:
             anchor, before = opened.pop()
             sizes[anchor] = count - before
         count += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
-        if len(opened) > MOST_DEPTH or count > _MOST_VALUES:
+        if len(opened) > _MOST_DEPTH or count > _MOST_VALUES:
             raise UserError(
-                f"{file} is nested more than {MOST_DEPTH} deep, or has more than {_MOST_VALUES:,} values; check that "
+                f"{file} is nested more than {_MOST_DEPTH} deep, or has more than {_MOST_VALUES:,} values; check that "
                 "it is a file of settings"
             )
 
 
-def _escaped(value: Any, key: str = "") -> Any:
-    """A run's stored settings, spelt so that OmegaConf reads them back as they are."""
-    if isinstance(value, dict):
-        return {name: _escaped(inner, f"{key}.{name}".lstrip(".")) for name, inner in value.items()}
-    if isinstance(value, list):
-        return [_escaped(inner, key) for inner in value]
-    if not isinstance(value, str):
-        return value
-    return re.sub(r"(\\*)\$\{" if key in TEXTS else _LITERAL, r"\1\1\\${", value)
+def literal(text: str) -> str:
+    """The text with each `${` escaped, so that OmegaConf takes none for an interpolation."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+
+
+def _escaped(text: str, keys: tuple[str, ...]) -> str:
+    """A text of a run's stored settings, spelt so that OmegaConf reads it back as it is."""
+    return literal(text) if ".".join(keys) in TEXTS else _LITERAL.sub(r"\\${", text)
 
 
 def _is_file(path: str) -> bool:
-    return os.path.isfile(os.path.expanduser(path))  # noqa: PTH111, PTH113 (pathlib raises for text that is no path)
+    return os.path.isfile(expanded(path))  # noqa: PTH113 (pathlib raises for text that is no path)

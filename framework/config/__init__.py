@@ -1,14 +1,14 @@
 """The typed config: a frozen dataclass for each group, and `Config`, which holds them all.
 
-- `section`: checking plain values against annotations, for groups and for plugins' options.
-- `roles`: whether a setting may change when a run resumes.
-- `naming`: the name of the default run folder.
-- `command`: from a config back to a command line.
-- The other modules hold the groups. `conf/` explains each key.
+- `data`, `model`, `training`, `run`: the groups. `conf/` explains each key.
+- `section`: checking plain values against annotations, and whether a setting may change when a run resumes.
+- `options`: the option files' defaults, and from a config back to a command line.
+- `registry`: finding plugins, and what the core asks of any of them.
 
 Nothing here imports torch or Hydra, so a mistake in the config is reported at once.
 """
 
+import hashlib
 import json
 import typing
 from collections.abc import Mapping
@@ -17,9 +17,8 @@ from functools import cache
 from pathlib import Path
 from typing import Annotated, Any
 
-from framework.config.data import DataConfig, SourceConfig
+from framework.config.data import DataConfig
 from framework.config.model import ModelConfig, PeftConfig, SpConfig, ZeroConfig
-from framework.config.naming import folder_name, later_defaults
 from framework.config.run import CheckpointConfig, LauncherConfig, RunConfig, TaskConfig
 from framework.config.section import Choice, Role, checked, declared_roles, parse_section, unknown_key
 from framework.config.training import (
@@ -38,6 +37,9 @@ from framework.config.training import (
 from framework.errors import UserError
 
 _CALLS_IN_AN_EPISODE = 8  # of full length, unless env.max_tokens is set
+# What `task=generate` reads of the groups that are there for training.
+_TRAINING_GROUPS = ("algo", "reference", "teacher", "sampler", "optim", "schedule", "train", "callbacks", "eval")
+_READ_BY_GENERATE = ("algo.num_generations", "train.seed")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,7 +98,7 @@ class Config:
 
     def to_dict(self) -> dict[str, dict[str, Any]]:
         """Plain values under the keys of the command line; the inverse of `from_dict`."""
-        sections: dict[str, dict[str, Any]] = json.loads(json.dumps(self, default=_plain))
+        sections: dict[str, dict[str, Any]] = json.loads(json.dumps(self, default=vars))
         for values in sections.values():
             values.update(values.pop("options", {}))
         return sections
@@ -148,22 +150,30 @@ class Config:
         section = _sections().get(group)
         return bool(section and issubclass(section, Choice) and name not in section.__dataclass_fields__)
 
-    @classmethod
-    def defaults_for(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
-        """What a key is taken to be where a run with these settings does not mention it."""
-        return dotted(cls().to_dict()) | later_defaults(settings)
-
     @property
     def run_dir(self) -> Path:
-        """`run.dir`, or else a folder that the same command always finds again."""
-        if self.run.dir is not None:
-            return Path(self.run.dir).expanduser()
-        settings = dotted(self.to_dict())
-        naming = {key: value for key, value in settings.items() if self.role(key) is not Role.OPERATION}
-        if self.task.name in ("eval", "verify", "generate"):  # the other tasks work in the training run's folder
-            naming["task.name"] = self.task.name
-        prefix = "generate" if self.task.name == "generate" else self.algo.name
-        return Path("runs") / folder_name(prefix, naming, self.defaults_for(settings))
+        """`run.dir`, or else the default folder."""
+        return Path("runs", self.folder_name) if self.run.dir is None else Path(self.run.dir).expanduser()
+
+    @property
+    def folder_name(self) -> str:
+        """`<algo>-<hash>`, the name of a new run's default folder.
+
+        Any new key changes the hash, so the command line also looks for a run by the settings that it has stored.
+        """
+        digest = hashlib.sha256(json.dumps(naming_settings(dotted(self.to_dict())), sort_keys=True).encode())
+        return f"{'generate' if self.task.name == 'generate' else self.algo.name}-{digest.hexdigest()[:10]}"
+
+
+def naming_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the dotted settings that tell one default folder from another."""
+    task = settings["task.name"]
+    naming = {key: value for key, value in settings.items() if Config.role(key) is not Role.OPERATION}
+    if task == "generate":
+        unread = {key for key in naming if key.partition(".")[0] in _TRAINING_GROUPS} - set(_READ_BY_GENERATE)
+        naming = {key: value for key, value in naming.items() if key not in unread}
+    # The other tasks work in the training run's folder.
+    return naming | {"task.name": task if task in ("eval", "verify", "generate") else "train"}
 
 
 def dotted(groups: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
@@ -174,7 +184,3 @@ def dotted(groups: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
 @cache
 def _sections() -> dict[str, Any]:
     return typing.get_type_hints(Config)
-
-
-def _plain(section: Any) -> dict[str, Any]:
-    return section.to_dict() if isinstance(section, SourceConfig) else vars(section)

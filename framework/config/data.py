@@ -24,12 +24,6 @@ class SourceConfig:
     sample_by: Literal["line", "document"] | None = None
     max_rows: PositiveInt | None = None
 
-    def to_dict(self) -> dict[str, Any]:
-        """A key that the first release lacked is left out until it is set, since the whole entry names the folder."""
-        released = ("path", "subset", "split", "revision", "columns", "encoding")
-        defaults = vars(SourceConfig(path=self.path))
-        return {name: value for name, value in vars(self).items() if name in released or value != defaults[name]}
-
 
 @dataclass(frozen=True, kw_only=True)
 class DataConfig:

@@ -1,4 +1,4 @@
-"""The `model` and `peft` groups."""
+"""The groups that say what the model is and how it is spread over the ranks: `model`, `peft`, `sp` and `zero`."""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal

@@ -1,6 +1,12 @@
 """Finds plugins: by entry point, as `file.py:name` or as `package.module:name`.
 
-A plugin is imported only when a run chooses it.
+A plugin is imported only when a run chooses it. The core knows none by name, so a reward or a generation back end tells
+it about its options through hooks: optional attributes of its class or function, each of which lists some options.
+
+- `model_options`: those that name a model, which `task=prepare` downloads;
+- `memory_options`: those whose lower values save memory, which a run that has run out of it suggests.
+
+A plugin's `state_dict` is checked here too, for what a checkpoint can hold.
 """
 
 import copy
@@ -22,6 +28,7 @@ import numpy as np
 from framework.config import Config
 from framework.errors import UserError, first_line
 
+HOOKS = ("model_options", "memory_options")
 _FILE_PREFIX = "_framework_file_"
 
 
@@ -124,15 +131,6 @@ def _import_file(path: Path, setting: str) -> ModuleType:
         del sys.modules[name]
         raise UserError(f"{setting}: {path} cannot be imported ({first_line(error)}); repair that file") from error
     return module
-
-
-# MERGED What rewards and generation back ends tell the core about their options, so that it knows none of them by name.
-# MERGED
-# MERGED A hook is an optional attribute of the plugin's class or function, which lists some of its options:
-# MERGED
-# MERGED - `model_options`: those that name a model, which `task=prepare` downloads;
-# MERGED - `memory_options`: those whose lower values save memory, which a run that has run out of it suggests.
-HOOKS = ("model_options", "memory_options")
 
 
 def check_hooks(config: Config) -> None:

@@ -73,6 +73,7 @@ class RunConfig:
 
     dir: str | None = None
     resume_from: Annotated[str | None, Role.LAYOUT] = None
+    inherit: bool = True
     allow_edits: bool = False
     demo: bool = False
     metric: MetricName = "loss"

@@ -1,4 +1,4 @@
-"""What all config sections share: checking plain values against types, with errors that name the key."""
+"""What all config sections share: their settings' roles, and checking plain values with errors that name the key."""
 
 import dataclasses
 import difflib
@@ -14,13 +14,15 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from framework.errors import UserError
 
+_RULES = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, arbitrary_types_allowed=True)
 
-# MERGED What a change of a setting means for a run that has begun.
-# MERGED
-# MERGED Each setting says so once, where it is declared: `micro_tokens: Annotated[int, Role.LAYOUT]`. One that says nothing has
-# MERGED the role of its group in `Config`, and a group that says nothing is part of the experiment.
+
 class Role(Enum):
-    """How a setting bears on resuming and on the default folder's name."""
+    """What a change of a setting means for a run that has begun, and for the default folder's name.
+
+    A setting declares it as `micro_tokens: Annotated[int, Role.LAYOUT]`. One that does not has the role of its group in
+    `Config`, and a group that does not is part of the experiment.
+    """
 
     # Changes what is learnt. A resume refuses another value.
     EXPERIMENT = "experiment"
@@ -37,9 +39,6 @@ def declared_roles(section: type) -> dict[str, Role]:
     hints = typing.get_type_hints(section, include_extras=True)
     annotated = {name: hint for name, hint in hints.items() if typing.get_origin(hint) is Annotated}
     return {name: mark for name, hint in annotated.items() for mark in hint.__metadata__ if isinstance(mark, Role)}
-
-
-_RULES = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, arbitrary_types_allowed=True)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,8 @@
-"""The `train`, `optim`, `schedule`, `callbacks` and `eval` groups."""
+"""The groups that say how the model is trained.
+
+The loop has `train`, `optim`, `schedule`, `callbacks` and `eval`; the objective `algo`, `reference` and `teacher`; and
+rollouts `generation`, `reward` and `env`.
+"""
 
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal

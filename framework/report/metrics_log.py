@@ -1,13 +1,17 @@
-"""Takes a step's figures to all who want them: the run's logs, the display and the tracker."""
+"""Takes a step's figures to all who want them: the run's logs, the display and the tracker.
+
+Which of them matter most follows from the names that a run logs, so a plugin's loss is served too.
+"""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from framework.report.leading import MetricNames
+from framework.config import dotted
+from framework.data.dataset import HELD_OUT
 from framework.report.model_card import shared_settings
 from framework.report.run_folder import EVAL_ROLLOUTS, RunFolder
 from framework.report.tracking import Log, RolloutLines, TrackedRun, tracking
@@ -16,18 +20,78 @@ from framework.training.job import Job
 
 _BULKY = ("prompt_ids", "completion_ids", "sequences", "prompt_messages", "tools")
 _PROMPT_TOKENS = 256
+_WITH_REWARDS = ("reward", "pass@1", "pass@k", "completions/mean_length", "episodes/calls", "kl", "entropy")
+_ACCURACIES = ("rewards/accuracies", "accuracy")
+_WITH_A_LOSS = ("loss", *_ACCURACIES, "rewards/margins", "margin", "mean_token_accuracy", "teacher_kl", "reward")
+_MOST = 6
 
 
-def as_logged(job: Job, lines: Iterable[Mapping[str, Any]]) -> Iterator[Mapping[str, Any]]:
-    """The lines as they are; or, if compact, with no token ids and with only the end of the prompt, as text."""
-    for line in lines:
-        if job.config.run.rollouts == "full":
-            yield line
-            continue
-        short = {name: value for name, value in line.items() if name not in _BULKY}
-        if "messages" in line:
-            short["messages"] = line["messages"][line["prompt_messages"] :]
-        yield short | {"prompt_end": job.vocabulary.tokenizer.decode(line["prompt_ids"][-_PROMPT_TOKENS:])}
+@dataclass(frozen=True)
+class MetricNames:
+    """Tells from the names of one run's metrics which of them lead, and on which set each was measured."""
+
+    sets: tuple[str, ...]  # the evaluation sets that have names
+    chosen: tuple[str, ...]  # the metrics that the user's settings name
+    has_teacher: bool  # then rewards, if there are any, are only watched
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Mapping[str, Any]]) -> "MetricNames":
+        """From a run's settings, of which a folder may have none."""
+        setting = dotted(settings).get
+        paths, chosen = setting("data.eval_path"), dict.fromkeys(map(setting, ("run.metric", "checkpoint.best_metric")))
+        return cls(
+            (*(paths if isinstance(paths, Mapping) else ()), HELD_OUT),
+            tuple(name for name in chosen if name and name != "loss"),
+            bool(setting("teacher.path")),
+        )
+
+    def split(self, name: str) -> tuple[str, str | None]:
+        """The metric, and the set that it was measured on: None for training, and "" for a lone evaluation set."""
+        if not name.startswith("eval/"):
+            return name, None
+        name = name.removeprefix("eval/")
+        found = next((own for own in self.sets if name.startswith(f"{own}/")), "")
+        return name.removeprefix(f"{found}/") if found else name, found
+
+    def leading(self, logged: Collection[str]) -> list[str]:
+        """The few metrics to show first, without `eval/`. The most telling comes first."""
+        metrics = {self.split(name)[0] for name in logged}
+        listed = _WITH_REWARDS if self._learns_from_rewards(metrics) else _WITH_A_LOSS
+        usual = (widest_pass(metrics) if name == "pass@k" else name for name in listed)
+        wanted = dict.fromkeys((*(self.split(name)[0] for name in self.chosen), *usual, "grad_norm"))
+        return [name for name in wanted if name in metrics][:_MOST]
+
+    def measure(self, logged: Collection[str]) -> str:
+        """The metric to compare runs by. A policy gradient's loss says nothing, and DPO's changes scale with beta."""
+        metrics = {self.split(name)[0] for name in logged}
+        usual = ("reward",) if self._learns_from_rewards(metrics) else _ACCURACIES
+        return next(
+            (name for name in (*(self.split(own)[0] for own in self.chosen), *usual) if name in metrics), "loss"
+        )
+
+    def evaluation_table(self, heading: str, metrics: Mapping[str, float]) -> list[list[str]]:
+        """An evaluation's leading figures as cells: a row for each metric, and a column for each set."""
+        values = {self.split(name): value for name, value in metrics.items()}
+        sets = list(dict.fromkeys(own for _, own in values))
+        rows = [
+            [f"  {name}", *(f"{values[name, own]:.4g}" if (name, own) in values else "" for own in sets)]
+            for name in self.leading(metrics)
+        ]
+        return [[heading, *map(set_label, sets)], *rows]
+
+    def _learns_from_rewards(self, metrics: Collection[str]) -> bool:
+        return "reward" in metrics and not self.has_teacher
+
+
+def widest_pass(metrics: Collection[str]) -> str:
+    """The pass@k with the largest k among these."""
+    sizes = [int(k) for name in metrics if name.startswith("pass@") and (k := name.removeprefix("pass@")).isdecimal()]
+    return f"pass@{max(sizes, default=1)}"
+
+
+def set_label(name: str | None) -> str:
+    """What to call the set that `MetricNames.split` gave."""
+    return "training" if name is None else "held out" if name in ("", HELD_OUT) else name
 
 
 @dataclass
@@ -78,3 +142,15 @@ def open_metrics_log(
     with tracking(start, display.note) as track, display.steps(steps, max(first_step - 1, 0)) as show:
         names = MetricNames.of(config.to_dict())
         yield MetricsLog(folder, display, show, track, names, partial(as_logged, job))
+
+
+def as_logged(job: Job, lines: Iterable[Mapping[str, Any]]) -> Iterator[Mapping[str, Any]]:
+    """The lines as they are; or, if compact, with no token ids and with only the end of the prompt, as text."""
+    for line in lines:
+        if job.config.run.rollouts == "full":
+            yield line
+            continue
+        short = {name: value for name, value in line.items() if name not in _BULKY}
+        if "messages" in line:
+            short["messages"] = line["messages"][line["prompt_messages"] :]
+        yield short | {"prompt_end": job.vocabulary.tokenizer.decode(line["prompt_ids"][-_PROMPT_TOKENS:])}

@@ -1,4 +1,9 @@
-"""The README.md of a trained model: what it was made from, and the command that makes it again."""
+"""The README.md of a trained model: what it was made from, and the command that makes it again.
+
+The card, reports and trackers are made to be shared, so they show settings through `shared_settings`. Any text that a
+plugin is given may be a key, whatever its name, so it is shown by its name alone. Numbers, switches, names of code and
+the choices of a built-in algorithm are shown.
+"""
 
 import re
 import shlex
@@ -8,54 +13,16 @@ from typing import Any
 import yaml
 
 from framework.config import Config, dotted
-from framework.config.command import overrides_for
-from framework.config.naming import file_defaults
+from framework.config.options import file_defaults, overrides_for
 from framework.data.read.raw_row import is_hub_id
 from framework.model.export import adapter_loading, saves_adapter
 from framework.system.redaction import NOT_SHOWN, map_texts, redacted, texts_where, without
 from framework.training.job import Job
 
-# MERGED Settings as they appear in what is made to be shared: a model's card, a report and a tracker.
-# MERGED
-# MERGED Any text that a plugin is given may be a key, whatever its name, so it is shown by its name alone. Numbers, switches,
-# MERGED names of code and the choices of a built-in algorithm are shown.
 Settings = Mapping[str, Mapping[str, Any]]
 
 _CODE = re.compile(r"[\w./~-]+\.py:\w+")
 _NO_TEXT = re.compile(r"(?:[][,]|-?[\d.]{1,20}(?:e[-+]?\d+)?|true|false|null){,99}")
-
-
-def shared_settings(settings: Settings) -> dict[str, dict[str, Any]]:
-    """A copy of a config's values, less every text that a plugin is given and whatever looks like a secret."""
-    defaults = file_defaults(dotted(settings))
-    shown = map_texts(settings, lambda text, keys: NOT_SHOWN if _is_private(text, keys, defaults) else text)
-    return dict(redacted(shown))
-
-
-def shared_message(message: str, settings: Settings) -> str:
-    """A message less the texts that `shared_settings` leaves out, which a plugin's error may quote."""
-    defaults = file_defaults(dotted(settings))
-    return without(message, texts_where(settings, lambda text, keys: _is_private(text, keys, defaults)), NOT_SHOWN)
-
-
-def shared_override(override: str, settings: Settings) -> str:
-    """A word of the command line that gave these settings, less its value if that holds a plugin's text."""
-    key, _, value = override.partition("=")
-    keys = tuple(key.lstrip("+~").split("."))
-    if len(keys) > 1 and not _NO_TEXT.fullmatch(value) and _is_private(value, keys, file_defaults(dotted(settings))):
-        return f"{key}={NOT_SHOWN}"
-    return str(redacted(override))
-
-
-def _is_private(text: str, keys: tuple[str, ...], defaults: Mapping[str, Any]) -> bool:
-    key = ".".join(keys[:2])
-    if not text or _CODE.fullmatch(text) or defaults.get(key) == text:
-        return False
-    if keys[1] == "params" or key == "launcher.setup":
-        return True
-    return Config.is_plugin_option(key) and not (keys[0] == "algo" and key in defaults)
-
-
 CARD = "README.md"
 
 
@@ -88,6 +55,37 @@ def model_card(job: Job, steps: int) -> str:
         f"- Steps: {steps:,}\n\n"
         f"{fence}bash\n{command}\n{fence}\n"
     )
+
+
+def shared_settings(settings: Settings) -> dict[str, dict[str, Any]]:
+    """A copy of a config's values, less every text that a plugin is given and whatever looks like a secret."""
+    defaults = file_defaults(dotted(settings))
+    shown = map_texts(settings, lambda text, keys: NOT_SHOWN if _is_private(text, keys, defaults) else text)
+    return dict(redacted(shown))
+
+
+def shared_message(message: str, settings: Settings) -> str:
+    """A message less the texts that `shared_settings` leaves out, which a plugin's error may quote."""
+    defaults = file_defaults(dotted(settings))
+    return without(message, texts_where(settings, lambda text, keys: _is_private(text, keys, defaults)), NOT_SHOWN)
+
+
+def shared_override(override: str, settings: Settings) -> str:
+    """A word of the command line that gave these settings, less its value if that holds a plugin's text."""
+    key, _, value = override.partition("=")
+    keys = tuple(key.lstrip("+~").split("."))
+    if len(keys) > 1 and not _NO_TEXT.fullmatch(value) and _is_private(value, keys, file_defaults(dotted(settings))):
+        return f"{key}={NOT_SHOWN}"
+    return str(redacted(override))
+
+
+def _is_private(text: str, keys: tuple[str, ...], defaults: Mapping[str, Any]) -> bool:
+    key = ".".join(keys[:2])
+    if not text or _CODE.fullmatch(text) or defaults.get(key) == text:
+        return False
+    if keys[1] == "params" or key == "launcher.setup":
+        return True
+    return Config.is_plugin_option(key) and not (keys[0] == "algo" and key in defaults)
 
 
 def _code(text: str) -> str:

@@ -1,4 +1,7 @@
-"""Each rank's log, and the run's status.json. Neither may stop a run by failing to be written."""
+"""How a run is going and how it ended: a failure in words, each rank's log, and the run's status.json.
+
+Neither file may stop a run by failing to be written.
+"""
 
 import faulthandler
 import json
@@ -23,6 +26,8 @@ from framework.system.disk import replace_text, writing
 from framework.system.redaction import redacted, secret_values, without
 from framework.system.terminal import say
 
+_STATUS = "status.json"
+_FAILED = "logs/.failed"  # made by the first rank to fail; the others' failures are only its echo
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|_ALLOC_FAILED", re.IGNORECASE)
 _TIMED_OUT = re.compile(r"Timed out waiting \d+ms|collective operation timeout|wait timeout after")
 
@@ -102,10 +107,6 @@ def _how_to_resume(config: Config) -> str:
     setting = f"run.dir={folder}"
     setting = f'"{setting}"' if "'" in setting and not re.search(r'["$`\\!]', setting) else shlex.quote(setting)
     return f"\nTo go on from the last checkpoint, add {setting}; a change of peft or data needs a new run.dir"
-
-
-_STATUS = "status.json"
-_FAILED = "logs/.failed"  # made by the first rank to fail; the others' failures are only its echo
 
 
 class RankLog:

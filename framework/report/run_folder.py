@@ -1,4 +1,4 @@
-"""The files of a run. Only rank 0 writes them."""
+"""The files of a run, which only rank 0 writes: its config, its lock, and its logs, which may be huge or damaged."""
 
 import bisect
 import codecs
@@ -21,81 +21,19 @@ from typing import IO, Any
 import yaml
 
 from framework.checkpoint import folders
-from framework.checkpoint.folders import step_name
+from framework.checkpoint.folders import MANIFEST, step_name
+from framework.checkpoint.migrate import upgraded_settings
 from framework.config import Config
 from framework.config.run import CheckpointConfig, usual_sign
 from framework.errors import UserError
 from framework.system.disk import deleted, replace_text, replaced, writing
 from framework.system.redaction import stored_settings
 
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # ten times as fast, for a search through many runs
 _LINE = re.compile(rb'\{"step": (\d+)')
-
-
-def json_line(line: Mapping[str, Any]) -> str:
-    """A log's line. Its step, if any, comes first, for `whole_lines`, and a value that is not finite becomes null."""
-    finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in line.items()}
-    return json.dumps({key: line[key] for key in ("step",) if key in line} | finite, default=str) + "\n"
-
-
-def whole_lines(log: Path, start: int = 0) -> Iterator[tuple[int, bytes]]:
-    """A log's whole lines with their steps, from byte `start` on. Only odd ones are parsed, as it may be gigabytes."""
-    with suppress(FileNotFoundError), log.open("rb") as file:
-        if start:
-            file.seek(start - 1)
-            file.readline()
-        for line in file:
-            if (found := _LINE.match(line)) and line.endswith(b"}\n") and b"\0" not in line:
-                yield int(found[1]), line
-                continue
-            for piece in re.findall(rb"[^\0\r\n]+", line.removeprefix(codecs.BOM_UTF8)):
-                if (found := _LINE.match(piece)) and parsed(piece) is not None:
-                    yield int(found[1]), piece + b"\n"
-
-
-def lines_from(log: Path, step: int) -> Iterator[bytes]:
-    """A log's whole lines from those of `step` on, which are found by bisection."""
-    return (line for _, line in whole_lines(log, _start_of(log, step)))
-
-
-def step_range(log: Path) -> range:
-    """From the step of a log's first line to that of its last."""
-    if not (end := _start_of(log, math.inf)):
-        return range(0)
-    return range(next(whole_lines(log))[0], next(whole_lines(log, end - 1))[0] + 1)
-
-
-def _start_of(log: Path, step: float) -> int:
-    """The first byte from which on no line is of an earlier step."""
-    size = log.stat().st_size if log.exists() else 0
-    return bisect.bisect_left(range(size), step, key=lambda start: next(whole_lines(log, start), (math.inf,))[0])
-
-
-def parsed(line: bytes) -> dict[str, Any] | None:
-    """A line's values, or None if it is damaged."""
-    try:
-        return dict(json.loads(line))
-    except ValueError:
-        return None
-
-
-def keep_until(step: int, source: Path, log: Path) -> None:
-    """Leaves `log` with the whole lines of `source` up to `step`. The two may be one file."""
-
-    def kept() -> Iterator[bytes]:
-        return (line for its_step, line in whole_lines(source) if its_step <= step)
-
-    if source == log:
-        with log.open("rb") as file:
-            if all(file.read(len(line)) == line for line in kept()):  # as a rule, and then nothing is copied
-                return os.truncate(log, file.tell())
-    with replaced(log) as partial, partial.open("wb") as copy:
-        copy.writelines(kept())
-
-
 LOGS = ("metrics.jsonl", "rollouts.jsonl", "eval.jsonl")
 EVAL_ROLLOUTS = "eval_rollouts.jsonl"
-# The first line of config.yaml. Without it, the file is of the first release, which redacted texts too.
-CONFIG_HEADING = "# The resolved settings of a run of Longrein, less its secrets.\n"
+_HEADING = "# The resolved settings of a run of Longrein, less its secrets.\n"
 _CONFIGS = ("config.yaml", "run-config.yaml")  # the second is for a run whose folder has come to hold a user's own
 SELECTION = "selection.json"  # in best/
 _EVALUATED = rb'\{"step": 0, "model": |\Z'  # how the eval.jsonl of task=eval begins
@@ -199,7 +137,7 @@ class RunFolder:
         values["run"]["dir"] = str(self.path)
         self._create()
         with writing(self.path):
-            replace_text(self.config_file, CONFIG_HEADING + yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
+            replace_text(self.config_file, _HEADING + yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
             for name in self.logs:
                 source = (origin or self.path) / name
                 if kept is None or not source.exists():
@@ -264,6 +202,13 @@ class RunFolder:
         """The run's stored settings, or None if they are missing or unreadable."""
         return next(filter(None, (_settings_in(self.path / name) for name in _CONFIGS)), None)
 
+    def identity(self) -> dict[str, Any] | None:
+        """The stored fields of the run's `Identity`. If only config.yaml is left, they hold no digests."""
+        manifests = (path / MANIFEST for path in folders.saved_in(self.checkpoints))
+        if record := folders.first_record([self.identity_file]) or folders.first_record(manifests):
+            return record
+        return {"config": settings, "contents": {}, "code": {}} if self.begun and (settings := self.config()) else None
+
     def identifier(self) -> str:
         """A random name for the run, which stays the same for as long as the folder lasts."""
         file = self.path / ".id"
@@ -324,13 +269,74 @@ def _steps_in(parent: Path) -> list[Path]:
 
 def _settings_in(file: Path) -> dict[str, dict[str, Any]] | None:
     try:
-        values: dict[str, dict[str, Any]] = yaml.safe_load(file.read_bytes())
+        values: dict[str, dict[str, Any]] = yaml.load(file.read_bytes(), _LOADER)
     except (OSError, ValueError, RecursionError, yaml.YAMLError):
         return None
-    return values if folders.is_resolved_config(values) else None
+    return upgraded_settings(values) if folders.is_resolved_config(values) else None
 
 
 def check_mode(config: Config, metric: str | None, mode: str, key: str) -> None:
     """Raises UserError if a new run would have to guess which way is better. Errors call the mode `key`."""
     if metric is not None and mode == "auto" and not usual_sign(metric) and not RunFolder(config.run_dir).begun:
         raise UserError(f"the name {metric} does not say whether lower or higher is better; set {key} to min or max")
+
+
+def json_line(line: Mapping[str, Any]) -> str:
+    """A log's line. Its step, if any, comes first, for `whole_lines`, and a value that is not finite becomes null."""
+    finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in line.items()}
+    return json.dumps({key: line[key] for key in ("step",) if key in line} | finite, default=str) + "\n"
+
+
+def whole_lines(log: Path, start: int = 0) -> Iterator[tuple[int, bytes]]:
+    """A log's whole lines with their steps, from byte `start` on. Only odd ones are parsed, as it may be gigabytes."""
+    with suppress(FileNotFoundError), log.open("rb") as file:
+        if start:
+            file.seek(start - 1)
+            file.readline()
+        for line in file:
+            if (found := _LINE.match(line)) and line.endswith(b"}\n") and b"\0" not in line:
+                yield int(found[1]), line
+                continue
+            for piece in re.findall(rb"[^\0\r\n]+", line.removeprefix(codecs.BOM_UTF8)):
+                if (found := _LINE.match(piece)) and parsed(piece) is not None:
+                    yield int(found[1]), piece + b"\n"
+
+
+def lines_from(log: Path, step: int) -> Iterator[bytes]:
+    """A log's whole lines from those of `step` on, which are found by bisection."""
+    return (line for _, line in whole_lines(log, _start_of(log, step)))
+
+
+def step_range(log: Path) -> range:
+    """From the step of a log's first line to that of its last."""
+    if not (end := _start_of(log, math.inf)):
+        return range(0)
+    return range(next(whole_lines(log))[0], next(whole_lines(log, end - 1))[0] + 1)
+
+
+def _start_of(log: Path, step: float) -> int:
+    """The first byte from which on no line is of an earlier step."""
+    size = log.stat().st_size if log.exists() else 0
+    return bisect.bisect_left(range(size), step, key=lambda start: next(whole_lines(log, start), (math.inf,))[0])
+
+
+def parsed(line: bytes) -> dict[str, Any] | None:
+    """A line's values, or None if it is damaged."""
+    try:
+        return dict(json.loads(line))
+    except ValueError:
+        return None
+
+
+def keep_until(step: int, source: Path, log: Path) -> None:
+    """Leaves `log` with the whole lines of `source` up to `step`. The two may be one file."""
+
+    def kept() -> Iterator[bytes]:
+        return (line for its_step, line in whole_lines(source) if its_step <= step)
+
+    if source == log:
+        with log.open("rb") as file:
+            if all(file.read(len(line)) == line for line in kept()):  # as a rule, and then nothing is copied
+                return os.truncate(log, file.tell())
+    with replaced(log) as partial, partial.open("wb") as copy:
+        copy.writelines(kept())

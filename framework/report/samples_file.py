@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from framework.checkpoint.folders import refuse_foreign
+from framework.checkpoint.migrate import upgraded_record
 from framework.errors import UserError
 from framework.report.run_folder import json_line
 from framework.system.disk import flush, measured, replaced, writing
@@ -53,8 +54,9 @@ class SamplesFile:
         if not os.path.lexists(self.path):
             return None
         try:
-            return Progress(**json.loads(self._record.read_bytes()))
-        except (OSError, ValueError, TypeError):
+            stored = json.loads(self._record.read_bytes())
+            return Progress(**stored | {"identity": upgraded_record(stored["identity"])})
+        except (OSError, ValueError, KeyError, TypeError):
             refuse_foreign([self.path])
             raise
 

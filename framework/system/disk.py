@@ -1,4 +1,9 @@
-"""Writing files on a disk that others share, and that may fill up."""
+"""Writing files on a disk that others share, and that may fill up; and the cache of tokens and log-probs on it.
+
+A cached file has a seal: a small file beside it, by which damage is noticed without reading all of it at every start.
+Samples spread through the file are compared every time. All of it is compared, by one process for all, whenever the
+file system says that the file has been touched since it was last found whole.
+"""
 
 import fcntl
 import json
@@ -15,6 +20,7 @@ from safetensors import SafetensorError
 from framework.errors import UserError
 
 _SAMPLE_BYTES = 4096
+_SAMPLES = 32  # in a seal
 
 
 def share_like_folder(file: Path) -> None:
@@ -94,13 +100,6 @@ def samples(file: Path, count: int) -> Iterator[bytes]:
         for sample in range(count):
             content.seek(sample * size // count)
             yield content.read(_SAMPLE_BYTES)
-
-
-# MERGED Notices damage to a cached file, without reading all of it at every start.
-# MERGED
-# MERGED A seal is a small file beside it. Samples spread through the file are compared every time. All of it is compared, by
-# MERGED one process for all, whenever the file system says that the file has been touched since it was last found whole.
-_SAMPLES = 32
 
 
 def seal(file: Path) -> None:

@@ -1,6 +1,7 @@
-"""Keeps libraries from talking over the progress display, but for the warnings that a user needs.
+"""Other libraries: keeping them quiet, and telling a user how to install an optional one.
 
-LONGREIN_VERBOSE=1 lets them say everything.
+They may not talk over the progress display, but for the warnings that a user needs. LONGREIN_VERBOSE=1 lets them say
+everything.
 """
 
 import functools

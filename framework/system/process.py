@@ -1,4 +1,4 @@
-"""Finds out whether torchrun, srun or submitit has started this process as one of several ranks."""
+"""This process: whether torchrun, srun or submitit started it as a rank, its garbage collector and threads."""
 
 import atexit
 import gc
@@ -14,6 +14,9 @@ from typing import TypeVar
 
 from framework.errors import UserError
 from framework.system.bounds import MAX_RANKS
+
+_USUAL, _RARE = 10, 1000  # collections of the middle generation for each full one
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -70,9 +73,6 @@ def number(name: str, least: int = 0, most: int = MAX_RANKS, default: int | None
     raise UserError(f"the environment variable {name} {found}; set it to a whole number from {least} to {most}")
 
 
-_USUAL, _RARE = 10, 1000  # collections of the middle generation for each full one
-
-
 def spare_full_collections() -> None:
     """Makes them rare while the libraries load, and on the way out. It is for processes that are ours alone."""
     gc.set_threshold(*gc.get_threshold()[:2], _RARE)
@@ -95,9 +95,6 @@ def paused_collections() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
-
-
-T = TypeVar("T")
 
 
 def in_background(work: Callable[[], T]) -> Future[T]:

@@ -18,9 +18,9 @@ from typing import Any
 from urllib.parse import quote
 
 NOT_SHOWN = "<not shown>"  # in the place of a whole value
-_HIDDEN = "<redacted>"  # a user's own text may say this too
-_LOST = "<redacted secret>"  # this is always ours
-_EITHER = re.compile(f"{_HIDDEN}|{_LOST}")
+HIDDEN = "<redacted>"  # a user's own text may say this too
+LOST = "<redacted secret>"  # this is always ours
+_EITHER = re.compile(f"{HIDDEN}|{LOST}")
 _DIGEST = re.compile(r"<redacted, digest [0-9a-f]{8}>")
 _TEXT_GROUPS = ("data", "model", "peft", "reference", "run", "task")
 _TEXT_KEY = re.compile(
@@ -58,7 +58,7 @@ def masked(value: Any) -> Any:
 
 def redacted(value: Any) -> Any:
     """A copy of plain values, less what is named like a secret, looks like one, or is one of the environment's."""
-    return map_texts(masked(value), lambda text, keys: _HIDDEN if text and _is_secret(keys) else _scrubbed(text))
+    return map_texts(masked(value), lambda text, keys: HIDDEN if text and _is_secret(keys) else _scrubbed(text))
 
 
 def stored_settings(settings: Mapping[str, Any]) -> Any:
@@ -67,12 +67,12 @@ def stored_settings(settings: Mapping[str, Any]) -> Any:
 
     def stored(text: str, keys: tuple[str, ...]) -> str:
         if text and _is_secret(keys):
-            return _HIDDEN
-        if _is_text(keys):
-            return without(text, known, _LOST)
+            return HIDDEN
+        if is_text(keys):
+            return without(text, known, LOST)
         text = _scrubbed(without(text, known))
         perhaps = _may_be_secret(keys) or _PERHAPS_IN_TEXT.search(text)
-        return _digest(text) if perhaps and text not in ("", _HIDDEN) else text
+        return _digest(text) if perhaps and text not in ("", HIDDEN) else text.replace(HIDDEN, LOST)
 
     return map_texts(settings, stored)
 
@@ -81,12 +81,12 @@ def secret_values(settings: Mapping[str, Any]) -> list[str]:
     """The texts that `stored_settings` keeps back whole."""
 
     def kept_back(text: str, keys: tuple[str, ...]) -> bool:
-        return _is_secret(keys) or (not _is_text(keys) and bool(_may_be_secret(keys) or _PERHAPS_IN_TEXT.search(text)))
+        return _is_secret(keys) or (not is_text(keys) and bool(_may_be_secret(keys) or _PERHAPS_IN_TEXT.search(text)))
 
     return texts_where(settings, kept_back)
 
 
-def without(text: str, secrets: Iterable[str], mark: str = _HIDDEN) -> str:
+def without(text: str, secrets: Iterable[str], mark: str = HIDDEN) -> str:
     """The text with `mark` in the place of each secret. One of a few letters is left, as it may be a common word."""
     for secret in sorted((secret for secret in secrets if len(secret) >= 8), key=len, reverse=True):
         text = text.replace(secret, mark)
@@ -95,14 +95,7 @@ def without(text: str, secrets: Iterable[str], mark: str = _HIDDEN) -> str:
 
 def without_digests(value: Any) -> Any:
     """Stored settings in which a value that was stored as a digest may equal any other."""
-    return map_texts(value, lambda text, keys: _DIGEST.sub(_LOST, text))
-
-
-def marked(settings: Mapping[str, Any], texts_too: bool) -> Any:
-    """Stored settings, with their gaps made plain to `lost_keys`. The first release redacted `texts_too`."""
-    return map_texts(
-        settings, lambda text, keys: text.replace(_HIDDEN, _LOST) if texts_too or not _is_text(keys) else text
-    )
+    return map_texts(value, lambda text, keys: _DIGEST.sub(LOST, text))
 
 
 def lost_keys(settings: Mapping[str, Any]) -> list[str]:
@@ -110,7 +103,7 @@ def lost_keys(settings: Mapping[str, Any]) -> list[str]:
     lost = []
 
     def look(text: str, keys: tuple[str, ...]) -> str:
-        if _LOST in text or text == NOT_SHOWN or _DIGEST.fullmatch(text) or (text == _HIDDEN and _is_secret(keys)):
+        if LOST in text or text == NOT_SHOWN or _DIGEST.fullmatch(text) or (text == HIDDEN and _is_secret(keys)):
             lost.append(".".join(keys))
         return text
 
@@ -168,13 +161,13 @@ def _is_secret(keys: tuple[str, ...]) -> bool:
     return bool(keys and _SECRET_KEY.fullmatch(keys[-1]))
 
 
-def _is_text(keys: tuple[str, ...]) -> bool:
+def is_text(keys: tuple[str, ...]) -> bool:
     return keys[0] in _TEXT_GROUPS or bool(_TEXT_KEY.fullmatch(keys[-1]))
 
 
 def _scrubbed(text: str) -> str:
     for pattern in _IN_TEXT:
-        text = pattern.sub(rf"\1{_HIDDEN}", text)
+        text = pattern.sub(rf"\1{HIDDEN}", text)
     return text
 
 

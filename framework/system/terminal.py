@@ -1,4 +1,4 @@
-"""Printing to the terminal, with users' text made safe to show, and going on when the terminal is gone."""
+"""Notes and progress bars, with users' text made safe to show, and going on when the terminal is gone."""
 
 import errno
 import os
@@ -12,6 +12,10 @@ from typing import Any, TextIO, TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, ProgressColumn, TextColumn, TimeRemainingColumn
+
+T = TypeVar("T")
+
+_LOG_SECONDS = 30
 
 
 def printable(text: str) -> str:
@@ -67,11 +71,6 @@ class _Expendable:
         os.dup2(nowhere, self._stream.fileno())
         os.close(nowhere)
         return action(*arguments)
-
-
-T = TypeVar("T")
-
-_LOG_SECONDS = 30
 
 
 class Display:

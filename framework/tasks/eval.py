@@ -5,8 +5,7 @@ from dataclasses import replace
 
 from framework.checkpoint.folders import refuse_foreign
 from framework.parallel.mesh import Mesh
-from framework.report.leading import MetricNames
-from framework.report.metrics_log import as_logged
+from framework.report.metrics_log import MetricNames, as_logged
 from framework.report.run_folder import EVAL_ROLLOUTS, LOGS, RunFolder
 from framework.system.terminal import Display
 from framework.tasks.session import open_session

@@ -1,19 +1,17 @@
 """`task=export`: saves a checkpoint as a model that transformers loads, on the CPU of one process."""
 
-import re
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from framework.checkpoint.folders import is_vacant
+from framework.checkpoint.folders import MANIFEST, is_vacant
 from framework.checkpoint.identity import weights_digest
-from framework.checkpoint.migrate import note_tokens_added_by_runs
-from framework.checkpoint.store import MANIFEST, Checkpoint, first_intact, named, restored_vocabulary
+from framework.checkpoint.migrate import note_tokens_added_by_runs, unstored_vocabulary
+from framework.checkpoint.store import Checkpoint, first_intact, named, restored_vocabulary
 from framework.checkpoint.tensors import WEIGHT, StoredTensors, shapes_of
 from framework.config import Config
 from framework.config.model import ModelConfig
-from framework.data.tokenize.vocabulary import Vocabulary, load_vocabulary
 from framework.errors import UserError
 from framework.model.export import adapter_loading, export, saves_adapter
 from framework.model.source import ModelSource
@@ -21,15 +19,13 @@ from framework.parallel.mesh import Mesh, RankGroup
 from framework.report.run_folder import RunFolder
 from framework.system.disk import writing
 from framework.system.libraries import quiet_weight_bars
-from framework.system.redaction import lost_keys, marked, may_equal
+from framework.system.redaction import lost_keys, may_equal
 from framework.system.terminal import say
 from framework.tasks import resume
-from framework.tasks.resume import data_digest
 from framework.training.job import TrainerSpec
 from framework.training.models import load_policy
 
 _GROUPS = ("model", "peft", "data")
-_OF_THE_VOCABULARY = ("chat_template", "special_tokens", "eos_token")
 
 
 def run(config: Config) -> None:
@@ -70,49 +66,24 @@ def _spec_of(checkpoint: Checkpoint, asked: Config) -> TrainerSpec:
         model=replace(saved.model, path=model.path, revision=revision, dtype=dtype),
         peft=replace(saved.peft, merge=saved.peft.merge or asked.peft.merge),
     )
-    vocabulary, source = _vocabulary(checkpoint, config, asked), ModelSource.describe(config.model)
+    if (stored := checkpoint.manifest["vocabulary"]) is not None:
+        vocabulary = restored_vocabulary(stored, config.model.pinned_path, config.data)
+    else:
+        vocabulary = unstored_vocabulary(checkpoint.path / MANIFEST, config.model.pinned_path, config.data, asked.data)
+    source = ModelSource.describe(config.model)
     note_tokens_added_by_runs(vocabulary, config.model.path)
-    source = source.as_classifier() if checkpoint.manifest.get("classifier") else source
+    source = source.as_classifier() if checkpoint.manifest["classifier"] else source
     return TrainerSpec(config, source, vocabulary)
 
 
 def _saved_settings(checkpoint: Checkpoint, asked: Config) -> Config:
     """The checkpoint's settings that shape an export. One that was stored redacted must be given again."""
-    first_release = "vocabulary" not in checkpoint.manifest
-    stored = marked({group: checkpoint.manifest["config"][group] for group in _GROUPS}, texts_too=first_release)
-    given = asked.to_dict()
-    for key in lost_keys(stored):
+    stored, given = {group: dict(checkpoint.manifest["config"][group]) for group in _GROUPS}, asked.to_dict()
+    for key in lost_keys(stored | {"data": {}}):  # the vocabulary is stored apart
         group, name = key.split(".")[:2]
-        if group == "data" and not (first_release and name in _OF_THE_VOCABULARY):
-            continue
         value = given[group][name]
         moved = key == "model.path" and value != ModelConfig.path
         if not (moved or may_equal(stored[group][name], value)) or lost_keys({group: {name: value}}):
             raise UserError(f"{checkpoint.path} holds {key} only with a part redacted; give it as the run had it")
         stored[group][name] = value
     return Config.from_dict(stored)
-
-
-def _vocabulary(checkpoint: Checkpoint, config: Config, asked: Config) -> Vocabulary:
-    """The vocabulary that the run trained with. Of a template's file, the first release stored only the name."""
-    if "vocabulary" in checkpoint.manifest:
-        return restored_vocabulary(checkpoint.manifest["vocabulary"], config.model.pinned_path, config.data)
-    data = config.data
-    if data.chat_template is not None and not re.search(r"\{[{%]", data.chat_template):
-        if asked.data.chat_template in (None, data.chat_template):
-            _check_unedited(Path(data.chat_template).expanduser(), checkpoint, config)
-        else:
-            data = replace(data, chat_template=asked.data.chat_template)
-    return load_vocabulary(config.model.pinned_path, data)
-
-
-def _check_unedited(template: Path, checkpoint: Checkpoint, config: Config) -> None:
-    """Raises UserError if the file is newer than the checkpoint, and no longer gives the tokens that were trained."""
-    if template.is_file() and template.stat().st_mtime > (checkpoint.path / MANIFEST).stat().st_mtime:
-        run = replace(Config.from_dict(checkpoint.manifest["config"]), model=config.model)
-        trained_on = checkpoint.manifest["contents"]["data."]
-        if data_digest(run, say, trained_on) != trained_on:
-            raise UserError(
-                f"{template} has been written since {checkpoint.path} was saved; put the template that was trained "
-                "with into another file, and give that as data.chat_template"
-            )

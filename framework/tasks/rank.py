@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,13 +15,14 @@ import torch.distributed as dist
 
 from framework.checkpoint.identity import Identity
 from framework.config import Config
-from framework.config.model import ModelConfig
 from framework.errors import Stopped, UserError
 from framework.parallel.mesh import Mesh, share_cores_with_gloo
 from framework.report.rank_log import Failure
+from framework.report.run_folder import RunFolder
 from framework.report.samples_file import SamplesFile
 from framework.system import signals
 from framework.system.libraries import quiet_weight_bars
+from framework.system.model_files import expanded
 from framework.system.signals import exit_now
 from framework.tasks import task_module
 from framework.tasks.preflight import check_job
@@ -49,19 +51,30 @@ def checked_job(config: Config, ranks: int, quiet: bool = False) -> Job:
 
 def _check_demo(config: Config, begun: Identity | None) -> None:
     """Raises UserError if the generated task would stand in for the data of a user's model, run or environment."""
+    on_demo = config.data.path is None and config.data.eval_path is None
+    if not on_demo or config.run.demo or config.task.name not in ("train", "eval", "generate"):
+        return
     own = {
-        f"model.path={config.model.path}": config.model.path != ModelConfig.path,
+        f"model.path={config.model.path}": not _suits_the_demo(config),
         f"run.resume_from={config.run.resume_from}": config.run.resume_from is not None,
         f"env={config.env.name}": config.env.episodes,
     }
-    on_demo = config.data.path is None and config.data.eval_path is None
-    if not (on_demo and any(own.values())) or config.run.demo or config.task.name not in ("train", "eval", "generate"):
-        return
-    if config.task.name == "eval" or begun is None or begun.config["data"]["path"] is not None:
+    if any(own.values()) and (config.task.name == "eval" or begun is None or begun.config["data"]["path"] is not None):
         raise UserError(
             f"{next(filter(own.get, own))} is set, but data.path is not; give your rows as data.path, or add "
             "run.demo=true to use the generated task of small sums"
         )
+
+
+def _suits_the_demo(config: Config) -> bool:
+    """Whether the model is the default one, was trained on the generated task, or only has its overrides tried out."""
+    model, plain = config.model, Config()
+    trial = model.config_overrides and (config.algo.name, config.data) == (plain.algo.name, plain.data)
+    if trial or model.path == plain.model.path:
+        return True
+    folder = Path(expanded(model.path)).absolute()  # a run's final/, best/ or exports/step-N/
+    made_by = RunFolder(folder.parent.parent if folder.parent.name == "exports" else folder.parent).identity()
+    return made_by is not None and made_by["config"]["data"]["path"] is None
 
 
 def _begun_with(config: Config) -> Identity | None:

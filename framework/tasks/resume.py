@@ -1,14 +1,17 @@
-"""Chooses the checkpoint that a run starts from, refuses one of another experiment, and loads it."""
+"""Chooses the checkpoint that a run starts from, refuses one of another experiment, and loads it.
 
-import json
+A finished run is compared with the command in the same way, as far as its inputs still exist.
+"""
+
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from framework.checkpoint.folders import saved_in
 from framework.checkpoint.identity import Identity, digests_of, is_local, template_digest, weights_digest
-from framework.checkpoint.store import Checkpoint, Damaged, first_intact, named, saved_in
+from framework.checkpoint.store import Checkpoint, Damaged, first_intact, named
 from framework.checkpoint.tensors import shapes_of
 from framework.config import Config
 from framework.data.tokenize.vocabulary import load_vocabulary
@@ -26,6 +29,7 @@ from framework.training.objective import Objective
 # Rollouts that were made before a branch are still its own if only these differ.
 _AFTER_ROLLOUTS = ("optim.", "schedule.", "callbacks.", "train.steps", "train.epochs")
 _OF_THE_ORDER = ("sampler.", "data.", "train.batch_size", "train.seed", "model.path", "generation.max_new_tokens")
+_BY_CONTENT = ("data.", "model.path", "reference.path", "teacher.path")
 
 
 def identity_of(job: Job, loaded: bool) -> Identity:
@@ -53,18 +57,13 @@ def check_folder(job: Job) -> None:
             return _check(Checkpoint.open(path), job, identity_of(job, loaded=False))
     has_models = any(path.exists() for path in (folder.path / "exports", folder.best, folder.unrecorded_mark))
     if has_models and (saved := saved_identity(config)) is not None:
-        refuse(identity_of(job, loaded=False).changes_from(saved), config)
+        _refuse(identity_of(job, loaded=False).changes_from(saved), config)
 
 
 def saved_identity(config: Config) -> Identity | None:
-    """What the run in the folder was trained with. The first release left digests only in checkpoints."""
-    folder = RunFolder(config.run_dir)
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        return Identity.from_stored(json.loads(folder.identity_file.read_bytes()))
-    for path in saved_in(folder.checkpoints):
-        with suppress(Damaged):
-            return Identity.from_stored(Checkpoint.open(path).manifest)
-    return Identity(settings) if folder.begun and (settings := folder.config()) else None
+    """What the run in the folder was trained with."""
+    stored = RunFolder(config.run_dir).identity()
+    return None if stored is None else Identity.from_stored(stored)
 
 
 def origin_identity(config: Config) -> Identity | None:
@@ -125,7 +124,7 @@ def _check(checkpoint: Checkpoint, job: Job, identity: Identity) -> None:
         origin = saved.config["run"]["resume_from"]
         if config.run.resume_from is not None and not may_equal(origin, config.run.resume_from):
             changes["run.resume_from"] = f"was {origin or 'null'}, is {config.run.resume_from}"
-        refuse(changes, config)
+        _refuse(changes, config)
     elif checkpoint.step >= (steps := job.steps(job.order())):
         raise UserError(
             f"run.resume_from={config.run.resume_from} is at step {checkpoint.step}, and this run ends at step "
@@ -133,7 +132,7 @@ def _check(checkpoint: Checkpoint, job: Job, identity: Identity) -> None:
         )
 
 
-def refuse(changes: Mapping[str, str], config: Config) -> None:
+def _refuse(changes: Mapping[str, str], config: Config) -> None:
     """Raises UserError if there are changes, which make the run in the folder another experiment."""
     if changes:
         listed = "".join(f"\n  {key}: {how}" for key, how in changes.items())
@@ -141,9 +140,6 @@ def refuse(changes: Mapping[str, str], config: Config) -> None:
             f"run.dir={config.run_dir} holds another experiment:{listed}\nchoose a new run.dir, and add "
             f"run.resume_from={config.run_dir} to branch from this one's last checkpoint"
         )
-
-
-_BY_CONTENT = ("data.", "model.path", "reference.path", "teacher.path")
 
 
 def check_finished(config: Config, note: Callable[[str], None]) -> None:
@@ -156,14 +152,14 @@ def check_finished(config: Config, note: Callable[[str], None]) -> None:
             "model.path": _weights_digest(config, config.model.path),
             "reference.path": _weights_digest(config, config.reference.path),
             "teacher.path": _teachers_digest(config),
-            "data.": data_digest(config, note, saved.contents.get("data.")),
+            "data.": _data_digest(config, note, saved.contents.get("data.")),
             "data.chat_template": _template_digest(config),
         }
         identity = replace(identity, contents={key: digest for key, digest in digests.items() if digest})
-    refuse(identity.changes_from(saved), config)
+    _refuse(identity.changes_from(saved), config)
 
 
-def data_digest(config: Config, note: Callable[[str], None], resumed: str | None = None) -> str | None:
+def _data_digest(config: Config, note: Callable[[str], None], resumed: str | None) -> str | None:
     """The digest of the training data, or None with a warning if something that it is made from is gone.
 
     `resumed` is the digest that the run has stored, as `load_job` takes it.

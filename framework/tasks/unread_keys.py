@@ -12,7 +12,7 @@ from typing import Any
 
 from framework.checkpoint.store import Checkpoint, Damaged
 from framework.config import Config, dotted
-from framework.config.naming import file_defaults
+from framework.config.options import file_defaults
 from framework.config.section import option_parameters
 from framework.errors import UserError
 from framework.model.source import ModelSource

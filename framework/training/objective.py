@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from framework.config import Config, registry
-from framework.config.naming import is_later_key
+from framework.config.options import option_file
 from framework.config.registry import reward_names
 from framework.config.section import bind_options, checked, option_parameters, unknown_key
 from framework.config.training import AlgoConfig
@@ -232,12 +232,16 @@ def _names(names: str | Iterable[str]) -> tuple[str, ...]:
 
 
 def _without_unset(algo: AlgoConfig) -> AlgoConfig:
-    """The settings less the null keys that an algorithm has gained since its release.
-
-    A user's loss may have had a parameter of such a name before, and keeps its own default.
-    """
-    unset = {name for name, value in algo.options.items() if value is None and is_later_key("algo", algo.name, name)}
+    """The settings less the keys that are null in place of a default, so that each loss has its own."""
+    unset = {name for name in _placeholders(algo) if algo.options.get(name) is None}
     return replace(algo, options={name: value for name, value in algo.options.items() if name not in unset})
+
+
+def _placeholders(algo: AlgoConfig) -> set[str]:
+    """The keys that a built-in algorithm's file leaves null, although its loss has a default for them."""
+    file = option_file("algo", algo.name)
+    own = option_parameters(registry.load("losses", algo.name, "algo"), 1) if file else {}
+    return {name for name, p in own.items() if p.default is not None and file.get(f"algo.{name}", "") is None}
 
 
 def _settled(need: Any, options: Mapping[str, Any], where: str) -> Any:
@@ -258,8 +262,8 @@ def _settled(need: Any, options: Mapping[str, Any], where: str) -> Any:
 
 
 def _displaced_defaults(algo: AlgoConfig, functions: Sequence[Callable[..., Any]]) -> Iterator[tuple[str, Any]]:
-    # A later key is null in the algorithm's file, so any value that it has is the user's.
-    theirs = {name: value for name, value in _defaults(algo).items() if not is_later_key("algo", algo.name, name)}
+    # Any value that a placeholder has is the user's.
+    theirs = {name: value for name, value in _defaults(algo).items() if name not in _placeholders(algo)}
     own = {name: p.default for function in functions[::-1] for name, p in option_parameters(function, 1).items()}
     for name, default in own.items():
         inherited = name in theirs and name in algo.options and algo.options[name] == theirs[name]

@@ -27,7 +27,8 @@ from omegaconf import DictConfig, OmegaConf, flag_override
 
 from framework import cli
 from framework.checkpoint.folders import is_foreign, refuse_foreign
-from framework.cli.compose import chosen_folder, hydra_errors, inherited_overrides, moved_to, typed
+from framework.cli.compose import chosen_folder, hydra_errors, inherited_overrides, typed
+from framework.cli.stored_runs import RunFinder, unless_begun
 from framework.config import Config
 from framework.errors import Stopped, UserError
 from framework.report.model_card import shared_override
@@ -95,7 +96,7 @@ class Trial:
     @property
     def figures(self) -> str:
         """The last values of the measure by which the sweep's report compares jobs, in training and held out."""
-        from framework.report.leading import MetricNames
+        from framework.report.metrics_log import MetricNames
 
         if self.config is None or not isinstance(self.outcome, Mapping):
             return ""
@@ -133,8 +134,8 @@ class Sweep:
             reports = (folder / "report.html" for folder in self._reports)
             refuse_foreign(filter(is_foreign, reports), "run.dir or hydra.sweep.dir")
         elif (config := batch[0].config) is not None and config.run.dir is None:
-            home = self._home and self._home / config.run_dir.name
-            batch[0].config = moved_to(chosen_folder(self._config.hydra, "run") or home, config)
+            home = self._home and RunFinder().folder(config, self._home)
+            batch[0].config = RunFinder().placed(config, chosen_folder(self._config.hydra, "run") or home)
         configs = {number: trial.config for number, trial in batch.items() if trial.config is not None}
         self._runner.configs = configs
         if self._is_sweep and self._in_one_batch and configs:
@@ -198,21 +199,21 @@ class Sweep:
     def _give_folders(self, batch: Mapping[int, Trial]) -> None:
         """Gives each job its own `run.dir`. One that several have, or may yet have, becomes their parent folder."""
         uses = Counter(trial.config.run.dir for trial in batch.values() if trial.config is not None)
-        taken: dict[Path, Config] = {}
+        finder, taken = RunFinder(), dict[Path, Config]()
         for number, trial in batch.items():
             if (config := trial.config) is None:
                 continue
-            folder = config.run_dir
+            folder, suffix = finder.folder(config) if config.run.dir is None else config.run_dir, ""
             if config.run.dir is not None and (uses[config.run.dir] > 1 or not self._in_one_batch):
                 if len(uses) == 1:
                     self._reports = [self._folder, folder]
-                folder /= replace(config, run=replace(config.run, dir=None)).run_dir.name
+                folder = finder.folder(config, folder)
             if taken.setdefault(folder, config) != config:  # they differ only in keys that name no folder
-                folder = folder.with_name(f"{folder.name}-{number}")
+                folder = folder.with_name(folder.name + (suffix := f"-{number}"))
+            if config.run.dir is None and self._home is not None:
+                folder = unless_begun(folder, Path(f"{finder.folder(config, self._home)}{suffix}"))
             name = config.run.sweep or self._folder.name
             trial.config = replace(config, run=replace(config.run, dir=str(folder), sweep=name))
-            if config.run.dir is None:
-                trial.config = moved_to(self._home and self._home / folder.name, trial.config)
 
     def _hand_over(self, configs: Mapping[int, Config]) -> None:
         """Runs jobs through the chosen launcher, which numbers those of one call consecutively."""

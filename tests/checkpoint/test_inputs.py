@@ -9,6 +9,7 @@ import zlib
 from pathlib import Path
 
 import pytest
+import yaml
 
 from framework.checkpoint.identity import Identity
 from framework.cli import run as run_task
@@ -42,15 +43,20 @@ def own_run(llama, home, *overrides):
     return Run(shutil.copytree(llama, home / "model"), home / "run", (*settings, *overrides))
 
 
+def first_released(settings):
+    run = {key: value for key, value in settings["run"].items() if key not in ("demo", "inherit")}
+    return redacted({group: values for group, values in settings.items() if group != "env"} | {"run": run})
+
+
 def as_first_released(run):
     """Takes from a run what the first release did not store, and redacts its texts as that release did."""
     (run.folder / ".identity.json").unlink()
     for file in run.folder.glob("checkpoints/*/checkpoint.json"):
         manifest = {k: v for k, v in json.loads(file.read_text()).items() if k not in ("crc32", "code", "vocabulary")}
-        manifest["config"] = redacted(manifest["config"])
+        manifest["config"] = first_released(manifest["config"])
         file.write_text(json.dumps(manifest | {"crc32": zlib.crc32(json.dumps(manifest, sort_keys=True).encode())}))
-    text = (run.folder / "config.yaml").read_text()
-    (run.folder / "config.yaml").write_text(text.partition("\n")[2].replace("KEY=a", "KEY=<redacted>"))
+    file = run.folder / "config.yaml"
+    file.write_text(yaml.safe_dump(first_released(yaml.safe_load(file.read_text())), sort_keys=False))
 
 
 @pytest.mark.parametrize("stored", ["without a checkpoint", "by the first release"])

@@ -9,7 +9,6 @@ import torch
 
 from framework.cli.compose import compose
 from framework.config import registry
-from framework.config.naming import is_later_key
 from framework.config.training import AlgoConfig
 from framework.data.example import Continuation, Example
 from framework.errors import UserError
@@ -37,8 +36,10 @@ def checked(*overrides):
 def test_an_algorithms_file_lists_every_option_of_its_loss_with_the_same_default(algo):
     loss, options = registry.load("losses", algo, "algo"), compose([f"algo={algo}"]).algo.options
     for name, parameter in list(inspect.signature(loss).parameters.items())[1:]:
-        # A key that came after the first release is null, and then the loss's own default applies.
-        assert options[name] == (None if is_later_key("algo", algo, name) else parameter.default)
+        assert options[name] in (None, parameter.default)  # null stands for the loss's own default
+    assert Objective.load(compose([f"algo={algo}"]).algo).loss.keywords.items() >= {
+        (name, parameter.default) for name, parameter in list(inspect.signature(loss).parameters.items())[1:]
+    }
 
 
 @pytest.mark.parametrize(

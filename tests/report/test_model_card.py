@@ -6,7 +6,7 @@ import pytest
 from huggingface_hub import ModelCard
 
 from framework.cli.compose import compose
-from framework.config.command import overrides_for
+from framework.config.options import overrides_for
 from tests.runs import Run
 
 

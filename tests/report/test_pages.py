@@ -6,9 +6,15 @@ import pytest
 
 from framework.cli.compose import compose
 from framework.report.html.charts import BOTTOM, LEFT, RIGHT, TOP, Chart, Costs
-from framework.report.html.pages import SweepEntry, columns, figures, write_run_report, write_sweep_report
-from framework.report.html.samples import sample_groups
-from framework.report.leading import MetricNames
+from framework.report.html.pages import (
+    SweepEntry,
+    columns,
+    figures,
+    sample_groups,
+    write_run_report,
+    write_sweep_report,
+)
+from framework.report.metrics_log import MetricNames
 from framework.report.run_folder import RunFolder
 from framework.system.terminal import Display
 from tests.commands import Command
@@ -109,7 +115,7 @@ def test_only_the_shown_rollouts_are_read_and_torn_lines_are_passed_over(tmp_pat
 
     log = tmp_path / "rollouts.jsonl"
     log.write_text("".join(line(step, row) for step in range(1, 302, 4) for row in (7, 7, 3)) + line(305, 0)[:-9])
-    with mock.patch("framework.report.html.samples.parsed", wraps=json.loads) as parsed:
+    with mock.patch("framework.report.html.pages.parsed", wraps=json.loads) as parsed:
         groups = sample_groups(log, str)
     shown = [[(sample["step"], sample["row"]) for sample, _ in group["samples"]] for group in groups]
     assert shown == [[(step, 7)] * 2 for step in (1, 101, 201, 301)]

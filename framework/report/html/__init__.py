@@ -1,10 +1,5 @@
 """Self-contained HTML reports of runs and sweeps.
 
-- `pages`: fills the templates.
-- `curves`: reads a run's metrics, and sorts them into leading charts, topics and constants.
-- `chart`: the geometry of one chart.
-- `costs`: where the time went, and what sharing saved.
-- `ranking`: the figures of a sweep's table, and the best of each.
-- `samples`: picks the rollouts to show.
-- `episode`: lays out an episode's messages and tokens.
+- `pages`: fills the templates, with a sweep's table and a run's sample rollouts.
+- `charts`: reads a run's metrics as curves, draws them, and sums up where the time went.
 """

@@ -1,4 +1,7 @@
-"""A run's metrics as curves, and their places on a page: the leading few, the rest by topic, and the constants."""
+"""A run's metrics as curves, and their places on a page: the leading few, the rest by topic, and the constants.
+
+`Chart` is the geometry of one picture, `Gallery` places them all, and `Costs` says where the time went.
+"""
 
 import math
 import re
@@ -14,6 +17,22 @@ Point = tuple[float, float]
 LEFT, RIGHT, TOP, BOTTOM = 58, 348, 8, 158
 _MOST_POINTS = 300
 _LINE_WIDTH = 1.7
+Curves = Mapping[str, Sequence[Point]]  # by the metric's name
+Lines = Mapping[int, Sequence[Point]]  # of one chart, by their number in the legend
+
+# A metric belongs to the first topic that matches its start, and otherwise to the objective.
+_OBJECTIVE = "The objective"
+_TOPICS = {
+    "Held out": r"eval/",
+    "Rewards": r"reward|pass@|frac_",
+    "Samples and episodes": r"completions/|episodes/|sampling/",
+    "The optimizer": r"(grad_norm|lr|skipped_steps)$",
+    "Speed and memory": r"time/|(step_seconds|(trained_|unshared_)?tokens|peak_memory_bytes|flops|mfu|sp_bytes_sent)$",
+}
+_ON_THE_TRAINER = {"time/weight_sync": "sending weights", "time/scoring": "scoring", "time/update": "the update"}
+_IN_TURN = {"time/generation": "generation", "time/rewards": "rewards", **_ON_THE_TRAINER}
+_OVERLAPPED = {"time/trainer_wait": "waiting for samples", **_ON_THE_TRAINER}
+_VISIBLE = 0.0005  # of a step
 
 
 @dataclass(frozen=True)
@@ -79,20 +98,6 @@ def _ticks(low: float, high: float, least: float = 0) -> list[float]:
     return [index * stride for index in range(first, max(last, first + 1) + 1)]
 
 
-Curves = Mapping[str, Sequence[Point]]  # by the metric's name
-Lines = Mapping[int, Sequence[Point]]  # of one chart, by their number in the legend
-
-# A metric belongs to the first topic that matches its start, and otherwise to the objective.
-_OBJECTIVE = "The objective"
-_TOPICS = {
-    "Held out": r"eval/",
-    "Rewards": r"reward|pass@|frac_",
-    "Samples and episodes": r"completions/|episodes/|sampling/",
-    "The optimizer": r"(grad_norm|lr|skipped_steps)$",
-    "Speed and memory": r"time/|(step_seconds|(trained_|unshared_)?tokens|peak_memory_bytes|flops|mfu|sp_bytes_sent)$",
-}
-
-
 def read_curves(folder: RunFolder) -> Curves:
     points: dict[str, dict[float, float]] = defaultdict(dict)
     # A line that names a model is from task=eval, and says nothing of this run's steps.
@@ -131,12 +136,6 @@ class Gallery:
 
 def _topic(name: str) -> str:
     return next((topic for topic, start in _TOPICS.items() if re.match(start, name)), _OBJECTIVE)
-
-
-_ON_THE_TRAINER = {"time/weight_sync": "sending weights", "time/scoring": "scoring", "time/update": "the update"}
-_IN_TURN = {"time/generation": "generation", "time/rewards": "rewards", **_ON_THE_TRAINER}
-_OVERLAPPED = {"time/trainer_wait": "waiting for samples", **_ON_THE_TRAINER}
-_VISIBLE = 0.0005  # of a step
 
 
 @dataclass(frozen=True)

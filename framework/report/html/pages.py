@@ -1,7 +1,14 @@
-"""Writes report.html, of a run or of a sweep, from what is in the runs' folders."""
+"""Writes report.html, of a run or of a sweep, from what is in the runs' folders.
 
+The pages come first, then the figures of a sweep's table, and then the rollouts that a run's page shows: the first
+prompt of a few steps, with samples from its best to its worst.
+"""
+
+import itertools
+import json
+import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
@@ -17,55 +24,19 @@ from framework.config import Config
 from framework.config.run import usual_sign
 from framework.report.html import charts
 from framework.report.html.charts import Costs, Curves, Gallery, Point, read_curves
-from framework.report.html.samples import Decode, ShownEpisode, sample_groups
-from framework.report.leading import MetricNames, set_label, widest_pass
+from framework.report.metrics_log import MetricNames, set_label, widest_pass
 from framework.report.model_card import shared_message, shared_settings
 from framework.report.rank_log import read_status
-from framework.report.run_folder import RunFolder
+from framework.report.run_folder import RunFolder, lines_from, parsed, step_range
 from framework.system.disk import replace_text, writing
 from framework.system.terminal import printable
 
 _SPEED, _MEMORY = "tokens/s", "peak GiB"
-
-
-@dataclass(frozen=True)
-class Column:
-    """One figure for each job that has it."""
-
-    name: str
-    values: Mapping[int, float]  # by the job's number
-    best: frozenset[int]
-
-
-def figures(curves: Curves, names: MetricNames) -> dict[str, float]:
-    """A job's measure in training and on each evaluation set, its pass@k, its speed and its memory."""
-    found, metrics = {}, {name: names.split(name)[0] for name in curves}
-    for wanted in (names.measure(curves), "pass@1", widest_pass(metrics.values())):
-        for name in sorted((name for name in curves if metrics[name] == wanted), key=lambda name: name == wanted):
-            points = curves[name]  # one training batch is noisy, so the last tenth of the steps count
-            found[name] = fmean(value for _, value in points[-max(len(points) // 10, 1) if name == wanted else -1 :])
-    # In whole sequences, so that a job which shares more is not taken for a slower one.
-    tokens, seconds = dict(curves.get("unshared_tokens", ())), dict(curves.get("step_seconds", ()))
-    if spent := sum(seconds.get(step, 0) for step in tokens):
-        found[_SPEED] = sum(tokens.values()) / spent
-    if (peak := Costs.of(curves).peak_bytes) is not None:
-        found[_MEMORY] = peak / 2**30
-    return found
-
-
-def columns(jobs: Sequence[Mapping[str, float]], finished: Sequence[bool]) -> list[Column]:
-    """The table's columns. Only finished jobs compete, and none is marked where all are equal."""
-    result = []
-    for name in sorted(dict.fromkeys(name for job in jobs for name in job), key=lambda n: (n == _MEMORY, n == _SPEED)):
-        values = {number: job[name] for number, job in enumerate(jobs) if name in job}
-        rivals = {number: float(f"{value:.4g}") for number, value in values.items() if finished[number]}  # as shown
-        choose = min if name == _MEMORY or usual_sign(name) < 0 else max
-        best = {number for number, value in rivals.items() if value == choose(rivals.values())}
-        result.append(Column(name, values, frozenset(best if len(best) < len(rivals) else ())))
-    return result
-
-
 _SHOWN_CHARACTERS = 3000
+_STEPS, _SAMPLES = 4, 6  # whose rollouts are shown
+
+Decode = Callable[[Sequence[int]], str]
+Line = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -163,3 +134,136 @@ def _write(folder: Path, template: str, **values: Any) -> None:
     with writing(folder / "report.html"):
         folder.mkdir(parents=True, exist_ok=True)
         replace_text(folder / "report.html", _templates().get_template(template).render(**values))
+
+
+@dataclass(frozen=True)
+class Column:
+    """One figure for each job that has it."""
+
+    name: str
+    values: Mapping[int, float]  # by the job's number
+    best: frozenset[int]
+
+
+def figures(curves: Curves, names: MetricNames) -> dict[str, float]:
+    """A job's measure in training and on each evaluation set, its pass@k, its speed and its memory."""
+    found, metrics = {}, {name: names.split(name)[0] for name in curves}
+    for wanted in (names.measure(curves), "pass@1", widest_pass(metrics.values())):
+        for name in sorted((name for name in curves if metrics[name] == wanted), key=lambda name: name == wanted):
+            points = curves[name]  # one training batch is noisy, so the last tenth of the steps count
+            found[name] = fmean(value for _, value in points[-max(len(points) // 10, 1) if name == wanted else -1 :])
+    # In whole sequences, so that a job which shares more is not taken for a slower one.
+    tokens, seconds = dict(curves.get("unshared_tokens", ())), dict(curves.get("step_seconds", ()))
+    if spent := sum(seconds.get(step, 0) for step in tokens):
+        found[_SPEED] = sum(tokens.values()) / spent
+    if (peak := Costs.of(curves).peak_bytes) is not None:
+        found[_MEMORY] = peak / 2**30
+    return found
+
+
+def columns(jobs: Sequence[Mapping[str, float]], finished: Sequence[bool]) -> list[Column]:
+    """The table's columns. Only finished jobs compete, and none is marked where all are equal."""
+    result = []
+    for name in sorted(dict.fromkeys(name for job in jobs for name in job), key=lambda n: (n == _MEMORY, n == _SPEED)):
+        values = {number: job[name] for number, job in enumerate(jobs) if name in job}
+        rivals = {number: float(f"{value:.4g}") for number, value in values.items() if finished[number]}  # as shown
+        choose = min if name == _MEMORY or usual_sign(name) < 0 else max
+        best = {number for number, value in rivals.items() if value == choose(rivals.values())}
+        result.append(Column(name, values, frozenset(best if len(best) < len(rivals) else ())))
+    return result
+
+
+def sample_groups(log: Path, decode: Decode) -> list[dict[str, Any]]:
+    """Groups from the start of `log` to its end. It may be gigabytes, and only those lines are read."""
+    groups = {
+        lines[0]["step"]: lines for step in _spread(step_range(log), _STEPS) if (lines := _first_group(log, step))
+    }
+    return [_shown(lines, decode) for lines in groups.values()]
+
+
+def _first_group(log: Path, step: int) -> list[Line]:
+    """The samples of the first prompt from `step` on."""
+    lines = filter(None, map(parsed, lines_from(log, step)))
+    groups = itertools.groupby(lines, lambda line: [line.get(key) for key in ("step", "row", "source")])
+    return next((list(group) for _, group in groups), [])
+
+
+def _shown(lines: Sequence[Line], decode: Decode) -> dict[str, Any]:
+    """A row's samples under its prompt. A compact line has only the prompt's end; an episode's tokens hold it."""
+    first = lines[0]
+    prompt = decode(first["prompt_ids"]) if "prompt_ids" in first and not is_episode(first) else first.get("prompt_end")
+    ranked = sorted(lines, key=lambda line: math.inf if line["reward"] is None else -line["reward"])
+    picked = [ranked[place] for place in _spread(range(len(ranked)), _SAMPLES)]
+    samples = [(line, ShownEpisode.of(line, decode) if is_episode(line) else None) for line in picked]
+    return {"first": first, "prompt": prompt, "samples": samples}
+
+
+def _spread(numbers: range, count: int) -> list[int]:
+    """At most `count` evenly spaced numbers, with the first and the last."""
+    return sorted({numbers[round(index * (len(numbers) - 1) / (count - 1))] for index in range(count) if numbers})
+
+
+@dataclass(frozen=True)
+class ShownSequence:
+    """One token sequence of an episode, as text."""
+
+    tokens: int
+    repeated: int  # how many of its first tokens are left out, because the sequence before it shows them
+    passages: list[tuple[str, bool]]  # each one's text, and whether it is trained
+
+
+@dataclass(frozen=True)
+class ShownEpisode:
+    """All that a page shows of an episode."""
+
+    ending: str
+    error: str | None
+    messages: list[tuple[str, str]]  # role and text
+    sequences: list[ShownSequence]  # none if the run stores no ids
+
+    @classmethod
+    def of(cls, line: Mapping[str, Any], decode: Decode) -> "ShownEpisode":
+        stored = line.get("sequences", ())
+        earlier: list[list[int]] = [[], *(sequence["ids"] for sequence in stored)]
+        # An agent that calls only `llm.generate` has no messages.
+        messages = line["messages"] or ([] if stored else [{"role": "assistant", "content": line["completion"]}])
+        return cls(
+            line["ending"],
+            line.get("error"),
+            [_shown_message(message) for message in messages],
+            [_shown_sequence(sequence, before, decode) for sequence, before in zip(stored, earlier, strict=False)],
+        )
+
+
+def is_episode(line: Mapping[str, Any]) -> bool:
+    return "ending" in line
+
+
+def _shown_message(message: Any) -> tuple[str, str]:
+    """A message's role and text. An agent may set its own transcript, so any value must do."""
+    if not isinstance(message, Mapping):
+        return "", _as_text(message)
+    return str(message.get("role", "")), "\n".join(filter(None, _parts(message)))
+
+
+def _parts(message: Mapping[str, Any]) -> Iterator[str]:
+    if reasoning := message.get("reasoning_content"):
+        yield f"[reasoning] {_as_text(reasoning)}"
+    if message.get("content") is not None:
+        yield _as_text(message["content"])
+    for call in message.get("tool_calls") or ():
+        yield f"[call] {_as_text(call.get('function', call) if isinstance(call, Mapping) else call)}"
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _shown_sequence(sequence: Mapping[str, Any], before: Sequence[int], decode: Decode) -> ShownSequence:
+    """A sequence from where it leaves the one `before`, or from its first trained token if that is sooner."""
+    ids = sequence["ids"]
+    edges = [*itertools.chain.from_iterable(sequence["trained"]), len(ids)]
+    shared = next((n for n, (a, b) in enumerate(zip(ids, before, strict=False)) if a != b), len(before))
+    repeated = min(shared, edges[0])
+    spans = enumerate(itertools.pairwise([repeated, *edges]))  # every second one is trained
+    return ShownSequence(len(ids), repeated, [(decode(ids[a:b]), n % 2 == 1) for n, (a, b) in spans if a < b])
