@@ -32,7 +32,8 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 def begun(version, words, folder, then=""):
     """A folder as a release left it for a command. `then` spells out the defaults that it had."""
-    config = compose([*words.split(), "reward.fallback=0", "eval.pass_reward=1", *then.split(), "run.dir=unused"])
+    then = f"reward.fallback=0 eval.pass_reward=1 run.inherit=false run.dir=unused {then}"
+    config = compose([*words.split(), *then.split()])
     settings = {
         group: {k: v for k, v in values.items() if k in KEYS[version][group] or config.is_plugin_option(f"{group}.{k}")}
         for group, values in config.to_dict().items()
