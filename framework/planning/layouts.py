@@ -177,6 +177,8 @@ def keeping_layers(job: Job, mesh: Mesh) -> Container[int]:
         return ()
     if model.keep_attention is True or mesh.device.type != "cuda":
         return range(sys.maxsize)
+    if job.splits.streamed:  # a later row may be far longer than those that the estimate would go by
+        return ()
 
     def with_room() -> tuple[int, ...]:
         try:  # only the length limit bounds what an episode's tools add

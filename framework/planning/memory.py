@@ -148,7 +148,7 @@ def _weight_share(setup: Setup) -> float:
 def _frozen_bytes(setup: Setup) -> float:
     """A live reference and teachers, which ZeRO-3 shards, and the models of plugins, which it does not."""
     sharded = sum(teacher.weight_bytes(setup.teacher_itemsize) for teacher in setup.teachers)
-    if setup.reference and setup.live_reference:
+    if setup.reference is not None:
         sharded += setup.reference.weight_bytes(setup.itemsize)
     return sharded * _weight_share(setup) + setup.plugin_parameters * setup.itemsize
 

@@ -79,6 +79,7 @@ class Workload:
     longest_example: int  # as `pack_budget` takes it
     description: str
     collator: Callable[[int], Collator]
+    streamed: bool  # its rows are not all known ahead
     _packed: dict[tuple[int, ...], PackedStep] = field(default_factory=dict)
 
     @classmethod
@@ -88,7 +89,9 @@ class Workload:
         steps = [order.batch(number) for number in range(min(_SAMPLED_STEPS, order.batches_per_epoch))]
         longest = np.argsort(-train.measure("distinct"), kind="stable")[: config.train.batch_size]
         heaviest = [train[int(index)] for index in longest]
-        description = f"the data's rows, of which the largest has {train.longest:,} distinct tokens"
+        streamed, collator = bool(job.splits.streamed), job.plugin("collator", "collators", 1)
+        rows = "the stream's first rows" if streamed else "the data's rows"
+        description = f"{rows}, of which the largest has {train.longest:,} distinct tokens"
         if job.objective.online:
             lengths = [sample_tokens or config.rollout_tokens] * config.algo.num_generations
             heaviest, *steps = (
@@ -96,7 +99,7 @@ class Workload:
                 for step in (heaviest, *steps)
             )
             description += f", each with {len(lengths)} samples of {lengths[0]:,}"
-        return cls(job.objective, steps, heaviest, train.longest, description, job.plugin("collator", "collators", 1))
+        return cls(job.objective, steps, heaviest, train.longest, description, collator, streamed)
 
     @classmethod
     def of_length(
@@ -118,7 +121,12 @@ class Workload:
             room = f"generation.max_new_tokens={lengths[0]}" if prompt < 1 and objective.online else "a completion"
             raise UserError(f"task.tokens={tokens} leaves no room for a prompt beside {room}; raise it")
         rows = [Example(n, _filled(n, prompt), _continuations(lengths, n)) for n in range(config.train.batch_size)]
-        return cls(objective, [rows], rows, prompt + sum(lengths) * (not objective.online), description, collator)
+        longest = prompt + sum(lengths) * (not objective.online)
+        return cls(objective, [rows], rows, longest, description, collator, config.data.streaming is True)
+
+    def has_live_reference(self, config: Config) -> bool:
+        """Whether a reference scores each step as it comes."""
+        return self.objective.reference and config.reference_is_live(self.objective.online or self.streamed)
 
     def packed(self, config: Config, degree: int, groups: int, hidden: int) -> PackedStep:
         """The work of one of `groups` SP groups of `degree` ranks."""
@@ -196,7 +204,7 @@ class Setup:
     hardware: Hardware
     workload: Workload
     shape: ModelShape
-    reference: ModelShape | None  # a second model that is loaded to score with, if there is one
+    reference: ModelShape | None  # a second model that stays in memory to score with, if there is one
     plugin_parameters: int  # of the models that rewards and the back end load
     itemsize: int  # bytes of one number in the model's dtype
     teachers: tuple[ModelShape, ...] = ()
@@ -214,9 +222,9 @@ class Setup:
         """With `added_tokens`, an adapter trains the embeddings too."""
         objective, path = workload.objective, config.reference.path
         shape, reference = ModelShape.of(source, config.peft, added_tokens), None
-        if objective.reference and path is not None:
+        if workload.has_live_reference(config) and path is not None:
             reference = ModelShape.of(ModelSource.describe(config.model, path, "reference.path"), PeftConfig())
-        elif objective.reference and not config.reference_in_policy and config.reference_is_live(objective.online):
+        elif workload.has_live_reference(config) and not config.reference_in_policy:
             reference = shape
         others = sum(map(_parameters, plugin_models(config).values())) if objective.online else 0
         teachers = tuple(ModelShape.of(teacher, PeftConfig()) for teacher in teacher_sources(config).values())
@@ -236,17 +244,12 @@ class Setup:
         return self.config.sp.degrees(self.hardware.gpus)[1]
 
     @property
-    def live_reference(self) -> bool:
-        """Whether the reference scores each step as it comes."""
-        return self.workload.objective.reference and self.config.reference_is_live(self.workload.objective.online)
-
-    @property
     def scoring_passes(self) -> float:
         """Forward passes without gradient over each step's rows: the reference's, the old policy's and a teacher's."""
         algo, objective = self.config.algo, self.workload.objective
         rescored = objective.online and (algo.steps_per_generation > 1 or objective.sample_kl)
         taught = max((teacher.parameters / self.shape.parameters for teacher in self.teachers), default=0)
-        return self.live_reference + rescored + taught
+        return self.workload.has_live_reference(self.config) + rescored + taught
 
     @property
     def rank_tokens(self) -> int:
@@ -273,7 +276,7 @@ class EpochTokens(NamedTuple):
     computed: int  # the sum of the metric `tokens`
     unshared: int  # with every sequence on its own
     steps: int
-    dealt: int  # steps. If these are not all, `computed` is scaled up from them
+    counted: int  # steps. If these are not all, `computed` is scaled up from them
 
     @property
     def share(self) -> float:
@@ -286,12 +289,12 @@ def epoch_tokens(dataset: Dataset, order: RowOrder, packer: Packer, objective: O
     prompts, sides, tokens = (dataset.measure(n)[rows].astype(np.int64) for n in ("prompt", "continuations", "tokens"))
     unshared = np.add.reduceat(tokens + prompts * (sides - 1), np.arange(0, len(rows), order.batch_size))
     wanted = math.ceil(steps * min(MOST_ROWS / len(rows), _MOST_TOKENS / unshared.sum()))
-    dealt = np.random.default_rng(0).permutation(steps)[: max(wanted, _SAMPLED_STEPS)]
+    counted = np.random.default_rng(0).permutation(steps)[: max(wanted, _SAMPLED_STEPS)]
 
     computed = 0
-    for step in dealt.tolist():
+    for step in counted.tolist():
         for packs in packer.packs(order.batch(step), objective.keep_whole, objective.prompt):
             arranged = (packer.collator.arrange(with_prompts(pack.examples)) for pack in packs if pack.pieces)
             computed += sum(int(np.count_nonzero(arrangement.ids != PAD)) for arrangement in arranged)
     total = int(unshared.sum())
-    return EpochTokens(computed * total // int(unshared[dealt].sum()), total, steps, len(dealt))
+    return EpochTokens(computed * total // int(unshared[counted].sum()), total, steps, len(counted))

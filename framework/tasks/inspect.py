@@ -166,8 +166,8 @@ def _computed(job: Job, order: RowOrder) -> Iterator[str]:
         f"  in steps of {train.batch_size:,} rows and packs of {packer.budget:,} tokens, on {mesh.dp_size} "
         f"data-parallel x {mesh.sp.size} sequence-parallel ranks on {mesh.device.type}"
     )
-    if own.dealt < own.steps:
-        yield f"  estimated from {own.dealt:,} of its {own.steps:,} steps"
+    if own.counted < own.steps:
+        yield f"  estimated from {own.counted:,} of its {own.steps:,} steps"
     yield f"Without sharing it would compute {own.unshared:,}, so sharing saves {1 - own.share:.1%}"
 
     best, larger = own, "A higher train.micro_tokens"
@@ -181,7 +181,7 @@ def _computed(job: Job, order: RowOrder) -> Iterator[str]:
 
 
 def _count(tokens: EpochTokens) -> str:
-    return f"{'about ' * (tokens.dealt < tokens.steps)}{tokens.computed:,}"
+    return f"{'about ' * (tokens.counted < tokens.steps)}{tokens.computed:,}"
 
 
 def _change(own: EpochTokens, other: EpochTokens) -> str:

@@ -117,9 +117,9 @@ def reading_a_value(method):
 
     real = getattr(Ring, method)
 
-    def careful(self, qkv, *others):
+    def careful(self, kernel, qkv, *others):
         assert qkv.q.isfinite().all()
-        return real(self, qkv, *others)
+        return real(self, kernel, qkv, *others)
 
     return mock.patch.object(Ring, method, careful)
 

@@ -11,7 +11,9 @@ from transformers import AutoConfig
 from framework.cli import run as run_task
 from framework.cli.compose import compose
 from framework.errors import UserError
+from framework.planning.memory import peak_memory
 from framework.planning.workload import Workload
+from framework.tasks.plan import planned_setup
 from framework.testing import tiny_rows
 from framework.training.job import load_job
 
@@ -118,6 +120,14 @@ def test_episodes_on_data_are_planned_at_all_that_they_may_sample(llama, tmp_pat
     settings = f"algo=grpo model.path={llama} data.path={tmp_path}/rows.jsonl generation.max_new_tokens=4"
     job = load_job(compose(f"{settings} env=agent env.function=agent.py:agent env.max_tokens=40".split()))
     assert {len(c.ids) for row in Workload.of_data(job).heaviest for c in row.continuations} == {40}
+
+
+def test_a_streams_reference_stays_in_memory(llama, tmp_path):
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in tiny_rows("pairs")))
+    settings = f"task=plan algo=dpo model.path={llama} data.path={tmp_path}/rows.jsonl train.steps=2 data.streaming="
+    prepared, streamed = (planned_setup(compose(f"{settings}{value}".split())) for value in ("false", "true"))
+    assert peak_memory(prepared).parts["frozen models"] == 0 < peak_memory(streamed).parts["frozen models"]
+    assert "the stream's first rows" in streamed.workload.description
 
 
 def test_every_layout_composes_over_the_users_own_layout_and_leaves_peft_alone(plan):
