@@ -1,6 +1,7 @@
 """Weights and optimizer state in safetensors files, as runs of elements that any layout can put together again.
 
 A tensor's key is `<slot>/<parameter>/<first element>`. A slot is `weight`, or a name in the optimizer's state.
+`Partition` says where a rank's runs lie in DeepSpeed's flat buffers, and is the one place that reads their layout.
 """
 
 from collections import defaultdict
@@ -19,9 +20,6 @@ from framework.model.zero3 import full_shape
 from framework.parallel.mesh import RankGroup
 
 
-# MERGED Where a rank's share of each trained parameter lies in DeepSpeed's flat buffers.
-# MERGED
-# MERGED This is the one place that reads the private layout of its optimizers.
 @dataclass(frozen=True)
 class Fragment:
     """The elements from `start` to `stop` of a flattened parameter, which lie at `offset` in `master`."""

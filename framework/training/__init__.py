@@ -1,12 +1,12 @@
-"""The one training loop, and what assembles, checks, saves and resumes it.
+"""The trainer: from examples and a loss to an update.
 
-- `preflight`, `loss_check`, `lag_check`, `size_check`: the checks that need no weights.
-- `kernel_choice`: the attention kernel that works on every rank.
-- `session`, `models`: load the policy, the reference and teachers, and put a rank's parts together.
-- `loop`, `evaluation`: take the steps, and evaluate between them.
-- `meter`: what a step costs, and a profiler's trace of it.
-- `callbacks`: what a user adds to the loop.
-- `loop_state`, `feed_state`: what the loop carries from step to step, and how a feed's state is stored.
-- `checkpointer`, `resume`: when that is saved, and which checkpoint a run starts from.
-- `inputs`: whether a finished run's data and model are still what it was trained on.
+- `trainer`: the object that every loop calls. Start here.
+- `job`, `checks`: what it is built from, and the mistakes that can be found before any weights load.
+- `rows`: a script's rows as examples.
+- `objective`, `loss_check`, `advantages`: a loss with its options, the trial that it must pass, and rewards' way to it.
+- `forward_backward`: runs examples through the model, a pack at a time.
+- `records`, `accumulator`: the loss's argument for each pack, and the sums that its terms go into.
+- `models`, `reference`: loading the policy and the frozen models; the reference's log-probs on disk.
+- `engine`, `optimizer`, `lockstep`: DeepSpeed, what it steps, and the check that ranks keep one order.
+- `callbacks`: what a user adds to a run's loop.
 """

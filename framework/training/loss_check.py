@@ -67,7 +67,7 @@ def ignores_sampler(objective: Objective) -> bool:
     """Whether a loss on rollouts has the same gradient on made-up rows whatever the generator's log-probs were."""
     draw, tried, failure = np.random.default_rng(0), False, None
     for examples in _made_up(objective, draw):
-        # As in a cycle's first step, the old policy is the policy, so that no ratio is clipped.
+        # As in a round's first step, the old policy is the policy, so that no ratio is clipped.
         versions = [_without(examples, "old_logp", *more) for more in (["sampler_logp"], [])]
         try:
             fresh, stale = (_Trial.of(objective, own, np.random.default_rng(0)).gradient([own]) for own in versions)

@@ -450,7 +450,7 @@ class Trainer:
 
         def of_a_task(objective: Objective) -> tuple[tuple[Objective, Sequence[Example]], Any]:
             check_batch(objective, rows)
-            return (objective, rows), [(example.source, example.row) for example in rows]
+            return (objective, rows), [(e.source, e.row, len(e.prompt)) for e in rows]
 
         def of_a_script(loss: Loss) -> tuple[tuple[Objective, Sequence[Example]], Any]:
             objective = checked_loss(Objective.for_call(self.config, loss, options))

@@ -108,6 +108,7 @@ DIMENSIONS = {
         "episodes": f"algo.num_iterations=2 env=agent env.function='{_TOYS}:agent'",
     },
     "decoding": {"roomy": "", "cramped": "generation.max_batch_tokens=200 generation.gather_weights=false"},
+    "reading": {"prepared": "", "streamed": "data.streaming=true"},
     "inputs": {"ids": "", "gains": f"model.family='{_STREAMS}:Amplified'"},
     # Who takes the steps: the command's loop, or a script that calls the trainer.
     "caller": {"loop": "", "script": ""},
@@ -166,6 +167,7 @@ RULES = [
     lambda objective, family: objective != "reward" or family not in _NO_CLASSIFIER,
     lambda objective, adapter: (objective, adapter) != ("reward", "lora_and_head"),
     lambda caller, rollouts: caller == "loop" or rollouts in ("none", "fresh", "two_passes"),
+    lambda reading, reference, caller: reading == "prepared" or (reference != "cached" and caller == "loop"),
     lambda caller, reference: caller == "loop" or reference != "cached",
     lambda caller, ending: caller == "loop" or ending in ("none", "signal"),
     lambda inputs, objective: inputs == "ids" or objective in ("sft", "emphasised", "sft_with_prompts"),

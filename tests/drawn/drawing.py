@@ -128,7 +128,8 @@ def _improved(cases):
     lacking = {pair for scope, values in wanted - counts.keys() for pair in zip(scope, values, strict=True)}
     for (name, value), case in itertools.product(sorted(lacking), cases):
         before, after = of(case, name), of(case | {name: value}, name)
-        if _fits(case | {name: value}, name) and sum(not counts[m] for m in after) > sum(counts[m] == 1 for m in before):
+        made, ended = sum(not counts[m] for m in after), sum(counts[m] == 1 for m in before)
+        if made > ended and _fits(case | {name: value}, name):
             counts.subtract(before)
             counts.update(after)
             case[name] = value

@@ -22,7 +22,7 @@ LEFT_OUT = {
     "It chooses a step's rows, alike on every rank. See tests/plugins/test_samplers.py.": """
         sampler=grouped sampler=shuffled sampler=unsolved sampler=weighted sampler=weighted_tokens sampler.patience
         sampler.revisit sampler.solved_reward sampler.weights train.epochs
-        data.max_rows data.shuffle_buffer_size data.streaming
+        data.max_rows data.shuffle_buffer_size
     """,
     "It decides which tokens are sampled, and the reference takes samples as given. See tests/online and episodes.": """
         env=tools env.concurrency env.factory env.max_tokens env.max_turns env.mcp env.timeout_seconds env.tools

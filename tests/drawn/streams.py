@@ -1,4 +1,4 @@
-"""A target stream and an input stream, each added as a user's plugin would, with their plain twins for the reference."""
+"""A target stream and an input stream, each added as a user's plugin would, and their twins for the reference."""
 
 import torch
 
