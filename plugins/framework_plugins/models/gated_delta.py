@@ -13,7 +13,7 @@ import importlib
 import importlib.util
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -33,7 +33,7 @@ class GatedDelta(Decoder):
     """The family of models with Gated DeltaNet layers, or with Kimi's form of them."""
 
     layer_types = Decoder.layer_types | {"linear_attention"}
-    convolutions = ("_attn.conv1d",)
+    convolutions: ClassVar[tuple[str, ...]] = ("_attn.conv1d",)
 
     def check_kernels(self, device: torch.device, training: bool) -> str | None:
         """Warns if a GPU will run the plain rule. Raises UserError where the kernels' backward pass would fail."""
