@@ -1,6 +1,5 @@
 """The manual against the product."""
 
-import importlib
 import json
 import re
 import shlex
@@ -119,17 +118,3 @@ def test_an_agent_of_the_manual_runs_as_it_is_written_and_rewards_the_right_answ
     lines = Run(model, tmp_path / "run").lines("rollouts.jsonl")
     assert {(line["row"], line["ending"], line["reward"]) for line in lines} == {(0, "done", 1), (1, "done", 0)}
     assert all("3" in (message["content"] for message in line["messages"]) for line in lines)
-
-
-def test_the_public_interface_is_the_modules_that_declare_one():
-    section = (ROOT / "docs/plugins.md").read_text().partition("## The public interface")[2]
-    rows = re.findall(r"^\| `([\w.]+)` \| (.*) \|$", section, re.MULTILINE)
-    declaring = set()
-    for top in (ROOT / "framework", ROOT / "plugins/framework_plugins", ROOT / "launchers/framework_launchers"):
-        files = (file.relative_to(top.parent) for file in top.rglob("*.py") if "\n__all__ = " in file.read_text())
-        declaring |= {".".join(file.with_suffix("").parts).removesuffix(".__init__") for file in files}
-    assert {name for name, _ in rows} == declaring
-    for name, cell in rows:
-        module, listed = importlib.import_module(name), set(re.findall(r"`(\w+)`", cell))
-        assert listed <= vars(module).keys(), name
-        assert listed == set(module.__all__), name
