@@ -42,7 +42,7 @@ class needs:
     teacher: Flag = False  # gives `teacher_logp`
     divergence: float | Callable[..., float | None] | None = None  # the beta of a generalised JSD from the teacher
     sums_tokens: Flag = False  # promises that each value is one token's own, so a conversation may be cut across packs
-    # For a loss on rollouts. `advantages` maps `Groups` to [prompts, samples]; its further parameters are keys of `algo`.
+    # For a loss on rollouts. `advantages` maps `Groups` to [prompts, samples]; its options are keys of `algo`.
     advantages: Callable[..., Any] = group_relative
     sample_kl: Flag = False  # gives that function `Groups.kl`, and implies a reference
     rewards: Flag = True  # False for a loss that learns without them

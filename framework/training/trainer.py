@@ -248,7 +248,7 @@ class Trainer:
         self.write_checkpoint(folder, manifest, {"draws": self._draws, "script": dict(state or {})})
 
     def load(self, path: Place) -> dict[str, Any]:
-        """Takes up a checkpoint, or a run's last, and gives the `state` that it was saved with. A gradient is dropped."""
+        """Takes up a checkpoint, or a run's last, and gives the `state` that was saved. A gradient is dropped."""
         given = str(self._agreed("load", lambda: (_as_path(path),) * 2))
         paths = on_first(self.mesh.world, lambda: store.named(given, "path"))
         checkpoint = store.first_intact(paths, self.mesh.world, self._note)
