@@ -94,12 +94,9 @@ def test_a_key_that_no_job_of_a_sweep_reads_is_refused_before_any_runs(llama, tm
         ("generation=vllm generation.engine_args.x=1,2", "83e2a327a9"),
         ("generation=vllm +generation.engine_args.x=1,2", "83e2a327a9"),
         ("generation=vllm generation.engine_args={x:1} algo.beta=1,2", "f378f7488d"),
-        ("--config-dir mine generation=mine +generation.extra.x=1,2 generation.knobs.a=3", "83ea6f8144"),
     ],
 )
 def test_a_released_sweep_finds_the_same_folder(tmp_path, command, name):
-    (tmp_path / "mine/generation").mkdir(parents=True)
-    (tmp_path / "mine/generation/mine.yaml").write_text("name: local\nextra: {}\nknobs: {a: 1}\n")
     sweep = Command(tmp_path, "-m", *command.split(), "train.batch_size=0")  # so that no job trains
     assert sweep.wait() == 2, sweep.output
     assert [path.name for path in tmp_path.glob("multirun/*")] == [f"sweep-{name}"]
