@@ -2,6 +2,7 @@
 
 - `compose`: from the command's words to the typed `Config`, with Hydra's errors reworded.
 - `user_file`: a user's own YAML file.
+- `objects`: the data sets and reward functions that `framework.run` takes as Python objects.
 - `stored_runs`: the folder in which a command has begun, and the settings that `run.resume_from` brings.
 
 Nothing here imports torch, so a mistake in the settings is reported at once.

@@ -51,7 +51,7 @@ def model_card(job: Job, steps: int) -> str:
         f"This is {_code(config.model.pinned_path)} after training with Longrein.\n\n{loading}"
         f"- Objective: {_code(config.algo.loss or config.algo.name)}\n"
         f"- Data: {', '.join(map(_code, sources))}\n"
-        f"- Examples: {len(rows):,}\n"
+        f"- Examples: {'streamed' if job.splits.streamed else f'{len(rows):,}'}\n"
         f"- Steps: {steps:,}\n\n"
         f"{fence}bash\n{command}\n{fence}\n"
     )
