@@ -63,7 +63,7 @@ def _hydra() -> AbstractContextManager[Any]:
     return nullcontext() if running else hydra.initialize_config_module(CONFIG_MODULE, version_base="1.3")
 
 
-def placed(config: Config, hydra_node: DictConfig | None) -> Config:
+def placed(config: Config, hydra_node: Any) -> Config:
     """A single run's config, in the folder where it has begun or is to begin."""
     chosen = None if hydra_node is None or config.run.dir is not None else chosen_folder(hydra_node, "run")
     return RunFinder().placed(config, chosen)

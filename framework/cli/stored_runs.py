@@ -4,7 +4,6 @@ A default folder's name holds a hash of the settings, which changes whenever a r
 by comparing the settings that it has stored. A branch gets those of `run.resume_from`, as overrides beneath its own.
 """
 
-import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -95,10 +94,11 @@ class _StoredRun:
     @cached_property
     def settings(self) -> Mapping[str, Mapping[str, Any]]:
         folder = RunFolder(self.path)
-        with suppress(UserError):  # for a samples.jsonl of the user's own
+        with suppress(UserError, OSError):  # at a samples.jsonl of the user's own, or another user's private folder
             if progress := self.path.name.startswith("generate-") and SamplesFile(self.path).progress():
                 return dict(progress.identity["config"])
-        return identity["config"] if (identity := folder.identity()) else folder.config() or {}
+            return identity["config"] if (identity := folder.identity()) else folder.config() or {}
+        return {}
 
     @cached_property
     def _naming(self) -> dict[str, Any]:
@@ -182,11 +182,13 @@ def _in_recipe(name: str, recipes: Recipes) -> Iterator[tuple[str, Any]]:
 
 def _stored(given: Any) -> dict[str, dict[str, Any]] | None:
     """The settings of a checkpoint, or of a run's newest. For one that has since been deleted, its run's serve."""
-    if not isinstance(given, str) or not os.path.lexists((path := Path(expanded(given))).parent):
+    if not isinstance(given, str):
         return None
-    parents = RunFolder(path).checkpoints, path, *[path.parent] * (path.parent.name == "checkpoints")
-    checkpoints = path, *(checkpoint for parent in parents for checkpoint in saved_in(parent))
-    if (manifest := first_record(checkpoint / MANIFEST for checkpoint in checkpoints)) is None:
-        return None
-    today = completed(stored := manifest["config"])
-    return {group: {name: today[f"{group}.{name}"] for name in section} for group, section in stored.items()}
+    with suppress(OSError, ValueError):  # text that is no path is reported once it has been composed
+        path = Path(expanded(given))
+        parents = RunFolder(path).checkpoints, path, *[path.parent] * (path.parent.name == "checkpoints")
+        checkpoints = path, *(checkpoint for parent in parents for checkpoint in saved_in(parent))
+        if manifest := first_record(checkpoint / MANIFEST for checkpoint in checkpoints):
+            today = completed(stored := manifest["config"])
+            return {group: {name: today[f"{group}.{name}"] for name in section} for group, section in stored.items()}
+    return None

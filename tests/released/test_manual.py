@@ -95,10 +95,11 @@ def run_shortened(config, ranks):
     """Checks a run as it is. Then takes one step of it, with short samples and on one rank; of a branch, a second."""
     count = config.sp.degree or config.launcher.nodes * (config.launcher.nproc or 2)
     online = checked_job(config, count, quiet=True).objective.online
+    cut = online and config.task.name != "generate"  # the next command goes on with its samples
     short = replace(
         config,
         sp=replace(config.sp, degree=None),
-        generation=replace(config.generation, max_new_tokens=4) if online else config.generation,
+        generation=replace(config.generation, max_new_tokens=4) if cut else config.generation,
         train=replace(config.train, steps=1 + bool(config.run.resume_from)),
     )
     (result,) = ranks(1).run(on_rank, short, {})
