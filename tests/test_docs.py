@@ -62,7 +62,9 @@ def test_every_key_that_a_page_names_exists_and_every_link_leads_somewhere(page)
     groups, text = "|".join(compose().to_dict()), page.read_text()
     named = set(re.findall(rf"`((?:{groups})\.\w+)[`=.]", text))
     files = {key for key in named if key.endswith((".py", ".jsonl", ".json"))}
-    assert {key for key in named - files if not key.endswith(".name")} <= schema().keys()
+    plain, pairs = compose(), (key.split(".") for key in named)
+    derived = {f"{g}.{name}" for g, name in pairs if isinstance(getattr(type(getattr(plain, g)), name, 0), property)}
+    assert {key for key in named - files - derived if not key.endswith(".name")} <= schema().keys()
     links = re.findall(r"\]\((?!https?:)([^)#]*)(?:#([^)]+))?\)", text)
     for path, anchor in links:
         target = page.parent / path if path else page

@@ -31,7 +31,6 @@ from framework.cli.compose import chosen_folder, hydra_errors, inherited_overrid
 from framework.cli.stored_runs import RunFinder, unless_begun
 from framework.config import Config
 from framework.errors import Stopped, UserError
-from framework.report.model_card import shared_override
 from framework.report.rank_log import Failure
 from framework.system import signals
 from framework.system.disk import writing
@@ -274,6 +273,8 @@ class Sweep:
 
     def _labels(self) -> list[str]:
         """For each job, the overrides that not all jobs have."""
+        from framework.report.model_card import shared_override  # slow, since it imports torch
+
         common = set.intersection(*(set(trial.overrides) for trial in self._trials))
         labels = []
         for trial in self._trials:
