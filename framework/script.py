@@ -1,6 +1,7 @@
 """`framework.Trainer`: the trainer as a script or a notebook opens it, from the command line's words."""
 
 import atexit
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import ClassVar
 
+import torch
 import torch.distributed as dist
 
 from framework.cli import prepare_process
@@ -21,6 +23,7 @@ from framework.tasks.rank import build_mesh, connect, join, local_device
 from framework.tasks.rendezvous import LOOPBACK, environment, hosted_store, joined, one_node
 from framework.training import trainer
 from framework.training.checks import check_trainer
+from framework.training.engine import release_frozen
 from framework.training.job import TrainerSpec
 from framework.training.objective import Objective
 
@@ -83,8 +86,14 @@ class Trainer(trainer.Trainer):
                 self._agreed("close", lambda: (None, None))
             super().close()
             if together:
+                release_frozen(self.policy)
                 self.mesh.close()
         finally:
+            # A notebook keeps its variable, and the next trainer needs the room.
+            for name in ("policy", "engine", "reference", "teachers", "worker"):
+                vars(self).pop(name, None)
+            gc.collect()
+            torch.cuda.empty_cache()
             self._disconnect()
 
     @classmethod

@@ -1,5 +1,6 @@
 """`framework.Trainer`, as a script uses it. The drawn tests judge its updates in every layout."""
 
+import gc
 import json
 import os
 import random
@@ -7,6 +8,7 @@ import re
 import runpy
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -78,6 +80,20 @@ def test_in_a_notebook_one_trainer_follows_another_and_leaves_the_process_as_it_
     assert not list(tmp_path.iterdir())
     with pytest.raises(UserError, match="closed"):
         trainer.logprobs(DEMOS)
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_a_closed_trainer_holds_no_weights_although_a_variable_holds_it(llama, stage):
+    with opened(llama, f"zero=stage{stage}", "zero.bucket_size=1000", "model.dtype=bfloat16") as trainer:
+        trainer.forward_backward(PAIRS, "dpo")
+        trainer.optim_step()
+        models = trainer.policy.model, trainer.reference.model
+        weights = [getattr(weight, "ds_tensor", weight) for model in models for weight in model.parameters()]
+        masters = [weakref.ref(master) for master in trainer.engine.partition.masters()]
+    assert sum(weight.numel() for weight in weights) == 0
+    del models, weights
+    gc.collect()
+    assert not any(master() is not None for master in masters)
 
 
 def across_rows(rows: Completions) -> Terms:
