@@ -5,6 +5,7 @@ python -P paced.py DESCRIPTOR OVERRIDE...
 An earlier release's interpreter runs it too, so it imports nothing else of `benchmarks`.
 """
 
+import importlib.util
 import sys
 from multiprocessing.connection import Connection
 from typing import Any
@@ -15,9 +16,9 @@ import framework
 
 def main() -> None:
     connection = Connection(int(sys.argv[1]))
-    from framework.tasks.loop import Loop
-
-    take_step = Loop._take_step
+    package = "tasks" if importlib.util.find_spec("framework.tasks.loop") else "training"  # as a baseline has it
+    loop = importlib.import_module(f"framework.{package}.loop").Loop
+    take_step = loop._take_step
 
     def paced(*arguments: Any) -> Any:
         state = take_step(*arguments)
@@ -26,7 +27,7 @@ def main() -> None:
         connection.recv()
         return state
 
-    with mock.patch.object(Loop, "_take_step", paced):
+    with mock.patch.object(loop, "_take_step", paced):
         framework.run(*sys.argv[2:])
 
 

@@ -28,7 +28,7 @@ WORKS: dict[str, Callable[[Setup], Work]] = {
 
 
 def report(setup: Setup, names: Sequence[str], runs: int) -> Iterator[str]:
-    lines = []
+    lines: list[tuple[object, ...]] = []
     for name in names:
         work = WORKS[name](setup)
         batching = _best_batching(setup, work)
@@ -36,17 +36,23 @@ def report(setup: Setup, names: Sequence[str], runs: int) -> Iterator[str]:
             taken = [_run(setup, work, batching, checkpointing) for _ in range(runs)]
             mine, theirs = ([_rate(work, run[side]) for run in taken] for side in ("Longrein", "TRL"))
             speeds = spread(mine), spread(theirs), spread([a / b for a, b in zip(mine, theirs, strict=True)], 2)
-            peaks = " and ".join(f"{steps[-1].peak_memory / 2**30:.1f}" for steps in taken[0].values())
+            peaks = " and ".join(f"{steps[-1].peak_memory / 2**30:.1f}" for steps in list(taken[0].values())[:2])
             lines.append((name, "on" if checkpointing else "off", *speeds, peaks, batching))
+            if setup.baseline:
+                before = [_rate(work, run["The baseline"]) for run in taken]
+                lines[-1] += (spread([a / b for a, b in zip(mine, before, strict=True)], 2),)
             print(*lines[-1], sep=" | ", file=sys.stderr)
-    yield table(_HEADER, lines)
+    yield table((*_HEADER, *["Speed over the baseline"] * bool(setup.baseline)), lines)
 
 
 def _run(setup: Setup, work: Work, batching: peer.Batching, checkpointing: bool) -> dict[str, list[Step]]:
+    setting = f"model.gradient_checkpointing={checkpointing}"
     sides = {
-        "Longrein": longrein(sys.executable, setup, work, f"model.gradient_checkpointing={checkpointing}"),
+        "Longrein": longrein(sys.executable, setup, work, setting),
         "TRL": trl(setup, work, batching, gradient_checkpointing=checkpointing),
     }
+    if setup.baseline:
+        sides["The baseline"] = longrein(setup.baseline, setup, work, setting)
     return alternate(sides, setup.steps)
 
 

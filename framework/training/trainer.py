@@ -246,6 +246,8 @@ class Trainer:
         contents = {"model.path": self._base_digest} if self._base_digest else {}
         manifest = {"progress": {"step": self.step}, **vars(replace(identity, contents=contents))}
         self.write_checkpoint(folder, manifest, {"draws": self._draws, "script": dict(state or {})})
+        if not on_first(self.mesh.world, lambda: all(map(Path.exists, Checkpoint.open(folder).tensor_files))):
+            raise UserError(f"{folder} lacks some ranks' files; save again, to a disk that all nodes share")
 
     def load(self, path: Place) -> dict[str, Any]:
         """Takes up a checkpoint, or a run's last, and gives the `state` that was saved. A gradient is dropped."""

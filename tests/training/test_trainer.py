@@ -1,5 +1,6 @@
 """`framework.Trainer`, as a script uses it. The drawn tests judge its updates in every layout."""
 
+import asyncio
 import gc
 import json
 import os
@@ -21,7 +22,7 @@ import framework
 from framework import UserError
 from framework.data.example import Continuation, Example
 from framework.loss import Completions, Pairs, Terms, needs
-from framework.testing import Update, assert_close, tiny_rows
+from framework.testing import Update, assert_close, tiny, tiny_rows
 from framework.testing.parity import update_of
 from tests import reference
 from tests.pages import blocks, write_examples
@@ -46,6 +47,7 @@ def _mixing(model, folder, words):
     with opened(model, *words) as trainer:
         for _ in range(2):
             trainer.forward_backward(DEMOS[:4])
+            trainer.sample(PROMPTS[:1], max_new_tokens=2)
             trainer.forward_backward(PAIRS[2:], loss="dpo", weight=0.5, beta=0.3)  # the reference loads here
             trainer.optim_step()
         trainer.export(folder / "final")
@@ -94,6 +96,41 @@ def test_a_closed_trainer_holds_no_weights_although_a_variable_holds_it(llama, s
     del models, weights
     gc.collect()
     assert not any(master() is not None for master in masters)
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_loading_drops_a_gradient_and_the_optimizers_state_in_bfloat16_too(llama, tmp_path, stage):
+    words = f"zero=stage{stage}", "zero.bucket_size=1000", "model.dtype=bfloat16", "optim.lr=0.01"
+    with framework.Trainer(f"model.path={llama}", *words) as trainer:
+        trainer.save(tmp_path / "start")
+        for name in ("first", "again"):
+            trainer.forward_backward(DEMOS)
+            trainer.optim_step()
+            trainer.export(tmp_path / name)
+            trainer.forward_backward(PAIRS, "simpo")
+            trainer.load(tmp_path / "start")
+    first, again = (load_file(tmp_path / name / "model.safetensors") for name in ("first", "again"))
+    torch.testing.assert_close(again, first, rtol=0, atol=0)
+
+
+def test_it_samples_inside_a_running_event_loop_as_a_notebook_has(llama):
+    async def cell():
+        with opened(llama, f"reward.functions=['{tiny.__file__}:tiny_reward']") as trainer:
+            return trainer.sample(PROMPTS[:1], max_new_tokens=3)
+
+    ((sample,),) = asyncio.run(cell())
+    assert [sample.reward] == tiny.tiny_reward([sample.ids.tolist()])
+
+
+def _saving_on_disks_of_their_own(model, folder):
+    with opened(model) as trainer:
+        own = folder / str(trainer.rank)
+        with mock.patch.object(trainer, "_agreed_place", return_value=own), pytest.raises(UserError, match="share"):
+            trainer.save("saved")
+
+
+def test_a_checkpoint_that_the_nodes_write_to_different_disks_is_an_error(ranks, llama, tmp_path):
+    ranks(2).run(_saving_on_disks_of_their_own, llama, tmp_path)
 
 
 def across_rows(rows: Completions) -> Terms:
