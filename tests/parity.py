@@ -1,6 +1,6 @@
 """Runs one case of the parity table, and the same steps in the reference.
 
-An `algo` here is an algorithm's name, or that of a loss in `tests/probes.py`.
+An `algo` here is an algorithm's name, or that of a loss in `tests/drawn/probes.py`.
 """
 
 import json
@@ -58,7 +58,7 @@ def _is_online(algo):
 def _choosing(algo, options):
     if algo not in _PROBES:
         return [f"algo={algo}", *(f"algo.{key}={value}" for key, value in options.items())]
-    loss = f"algo.loss='{Path(__file__).with_name('probes.py')}:{algo}'"
+    loss = f"algo.loss='{Path(__file__).parent / 'drawn/probes.py'}:{algo}'"
     return [f"algo={_PROBES[algo]}", loss, *(f"algo.params.{key}={value}" for key, value in options.items())]
 
 

@@ -19,7 +19,7 @@ from tests.data.vocabularies import assistant, save_tokenizer, template, user
 from tests.model.families import FAMILIES
 
 slow = pytest.mark.slow
-PROBE = "algo=dpo", f"algo.loss='{Path(__file__).with_name('probes.py')}:pairs_probe'"
+PROBE = "algo=dpo", f"algo.loss='{Path(__file__).parent / 'drawn/probes.py'}:pairs_probe'"
 PAIRS, CONVERSATIONS = 10, 2  # in a step
 WINDOWED, RECURRENT = "qwen2", "qwen3_5_text"
 

@@ -1,6 +1,5 @@
 """Two SGD steps of one of TRL's trainers, to compare ours with."""
 
-import importlib
 from collections import defaultdict
 
 import trl
@@ -9,9 +8,6 @@ from transformers import AutoTokenizer
 
 from framework.testing import Update, assert_close
 from tests import reference
-
-# Now, before a test's plugin puts tests/ on the path, where TRL would take the folder `vllm` for the package.
-importlib.import_module("trl.generation")
 
 PAIRS = [
     {"prompt": "what is 2 and 2?", "chosen": " 4", "rejected": " it may well be 5."},

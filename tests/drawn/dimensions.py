@@ -9,7 +9,7 @@ from pathlib import Path
 from tests.model.families import FAMILIES
 from tests.model.long_families import LONG_FAMILIES
 
-_PROBES, _TOYS = Path(__file__).parents[1] / "probes.py", Path(__file__).with_name("toys.py")
+_PROBES, _TOYS = Path(__file__).with_name("probes.py"), Path(__file__).with_name("toys.py")
 _STREAMS = Path(__file__).with_name("streams.py")
 _SCORED = f"reward.functions=['{_TOYS}:reward']"
 _SAMPLING = "algo.num_generations=3 generation.max_new_tokens=6 generation.temperature=0.8"

@@ -40,7 +40,7 @@ LEFT_OUT = {
         model.liger model.offload_activations sp.backend
     """,
     "It chooses the model that is loaded, which is what `family` and `objective` draw.": """
-        model.config_overrides model.family model.revision peft.target_modules teacher.column teacher.config_overrides
+        model.config_overrides model.revision peft.target_modules teacher.column teacher.config_overrides
         teacher.dtype teacher.family
     """,
     "Its 4-bit products round otherwise than any reference. See tests/model/test_adapters.py.": "peft=qlora",
