@@ -70,6 +70,7 @@ def interrupt_as_results_come_in(run):
     ProcessContext.join = joining
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_a_second_ctrl_c_while_the_ranks_hand_in_their_results_ends_with_130(llama, tmp_path):
     run = held_run(llama, tmp_path, "run")
@@ -86,6 +87,7 @@ def test_a_second_ctrl_c_while_the_ranks_hand_in_their_results_ends_with_130(lla
     assert "Traceback" not in command.output
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_a_second_ctrl_c_ends_ranks_that_cannot_answer(llama, tmp_path):
     run = held_run(llama, tmp_path, "run")

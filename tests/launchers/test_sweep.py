@@ -62,6 +62,7 @@ def test_each_job_has_its_folder_and_returns_its_metric_and_a_failure_loses_no_o
     assert json.loads((tmp_path / "values.json").read_text())[1:] == values
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_under_submitit_a_failure_on_the_last_task_fails_its_job_alone(llama, tmp_path):
     (tmp_path / "broken.py").write_text(BROKEN)

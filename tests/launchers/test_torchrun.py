@@ -85,6 +85,7 @@ def test_no_rank_outlives_one_that_is_killed_or_its_launcher(llama, tmp_path, vi
         assert run.status()["cause"].startswith("rank 1 was killed by SIGKILL")
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_two_torchrun_nodes_of_which_one_is_late_run_a_sweep_once(llama, tmp_path):
     from framework.tasks.rendezvous import LOOPBACK, hosted_store

@@ -129,6 +129,8 @@ def test_the_saved_model_scores_as_training_did_in_the_stock_class_and_as_a_rewa
         assert (scores[:2] - scores[2:]).mean().item() == pytest.approx(last["eval/margin"], abs=1e-5)
 
 
+@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("peft", ["none", "lora"])
 def test_a_new_score_is_the_same_in_any_layout_and_the_run_resumes_and_exports(ranks, llama, tmp_path, peft):
     own = "algo=reward", f"peft={peft}", "train.steps=3", "optim.eps=1e-3"

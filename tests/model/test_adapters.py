@@ -144,6 +144,7 @@ OWN_TOKENS = (
 )
 
 
+@pytest.mark.long
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("tied", "settings"),

@@ -75,6 +75,7 @@ def test_on_ranks_it_trains_and_is_saved_as_its_stock_class(ranks, family, tmp_p
     assert saved == given
 
 
+@pytest.mark.long
 @slow
 @pytest.mark.parametrize(
     ("name", "stock_targets"),

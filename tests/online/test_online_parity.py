@@ -24,6 +24,7 @@ def reward(folder, body):
     return f"reward.functions=['{folder / 'reward.py'}:reward']"
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_samples_depend_on_the_seed_and_not_on_the_layout(ranks, llama, tmp_path):
     def samples(count, *overrides):

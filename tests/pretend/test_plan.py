@@ -11,8 +11,8 @@ from tests.pretend.plan_cases import CASES, arguments, build
 from tests.pretend.ranks import run_task
 
 
-def marks_of(number, prompt):
-    return [] if number == 4 else [pytest.mark.slow, *[pytest.mark.long] * (prompt >= 500)]
+def marks_of(number):
+    return [] if number == 4 else [pytest.mark.slow, pytest.mark.long]
 
 
 def planned_peak(settings, count):
@@ -22,7 +22,7 @@ def planned_peak(settings, count):
 
 @pytest.mark.parametrize(
     ("model", "count", "prompt", "settings"),
-    [pytest.param(*case, marks=marks_of(number, case[2])) for number, case in enumerate(CASES)],
+    [pytest.param(*case, marks=marks_of(number)) for number, case in enumerate(CASES)],
     ids=lambda value: str(value).replace(" ", ",")[:40],
 )
 def test_the_planned_peak_is_within_a_tenth_of_the_measured_one(pretended, tmp_path, model, count, prompt, settings):

@@ -31,6 +31,8 @@ def test_in_float32_the_update_is_the_references(watched, llama, tmp_path, count
     check(watched(count), llama, tmp_path, algo, layout, **options)
 
 
+@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("count", "family", "layout"),
     [

@@ -80,6 +80,8 @@ def test_a_run_ends_with_a_page_of_its_curves_config_and_rollouts(ranks, llama, 
     assert f"where its whole sequences have {whole:,}" in page.text
 
 
+@pytest.mark.long
+@pytest.mark.slow
 def test_the_page_follows_checkpoints_a_stop_and_a_failure_on_another_rank(llama, tmp_path):
     (tmp_path / "trouble.py").write_text(TROUBLE)
     run = Run(llama, tmp_path / "run", ("sp=zigzag", "checkpoint.every=1", "callbacks.names=[trouble.py:Trouble]"))

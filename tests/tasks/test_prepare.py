@@ -46,6 +46,7 @@ def hub_of(folder, asked):
     return ThreadingHTTPServer(("127.0.0.1", 0), Hub)
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_after_two_jobs_have_prepared_at_once_training_needs_no_network(llama, tmp_path):
     served, asked = tmp_path / "served", []

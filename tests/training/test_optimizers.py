@@ -71,6 +71,8 @@ def test_muon_treats_each_expert_as_a_matrix_of_its_own():
     torch.testing.assert_close(Muon.whole_update(experts), torch.stack([Muon.whole_update(one) for one in experts]))
 
 
+@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["muon", "adamw_8bit"])
 @pytest.mark.parametrize("layout", ["zero=stage3", pytest.param("zero=stage1 model.dtype=bfloat16", marks=slow)])
 def test_a_run_resumes_exactly_and_in_another_layout_closely(ranks, llama, tmp_path, name, layout):

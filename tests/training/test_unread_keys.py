@@ -129,6 +129,8 @@ def test_a_sweep_may_have_a_key_that_any_of_its_jobs_reads(llama, tmp_path):
     assert "reference.path" not in str(refusal.value)
 
 
+@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("file", sorted(Path(HERE).parents[1].glob("checkpoint/format-*/**/config.yaml")))
 def test_the_config_that_a_release_stored_serves_a_new_run(file, tmp_path):
     config = compose([str(file), f"run.dir='{tmp_path}'"])
