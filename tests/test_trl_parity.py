@@ -9,6 +9,7 @@ import trl
 from datasets import Dataset
 from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer
+from trl import GRPOTrainer, RLOOTrainer
 from trl.experimental.cpo import CPOConfig, CPOTrainer
 from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
@@ -94,7 +95,7 @@ def test_online_objectives_on_the_same_rollouts(ranks, model, tmp_path, algo, bo
     plain = "algo.soft_punish_cache=0", "algo.dynamic_sampling_rounds=0", "generation.temperature=0.8"
     actual = our_update(ranks, model, PROMPTS, tmp_path, algo, *plain, *options)
 
-    trainer, config = (trl.RLOOTrainer, trl.RLOOConfig) if algo == "rloo" else (trl.GRPOTrainer, trl.GRPOConfig)
+    trainer, config = (RLOOTrainer, trl.RLOOConfig) if algo == "rloo" else (GRPOTrainer, trl.GRPOConfig)
     trainer = replaying(trainer, reference.read_rollouts(tmp_path / "run", 4)[1])
     settings = both | theirs | {"max_completion_length": 13, "temperature": 0.8}
     assert_same(actual, *trl_update(trainer, config, model, PROMPTS, tmp_path, settings, 12, reward_funcs=tiny_reward))
@@ -125,7 +126,7 @@ def test_gdpo_is_normalize_then_sum(ranks, model, tmp_path):
     both = "algo.num_generations=4", "algo.num_iterations=2", "algo.advantages=gdpo", "reward.weights=[1,0.3]"
     rewards = f"reward.functions=['{tiny.__file__}:tiny_reward','{shapes.__file__}:sometimes']"
     actual = our_update(ranks, model, PROMPTS, tmp_path, "grpo", *both, rewards)
-    trainer = replaying(trl.GRPOTrainer, reference.read_rollouts(tmp_path / "run", 4)[1])
+    trainer = replaying(GRPOTrainer, reference.read_rollouts(tmp_path / "run", 4)[1])
     settings = {"num_generations": 4, "num_iterations": 2, "loss_type": "grpo", "max_completion_length": 13}
     settings |= {"multi_objective_aggregation": "normalize_then_sum", "reward_weights": [1, 0.3]}
     functions = [tiny_reward, shapes.sometimes]
@@ -137,7 +138,7 @@ def following(scripts, lines, trained):
     """TRL's trainer, whose model follows the scripts that ours did. `trained` gets each sequence and its mask."""
     turns = {tuple(script[:count]) for own in scripts.values() for script in own for count in range(1, len(script) + 1)}
 
-    class Following(trl.GRPOTrainer):
+    class Following(GRPOTrainer):
         def _generate_single_turn(self, prompt_ids, *_, **__):
             said = [re.findall(r"assistant\n(.*?)<\|im_end", text, re.S) for text in self._tokenizer.decode(prompt_ids)]
             texts = [
