@@ -179,6 +179,7 @@ RULES = [
     lambda reference, rollouts: (reference, rollouts) != ("another", "lagged"),
     # A few tokens give a gradient of low rank, and Muon makes the rounding in its other directions into an update.
     lambda optimizer, rows: (optimizer, rows) != ("muon", "crumbs"),
+    lambda optimizer, family: optimizer != "muon" or not family.startswith("qwen4"),  # whose decay has such a gradient
     # In bfloat16 a case is one plain step, which is long enough to show in the rounded weights.
     lambda dtype, family: dtype == "float32" or family in _SMOOTH,
     lambda dtype, optimizer: dtype == "float32" or optimizer == "sgd",
