@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from framework.data.example import Continuation, Example, Logps, with_stream
+from framework.data.example import Continuation, Example, Logps
 from framework.errors import UserError, first_line
 from framework.loss import Groups, Term, Terms
 from framework.model.head import COLUMNS, IS_GREEDY, LOGP
@@ -49,15 +49,13 @@ def checked_loss(objective: Objective) -> Objective:
     return replace(objective, checks_batches=not check_loss(objective))
 
 
-def check_batch(objective: Objective, examples: Sequence[Example]) -> None:
-    """Checks a marked loss on a real batch's first rows. If it fails on those too, that failure is raised."""
-    if not objective.checks_batches:
-        return
+def check_batch(objective: Objective, examples: Sequence[Example], statistic: Tensor | None) -> None:
+    """Checks the loss on a real batch's first rows. If it fails on those too, that failure is raised."""
     examples = [example for example in examples if any(c.trained.any() for c in example.continuations)][:_ROWS]
     if not examples:
         return
     try:
-        _Trial.of(objective, examples, np.random.default_rng(0)).check()
+        _Trial.of(objective, examples, np.random.default_rng(0), statistic).check()
     except _LossError as error:
         if error.__cause__ is not None:  # a gradient that is not finite is the loop's to count, and to skip
             raise error.__cause__ from None
@@ -136,7 +134,13 @@ class _Trial:
     statistic: Tensor | None
 
     @classmethod
-    def of(cls, objective: Objective, examples: Sequence[Example], draw: np.random.Generator) -> "_Trial":
+    def of(
+        cls,
+        objective: Objective,
+        examples: Sequence[Example],
+        draw: np.random.Generator,
+        statistic: Tensor | None = None,
+    ) -> "_Trial":
         def drawn(targets: int, near: Logps | None = None) -> Tensor:
             table = draw.random((targets, len(COLUMNS))) * [-1, 1, 1, -1, 1]
             table[:, IS_GREEDY] = table[:, IS_GREEDY].round()
@@ -144,15 +148,12 @@ class _Trial:
                 table[:, LOGP] = near + table[:, LOGP] / max(targets, 1)
             return torch.tensor(table, dtype=torch.float32, requires_grad=True)
 
-        if objective.reference and not all("ref_logp" in c.streams for e in examples for c in e.continuations):
-            made_up = [[-draw.random(c.trained.sum(), np.float32) for c in e.continuations] for e in examples]
-            examples = with_stream(examples, "ref_logp", made_up)
-        statistic, continuations = None, [c for example in examples for c in example.continuations]
+        continuations = [c for example in examples for c in example.continuations]
         values = {
             c: drawn(int(c.trained.sum()), c.streams.get("old_logp", c.streams.get("ref_logp"))) for c in continuations
         }
         prompts = {id(example.prompt): drawn(example.prompt_targets) for example in examples}
-        if objective.statistic is not None:
+        if objective.statistic is not None and statistic is None:
             with _blaming_the_rows():  # the rows stand in for the probes
                 statistic = step_statistic(objective, examples, torch.cat([values[c] for c in continuations]).detach())
         return cls(objective, examples, values, prompts, statistic)

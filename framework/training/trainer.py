@@ -132,8 +132,7 @@ class Trainer:
         call is normalised over its own rows.
         """
         failures: list[Exception] = []
-        objective, examples = self._agreed_loss("forward_backward", rows, loss, options, failures, weight)
-        examples, statistic = self.annotated(examples, objective)
+        objective, examples, statistic = self._agreed_loss("forward_backward", rows, loss, options, failures, weight)
 
         def backward(share: Tensor) -> None:
             self.engine.backward(share * float(weight))
@@ -296,8 +295,7 @@ class Trainer:
     def sums(self, rows: Rows, loss: Loss | Objective, **options: Any) -> Sums:
         """What `forward` gives, as sums that can be added to those of other rows."""
         failures: list[Exception] = []
-        objective, examples = self._agreed_loss("forward", rows, loss, options, failures)
-        examples, statistic = self.annotated(examples, objective)
+        objective, examples, statistic = self._agreed_loss("forward", rows, loss, options, failures)
         with self._passing():
             own = self.passes(objective, examples).measure(examples, statistic)
         return self._reduced(own, failures)
@@ -447,31 +445,42 @@ class Trainer:
         options: Mapping[str, Any],
         failures: list[Exception],
         weight: float = 1.0,
-    ) -> tuple[Objective, Sequence[Example]]:
-        """A call's objective and examples. What a script's loss raises in a pass will be put into `failures`."""
+    ) -> tuple[Objective, Sequence[Example], Tensor | None]:
+        """A call's objective, its annotated examples and their statistic.
 
-        def of_a_task(objective: Objective) -> tuple[tuple[Objective, Sequence[Example]], Any]:
-            check_batch(objective, rows)
-            return (objective, rows), [(e.source, e.row, len(e.prompt)) for e in rows]
+        What a script's loss raises in a pass will be put into `failures`.
+        """
 
-        def of_a_script(loss: Loss) -> tuple[tuple[Objective, Sequence[Example]], Any]:
+        def prepare() -> tuple[tuple[Objective, Sequence[Example]], Any]:
+            if isinstance(loss, Objective):
+                return (loss, rows), [(e.source, e.row, len(e.prompt)) for e in rows]
             objective = checked_loss(Objective.for_call(self.config, loss, options))
             refuse_own_parameters(objective)
             examples = self._rows.for_loss(rows, objective)
             check_objective(self.spec, objective, len(examples), loaded=vars(self).keys())
-            try:
-                check_batch(objective, examples)
-            except UserError:
-                raise
-            except Exception as error:  # it is the user's code
-                raise UserError(f"the loss failed: {first_line(error)}") from error
-            guarded = replace(objective, loss=partial(_guarded, objective, self.mesh.device, failures))
             plain = {name: value for name, value in options.items() if isinstance(value, str | int | float | None)}
-            return (guarded, examples), (objective.algo.name, call_argument("weight", weight), plain, digest(examples))
+            return (objective, examples), (
+                objective.algo.name,
+                call_argument("weight", weight),
+                plain,
+                digest(examples),
+            )
 
-        return self._agreed(
-            call, partial(of_a_task, loss) if isinstance(loss, Objective) else partial(of_a_script, loss)
-        )
+        def check() -> None:
+            try:
+                check_batch(objective, examples, statistic)
+            except Exception as error:  # it is the user's code, whose traceback a run reports
+                if isinstance(error, UserError) or isinstance(loss, Objective):
+                    raise
+                raise UserError(f"the loss failed: {first_line(error)}") from error
+
+        objective, examples = self._agreed(call, prepare)
+        examples, statistic = self.annotated(examples, objective)
+        if objective.checks_batches:
+            on_all(self.mesh.world, check)
+        if not isinstance(loss, Objective):
+            objective = replace(objective, loss=partial(_guarded, objective, self.mesh.device, failures))
+        return objective, examples, statistic
 
     def _agreed_place(
         self, call: str, path: Place, replaceable: Callable[[Path], bool], check: Callable[[], Any] = lambda: None

@@ -21,7 +21,7 @@ from safetensors.torch import load_file
 import framework
 from framework import UserError
 from framework.data.example import Continuation, Example
-from framework.loss import Completions, Pairs, Terms, needs
+from framework.loss import Completions, Pairs, Statistic, Terms, needs
 from framework.testing import Update, assert_close, tiny, tiny_rows
 from framework.testing.parity import update_of
 from tests import reference
@@ -329,6 +329,24 @@ def test_a_trainer_takes_up_a_runs_checkpoint_and_the_command_line_exports_a_tra
 @needs(reference=True)
 def drift(rows: Completions) -> Terms:
     return Terms(-rows.mean_logp, {"drift": (rows.logp - rows.ref_logp).abs()})
+
+
+def _only_probe(probes):
+    (value,) = probes.mean_logp
+    return value
+
+
+@needs(statistic=Statistic(lambda examples, _: examples[:1], _only_probe))
+def above_the_first(rows: Completions) -> Terms:
+    return Terms(rows.statistic - rows.mean_logp)
+
+
+def test_a_statistic_that_takes_only_its_own_probes_is_given_those(llama):
+    stock = reference.load(llama)
+    means = torch.stack([reference.score(stock, row["prompt_ids"], row["completion_ids"]).logp.mean() for row in DEMOS])
+    with opened(llama) as trainer:
+        loss = trainer.forward_backward(DEMOS, above_the_first)["loss"]
+    assert loss == pytest.approx((means[0] - means.mean()).item(), abs=1e-5)
 
 
 def test_the_reference_of_an_adapter_that_is_continued_is_that_adapter(llama, tmp_path):
