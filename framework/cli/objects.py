@@ -4,7 +4,6 @@ A file is named for its content. So any rank can load it, the same call finds it
 """
 
 import hashlib
-import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -17,6 +16,7 @@ import pyarrow
 from filelock import FileLock
 
 from framework.data.read.files import BATCH_ROWS, without_padding
+from framework.data.read.raw_row import as_json
 from framework.errors import UserError, first_line
 from framework.system.disk import cache_dir, mark_used, replaced, writing
 
@@ -69,9 +69,9 @@ def _rows(rows: Any, argument: str) -> str:
 
 
 def _lines(rows: Iterable[Any]) -> Iterator[bytes]:
-    """Rows as JSON Lines. Arrays and tensors become lists, and what else JSON lacks, such as a date, text."""
+    """Rows as JSON Lines."""
     for row in rows:
-        yield json.dumps(row, default=lambda own: own.tolist() if hasattr(own, "tolist") else str(own)).encode() + b"\n"
+        yield as_json(row).encode() + b"\n"
 
 
 def _unpadded(rows: Any) -> Iterator[Any]:

@@ -12,6 +12,7 @@ from framework.config.run import MetricName, better_sign
 from framework.report.run_folder import check_mode
 from framework.system.bounds import BelowOne, NonNegative, NonNegativeInt, Positive, PositiveInt, Share
 from framework.system.libraries import install_command, require
+from framework.system.process import in_background
 from framework.system.redaction import masked, redacted
 from framework.system.terminal import say
 
@@ -26,6 +27,7 @@ __all__ = [
     "Share",
     "better_sign",
     "check_mode",
+    "in_background",
     "install_command",
     "load",
     "masked",

@@ -84,9 +84,9 @@ class TrainerSpec:
         needed = max((min(count, 2 * longest[prompt]) for prompt, count in tokens.items()), default=0)
         return pack_budget(self.config, needed, False, mesh.sp.size, mesh.device.type)
 
-    def packer(self, mesh: Mesh, examples: Sequence[Example] = ()) -> Packer:
+    def packer(self, mesh: Mesh) -> Packer:
         collator, hidden = self.plugin("collator", "collators", 1)(mesh.sp.size), self.source.text_config.hidden_size
-        return Packer(collator, self.pack_budget(mesh, examples), mesh.dp_size, pairs_per_token=6 * hidden)
+        return Packer(collator, self.pack_budget(mesh), mesh.dp_size, pairs_per_token=6 * hidden)
 
     def largest_pack(self, mesh: Mesh) -> int:
         """The most tokens that a pack is expected to have."""

@@ -1,6 +1,5 @@
 """The rows that a script gives the trainer, as examples. They are read as a file of just those rows would be."""
 
-import json
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -10,7 +9,7 @@ import numpy as np
 
 from framework.data.dataset import DataNeeds, row_settings
 from framework.data.example import Continuation, Example, RowKind
-from framework.data.read.raw_row import TOO_LONG, BadRow, RawRow
+from framework.data.read.raw_row import TOO_LONG, BadRow, RawRow, as_json
 from framework.data.tokenize.encoder import RowEncoder
 from framework.data.tokenize.lengths import sequence_length
 from framework.errors import UserError
@@ -29,6 +28,7 @@ class RowReader:
     def __init__(self, spec: TrainerSpec, note: Callable[[str], None]) -> None:
         self._spec, self._note = spec, note
         self._encoders: dict[str, RowEncoder] = {}
+        self._size = max(len(spec.vocabulary.tokenizer), spec.vocabulary.embeddings)
         self._noted: set[str] = set()
 
     def for_loss(self, rows: Rows, objective: Objective) -> list[Example]:
@@ -107,7 +107,6 @@ class RowReader:
 
     def _own_copy(self, index: int, example: Example) -> Example:
         """A script's example, checked, in arrays of the right types that the script cannot change."""
-        size = max(len(self._spec.vocabulary.tokenizer), self._spec.vocabulary.embeddings)
 
         def require(holds: Any, what: str) -> None:
             if not holds:
@@ -116,7 +115,7 @@ class RowReader:
         def tokens(given: Any) -> Any:
             ids = np.array(given)
             whole = ids.ndim == 1 and (ids.dtype.kind in "iu" or not ids.size)
-            require(whole and ((ids >= 0) & (ids < size)).all(), f"token ids from 0 to {size - 1:,}")
+            require(whole and ((ids >= 0) & (ids < self._size)).all(), f"token ids from 0 to {self._size - 1:,}")
             return ids.astype(np.int32)
 
         def inputs(given: Mapping[str, Any], count: int) -> dict[str, Any]:
@@ -162,11 +161,11 @@ def _listed(rows: Any) -> list[Any]:
 
 
 def _raw(index: int, row: Any) -> RawRow:
-    """A row as a line of a file. Arrays and tensors become lists, and other objects text."""
+    """A row as a line of a file."""
     text: str | BadRow = BadRow(f"it is a {type(row).__name__}; give a dict, as in a file, or an Example")
     if isinstance(row, Mapping):
         try:
-            text = json.dumps(dict(row), default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x))
+            text = as_json(dict(row))
         except (TypeError, ValueError, RecursionError) as error:
             text = BadRow(f"it could not be a line of a file ({error})")
     return RawRow(f"row {index}", "json", text, len(str(text)), 0.0)

@@ -86,6 +86,7 @@ class Trainer:
         self.balancing = balancing_weight(spec.source.text_config)  # the weight of the routers' loss
         self.count_flops: Callable[[Sequence[tuple[Forest, int]]], float] | None = None  # of packs, with their targets
         self._note, self._rows, self._packings = note, RowReader(spec, note), PackingCache()
+        self._packer = spec.packer(mesh)
         self._cached: CachedReference | None = None
         self._draws = 0  # the calls of `sample` so far
         self._backwards = 0  # the calls of `forward_backward` since the last update
@@ -280,13 +281,13 @@ class Trainer:
         return (
             f"ranks: {mesh.world.size} on {mesh.device.type}, as {mesh.dp_size} data-parallel x {mesh.sp.size} "
             f"sequence-parallel (sp={config.sp.name}); ZeRO stage {stage}; "
-            f"packs of {self.spec.pack_budget(mesh)} tokens\n"
+            f"packs of {self._packer.budget} tokens\n"
             f"dtypes: weights and compute {dtype}; master weights, gradient sums and optimizer state float32"
         )
 
     def passes(self, objective: Objective, examples: Sequence[Example] = ()) -> ForwardBackward:
         """The passes of an objective, in packs that have room for the largest of these examples."""
-        sp, packer = self.config.sp, self.spec.packer(self.mesh, examples)
+        sp, packer = self.config.sp, replace(self._packer, budget=self.spec.pack_budget(self.mesh, examples))
         room = packer.budget // self.mesh.sp.size
         variant = Variant(sp.name, sp.heads_k_stride, sp.backend, self.policy.kernel, packer.pairs_per_token, room)
         teachers = self.teachers if objective.teacher else None
@@ -331,14 +332,11 @@ class Trainer:
             model = self.policy if self.config.reference.path is None else self.reference
             return self.passes(objective, examples).logprobs(examples, model)
 
-        self._cached, statistic = (
-            CachedReference(reference_cache(self.spec, self.policy), self.mesh),
-            objective.statistic,
-        )
+        self._cached = CachedReference(reference_cache(self.spec, self.policy), self.mesh)
         for examples in batches:
             self._cached.fill(examples, score)
-            if statistic is not None:
-                self._cached.fill(statistic.probes(examples, self.spec.max_length), score)
+            if objective.statistic is not None:
+                self._cached.fill(objective.statistic.probes(examples, self.spec.max_length), score)
         self._cached.flush()
         if "reference" in vars(self):  # it was loaded only if the cache lacked something
             release_frozen(vars(self).pop("reference"))

@@ -52,6 +52,11 @@ def text_cells(cells: dict[str, str]) -> dict[str, str] | BadRow:
     return cells
 
 
+def as_json(value: Any) -> str:
+    """A user's object as JSON. Arrays and tensors become lists, and what else JSON lacks, such as a date, text."""
+    return json.dumps(value, default=lambda own: own.tolist() if hasattr(own, "tolist") else str(own))
+
+
 def parse_json(text: str) -> Any:
     """The value of a JSON text. Raises ValueError if it is not JSON, and BadRow if it is nested too deep."""
     try:

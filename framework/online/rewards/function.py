@@ -14,6 +14,7 @@ from framework.config import registry
 from framework.config.registry import reward_names
 from framework.config.section import bind_options, checked, unknown_key
 from framework.config.training import RewardConfig
+from framework.data.read.raw_row import as_json
 from framework.errors import UserError
 from framework.online.user_code import described
 from framework.system.redaction import masked
@@ -329,5 +330,5 @@ def pooled(parts: Sequence[Logged]) -> Logged:
 
 def plain(values: Any) -> Any:
     """Any values as JSON holds them, less the environment's secrets, for rollouts.jsonl."""
-    text = json.dumps(values, default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value))
+    text = as_json(values)
     return masked(json.loads(text, parse_constant=lambda _: None))

@@ -3,10 +3,9 @@
 import importlib.util
 import shutil
 import socket
-import threading
 import uuid
 from collections.abc import Callable, Coroutine, Iterator, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -18,6 +17,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from framework.errors import UserError, first_line
+from framework.plugin import in_background
 from framework.plugin.generation import ModelRunner, checkpoint_weights, on_all, on_first, save_adapter, write_weights
 from framework_plugins.generation.vllm.client import (
     AS_LOADED,
@@ -268,7 +268,7 @@ class _NcclTransfer:
         if self._group is not None:
             # Both sides together. It aborts, which also ends a broadcast that waits for a dead server.
             group, self._group = self._group, None
-            destroyed = _on_thread(group.destroy)
+            destroyed = in_background(group.destroy)
             _ask_briefly(self._servers, "/shutdown_weight_transfer_engine")
             destroyed.result()
 
@@ -331,7 +331,7 @@ class _NcclTransfer:
             return ours()
 
         try:
-            return results([_on_thread(guarded), *start(calls)], seconds=self._servers[0].timeout_seconds)[0]
+            return results([in_background(guarded), *start(calls)], seconds=self._servers[0].timeout_seconds)[0]
         except (OSError, RuntimeError, UserError) as error:
             self.close()
             reason = error if isinstance(error, UserError) else first_line(error)
@@ -362,21 +362,6 @@ def _post_to_all(servers: Sequence[Server], route: str, **body: Any) -> list[Any
 def _ask_briefly(servers: Sequence[Server], route: str, **body: Any) -> None:
     """Posts to each server with a short time-out, and ignores failures."""
     wait(start(server.briefly.post(route, **body) for server in servers))
-
-
-def _on_thread(action: Callable[[], Any]) -> Future[Any]:
-    """Runs `action` on a thread that is left behind if it is stuck, where an executor would wait for it."""
-    future: Future[Any] = Future()
-    future.set_running_or_notify_cancel()
-
-    def work() -> None:
-        try:
-            future.set_result(action())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=work, daemon=True).start()
-    return future
 
 
 @contextmanager
