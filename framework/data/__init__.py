@@ -1,5 +1,6 @@
 """From a user's rows to tokenized examples. Each part imports only those above it.
 
+- `picture`: a reference to a picture.
 - `example`: `Example` and `Continuation`, which the rest of the framework trains on.
 - `trie`: some examples' sequences, with their common prefixes held once.
 - `read`: files, hub data sets and functions to raw rows.

@@ -14,6 +14,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from framework.data.picture import Picture
+
 __all__ = ["Continuation", "Example", "Ids", "Logps", "token_keys"]
 
 Ids = NDArray[np.int32]
@@ -33,10 +35,11 @@ def token_keys(ids: Ids, inputs: Inputs) -> NDArray[Any]:
         return ids
     hashes, marked = ids.astype(np.uint64), np.zeros(len(ids), bool)
     for name in sorted(inputs):
-        for place, values in enumerate(inputs[name].reshape(len(ids), -1).T):
-            salted = _scrambled(hashes ^ np.uint64(zlib.crc32(f"{name}/{place}".encode()) << 32))
-            hashes = np.where(values != 0, _scrambled(salted ^ values.astype(np.uint64)), hashes)
-            marked |= values != 0
+        values = inputs[name].reshape(len(ids), -1)
+        given = values.any(1)
+        salts = _scrambled(np.arange(values.shape[1], dtype=np.uint64) ^ np.uint64(zlib.crc32(name.encode()) << 32))
+        hashes[given] = _scrambled(hashes[given] ^ _scrambled(values[given].astype(np.uint64) ^ salts).sum(1))
+        marked |= given
     # Above every id, and never a negative one, such as a collator's padding, when it is cut to 32 bits.
     return np.where(marked, (hashes >> np.uint64(2)).astype(np.int64) & ~(1 << 31) | 1 << 62, ids)
 
@@ -96,6 +99,7 @@ class Example:
     # is 0 unless this is a later part of the conversation, and then the number of that part's first sequence.
     first_turn: int | None = None
     inputs: Inputs = field(default_factory=dict)  # of the prompt
+    pictures: Mapping[int, Picture] = field(default_factory=dict)  # by key: all that its input streams mention
 
     @property
     def entries(self) -> list[tuple[Continuation, ...]]:
@@ -132,7 +136,7 @@ class Example:
         continuations = tuple([self.continuations[place] for place in places])
         # The packer makes many parts, and `replace` takes four times as long.
         origin = self.source, self.source_name
-        return Example(self.row, self.prompt, continuations, self.columns, *origin, turn, self.inputs)
+        return Example(self.row, self.prompt, continuations, self.columns, *origin, turn, self.inputs, self.pictures)
 
     @property
     def has_inputs(self) -> bool:

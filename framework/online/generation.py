@@ -1,7 +1,7 @@
 """The interface of a generation back end. Token ids go in and come out; text is never involved."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from framework.data.example import Ids, Inputs, Logps
+from framework.data.picture import Picture
 from framework.errors import UserError
 from framework.model.runner import ModelRunner
 
@@ -65,6 +66,8 @@ class Sampling:
     top_k: int = 0  # 0 for all tokens
     min_p: float = 0.0
     stop: StopStrings | None = None  # a back end may pass over these, since its samples are cut there afterwards
+    banned_ids: tuple[int, ...] = ()  # never drawn, as a picture's placeholder; log-probs still count them
+    routing: bool = False  # whether each sample comes with the experts that its tokens chose
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +80,9 @@ class Request:
     max_new_tokens: int | None = None
     # For each seed, the number of the episode that asks, and may ask again; empty for single turns.
     episodes: tuple[int, ...] = ()
+    # The prompt's input streams, and by key the pictures that they mention. Its placeholders are expanded already.
+    inputs: Inputs = field(default_factory=dict, kw_only=True)
+    pictures: Mapping[int, Picture] = field(default_factory=dict, kw_only=True)
 
 
 @dataclass(frozen=True, eq=False)

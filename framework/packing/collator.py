@@ -148,7 +148,7 @@ def _placed_inputs(
         for own, places in zip((example.inputs, c.inputs), np.split(path, [len(example.prompt)]), strict=True):
             for name, values in own.items():
                 if name not in inputs:
-                    inputs[name] = np.zeros((len(keys), *values.shape[1:]), np.int64)
+                    inputs[name] = np.zeros((len(keys), *values.shape[1:]), values.dtype)
                 inputs[name][places] = values
     return inputs
 

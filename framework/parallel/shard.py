@@ -104,7 +104,7 @@ class Shard:
         return cls(
             ids=own(pack.ids),
             positions=own(pack.positions),
-            inputs={name: own(values) for name, values in pack.inputs.items()},
+            inputs={name: own(values).long() for name, values in pack.inputs.items()},
             mixer=PackMixer(pack.forest, layout, variant.exchange(pack.forest, layout, mesh), mesh),
             predictors=to_device(layout.local_index[pack.predictors[own_targets]], mesh.device),
             labels=to_device(pack.labels[own_targets], mesh.device),

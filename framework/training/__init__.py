@@ -7,6 +7,7 @@
 - `forward_backward`: runs examples through the model, a pack at a time.
 - `records`, `accumulator`: the loss's argument for each pack, and the sums that its terms go into.
 - `models`, `reference`: loading the policy and the frozen models; the reference's log-probs on disk.
+- `kernel_choice`: the fastest attention kernel that is exact for those models.
 - `engine`, `optimizer`, `lockstep`: DeepSpeed, what it steps, and the check that ranks keep one order.
 - `callbacks`: what a user adds to a run's loop.
 """

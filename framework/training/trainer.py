@@ -40,8 +40,9 @@ from framework.training.checks import check_objective, check_rollouts
 from framework.training.engine import Engine, release_frozen, serve_frozen, start_deepspeed
 from framework.training.forward_backward import ForwardBackward, Teachers
 from framework.training.job import TrainerSpec
+from framework.training.kernel_choice import choose_kernel
 from framework.training.loss_check import check_batch, checked_loss, refuse_own_parameters
-from framework.training.models import choose_kernel, load_frozen, load_policy, reference_cache
+from framework.training.models import load_frozen, load_policy, reference_cache
 from framework.training.objective import Loss, Objective, call_argument
 from framework.training.optimizer import check_optimizer
 from framework.training.reference import CachedReference

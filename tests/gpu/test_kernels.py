@@ -6,7 +6,7 @@ import torch
 from framework.parallel.kernels.check import AttentionShape
 from framework.parallel.kernels.plain import float32_product
 from framework.parallel.mesh import Mesh
-from framework.training.models import best_kernel
+from framework.training.kernel_choice import best_kernel
 from framework_plugins.models import gated_delta, mamba
 
 pytestmark = pytest.mark.gpu

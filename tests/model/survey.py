@@ -29,7 +29,7 @@ from framework.model.selfcheck import build_twin, check_against_stock
 from framework.model.source import ModelSource
 from framework.planning.shape import ModelShape
 from framework.system.libraries import quiet_libraries
-from framework.training.models import _shapes
+from framework.training.kernel_choice import _shapes
 from tests.model import in_a_pack
 
 PAGE = Path(__file__).parents[2] / "docs/parallelism.md"

@@ -18,7 +18,7 @@ from framework.parallel.kernels.check import AttentionShape
 from framework.parallel.kernels.plain import FusedCpu
 from framework.parallel.mesh import Mesh
 from framework.parallel.shard import Variant
-from framework.training.models import best_kernel
+from framework.training.kernel_choice import best_kernel
 from tests.parallel import dense, doubles
 from tests.runs import GRPO, Run, assert_identical, on_rank
 
