@@ -1,5 +1,6 @@
 """The shape of a pack: which tokens see which."""
 
+import bisect
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -42,6 +43,8 @@ class Forest:
     """Segments that tile a pack. A token sees its segment's ancestors, and its own segment up to itself."""
 
     segments: tuple[Segment, ...]
+    # The start and end of each run, such as a picture, in which some layers let a token see those after it too.
+    both_ways: tuple[tuple[int, int], ...] = ()
 
     def __post_init__(self) -> None:
         reached = 0
@@ -50,6 +53,13 @@ class Forest:
                 raise ValueError(
                     f"segment {index} is {(start, end, parent)}: segments must be non-empty, follow one another "
                     "from 0 without a gap, and come after their parents"
+                )
+            reached = end
+        ends, reached = [segment.end for segment in self.segments], 0
+        for start, end in sorted(self.both_ways):
+            if not reached <= start < end <= self.size or end > ends[bisect.bisect(ends, start)]:
+                raise ValueError(
+                    f"both_ways has {(start, end)}: runs must be non-empty, disjoint, and each inside one segment"
                 )
             reached = end
 
@@ -108,6 +118,11 @@ class Forest:
         ending = ends.bincount(minlength=self.size)
         ended = ending.cumsum(0) - ending  # before each token, in the order of the pack
         return (torch.tensor(entering) + ended[start]).repeat_interleave(end - start) - ended
+
+    def run_ends(self, tokens: Tensor) -> Tensor:
+        """Where each token's run of `both_ways` ends. A token outside them is a run of its own."""
+        start, end = torch.tensor([(0, 0), *sorted(self.both_ways)]).T.contiguous()
+        return end[torch.searchsorted(start, tokens, right=True) - 1].maximum(tokens + 1)
 
     def positions(self, tokens: Tensor) -> Tensor:
         """How many tokens come before each of these on its own path."""

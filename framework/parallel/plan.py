@@ -16,7 +16,7 @@ from framework.parallel.rectangles import K_END, K_START, Cover, Rectangle, cove
 class Plan:
     """The visible query-key pairs. `rectangles` and `tables` each cover every one of them exactly once."""
 
-    covers: tuple[Cover, ...]  # one for the keys of each depth of chains, from the roots down
+    covers: tuple[Cover, ...]  # one for the keys of each depth of chains, from the roots down; then one for later keys
     among: tuple[Forest, Tensor] | None = field(default=None, compare=False)  # the forest, and the keys' indices in it
     # What a kernel derives from the plan, kept here so that all layers share it.
     derived: dict[Any, Any] = field(default_factory=dict, compare=False)
@@ -51,10 +51,18 @@ class Plan:
         return opened.cumsum(0).nonzero()[:, 0]
 
 
-def plan(forest: Forest, queries: Tensor, keys: Tensor, window: int | None = None, chunk: int | None = None) -> Plan:
+def plan(
+    forest: Forest,
+    queries: Tensor,
+    keys: Tensor,
+    window: int | None = None,
+    chunk: int | None = None,
+    both_ways: bool = False,
+) -> Plan:
     """The plan for two rising lists of pack indices.
 
-    A query sees its own path: the last `window` positions of it, or those in its own stretch of `chunk`.
+    A query sees its own path: the last `window` positions of it, or those in its own stretch of `chunk`. With
+    `both_ways` it also sees the rest of its run in `forest.both_ways`, however far ahead: a window only looks back.
     """
     if not len(queries) or not len(keys):
         return Plan(())
@@ -67,6 +75,10 @@ def plan(forest: Forest, queries: Tensor, keys: Tensor, window: int | None = Non
 
     # In its own chain, and then in each that it descends from, a query sees one unbroken range of the keys.
     chain, high = torch.searchsorted(chains.end, queries, right=True), torch.searchsorted(keys, queries, right=True)
+    if both_ways and forest.both_ways:
+        # Apart from the earlier keys, so that pictures do not cut a sequence's one causal square into a staircase.
+        ends = forest.run_ends(queries)
+        covers.append(cover(high, torch.searchsorted(keys, ends), ends))
     for depth in range(int(chains.depth[chain].max()), -1, -1):
         if oldest is None:
             low = chain_low[chain]

@@ -46,6 +46,7 @@ class RingFlashAttn:
     def __init__(self, variant: str, heads_k_stride: int, forest: Forest, mesh: Mesh) -> None:
         self._library, self._variant, self._stride, self._group = library(), variant, heads_k_stride, mesh.sp
         check_forest(variant, forest, "this collator's packs")
+        self._both_ways = forest.both_ways or None
         start, end, _, _ = forest.table
         self._sequences, lengths = len(start), end - start
         offsets = torch.cat([start[:1], end]).int()
@@ -63,6 +64,7 @@ class RingFlashAttn:
             "selected keys": scoring.selection,
             "soft caps": scoring.softcap,
             "sinks": sinks,
+            "pictures seen both ways": self._both_ways if scoring.both_ways else None,
             "values of another size than keys": None if qkv.v.shape[2] == qkv.k.shape[2] else qkv.v,
         }
         for feature, used in features.items():

@@ -1,5 +1,6 @@
 """Attention over a forest with one whole mask, in float64."""
 
+import itertools
 import random
 
 import torch
@@ -57,7 +58,16 @@ def conversations(turns, prompt, reply, between, count=1, seed=0):
     return depth_first(forest_of(*shape))
 
 
-def visible(forest, window=None, chunk=None):
+def with_pictures(forest, seed=0):
+    """With runs that are seen both ways. They may touch, fill a segment, or be one token."""
+    draw, runs = random.Random(seed), []
+    for start, end, _ in forest.segments:
+        cuts = sorted({start, end, *(draw.randint(start, end) for _ in range(draw.randint(0, 3)))})
+        runs += [run for run in itertools.pairwise(cuts) if draw.random() < 0.6]
+    return Forest(forest.segments, tuple(draw.sample(runs, len(runs))))
+
+
+def visible(forest, window=None, chunk=None, both_ways=False):
     """[queries, keys], by walking each token's path."""
     mask = torch.zeros(forest.size, forest.size, dtype=torch.bool)
     paths = []
@@ -68,6 +78,10 @@ def visible(forest, window=None, chunk=None):
             seen = (len(path) - 1) % chunk + 1 if chunk else window or len(path)
             mask[token, path[-seen:]] = True
         paths.append(path)
+    for start, end in forest.both_ways * both_ways:
+        # As transformers has it for Gemma: the window AND (causal OR in one picture).
+        tokens = torch.arange(start, end)
+        mask[start:end, start:end] = tokens > tokens[:, None] - (window or forest.size)
     return mask
 
 

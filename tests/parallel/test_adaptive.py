@@ -46,7 +46,7 @@ def test_a_long_row_takes_as_few_ranks_as_balance_allows():
 @pytest.mark.parametrize("window", [None, 3])
 @pytest.mark.parametrize("seed", range(5))
 def test_the_keys_of_a_plan_are_just_those_that_some_query_sees(seed, window):
-    forest = dense.random_forest(seed)
+    forest = dense.with_pictures(dense.random_forest(seed))
     queries, keys, _ = TokenLayout.of(forest, zigzag, 3).tokens
-    seen = dense.visible(forest, window)[queries][:, keys].any(0)
-    assert plan(forest, queries, keys, window).keys().tolist() == seen.nonzero()[:, 0].tolist()
+    seen = dense.visible(forest, window, both_ways=True)[queries][:, keys].any(0)
+    assert plan(forest, queries, keys, window, both_ways=True).keys().tolist() == seen.nonzero()[:, 0].tolist()

@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from framework.data.example import Continuation, Example
+from framework.errors import UserError
 from framework.packing.collator import collate
+from framework.parallel.forest import Forest, Segment
 from framework.parallel.kernels.base import Scoring
 from framework.parallel.kernels.flash import FlashAttn, TorchVarlen
 from framework.parallel.mesh import Mesh
@@ -16,7 +18,7 @@ from framework.testing import Ranks
 from framework_plugins.collators import Packed, Padded, Tree
 from tests.parallel import dense, doubles, sharded
 
-VARIANTS = [("ring", 1), ("zigzag", 1), ("stripe", 1), ("llama3", 1), ("ulysses", 4), ("hybrid", 2)]
+VARIANTS = [("ring", 1), ("zigzag", 1), ("stripe", 1), ("llama3", 1), ("ulysses", 4), ("hybrid", 2), ("adaptive", 1)]
 
 
 def check(ranks, variant, ulysses_degree, cases, tolerance=2e-6, on_rank=sharded.on_rank):
@@ -30,13 +32,15 @@ def test_any_length_and_any_number_of_heads_is_exact_on_four_ranks(ranks, name, 
     forests = [dense.random_forest(3), dense.forest_of((1, -1), (1, 0), (1, 0)), dense.forest_of((1, -1))]
     cases = [
         (forest, dense.inputs(forest, heads, kv_heads), scoring, sinks)
-        for forest in forests
+        for forest in map(dense.with_pictures, forests)
         for heads, kv_heads, scoring, sinks in [
             (8, 4, Scoring(0.4), False),
             (8, 1, Scoring(0.4, window=5), True),
             (8, 2, Scoring(0.4, softcap=2.0), False),
             (9, 3, Scoring(0.4, window=11), True),
             (2, 2, Scoring(0.4), True),
+            (4, 2, Scoring(0.4, both_ways=True), False),
+            (4, 2, Scoring(0.4, window=3, both_ways=True), True),
         ]
     ]
     check(ranks(4), Variant(name, heads_k_stride=2), ulysses_degree, cases)
@@ -79,8 +83,9 @@ def _on_torch_varlen(*arguments):
 @pytest.mark.parametrize("on_rank", [_on_flash_attn, _on_torch_varlen])
 @pytest.mark.parametrize(("name", "ulysses_degree"), VARIANTS)
 def test_the_cuda_path_is_exact_in_every_exchange(ranks, name, ulysses_degree, on_rank):
-    forests = dense.random_forest(4), dense.conversations(9, 11, (1, 5), (2, 5), count=2)
-    cases = [(forest, dense.inputs(forest), Scoring(0.4, window), True) for forest in forests for window in (None, 7)]
+    forests = dense.with_pictures(dense.random_forest(4)), dense.conversations(9, 11, (1, 5), (2, 5), count=2)
+    scorings = [Scoring(0.4, window, both_ways=True) for window in (None, 7)]
+    cases = [(forest, dense.inputs(forest), scoring, True) for forest in forests for scoring in scorings]
     check(ranks(4), Variant(name), ulysses_degree, cases, on_rank=on_rank)
 
 
@@ -90,6 +95,13 @@ def test_ring_flash_attn_gets_the_layout_that_it_expects(ranks, name):
     forest = dense.forest_of(*((length, -1) for length in lengths))
     cases = [(forest, dense.inputs(forest, dtype=torch.bfloat16), Scoring(0.4), False)]
     check(ranks(3), Variant(name, backend="ring_flash_attn"), 1, cases, tolerance=2**-7, on_rank=_on_flash_attn)
+
+
+def test_ring_flash_attn_refuses_a_picture_that_is_seen_both_ways(ranks):
+    forest = Forest((Segment(0, 8),), both_ways=((2, 6),))
+    cases = [(forest, dense.inputs(forest, dtype=torch.bfloat16), Scoring(0.4, both_ways=True), False)]
+    with pytest.raises(UserError, match="has no pictures seen both ways"):
+        check(ranks(4), Variant("zigzag", backend="ring_flash_attn"), 1, cases, on_rank=_on_flash_attn)
 
 
 def _counting_examples():

@@ -15,7 +15,7 @@ from framework.parallel.layout import TokenLayout, contiguous, striped, unbroken
 from framework.parallel.plan import plan
 from framework.parallel.rectangles import Shape
 from framework_plugins.collators import Tree
-from tests.parallel.dense import conversations, deep_forest, depth_first, forest_of, visible
+from tests.parallel.dense import conversations, deep_forest, depth_first, forest_of, visible, with_pictures
 
 seeded = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 
@@ -23,29 +23,30 @@ seeded = settings(max_examples=150, derandomize=True, deadline=None, database=No
 @st.composite
 def forests(draw):
     lengths = draw(st.lists(st.integers(1, 30), min_size=1, max_size=7))
-    return forest_of(*((length, draw(st.integers(ROOT, index - 1))) for index, length in enumerate(lengths)))
+    forest = forest_of(*((length, draw(st.integers(ROOT, index - 1))) for index, length in enumerate(lengths)))
+    return with_pictures(forest, draw(st.integers(0, 9999)))
 
 
-def calls_of(forest, queries, keys, window, chunk=None):
+def calls_of(forest, queries, keys, *reach):
     """Each CUDA call with the pack indices of its queries and keys, of which none may be there twice."""
-    for call in varlen_calls(plan(forest, queries, keys, window, chunk), torch.device("cpu")):
+    for call in varlen_calls(plan(forest, queries, keys, *reach), torch.device("cpu")):
         rows = queries[call.q.rows], keys[call.k.rows]
         assert all(len(side.unique()) == len(side) for side in rows), "a call has a query or a key twice"
         yield call, *rows
 
 
-def coverage(forest, layout, window, chunk=None):
+def coverage(forest, layout, *reach):
     """How often each pair is covered, which must be the same by the rectangles and by the CUDA calls."""
     covered, called = torch.zeros(2, forest.size, forest.size, dtype=torch.long)
     for queries, keys in itertools.product(layout.tokens, repeat=2):
-        for q_start, q_end, k_start, k_end, shape, band in plan(forest, queries, keys, window, chunk).rectangles:
+        for q_start, q_end, k_start, k_end, shape, band in plan(forest, queries, keys, *reach).rectangles:
             block = torch.ones(q_end - q_start, k_end - k_start, dtype=torch.long)
             assert block.numel()
             if shape != Shape.FULL:
                 assert block.shape[0] == block.shape[1]
                 block = block.triu() if shape == Shape.TRAILING else block.tril().triu(1 - (band or len(block)))
             covered[queries[q_start:q_end, None], keys[k_start:k_end]] += block
-        for call, q, k in calls_of(forest, queries, keys, window, chunk):
+        for call, q, k in calls_of(forest, queries, keys, *reach):
             sequences = q.split(call.q.offsets.diff().tolist()), k.split(call.k.offsets.diff().tolist())
             for rows, columns in zip(*sequences, strict=True):
                 block, corner = torch.ones(len(rows), len(columns), dtype=torch.long), len(columns) - len(rows)
@@ -57,22 +58,23 @@ def coverage(forest, layout, window, chunk=None):
 
 
 windows = st.none() | st.integers(1, 40)
+reaches = st.tuples(windows, st.none(), st.booleans())
 
 
 @seeded
 @given(
-    forests(), st.sampled_from([contiguous, zigzag, striped, unbroken]), st.integers(1, 5), st.integers(1, 2), windows
+    forests(), st.sampled_from([contiguous, zigzag, striped, unbroken]), st.integers(1, 5), st.integers(1, 2), reaches
 )
-def test_plans_cover_each_visible_pair_exactly_once(forest, dealing, ring, ulysses, window):
+def test_plans_cover_each_visible_pair_exactly_once(forest, dealing, ring, ulysses, reach):
     layout = TokenLayout.of(forest, dealing, ring, ulysses)
-    assert torch.equal(coverage(forest, layout, window), visible(forest, window).long())
+    assert torch.equal(coverage(forest, layout, *reach), visible(forest, *reach).long())
 
 
 @seeded
-@given(forests(), st.randoms(use_true_random=False), windows)
-def test_that_holds_for_any_ownership_at_all(forest, draw, window):
+@given(forests(), st.randoms(use_true_random=False), reaches)
+def test_that_holds_for_any_ownership_at_all(forest, draw, reach):
     layout = TokenLayout(torch.tensor([draw.randrange(3) for _ in range(forest.size)]), 3)
-    assert torch.equal(coverage(forest, layout, window), visible(forest, window).long())
+    assert torch.equal(coverage(forest, layout, *reach), visible(forest, *reach).long())
 
 
 @settings(seeded, max_examples=40)
@@ -178,6 +180,17 @@ def test_samples_meet_their_prompt_in_one_call_that_copies_nothing():
 @pytest.mark.parametrize("samples", [16, 128])
 def test_under_a_window_the_calls_do_not_grow_with_a_prompts_samples(samples):
     assert len(calls_on_one_rank(forest_of((900, ROOT), *((40 + n, 0) for n in range(samples))), 512)) <= 9
+
+
+def test_pictures_that_are_seen_both_ways_add_one_call_however_many_they_are():
+    forest = Forest((Segment(0, 9000),), tuple((start, start + 256) for start in range(10, 8700, 300)))
+    assert len(list(calls_of(forest, *[torch.arange(forest.size)] * 2, None, None, True))) == 2
+
+
+@pytest.mark.parametrize("runs", [[(3, 6)], [(2, 2)], [(5, 8), (7, 9)], [(8, 10)], [(-1, 2)], [(9, 10)]])
+def test_runs_that_overlap_or_leave_their_segment_are_refused(runs):
+    with pytest.raises(ValueError, match="runs must be"):
+        Forest((Segment(0, 5), Segment(5, 9, 0)), tuple(runs))
 
 
 @pytest.mark.parametrize("segments", [[(1, 3)], [(0, 2), (3, 4)], [(0, 0)], [(0, 2, 1), (2, 3)], [(0, 2, 0)]])

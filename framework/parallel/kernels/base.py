@@ -12,7 +12,13 @@ from framework.parallel.plan import Plan
 # The log-sum-exp of no keys. It is finite, so that merging two empty results gives no NaN.
 _NOTHING = -1e30
 
-Reach = tuple[int | None, int | None]  # a window and a chunk, as `plan` takes them; a layer has at most one
+
+class Reach(NamedTuple):
+    """Which keys a layer's queries see, as `plan` takes it. A layer has a window or a chunk, or neither."""
+
+    window: int | None = None
+    chunk: int | None = None
+    both_ways: bool = False
 
 
 class Selection(NamedTuple):
@@ -37,10 +43,11 @@ class Scoring:
     softcap: float | None = None
     chunk: int | None = None
     selection: Selection | None = None
+    both_ways: bool = False  # whether a token sees those after it in its run of `Forest.both_ways`
 
     @property
     def reach(self) -> Reach:
-        return self.window, self.chunk
+        return Reach(self.window, self.chunk, self.both_ways)
 
 
 class Qkv(NamedTuple):
