@@ -115,6 +115,7 @@ class AlgoConfig(Choice):
     num_iterations: Repeats = 1
     steps_per_generation: Repeats = 1
     rollout_lag: Annotated[int, Ge(0), Le(64)] = 0
+    routing_replay: Annotated[Literal["auto"] | bool, Role.LAYOUT] = "auto"  # as the back end is, on which it depends
     mask_truncated_completions: bool = False
     soft_punish_cache: NonNegative = 0
     dynamic_sampling_rounds: Annotated[int, Ge(0), Le(10**6)] = 0

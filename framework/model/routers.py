@@ -14,6 +14,8 @@ from torch.utils.checkpoint import checkpoint
 
 from framework.errors import UserError
 
+# The input stream [tokens, routed layers, k] of expert + 1, in the smallest unsigned type; 0 leaves it to the router.
+ROUTING = "routing"
 TURN_OFF = "train without it by model.config_overrides.output_router_logits=false"
 
 
