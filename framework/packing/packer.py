@@ -1,6 +1,8 @@
 """Packs a step's examples into micro-batches for the data-parallel groups. Every rank works out the same answer."""
 
+import bisect
 import heapq
+import itertools
 import math
 import weakref
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -98,6 +100,34 @@ class Units:
             tokens = one.size + other.size - self.size((one, other))
             self._shared[first, second] = tokens, self.limits.cost(tokens, min(one.longest, other.longest))
         return self._shared[first, second]
+
+    def padded_packs(self, groups: int) -> list[Bundle] | None:
+        """For a collator that pads, and None for any other: runs of units of like length, which are a pack each.
+
+        They fill as few rounds of `groups` packs as the budget allows, and cost as nearly the same as they can.
+        """
+        units, limits = sorted(self.all, key=lambda unit: -unit.longest), self.limits
+        if len(units) == 1 or self.size((units[0], units[-1])) <= units[0].size + units[-1].size:
+            return None
+        self._shared, self._joints = {}, []  # they go by the old order
+        self.all, rows = units, [0, *itertools.accumulate(len(unit.places) for unit in units)]
+
+        def runs(most_cost: float) -> list[Bundle]:
+            found, first = [], 0
+            while first < len(units):
+                width = units[first].size // len(units[first].places)
+                cost = limits.cost(width, width)
+                room = min(limits.tokens / width, most_cost / cost)
+                end = max(bisect.bisect_right(rows, rows[first] + room) - 1, first + 1)
+                count = rows[end] - rows[first]
+                found.append(Bundle(first, end, count * width, count * cost, 0))
+                first = end
+            return found
+
+        fullest = runs(math.inf)
+        slots, costs = len(fullest) + -len(fullest) % groups, range(math.ceil(max(run.cost for run in fullest)) + 1)
+        least = bisect.bisect_left(costs, True, key=lambda cost: len(runs(cost)) <= slots)
+        return [bundle for run in runs(least) for bundle in self._measured(run)]
 
     def bundles(self, most_cost: float) -> list[Bundle]:
         """Runs of units that fit a pack, and that cost at most `most_cost` beyond the prefix common to the run.
@@ -248,6 +278,8 @@ class Packer:
         units = Units(examples, whole, prompts, self.collator, Limits(self.budget, self.pairs_per_token))
         if not units.all:
             return []
+        if padded := units.padded_packs(self.groups):
+            return self._dealt([MicroBatch(units.all[run.first : run.end], run.cost) for run in padded])
         bundles = units.bundles(math.inf)
         best = self._rounds(units, bundles)
         fair, count = sum(batch.cost for batches in best for batch in batches) / self.groups, len(best)
@@ -272,7 +304,11 @@ class Packer:
                 break
             # Growing by a share of the count bounds the attempts, however large the step.
             count += max(math.ceil(excess / (self.budget * self.groups)), count // 50)
-        batches = sorted((MicroBatch(pack.held, pack.cost) for pack in packs), key=lambda batch: -batch.cost)
+        return self._dealt([MicroBatch(pack.held, pack.cost) for pack in packs])
+
+    def _dealt(self, batches: list[MicroBatch]) -> list[list[MicroBatch]]:
+        """The packs in rounds, each beside those that cost about as much."""
+        batches = sorted(batches, key=lambda batch: -batch.cost) + [MicroBatch()] * (-len(batches) % self.groups)
         rounds = [batches[first : first + self.groups] for first in range(0, len(batches), self.groups)]
         # Every other round is reversed, for the ZeRO stages in which groups do not wait for each other between packs.
         return [batches[::-1] if index % 2 else batches for index, batches in enumerate(rounds) if batches[0].units]

@@ -253,3 +253,32 @@ def test_a_batch_is_dealt_once_while_it_lives_and_another_never_gets_its_deal():
     assert not deals._known
     for length in range(1, 30):  # new arrays, at the addresses of those just freed
         assert deal([row(0, ids((1, 2)), ids((2, length)))])[0][0].units[0].size == 2 + length
+
+
+@pytest.mark.parametrize(("rows", "groups"), [(300, 1), (300, 8), (3000, 8), (3000, 64)])
+def test_padded_rows_are_shown_only_a_few_times_however_many_they_are_and_get_little_padding(rows, groups):
+    shown = []
+
+    class Counting(Padded):
+        def size(self, examples):
+            shown.append(len(examples))
+            return super().size(examples)
+
+    lengths = np.random.default_rng(0).integers(50, 400, rows)
+    examples = [row(n, ids((n, 1)), ids((1, length - 1))) for n, length in enumerate(lengths)]
+    packs = packs_of(examples, Counting(1), 6000, groups)
+    assert sum(shown) <= 4 * rows
+    assert sum(Padded(1).size(pack.examples) for pack in packs) <= 1.2 * lengths.sum()
+
+
+@pytest.mark.parametrize("collator", [Tree(1), Padded(1)])
+def test_a_streams_values_are_hashed_once_to_pack_a_step_and_once_to_collate_it(monkeypatch, collator):
+    hashed = []
+    monkeypatch.setattr("framework.data.example.token_keys", lambda *given: hashed.append(len(given[0])) or given[0])
+    samples = tuple(Continuation(ids((k, 9 + k)), np.ones(9 + k, bool), inputs={"a": np.ones(9 + k)}) for k in range(8))
+    examples = [Example(n, ids((n, 30)), samples, inputs={"a": np.ones(30)}) for n in range(20)]
+    packs, tokens = packs_of(examples, collator, 300, 4), 20 * (30 + sum(range(9, 17)))
+    assert sum(hashed) == tokens
+    for pack in packs:
+        collate(pack.examples, collator)
+    assert sum(hashed) == 2 * tokens + 30 * (sum(len(pack.pieces) for pack in packs) - 20)  # and each repeated prompt
