@@ -3,4 +3,5 @@ name: plan
 gpus: null  # in all; null is one node's
 gpus_per_node: 8
 gpu_memory_gib: 80
+network_gbps: 3200  # gigabits a second from one node to the others, over all of its cards; this is eight of 400
 tokens: null  # the length of a sequence, in place of data.path

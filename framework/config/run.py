@@ -48,6 +48,7 @@ class TaskConfig:
     gpus: Ranks | None = None
     gpus_per_node: _NodeRanks = 8
     gpu_memory_gib: Annotated[Positive, Le(10**6)] = 80
+    network_gbps: Annotated[Positive, Le(10**6)] = 3200
     tokens: Tokens | None = None
     # task=generate
     keep: Literal["best", "pairs"] | None = None
