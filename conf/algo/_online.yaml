@@ -11,6 +11,7 @@ algo:
   num_iterations: 1  # passes over each generation
   steps_per_generation: 1  # steps whose prompts are generated together
   rollout_lag: 0  # sample from weights this many generations older, so that a server can sample during training
+  routing_replay: auto  # train a mixture with the experts that its sampler chose; auto does if the back end reports them
   mask_truncated_completions: false  # do not train on samples that were cut off
   # The reward falls by up to 1 over the last tokens before generation.max_new_tokens: this many, or a share if below 1.
   soft_punish_cache: 0
