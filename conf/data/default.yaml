@@ -23,6 +23,9 @@ date: "2026-01-01"  # what a template that reads the clock is told, so that toke
 special_tokens: []  # to add to the vocabulary; they stay tokens inside a message's text
 eos_token: null  # added to the vocabulary if it is new
 
+max_pixels: 64000000  # a larger picture makes a bad row, and is never decoded
+fetch_pictures: false  # download the pictures that rows give as http or https URLs
+
 max_length: null  # prompt plus one continuation; null is the model's context
 overlong: drop  # drop, truncate, error, or split, which cuts a text into pieces
 skip_bad_rows: false  # count them and go on, instead of stopping at the first

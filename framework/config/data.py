@@ -52,6 +52,9 @@ class DataConfig:
     special_tokens: list[str] = field(default_factory=list)
     eos_token: str | None = None
 
+    max_pixels: Annotated[PositiveInt, Role.LAYOUT] = 64_000_000
+    fetch_pictures: Annotated[bool, Role.LAYOUT] = False
+
     max_length: Tokens | None = None
     overlong: Literal["drop", "truncate", "split", "error"] = "drop"
     skip_bad_rows: bool = False

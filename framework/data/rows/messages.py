@@ -11,6 +11,7 @@ from typing import Any
 
 from framework.data.read.raw_row import BadRow, folded, quoted
 from framework.data.rows.fields import as_flag, as_structure, as_text
+from framework.data.rows.pictures import Marker, with_marks
 
 # Speakers whose message is only a piece of an assistant's turn.
 _CALLERS = ("function_call", "tool_call")
@@ -39,7 +40,8 @@ CUT_OFF = {"finish_reason": ("length", "content_filter"), "stop_reason": ("max_t
 _REFUSED = {
     "train_detail": "a message is trained whole or not at all; use train instead",
     "invalid_tool_calls": "a call that did not parse cannot be written; mend it, and move it to tool_calls",
-    **dict.fromkeys(("image", "images", "audio", "audios", "video", "videos"), "only text can be trained on"),
+    **dict.fromkeys(("image", "images", "video", "videos"), "a picture belongs among the parts of its content"),
+    **dict.fromkeys(("audio", "audios"), "sound cannot be trained on"),
 }
 
 # The types of the parts of a message's content.
@@ -67,8 +69,11 @@ _UNDERSTOOD = frozenset(("role", "from", *_CONTENT, *_CALLS, *_REASONING, *_WEIG
 _REMOVED = _UNDERSTOOD - {"loss_scale", "loss_weight"}
 
 
-def read_messages(value: Any, column: str, ignored: set[str]) -> list[Message]:
-    """The messages that a column holds, in standard form. `ignored` gets the keys that mean nothing where they are."""
+def read_messages(value: Any, column: str, ignored: set[str], mark: Marker | None = None) -> list[Message]:
+    """The messages that a column holds, in standard form. `ignored` gets the keys that mean nothing where they are.
+
+    `mark` reads each picture, and gives the text that stands for it. Without that, a picture is refused.
+    """
     values = [value] if isinstance(value, dict) else value
     if not isinstance(values, list) or not values:
         raise BadRow(f"{column} should be a list of messages, not {quoted(values)}")
@@ -78,7 +83,7 @@ def read_messages(value: Any, column: str, ignored: set[str]) -> list[Message]:
     for number, item in enumerate(values, 1):
         place = f"message {number} of {column}"
         for flat in _flat_messages(item, place):
-            speaker, message = _message(flat, place, ignored)
+            speaker, message = _message(flat, place, ignored, mark)
             same_turn = messages and messages[-1]["role"] == message["role"] == "assistant"
             if same_turn and (speaker in _CALLERS or previous == _THINKER):
                 message = _joined(messages.pop(), message, place)
@@ -253,7 +258,7 @@ def _with_results_apart(message: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield message | {"content": rest}
 
 
-def _message(flat: dict[str, Any], place: str, ignored: set[str]) -> tuple[str, Message]:
+def _message(flat: dict[str, Any], place: str, ignored: set[str], mark: Marker | None) -> tuple[str, Message]:
     """The speaker as the file spells it, and the message in standard form."""
     given = {folded(key): item for key, item in flat.items()}
     speaker = folded(str(given.get("role", given.get("from"))))
@@ -264,6 +269,8 @@ def _message(flat: dict[str, Any], place: str, ignored: set[str]) -> tuple[str, 
         speaker = _THINKER
     if refused := next((key for key in given if key in _REFUSED and given[key]), None):
         raise BadRow(f"{place} has {refused}, but {_REFUSED[refused]}")
+    if mark and isinstance(given.get("content"), list):
+        given["content"] = with_marks(given["content"], mark, role == "tool")
 
     message: Message = {"role": role, "content": ""}
     message |= {key: item for key, item in flat.items() if folded(key) not in _REMOVED}
@@ -364,7 +371,7 @@ def _joined_parts(parts: list[Any], place: str) -> Message:
             text = next((part[name] for name in (kind, "text", "value") if part.get(name) is not None), None)
             joined[key] = joined.get(key, "") + as_text(text, f"a part in {place}")
         else:
-            raise BadRow(f"{place} has a part of type {quoted(kind)}; only text can be trained on")
+            raise BadRow(f"{place} has a part of type {quoted(kind)}; only text and pictures can be trained on")
     return joined
 
 

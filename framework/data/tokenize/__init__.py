@@ -5,6 +5,7 @@
 - `template`: renders the chat template, and learns its habits from trial conversations.
 - `turns`: cuts a conversation's text into untrained prompts and trained answers.
 - `text`: pieces of text to ids.
+- `pictures`: the model's processor, which gives a picture's tokens and pixels.
 - `streams`: a row's per-token columns.
 - `lengths`: measures examples, and cuts them to a limit.
 """

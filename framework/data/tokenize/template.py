@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 
 from framework.data.read.raw_row import BadRow
 from framework.data.rows.messages import END_THINK, THINK, Message, common_start
+from framework.data.rows.pictures import as_parts, marks_in
+from framework.data.tokenize.pictures import PictureProcessor
 from framework.errors import UserError, first_line
 
 MARK = "\ue000mark\ue000"  # private-use characters: no template trims them and no real text holds them
@@ -52,15 +54,21 @@ class _Style(NamedTuple):
 
 
 class Template:
-    """A tokenizer's chat template, with fixed variables and a fixed date."""
+    """A tokenizer's chat template, with fixed variables and a fixed date. `pictures` is the vocabulary's."""
 
-    def __init__(self, tokenizer: Any, kwargs: Mapping[str, Any], date: str) -> None:
+    def __init__(
+        self, tokenizer: Any, kwargs: Mapping[str, Any], date: str, pictures: PictureProcessor | None = None
+    ) -> None:
         if reserved := [name for name in kwargs if name in _RESERVED]:
             raise UserError(f"data.chat_template_kwargs.{reserved[0]} is not a template's variable; remove it")
-        self._tokenizer, self._kwargs = tokenizer, kwargs
+        self._tokenizer, self._kwargs, self._pictures = tokenizer, kwargs, pictures
+        self._of_processor = pictures.template if pictures else None
         self._clock = _stopped_clock(datetime.date.fromisoformat(date))
-        self.source = json.dumps(tokenizer.chat_template, ensure_ascii=False)
+        self.source = json.dumps(tokenizer.chat_template or self._of_processor, ensure_ascii=False)
         self._read_keys: dict[tuple[str, str], bool] = {}
+        self._only_parts = False  # whether it takes a message's text only as a list of parts
+        if pictures and (tokenizer.chat_template or self._of_processor):
+            self._only_parts = MARK not in self.attempt([QUESTION | {"content": MARK}])
 
     def render(
         self,
@@ -71,7 +79,7 @@ class Template:
         style: _Style | None = None,
     ) -> str:
         """The text of `messages`. With `prompt`, it ends in the generation prompt. Only a trial gives a `style`."""
-        if not self._tokenizer.chat_template:
+        if not (self._tokenizer.chat_template or self._of_processor):
             raise UserError(
                 "the rows need a chat template, but the tokenizer of model.path has none; set data.chat_template "
                 "to a Jinja file, or to a model whose template to use"
@@ -80,9 +88,25 @@ class Template:
             raise BadRow(f"chat_template_kwargs holds {reserved[0]!r}, which is not a template's variable")
         uses_tools = any("tool_calls" in message or message["role"] == "tool" for message in messages)
         style = style or (self._style if uses_tools else _Style())
-        chat = [self._styled(message, style) for message in messages]
+        sizes = [size for _, size in marks_in(messages)] if self._pictures else []
+        # Some models have a template for text with their tokenizer, and another with their processor.
+        source = self._of_processor if sizes or not self._tokenizer.chat_template else None
+        text = self._written(
+            [self._styled(message, style) for message in messages], source, prompt, tools, kwargs, style
+        )
+        return self._pictures.expanded(text, sizes) if self._pictures and sizes else text
+
+    def _written(
+        self,
+        chat: list[Message],
+        source: Any,
+        prompt: bool,
+        tools: Any,
+        kwargs: Mapping[str, Any] | None,
+        style: _Style,
+    ) -> str:
         try:
-            source = self._tokenizer.get_chat_template(None, tools)
+            source = source or self._tokenizer.get_chat_template(None, tools)
             arguments = {**self._kwargs, **(kwargs or {}), "tools": tools, "add_generation_prompt": prompt}
             arguments["chat_template"] = self._clock + source if "strftime_now" in source else source
             if not style.null_content:
@@ -114,6 +138,8 @@ class Template:
                 call | {"function": call["function"] | {"arguments": _as_json(call["function"]["arguments"])}}
                 for call in styled["tool_calls"]
             ]
+        if self._pictures and isinstance(styled["content"], str) and (self._only_parts or any(marks_in([styled]))):
+            styled["content"] = as_parts(styled["content"], lambda _: {"type": "image"})
         return styled
 
     def thinking_is_off(self, kwargs: Mapping[str, Any]) -> bool:

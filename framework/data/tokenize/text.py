@@ -233,7 +233,7 @@ class Letters:
 
     @cached_property
     def _turn_tokens(self) -> set[str]:
-        """The tokens that open or close a turn, learnt from trial conversations."""
+        """The tokens that open or close a turn, learnt from trial conversations; and a picture's placeholders."""
         tokenizer, template, find = self._tokenizer, self._template, any_of(special_tokens(self._tokenizer)).findall
         markers = learn_markers(template) or INLINE
         empty_thought = re.compile(r"\s*".join(re.escape(marker.strip()) for marker in markers))
@@ -252,7 +252,8 @@ class Letters:
         if getattr(tokenizer, "sanitize_control_tokens", False):  # then generation reads all of these as text
             found |= set(tokenizer.all_special_tokens) - call
         ends = {tokenizer.bos_token, *tokenizer.convert_ids_to_tokens(list(self._vocabulary.stop_ids))}
-        return ((found - thought) | ends) & self._candidates
+        reserved = pictures.reserved_ids if (pictures := self._vocabulary.pictures) else ()
+        return ((found - thought) | ends | set(tokenizer.convert_ids_to_tokens(list(reserved)))) & self._candidates
 
 
 def unmarked(value: Any) -> Any:

@@ -15,6 +15,7 @@ from typing import Any
 
 from framework.config.data import DataConfig
 from framework.data.read.raw_row import is_hub_id
+from framework.data.tokenize.pictures import PictureProcessor
 from framework.data.tokenize.template import Template
 from framework.errors import UserError, first_line
 from framework.system.model_files import at_revision, expanded, find_file, split_revision
@@ -35,6 +36,7 @@ class Vocabulary:
     added_ids: tuple[int, ...] = ()  # tokens that the user added, whose embeddings are untrained
     embeddings: int = 0  # rows in the model's table as it is stored, which may have more than the tokenizer uses
     kept: tuple[str, ...] = ()  # data.special_tokens, which stay tokens inside a message's text
+    pictures: PictureProcessor | None = None  # None unless the model sees, and has its processor's files
 
     def fingerprint(self) -> str:
         """A digest that changes with anything that changes how text is tokenized."""
@@ -47,6 +49,8 @@ class Vocabulary:
             *(getattr(tokenizer, name, None) for name in ("split_special_tokens", "sanitize_control_tokens")),
             *(self.stop_ids, self.embeddings, self.kept),
         ]
+        if (own := self.pictures) is not None:
+            settings += [own.settings, own.template, own.reserved_ids, own.max_pixels, own.fetch]
         return hashlib.sha256((rules + json.dumps(settings, sort_keys=True)).encode()).hexdigest()
 
 
@@ -72,12 +76,34 @@ def load_vocabulary(model_path: str, data: DataConfig, key: str = "model.path") 
     declared = _first_json(homes, "generation_config.json", key).get("eos_token_id", config.get("eos_token_id"))
     stops = [tokenizer.eos_token_id, old_eos, *(declared if isinstance(declared, list) else [declared])]
     stops = [stop for stop in stops if isinstance(stop, int) and 0 <= stop < len(tokenizer)]
+    pictures = _picture_processor(tokenizer, homes, data, key)
     if tokenizer.chat_template:
-        template = Template(tokenizer, data.chat_template_kwargs, data.date)
+        template = Template(tokenizer, data.chat_template_kwargs, data.date, pictures)
         found = template.terminators(special_tokens(tokenizer), tokenizer.convert_ids_to_tokens(stops))
         stops += tokenizer.convert_tokens_to_ids(found)
     embeddings = config.get("vocab_size") or 0
-    return Vocabulary(tokenizer, tuple(dict.fromkeys(stops)), added, embeddings, tuple(data.special_tokens))
+    return Vocabulary(tokenizer, tuple(dict.fromkeys(stops)), added, embeddings, tuple(data.special_tokens), pictures)
+
+
+def _picture_processor(tokenizer: Any, homes: list[str], data: DataConfig, key: str) -> PictureProcessor | None:
+    """What a model's files say of its pictures. Only JSON is read, so that a run on text pays nothing."""
+    config = _first_json(homes, "config.json", key)
+    ids = [config.get(f"{name}_token_id", config.get(f"{name}_token_index")) for name in ("image", "video", "boi")]
+    for home in homes if isinstance(ids[0], int) and ids[0] < len(tokenizer) else ():
+        if settings := _json(home, "preprocessor_config.json", key) | _json(home, "processor_config.json", key):
+            template = None if data.chat_template else _json(home, "chat_template.json", key).get("chat_template")
+            return PictureProcessor(
+                home,
+                tokenizer,
+                settings,
+                config.get("model_type", ""),
+                placeholder_id=ids[0],
+                reserved_ids=tuple(own for own in ids if isinstance(own, int) and 0 <= own < len(tokenizer)),
+                template=None if template == tokenizer.chat_template else template,
+                max_pixels=data.max_pixels,
+                fetch=data.fetch_pictures,
+            )
+    return None
 
 
 def special_tokens(tokenizer: Any) -> list[str]:

@@ -1,0 +1,248 @@
+"""The model's own processor, for one picture at a time: the tokens that it becomes, and the pixels that a tower takes.
+
+A picture passes through the chat template in three steps, so that all else sees only text:
+
+    message    What is <mark of a picture>?        `read_messages` puts a mark where the picture's part was
+    rendered   User: What is <a><image><image><z>?  `Template` gives the template a part, and expands what it writes
+    stream     0 0 0 0 (key, 0) (key, 1) 0 0        `inputs` gives the placeholders to the pictures in order
+"""
+
+import copy
+import importlib.util
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from framework.data.example import Ids, Inputs
+from framework.data.picture import PICTURE, Picture, key_of
+from framework.data.read.pictures import held, loaded, upright_size
+from framework.data.read.raw_row import BadRow, quoted
+from framework.data.rows.messages import Message
+from framework.data.rows.pictures import as_parts, mark_of, marks_in
+from framework.errors import UserError, first_line
+from framework.system.model_files import split_revision
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+__all__ = ["Album", "PictureProcessor"]
+
+# SmolVLM's processor is Idefics3's with video added, for which alone it needs another package.
+_SAME_FOR_PICTURES = {"SmolVLMProcessor": "Idefics3Processor"}
+_KNOWN = "picture:"  # and a key: the URL of a picture that has been read
+_OF_THE_TEXT = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
+
+
+class Expansion(NamedTuple):
+    """What a picture of some size becomes in a text."""
+
+    text: str
+    ids: tuple[int, ...]
+    grid: tuple[int, ...]
+
+
+@dataclass(eq=False)
+class PictureProcessor:
+    """Reads pictures, and gives their tokens and pixels. The processor itself is loaded for the first picture."""
+
+    home: str  # the model's folder or hub id
+    tokenizer: Any
+    settings: dict[str, Any]  # the processor's files, merged
+    model_type: str
+    placeholder_id: int
+    reserved_ids: tuple[int, ...]  # the tokens that stand for a picture or a video, which no text or sample may hold
+    template: str | None  # a chat template that only the processor has
+    max_pixels: int
+    fetch: bool  # whether remote URLs are fetched
+    _expansions: dict[tuple[int, int], Expansion] = field(default_factory=dict)  # by size
+    _distinct: dict[Expansion, Expansion] = field(default_factory=dict)  # so that thousands of sizes share a few
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "processor"}
+
+    def read(self, value: Any, folder: Path | None = Path()) -> Picture:
+        """The picture in a path, bytes, a URL, a PIL image or a content part. Raises BadRow with the cause.
+
+        A relative path starts from `folder`. Give None for a value that must not name a file, such as a request's.
+        """
+        content, path = loaded(value, folder, self.fetch)
+        name = "a picture" if path is None else f"the picture {quoted(held(value))}"
+        size = upright_size(content, self.max_pixels, name)
+        _, ids, grid = self.expansion(size)
+        return Picture(key_of(content), path or content, ids.count(self.placeholder_id), grid, size)
+
+    def pixels(self, picture: Picture) -> "dict[str, Tensor]":
+        """What the processor gives the model for this one picture, as a batch of one."""
+        made = self.in_a_text(picture.open())
+        if (tokens := int((made["input_ids"] == self.placeholder_id).sum())) != picture.tokens:
+            raise UserError(
+                f"the processor of {self.home} made {tokens} tokens of a picture, and {picture.tokens} of another of "
+                "the same size; such a model cannot be trained on pictures"
+            )
+        return {name: value for name, value in made.items() if name not in _OF_THE_TEXT}
+
+    def sequence(self, picture: Picture) -> list[int]:
+        """The ids that the processor makes of a picture: its placeholders, and what it puts around and between them."""
+        return list(self.expansion(picture.size).ids)
+
+    def inputs(self, ids: Ids | Sequence[int], pictures: Sequence[Picture]) -> Inputs:
+        """The input streams of a text's `ids`, whose placeholders are those of the first of `pictures`, in order."""
+        places = np.flatnonzero(np.asarray(ids) == self.placeholder_id)
+        if not pictures or not len(places):
+            return {}
+        counts = [picture.tokens for picture in pictures]
+        if len(places) not in np.cumsum(counts):
+            raise BadRow(f"the text has {len(places)} placeholders, which do not fit its {len(pictures)} pictures")
+        stream = np.zeros((len(ids), 2), np.int64)
+        stream[places, 0] = np.repeat([picture.key for picture in pictures], counts)[: len(places)]
+        stream[places, 1] = np.concatenate([np.arange(count) for count in counts])[: len(places)]
+        return {PICTURE: stream}
+
+    def expansion(self, size: tuple[int, int]) -> Expansion:
+        """What a picture of this size becomes. The processor is asked once, with a blank and no costly arithmetic."""
+        from PIL import Image
+
+        if size not in self._expansions and size[0] * size[1] > self.max_pixels:
+            raise BadRow(f"a picture has {size[0]} x {size[1]} pixels, over data.max_pixels={self.max_pixels}")
+        if size not in self._expansions:
+            try:
+                made = self.in_a_text(Image.new("RGB", size), do_rescale=False, do_normalize=False, resample=0)
+            except (ValueError, ArithmeticError) as error:
+                raise BadRow(
+                    f"the model takes no picture of {size[0]} x {size[1]} pixels ({first_line(error)})"
+                ) from None
+            ids = made["input_ids"][0].tolist()
+            text = self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+            if self.placeholder_id not in ids or self.tokenizer.encode(text, add_special_tokens=False) != ids:
+                raise UserError(f"the processor of {self.home} gives a picture no placeholders that a text can hold")
+            grid = made["image_grid_thw"][0].tolist() if "image_grid_thw" in made else ()
+            found = Expansion(text, tuple(ids), tuple(grid))
+            self._expansions[size] = self._distinct.setdefault(found, found)
+        return self._expansions[size]
+
+    def expanded(self, text: str, sizes: Sequence[tuple[int, int]]) -> str:
+        """What a chat template wrote for pictures of these sizes, with the tokens of each in its place."""
+        first, *others = text.split(self.token)
+        if len(others) != len(sizes):
+            raise BadRow(
+                f"the chat template writes {self.token} {len(others)} times for {len(sizes)} pictures; move them to "
+                "a user's message, or set data.chat_template to one that has a place for them"
+            )
+        return first + "".join(self.expansion(size).text + rest for size, rest in zip(sizes, others, strict=True))
+
+    @property
+    def token(self) -> str:
+        """What a chat template writes for a picture, and the processor expands."""
+        return str(self.processor.image_token)
+
+    def in_a_text(self, image: Any, before: str = "", after: str = "", **options: Any) -> "Mapping[str, Tensor]":
+        """All that the processor itself makes of a PIL image between two texts."""
+        return self.processor(  # type: ignore[no-any-return]
+            text=[before + self.token + after],
+            images=[[image]],
+            add_special_tokens=False,
+            return_tensors="pt",
+            **options,
+        )
+
+    @cached_property
+    def processor(self) -> Any:
+        """The model's processor, with Pillow as its back end so that every machine makes the same pixels.
+
+        It has no part for video or sound, since those need libraries that pictures do not.
+        """
+        from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+        name, revision = split_revision(self.home)
+        try:
+            stock = _processor_class(self.settings.get("processor_class"), self.model_type)
+            lenient = type(stock.__name__, (stock,), {"check_argument_for_proper_class": lambda *_: None})
+            parts = dict.fromkeys(stock.get_attributes())
+            parts["tokenizer"] = copy.deepcopy(self.tokenizer)  # some processors add tokens
+            parts["image_processor"] = AutoImageProcessor.from_pretrained(
+                name, revision=revision, backend="pil", trust_remote_code=False
+            )
+            own = stock.get_processor_dict(name, revision=revision)[0]
+            taken = stock.__init__.__code__.co_varnames
+            return lenient(**{key: value for key, value in own.items() if key in taken} | parts)
+        except Exception as error:  # each processor raises its own kinds
+            raise UserError(f"the processor of {self.home} does not load ({first_line(error)})") from error
+
+
+class Album:
+    """The pictures of one row or episode. With it, messages become ids, input streams and pictures:
+
+        album = Album(vocabulary.pictures, known=example.pictures)
+        messages = read_messages(given, "messages", set(), album.mark)
+        ids = text.ids(template.render([letters.message(message) for message in messages], prompt=True))
+        inputs, pictures = album.inputs(ids, messages), album.pictures
+
+    Relative paths start from `folder`. With none, no file is read.
+    """
+
+    def __init__(
+        self, processor: PictureProcessor | None, folder: Path | None = None, known: Mapping[int, Picture] | None = None
+    ) -> None:
+        self._processor, self._folder = processor, folder
+        self.pictures = dict(known or {})
+
+    def mark(self, value: Any) -> str:
+        """Reads a picture, and gives the text that stands for it in a message. Raises BadRow with the cause."""
+        if self._processor is None:
+            raise BadRow(
+                "there is a picture, but model.path does not see, or its folder has no preprocessor_config.json; "
+                "choose a vision-language model, or set the pictures aside with data.columns.unused=NAME"
+            )
+        if isinstance(value, str) and value.startswith(_KNOWN):
+            return mark_of(self._known(value.removeprefix(_KNOWN)))
+        picture = self._processor.read(value, self._folder)
+        return mark_of(self.pictures.setdefault(picture.key, picture))
+
+    def shown(self, messages: Iterable[Message]) -> list[Picture]:
+        """The pictures that are marked in `messages`, in order."""
+        return [self._known(str(key)) for key, _ in marks_in(messages)]
+
+    def inputs(self, ids: Ids | Sequence[int], messages: Iterable[Message]) -> Inputs:
+        """The input streams of the ids of `messages`, or of their start."""
+        return self._processor.inputs(ids, self.shown(messages)) if self._processor else {}
+
+    def _known(self, key: str) -> Picture:
+        if not key.isdecimal() or int(key) not in self.pictures:
+            raise BadRow(f"{quoted(_KNOWN + key)} is none of this row's pictures")
+        return self.pictures[int(key)]
+
+
+def with_parts(message: Message) -> Message:
+    """A standard message as users' code gets it: a picture is a part as OpenAI has it, with the URL `picture:KEY`."""
+    if not any(marks_in([message])):
+        return message
+    parts = as_parts(message["content"], lambda key: {"type": "image_url", "image_url": {"url": f"{_KNOWN}{key}"}})
+    return message | {"content": parts}
+
+
+def _processor_class(name: str | None, model_type: str) -> Any:
+    """The class from its own module. transformers hides some from its top level if torchvision is missing."""
+    from transformers.models.auto.configuration_auto import model_type_to_module_name
+    from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
+
+    name = name or PROCESSOR_MAPPING_NAMES[model_type]
+    name = _SAME_FOR_PICTURES.get(name, name)
+    for family in (family for family, own in PROCESSOR_MAPPING_NAMES.items() if own == name):
+        package = model_type_to_module_name(family)
+        module = f"transformers.models.{package}.{{}}_{package}".format
+        if not importlib.util.find_spec(module("processing")):
+            continue
+        try:
+            return getattr(importlib.import_module(module("processing")), name)
+        except ImportError:  # Pixtral's takes one function from the back end for torchvision, and Pillow's has it too
+            sys.modules[module("image_processing")] = importlib.import_module(module("image_processing_pil"))
+            try:
+                return getattr(importlib.import_module(module("processing")), name)
+            finally:
+                del sys.modules[module("image_processing")]
+    raise LookupError(f"transformers has no {name}")
