@@ -14,7 +14,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from framework.data.picture import Picture
+from framework.data.picture import PICTURE, Picture
 
 __all__ = ["Continuation", "Example", "Ids", "Logps", "token_keys"]
 
@@ -30,6 +30,7 @@ def token_keys(ids: Ids, inputs: Inputs) -> NDArray[Any]:
     """A key for each token. Two tokens are the same if their keys are equal, and so are those of all their ancestors.
 
     It is the token's id where no input stream has a value, and otherwise a hash of the id and all of those values.
+    That of a picture's first placeholder covers the others too.
     """
     if not inputs or not len(ids):
         return ids
@@ -38,8 +39,14 @@ def token_keys(ids: Ids, inputs: Inputs) -> NDArray[Any]:
         values = inputs[name].reshape(len(ids), -1)
         given = values.any(1)
         salts = _scrambled(np.arange(values.shape[1], dtype=np.uint64) ^ np.uint64(zlib.crc32(name.encode()) << 32))
-        hashes[given] = _scrambled(hashes[given] ^ _scrambled(values[given].astype(np.uint64) ^ salts).sum(1))
+        # A weighted sum needs no wide copy of the stream, which for routing has hundreds of columns.
+        sums = np.einsum("tc,c->t", values, salts | np.uint64(1), dtype=np.uint64, casting="unsafe")
+        hashes[given] = _scrambled(_scrambled(hashes[given]) ^ sums[given])
         marked |= given
+    if PICTURE in inputs:  # its placeholders may see each other, so sequences share all of them or none
+        places = np.flatnonzero(inputs[PICTURE][:, 0])
+        firsts = np.flatnonzero(inputs[PICTURE][places, 1] == 0)
+        hashes[places[firsts]] = np.add.reduceat(hashes[places], firsts)
     # Above every id, and never a negative one, such as a collator's padding, when it is cut to 32 bits.
     return np.where(marked, (hashes >> np.uint64(2)).astype(np.int64) & ~(1 << 31) | 1 << 62, ids)
 
