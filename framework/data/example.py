@@ -122,7 +122,23 @@ class Example:
 
     @property
     def prompt_targets(self) -> int:
-        """How many tokens a loss gets as the prompt: all from the second on, and none in a conversation's later part.
+        """How many tokens a loss gets as the prompt."""
+        return len(self.prompt_places) if self.pictures else self._prompt_span
+
+    @property
+    def prompt_places(self) -> NDArray[np.intp]:
+        """Where those tokens are in the sequence of the `opening` continuation. A picture's placeholders are none."""
+        places = np.arange(1, self._prompt_span + 1)
+        if not self.pictures:
+            return places
+        opening = self.continuations[self.opening]
+        parts = (self.inputs, self.prompt), (opening.inputs, opening.ids)
+        keys = np.concatenate([own[PICTURE][:, 0] if PICTURE in own else np.zeros_like(ids) for own, ids in parts])
+        return places[keys[places] == 0]
+
+    @property
+    def _prompt_span(self) -> int:
+        """The prompt's tokens from the second on, and none in a conversation's later part.
 
         A conversation's prompt runs up to its first trained token, which may lie beyond what its sequences share.
         """
