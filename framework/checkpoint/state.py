@@ -1,6 +1,7 @@
 """What a checkpoint holds beside its tensors, in position.json and position.safetensors.
 
-That is the state of the loader, the callbacks or a script: plain values, NumPy arrays and examples.
+That is the state of the loader, the callbacks or a script: plain values, NumPy arrays, and examples with their
+pictures.
 """
 
 import hashlib
@@ -15,10 +16,11 @@ from safetensors.numpy import load_file, save_file
 from framework.checkpoint.migrate import upgraded_state
 from framework.checkpoint.store import Checkpoint
 from framework.data.example import Continuation, Example
+from framework.data.picture import Picture
 
 _TEXT, _ARRAYS = "position.json", "position.safetensors"
 # All that a file can ask to have built. The names of these classes and of their fields are part of the format.
-_RECORDS = {"Example": Example, "Continuation": Continuation}
+_RECORDS = {"Example": Example, "Continuation": Continuation, "Picture": Picture}
 # The least that is stored as an array although it is none.
 _LONG_LIST, _LONG_TEXT = 32, 1024
 
@@ -27,12 +29,13 @@ class StoredState:
     """A state, ready to be written.
 
     Every JSON object has one key, which says what it stands for, so a user's column cannot pose as a record. Arrays,
-    long lists of token ids and long texts are stored apart, and once however often they come.
+    pictures, long lists of token ids and long texts are stored apart, and once however often they come.
     """
 
     def __init__(self, state: Mapping[str, Any]) -> None:
         self._arrays: dict[str, np.ndarray] = {}
         self._lists: dict[int, Any] = {}  # by id(): a group's lines share one list of the prompt's ids
+        self._pictures: dict[int, Any] = {}  # by key
         self._values = {key: self._plain(value, ()) for key, value in state.items()}
 
     def write(self, folder: Path) -> list[Path]:
@@ -50,6 +53,8 @@ class StoredState:
             return value
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and value.itemsize <= 8:
             return {"array": self._key(value)}
+        if isinstance(value, Picture):
+            return self._pictures.get(value.key) or self._picture(value)
         if id(value) in inside:
             return str(value)
         inside = (*inside, id(value))
@@ -61,6 +66,13 @@ class StoredState:
         if isinstance(value, tuple):
             return {"tuple": [self._plain(inner, inside) for inner in value]}
         return self._list(value, inside) if isinstance(value, list) else str(value)
+
+    def _picture(self, picture: Picture) -> Any:
+        """It is stored with its file's content, since the data, or their cache, may move before the run resumes."""
+        content = picture.source if isinstance(picture.source, bytes) else Path(picture.source).read_bytes()
+        fields = {name: self._plain(own, ()) for name, own in vars(picture).items() if name != "source"}
+        source = self._apart("bytes", np.frombuffer(content, np.uint8))
+        return self._pictures.setdefault(picture.key, {"Picture": fields | {"source": source}})
 
     def _list(self, value: list[Any], inside: tuple[int, ...]) -> Any:
         if id(value) in self._lists:
@@ -91,13 +103,15 @@ def read_state(checkpoint: Checkpoint) -> dict[str, Any]:
         if not isinstance(value, dict):
             return value
         ((kind, content),) = value.items()
-        if kind in ("array", "list", "text"):
+        if kind in ("array", "list", "text", "bytes"):
             if (kind, content) not in unpacked:
                 unpacked[kind, content] = _unpacked(kind, arrays[content])
             return unpacked[kind, content]
         if kind == "tuple":
             return tuple(built(content))
         fields = {key: built(inner) for key, inner in content.items()}
+        if kind == "Example" and "pictures" in fields:  # JSON has made text of their keys
+            fields["pictures"] = {picture.key: picture for picture in fields["pictures"].values()}
         return fields if kind == "mapping" else _RECORDS[kind](**fields)
 
     stored = upgraded_state(json.loads((folder / _TEXT).read_text()), checkpoint.manifest["format"])
@@ -107,4 +121,4 @@ def read_state(checkpoint: Checkpoint) -> dict[str, Any]:
 def _unpacked(kind: str, array: np.ndarray) -> Any:
     if kind == "text":
         return array.tobytes().decode(errors="surrogatepass")
-    return array.tolist() if kind == "list" else array
+    return array.tolist() if kind == "list" else array.tobytes() if kind == "bytes" else array

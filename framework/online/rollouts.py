@@ -4,18 +4,24 @@ In order: a group as examples and as lines of JSON; scoring episodes; which samp
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from bisect import bisect
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from framework.config import Config, registry
 from framework.config.registry import reward_names
-from framework.data.example import Continuation, Example
+from framework.data.example import Continuation, Example, Inputs, token_keys
+from framework.data.picture import Picture
 from framework.data.tokenize.vocabulary import Vocabulary, control_ids
 from framework.errors import UserError
-from framework.online.episodes.episode import Episode, LiveEpisode, joined_inputs
+from framework.model.routers import ROUTING
+from framework.online.episodes.episode import Episode, LiveEpisode, common_length, joined_inputs
 from framework.online.rewards import Rewards, SampleReward, TrainerState
 from framework.online.rewards.function import Logged, plain
 from framework.system.redaction import masked
@@ -46,23 +52,34 @@ class RolloutGroup:
         """The rollouts that did not fail. The others reach no loss, and count in none of its denominators."""
         return [rollout for rollout in self.rollouts if rollout.score.failure is None]
 
+    @cached_property
+    def opened(self) -> Example:
+        """The example with all that the group was shown, and with the routing of its first sample's prompt."""
+        example, episodes = self.example, [rollout.episode for rollout in self.rollouts]
+        # An agent may keep only the start of the row's prompt, so it is the first of those that kept most.
+        first = max(episodes, key=lambda episode: episode.shared * bool(episode.reported))
+        reported = joined_inputs((first.reported, first.shared), ({}, len(example.prompt) - first.shared))
+        pictures = {key: picture for own in (example, *episodes) for key, picture in own.pictures.items()}
+        return replace(example, inputs={**reported, **example.inputs}, pictures=pictures)
+
     def examples(
         self, branches: Callable[[Episode], tuple[Continuation, ...]] = lambda episode: episode.branches
     ) -> list[Example]:
         """The group as examples, whose entries are its trainable rollouts: one for single turns, or one an episode."""
-        example, episodes = self.example, [rollout.episode for rollout in self.trainable]
+        example, episodes = self.opened, [rollout.episode for rollout in self.trainable]
         if not self.by_agent:
             turns = tuple(branches(episode)[0].cut(len(example.prompt) - episode.shared) for episode in episodes)
             return [replace(example, continuations=turns)]
         # An episode that never called the model still counts as a sequence, as one whose tokens are masked does.
         nothing = (Continuation(example.prompt[:0], np.zeros(0, bool)),)
-        return [replace(self._opening(e.shared), continuations=branches(e) or nothing, first_turn=0) for e in episodes]
+        examples = [replace(self._opening(e.shared), continuations=branches(e) or nothing) for e in episodes]
+        return [replace(example, first_turn=0) for example in with_shared_routing(examples)]
 
     def as_one_example(self, branches: Callable[[Episode], tuple[Continuation, ...]]) -> Example:
         """The group as one example, for a loss that compares its samples. Each knows its number and its reward."""
         parts, rollouts = self.examples(branches), self.trainable
         shared = min(len(part.prompt) for part in parts)
-        prompt = Continuation(self.example.prompt, np.zeros(len(self.example.prompt), bool), inputs=self.example.inputs)
+        prompt = Continuation(self.opened.prompt, np.zeros(len(self.opened.prompt), bool), inputs=self.opened.inputs)
         entries = [(prompt.cut(shared, len(part.prompt)), entry) for part in parts for entry in part.entries]
         continuations = tuple(
             replace(
@@ -80,8 +97,45 @@ class RolloutGroup:
 
     def _opening(self, tokens: int) -> Example:
         """The example with only the first tokens of its prompt."""
-        inputs = {name: values[:tokens] for name, values in self.example.inputs.items()}
-        return replace(self.example, prompt=self.example.prompt[:tokens], inputs=inputs)
+        inputs = {name: values[:tokens] for name, values in self.opened.inputs.items()}
+        return replace(self.opened, prompt=self.opened.prompt[:tokens], inputs=inputs)
+
+
+def with_shared_routing(examples: Sequence[Example]) -> list[Example]:
+    """A group's episodes, with the routing of common prefixes made the same, so that each is still computed once.
+
+    A branch takes the routing of the earlier one that it has most in common with, up to the first token where that
+    would change the routing under which one of its own tokens was sampled.
+    """
+    earlier: list[tuple[bytes, NDArray[Any], NDArray[Any]]] = []  # keys and routing, sorted: neighbours share most
+
+    def shared(example: Example, branch: Continuation) -> Continuation:
+        if ROUTING not in branch.inputs:
+            return branch
+        start = len(example.prompt)
+        inputs = dict(joined_inputs((example.inputs, start), (branch.inputs, len(branch.ids))))
+        routing = inputs.pop(ROUTING)[:-1]  # no call ran the last token
+        keys = token_keys(np.concatenate([example.prompt, branch.ids]), inputs).astype(np.int64)[:-1]
+        predictors = start + np.flatnonzero(branch.trained[1:])
+
+        def agreement(their_keys: NDArray[Any], theirs: NDArray[Any]) -> tuple[int, NDArray[Any]]:
+            own = predictors[predictors < (count := common_length(keys, their_keys))]
+            return int(own[(routing[own] != theirs[own]).any((1, 2))].min(initial=count)), theirs
+
+        place = bisect(earlier, order := keys.tobytes(), key=itemgetter(0))
+        neighbours = (agreement(*other[1:]) for other in earlier[max(place - 1, 0) : place + 1])
+        count, theirs = max(neighbours, key=itemgetter(0), default=(0, routing))
+        routing[start:count] = theirs[start:count]
+        earlier.insert(place, (order, keys, routing))
+        own = np.concatenate([routing[start:], branch.inputs[ROUTING][-1:]])
+        return replace(branch, inputs={**branch.inputs, ROUTING: own})
+
+    # A prompt's routing is settled, so the longest go first.
+    done = {
+        example: replace(example, continuations=tuple(shared(example, branch) for branch in example.continuations))
+        for example in sorted(examples, key=lambda example: -len(example.prompt))
+    }
+    return [done[example] for example in examples]
 
 
 def group_lines(group: RolloutGroup, examples: Sequence[Example] | None = None) -> list[dict[str, Any]]:
@@ -142,7 +196,7 @@ class EpisodeScorer:
         self, episodes: Sequence[LiveEpisode], by_agent: bool, state: TrainerState, batch: Sequence[Example]
     ) -> tuple[list[Rollout], Logged]:
         """The rollout of each episode, and the values that reward functions logged."""
-        records = {live: live.record() for live in episodes}
+        records = dict(zip(episodes, _recorded(episodes), strict=True))
         texts = {
             live: self._decode([token for token in record.last.tolist() if token not in self._control])
             for live, record in records.items()
@@ -169,6 +223,16 @@ class EpisodeScorer:
             )
             for live, record in records.items()
         ], logged
+
+
+def _recorded(episodes: Sequence[LiveEpisode]) -> Iterator[Episode]:
+    """The episodes' records. They share one object for a prompt's routing or a picture, so it is sent once."""
+    reported: dict[tuple[Example, int], Inputs] = {}
+    pictures: dict[int, Picture] = {}
+    for live in episodes:
+        record = live.record()
+        own = record.reported and reported.setdefault((live.example, record.shared), record.reported)
+        yield replace(record, reported=own, pictures={k: pictures.setdefault(k, p) for k, p in record.pictures.items()})
 
 
 def with_env_rewards(groups: Sequence[RolloutGroup]) -> list[RolloutGroup]:

@@ -1,45 +1,78 @@
-"""An episode's calls merge by their tokens' ids and input streams, and those streams reach the examples."""
+"""An episode's calls merge by their tokens and pictures, and the routing that they report reaches the examples."""
+
+import pickle
+from pathlib import Path
 
 import numpy as np
 
 from framework.data.example import Example
-from framework.online.episodes.episode import Limits, LiveEpisode
-from framework.online.generation import Sample
+from framework.online.episodes.episode import Limits, LiveEpisode, Prompt
+from framework.online.generation import Sample, StopStrings
 from framework.online.rewards import SampleReward
-from framework.online.rollouts import Rollout, RolloutGroup
+from framework.online.rollouts import Rollout, RolloutGroup, _recorded
 
-ROW = Example(0, np.array([5, 6], np.int32), inputs={"picture": np.array([0, 77])})
+AGENTS = Path(__file__).with_name("wandering.py")
+ROW = Example(0, np.array([5, 6], np.int32))
 
 
-def played(*calls):
-    """The episode of these calls, each a prompt, a sample and the experts that all of their tokens went to."""
-    live = LiveEpisode(ROW, 0, Limits(context=20))
+def running(*calls, row=ROW, stop=None):
+    """The episode of these calls. Each is a prompt, a sample, and the one expert of each of their tokens."""
+    live = LiveEpisode(row, 0, Limits(context=2000))
     for prompt, ids, experts in calls:
-        inputs = {"experts": np.array(experts)} if experts else {}
-        live.answer(
-            live.call(np.array(prompt, np.int32), 9, None, None), Sample(np.array(ids), None, True, inputs=inputs)
-        )
-    return live.record()
+        inputs = {"routing": np.array(experts, np.uint8).reshape(-1, 1, 1)} if experts else {}
+        prompt = prompt if isinstance(prompt, Prompt) else Prompt(np.array(prompt, np.int32))
+        live.answer(live.call(prompt, 9, stop, None), Sample(np.array(ids), None, True, inputs=inputs))
+    return live
 
 
-def streams(inputs):
-    return {name: values.tolist() for name, values in inputs.items()}
+def group_of(*episodes, by_agent=True):
+    rollouts = tuple(Rollout(record, "", SampleReward(1.0, {})) for record in _recorded(episodes))
+    return RolloutGroup(episodes[0].example, rollouts, by_agent)
 
 
-def test_a_call_extends_a_branch_only_if_their_input_streams_agree_too():
-    first = [5, 6], [7], [0, 0, 3]
-    same, other = (played(first, ([5, 6, 7, 8], [9], [0, 0, expert, 1, 2])) for expert in (3, 4))
-    assert [streams(branch.inputs) for branch in same.branches] == [{"experts": [3, 1, 2], "picture": [0, 0, 0]}]
-    assert [branch.inputs["experts"].tolist() for branch in other.branches] == [[3], [4, 1, 2]]
-    assert [branch.trained.tolist() for branch in other.branches] == [[True], [False, False, True]]
+def whole(examples, name="routing"):
+    return [[*e.inputs[name].ravel(), *c.inputs[name].ravel()] for e in examples for c in e.continuations]
 
 
-def test_a_rows_input_streams_follow_its_tokens_where_episodes_share_only_a_part_of_its_prompt():
-    episodes = played(([5, 6], [7], None)), played(([5, 8], [9], None))
-    group = RolloutGroup(ROW, tuple(Rollout(each, "", SampleReward(1.0, {})) for each in episodes), by_agent=True)
-    assert [streams(example.inputs) for example in group.examples()] == [{"picture": [0, 77]}, {"picture": [0]}]
-    whole = group.as_one_example(lambda episode: episode.branches)
-    assert [(c.ids.tolist(), c.inputs["picture"].tolist()) for c in whole.continuations] == [
-        ([6, 7], [77, 0]),
-        ([8, 9], [0, 0]),
-    ]
+def test_calls_make_one_branch_in_which_each_token_keeps_the_routing_of_the_first_call_that_ran_it():
+    episode = running(([5, 6], [7, 8], [1, 1, 1, 0]), ([5, 6, 7, 8, 9], [10], [2, 2, 2, 2, 2, 0]))
+    assert whole(group_of(episode).examples()) == [[1, 1, 1, 2, 2, 0]]
+
+
+def test_a_sample_that_a_stop_string_cuts_has_the_routing_of_one_that_stopped_there():
+    stop = StopStrings(("7",), lambda ids: "".join(map(str, ids)))
+    episode = running(([5, 6], [7, 8, 8], [1, 1, 1, 1, 0]), ([5, 6, 7], [9], [2, 2, 2, 0]), stop=stop)
+    assert whole(group_of(episode).examples()) == [[1, 1, 2, 0]]
+
+
+def test_a_prompt_has_its_first_samples_routing_which_goes_to_other_ranks_once():
+    row = Example(0, np.full(1000, 5, np.int32))
+    samples = [running((row.prompt, [7, 8], [n] * 1001 + [0]), row=row) for n in range(1, 9)]
+    group = group_of(*samples, by_agent=False)
+    assert whole(group.examples()) == [[1] * 1000 + [n, 0] for n in range(1, 9)]
+    assert pickle.dumps(group.rollouts).count(bytes([1] * 1000)) == 1
+    assert bytes([2] * 1000) not in pickle.dumps(group.rollouts)
+
+
+def test_episodes_share_a_prefix_up_to_where_one_sampled_a_token_under_other_routing():
+    def episode(n, drawn):
+        first = [4, 5, 6], [7], [n, n, drawn, 0]
+        return running(first, ([4, 5, 6, 7, 8, 8], [9 + n], [n, n, n, n, n, n, 0]))
+
+    group = group_of(episode(1, drawn=7), episode(2, drawn=7), episode(3, drawn=8))
+    expected = [[1, 1, 7, 1, 1, 1, 0], [1, 1, 7, 1, 1, 2, 0], [1, 1, 8, 3, 3, 3, 0]]
+    assert whole(group.examples()) == whole([group.as_one_example(lambda episode: episode.branches)]) == expected
+
+
+def test_a_call_extends_a_branch_only_if_their_pictures_agree_too():
+    def shown(ids, key):
+        return Prompt(np.array(ids, np.int32), {"picture": np.array([0, key, 0, 0][: len(ids)])})
+
+    row = Example(0, ROW.prompt, inputs=shown([5, 6], 77).inputs)
+    first = shown([5, 6], 77), [7], None
+    same, other = (running(first, (shown([5, 6, 7, 8], key), [9], None), row=row) for key in (77, 78))
+    expected = [[0, 77, 0, 0, 0], [0, 77, 0], [0, 78, 0, 0, 0]]
+    group = group_of(same, other)
+    assert [len(example.prompt) for example in group.examples()] == [2, 1]
+    assert whole(group.examples(), "picture") == expected
+    assert whole([group.as_one_example(lambda episode: episode.branches)], "picture") == expected

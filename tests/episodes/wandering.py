@@ -266,3 +266,26 @@ async def collect(environments):
     for future in environments:
         asyncio.get_running_loop().call_soon(future.set_result, 0.5)
     return [await future for future in environments]
+
+
+def drew(token, place):
+    """The routing under which `Routed` draws this token: for two layers, two of the first four experts."""
+    return [[1 + (token + layer) % 2, 3 + place % 2] for layer in range(2)]
+
+
+class Routed(InRounds):
+    """Reports `drew` before each sampled token, and for a prompt's others some of four more experts, by the seed."""
+
+    reports_routing = True
+
+    def generate(self, requests, sampling):
+        def routed(prompt, seed, ids):
+            read = np.random.default_rng(seed).integers(2, size=(len(prompt) - 1, 2, 2)) + np.array([5, 7])
+            drawn = [drew(token, place) for place, token in enumerate(ids, len(prompt) - 1)]
+            routing = np.concatenate([read, drawn, np.zeros((1, 2, 2))]).astype(np.uint8)
+            return Sample(ids, np.full(len(ids), -3, np.float32), bool(seed % 5), inputs={"routing": routing})
+
+        return [
+            [routed(request.prompt, seed, sample.ids) for seed, sample in zip(request.seeds, group, strict=True)]
+            for request, group in zip(requests, super().generate(requests, sampling), strict=True)
+        ]

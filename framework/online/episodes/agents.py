@@ -20,13 +20,14 @@ from framework.config.data import DataConfig
 from framework.config.section import bind_options
 from framework.config.training import EnvConfig
 from framework.data.example import Ids
+from framework.data.picture import PICTURE
 from framework.data.rows.fields import Fields
 from framework.data.rows.shapes import system_column, template_variables, tools_column
 from framework.data.tokenize.vocabulary import Vocabulary
 from framework.errors import UserError
 from framework.online.episodes.chat import ChatFormat, ChatSession, PromptTooLong, Reply
 from framework.online.episodes.endpoint import Endpoint
-from framework.online.episodes.episode import AgentTask, Call, LiveEpisode, Messages
+from framework.online.episodes.episode import AgentTask, Call, LiveEpisode, Messages, Prompt
 from framework.online.event_loop import EventLoop
 from framework.online.generation import Sample, Sampling, StopStrings
 from framework.online.rewards.function import is_async
@@ -305,7 +306,7 @@ class LLM:
                 raise episode.refusal("context") from None
         # The agent may change its messages while the call waits, or after it.
         messages = copy.deepcopy(list(messages))
-        call = self._call(prompt, limit, stop, task)
+        call = self._call(Prompt(prompt), limit, stop, task)
 
         def parse(sample: Sample) -> Reply:
             with self._host.chat_lock:
@@ -316,7 +317,7 @@ class LLM:
 
         return call, parse
 
-    def _call(self, prompt: Ids, limit: int | None, stop: Stop, task: asyncio.Task[Any] | None) -> Call:
+    def _call(self, prompt: Prompt, limit: int | None, stop: Stop, task: asyncio.Task[Any] | None) -> Call:
         sampling, strings = self.sampling, (stop,) if isinstance(stop, str) else tuple(stop or ())
         if limit is not None and not (isinstance(limit, Integral) and limit > 0):
             raise UserError(f"an agent asked for max_new_tokens={limit!r}; give a positive whole number, or None")
@@ -331,9 +332,11 @@ class LLM:
             self._queue(call)
         return call
 
-    def _checked(self, ids: Sequence[int] | Ids) -> Ids:
-        if ids is self._episode.example.prompt:
-            return self._episode.example.prompt
+    def _checked(self, ids: Sequence[int] | Ids) -> Prompt:
+        """The prompt of these ids, whose placeholders stand for the row's pictures."""
+        row = self._episode.row_prompt
+        if ids is row.ids:
+            return row
         vocabulary, array = self._host.vocabulary, np.asarray(ids)
         size = max(vocabulary.embeddings, len(vocabulary.tokenizer))
         if array.ndim != 1 or not len(array) or array.dtype.kind not in "iu" or array.min() < 0 or array.max() >= size:
@@ -341,7 +344,19 @@ class LLM:
                 f"an agent called llm.generate({repr(ids)[:60]}); give a list of one or more token ids from 0 to "
                 f"{size - 1}, or use llm.chat for messages"
             )
-        return array.astype(np.int32)
+        if not (pictures := {**row.pictures, **self._episode.pictures}):
+            return Prompt(array.astype(np.int32))
+        assert vocabulary.pictures is not None
+        stream, places = np.zeros((len(array), 2), np.int64), array == vocabulary.pictures.placeholder_id
+        if not places.any():
+            return Prompt(array.astype(np.int32))
+        if self._episode.pictures or places.sum() != (own := row.inputs[PICTURE][:, 0] > 0).sum():
+            raise UserError(
+                "an agent called llm.generate with placeholders that may not be those of its row's pictures; keep all "
+                'of those in row["prompt_ids"] or none, and show any other picture through llm.chat'
+            )
+        stream[places] = row.inputs[PICTURE][own]
+        return Prompt(array.astype(np.int32), {PICTURE: stream}, pictures)
 
 
 def prompt_messages(row: Mapping[str, Any]) -> Messages:

@@ -121,6 +121,13 @@ class Driver:
             for (_, calls), group in zip(requests, groups, strict=True)
             for call, sample in zip(calls, group, strict=True)
         }
+        for call, sample in samples.items():
+            tokens = len(call.prompt.ids) + len(sample.ids)
+            if name := next((name for name, values in sample.inputs.items() if len(values) != tokens), None):
+                raise UserError(
+                    f"the generation back end gave `{name}` for {len(sample.inputs[name])} tokens, and the prompt and "
+                    f"its sample have {tokens}; give a row for each, with zeros for the last"
+                )
         outcomes: dict[Call, Sample | EpisodeOver] = {}
         with self._lock:
             for call in self._sorted(samples):
@@ -328,7 +335,7 @@ def _requests_for(rooms: Mapping[Call, int], sampling: Sampling, named: bool, to
     runs: list[list[Call]] = []
     open_runs: dict[tuple[int, int, int], list[Call]] = {}
     for call in rooms:
-        # Within a row, the offset of a call's seed stands for its prompt.
+        # Within a row, the offset of a call's seed stands for its prompt, pictures and all.
         row, seed = id(call.episode.example), call.episode.seed
         run = open_runs.pop((row, call.offset, seed - 1), [])
         if not run:
@@ -338,12 +345,14 @@ def _requests_for(rooms: Mapping[Call, int], sampling: Sampling, named: bool, to
             open_runs[row, call.offset, seed] = run
 
     def request(calls: list[Call]) -> Request:
-        room = max(rooms[call] for call in calls)
+        prompt, room = calls[0].prompt, max(rooms[call] for call in calls)
         return Request(
-            prompt=calls[0].prompt,
+            prompt=prompt.ids,
             seeds=tuple(call.episode.seed + call.offset for call in calls),
             max_new_tokens=room if room < sampling.max_new_tokens else None,
             episodes=tuple(call.episode.seed for call in calls) if named else (),
+            inputs=prompt.inputs,
+            pictures=prompt.pictures,
         )
 
     return [SampleRequest(request(calls), calls) for calls in runs]

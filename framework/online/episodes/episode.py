@@ -3,6 +3,10 @@
 A call whose prompt begins with all of a branch's tokens extends that branch; any other starts a new one. With sampled
 tokens in capitals, the calls (ab, C), (abCd, E) and (abx, Y) give the branches abCdE and abxY. So each sampled token is
 trained once, after exactly the tokens that it was sampled after. The pack's trie then computes `ab` once.
+
+Tokens are compared with the input streams that a call gives, such as pictures. Those that the back end reports, such as
+routing, differ between calls by rounding, so a token keeps what the first call that ran it reported. The first call
+above runs ab, and the second Cd: each sampled token is trained under the routing that the token before it had then.
 """
 
 import hashlib
@@ -11,12 +15,14 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from framework.data.example import Continuation, Example, Ids, Inputs, token_keys
+from framework.data.picture import Picture
 from framework.errors import UserError
 from framework.online.generation import Sample, StopStrings
 
@@ -53,6 +59,8 @@ class Episode:
     counts: Mapping[str, float] = field(default_factory=dict)
     turns: tuple[tuple[int, int], ...] = ()  # for each call in order: its branch, and how many tokens it sampled
     returned: bool = True  # False if an exception or a limit cut the agent short
+    reported: Inputs = field(default_factory=dict)  # the back end's input streams for the `shared` tokens
+    pictures: Mapping[int, Picture] = field(default_factory=dict)  # those that it was shown, and that its row lacks
 
     @property
     def failure(self) -> str | None:
@@ -92,6 +100,12 @@ class Branch:
     inputs: Inputs
     keys: NDArray[Any]  # `token_keys` of those two
     samples: list[tuple[int, Sample]] = field(default_factory=list)
+    stretches: list[tuple[Inputs, int]] = field(default_factory=list)  # what each call reported of the tokens new to it
+
+    @cached_property
+    def reported(self) -> Inputs:
+        """The back end's input streams, once the branch is complete. Its last token was never run."""
+        return joined_inputs(*self.stretches, ({}, 1))
 
     def continuation(self, skipped: int) -> Continuation:
         """The branch without its first `skipped` tokens, of which none was sampled."""
@@ -100,24 +114,30 @@ class Branch:
             trained[start : start + len(sample.ids)] = True
         logps = [sample.logps for _, sample in self.samples if sample.logps is not None]
         streams = {"sampler_logp": np.concatenate(logps)} if len(logps) == len(self.samples) else {}
-        return Continuation(self.ids, trained, streams=streams, inputs=self.inputs).cut(skipped)
+        return Continuation(self.ids, trained, streams=streams, inputs={**self.reported, **self.inputs}).cut(skipped)
 
 
-def merge(branches: list[Branch], prompt: Ids, sample: Sample, inputs: Inputs) -> Branch:
+def merge(branches: list[Branch], prompt: Ids, sample: Sample, inputs: Inputs, reported: Inputs) -> Branch:
     """Adds a call to the longest of the branches that it extends, or as a new one. Gives that branch.
 
-    `inputs` begin at the prompt's first token, and may run on beyond the sample's last.
+    Both kinds of stream begin at the prompt's first token, and may run on beyond the call's last.
     """
     ids = np.concatenate([prompt, sample.ids], dtype=np.int32)
-    inputs = {name: values[: len(ids)] for name, values in inputs.items()}
-    keys = token_keys(ids, inputs)
+    inputs = joined_inputs((_cut(inputs, 0, len(prompt)), len(prompt)), ({}, len(sample.ids)))
+    keys, ran = token_keys(ids, inputs), 0
     if extended := [branch for branch in branches if _begins_with(keys[: len(prompt)], branch.keys)]:
         branch = max(extended, key=lambda branch: len(branch.ids))
-        branch.ids, branch.inputs, branch.keys = ids, inputs, keys
+        ran, branch.ids, branch.inputs, branch.keys = len(branch.ids) - 1, ids, inputs, keys
     else:
         branches.append(branch := Branch(ids, inputs, keys))
     branch.samples.append((len(prompt), sample))
+    branch.stretches.append((_cut(reported, ran, len(ids) - 1), len(ids) - 1 - ran))
     return branch
+
+
+def _cut(inputs: Inputs, start: int, stop: int) -> Inputs:
+    """Copies, so that the rest can be freed."""
+    return {name: np.array(values[start:stop]) for name, values in inputs.items()}
 
 
 def joined_inputs(*parts: tuple[Inputs, int]) -> Inputs:
@@ -132,12 +152,12 @@ def joined_inputs(*parts: tuple[Inputs, int]) -> Inputs:
 def _shared_with(example: Example, branches: Sequence[Branch]) -> int:
     """How many of a row's prompt tokens all branches begin with, before any that was sampled."""
     keys = token_keys(example.prompt, example.inputs)
-    count = len(keys)
-    for branch in branches:
-        count = min(count, branch.samples[0][0])
-        if len(differing := np.flatnonzero(branch.keys[:count] != keys[:count])):
-            count = int(differing[0])
-    return count
+    return min((common_length(keys, branch.keys[: branch.samples[0][0]]) for branch in branches), default=len(keys))
+
+
+def common_length(keys: NDArray[Any], others: NDArray[Any]) -> int:
+    """How many tokens two sequences begin with alike."""
+    return int(np.append(keys[: len(others)] != others[: len(keys)], True).argmax())
 
 
 def _begins_with(ids: NDArray[Any], prefix: NDArray[Any]) -> bool:
@@ -176,12 +196,26 @@ class AgentTask:
     depth: int = 0  # calls, one after another, that lead to its next: its own, its parents' and its ended children's
 
 
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    """All that the model is given in a call."""
+
+    ids: Ids
+    inputs: Inputs = field(default_factory=dict)
+    pictures: Mapping[int, Picture] = field(default_factory=dict)
+
+    @cached_property
+    def digest(self) -> bytes:
+        """It differs between two prompts that have the same ids and other pictures."""
+        return hashlib.sha256(token_keys(self.ids, self.inputs).tobytes()).digest()
+
+
 @dataclass(eq=False)
 class Call:
     """A call to the model, from when it is made until it is answered."""
 
     episode: "LiveEpisode"
-    prompt: Ids
+    prompt: Prompt
     max_new_tokens: int
     stop: StopStrings | None
     task: AgentTask | None  # the one that waits for it; None if it came over HTTP, or from outside the episode's tasks
@@ -192,7 +226,7 @@ class Call:
     @property
     def order(self) -> tuple[int, int, int]:
         """Its place among the episode's calls, which does not depend on which of two came first by the clock."""
-        return self.depth, len(self.prompt), self.offset
+        return self.depth, len(self.prompt.ids), self.offset
 
 
 class _Answered(NamedTuple):
@@ -222,6 +256,7 @@ class LiveEpisode:
     closed: bool = False
     address: tuple[str, str] | None = None  # its URL and key, once the agent has asked for them
     fault: UserError | None = None  # ends the run
+    pictures: dict[int, Picture] = field(default_factory=dict)  # those of its calls that its row lacks
 
     # What the agent says of it.
     reward: float | None = None
@@ -241,6 +276,10 @@ class LiveEpisode:
     _depth: int = 0  # after all answered calls
     _untraced_depth: int = 0  # after those that came from no task of the episode's
 
+    @cached_property
+    def row_prompt(self) -> Prompt:
+        return Prompt(self.example.prompt, self.example.inputs, self.example.pictures)
+
     @property
     def waits(self) -> bool:
         """Whether a call of its waits for the model."""
@@ -257,7 +296,7 @@ class LiveEpisode:
         others = self.tasks.difference(callers, (task.parent for task in self.tasks))
         return not callers or len(others) > callers.count(None)
 
-    def call(self, prompt: Ids, max_new_tokens: int, stop: StopStrings | None, task: AgentTask | None) -> Call:
+    def call(self, prompt: Prompt, max_new_tokens: int, stop: StopStrings | None, task: AgentTask | None) -> Call:
         """A new call, or EpisodeOver if there is no room for one."""
         depth = self._depth
         if task is not None:
@@ -266,6 +305,7 @@ class LiveEpisode:
         call = Call(self, prompt, max_new_tokens, stop, task, self._seed_offset(prompt), depth)
         self.room(call)
         self.unanswered.add(call)
+        self.pictures |= {key: own for key, own in prompt.pictures.items() if key not in self.example.pictures}
         return call
 
     def room(self, call: Call) -> int:
@@ -287,6 +327,7 @@ class LiveEpisode:
 
     def answer(self, call: Call, sample: Sample) -> Sample:
         """Records a sample, cut to the call's limits and stop strings, and gives what is left of it."""
+        prompt, reported, sample = call.prompt, sample.inputs, replace(sample, inputs={})
         sample = _first(sample, self.room(call), finished=False)
         if call.stop is not None and (end := call.stop.end(sample.ids.tolist())) is not None:
             sample = _first(replace(sample, finished=True), end, finished=True)
@@ -299,22 +340,17 @@ class LiveEpisode:
         self._depth = max(self._depth, call.depth + 1)
         if call.task is None:
             self._untraced_depth = max(self._untraced_depth, call.depth + 1)
-        inputs = {name: np.array(values) for name, values in sample.inputs.items()}
-        if self.example.inputs and _begins_with(call.prompt, row := self.example.prompt):
-            later = len(call.prompt) + len(sample.ids) - len(row)
-            inputs |= joined_inputs((self.example.inputs, len(row)), ({}, later))
         # The agent gets arrays of its own, so nothing that it does to them changes what is trained.
         logps = None if sample.logps is None else np.array(sample.logps)
         kept = Sample(sample.ids.astype(np.int32), logps, sample.finished)
-        self._answered.append(
-            _Answered(call.order, merge(self._branches, call.prompt, kept, inputs), len(call.prompt), kept)
-        )
+        branch = merge(self._branches, prompt.ids, kept, prompt.inputs, reported)
+        self._answered.append(_Answered(call.order, branch, len(prompt.ids), kept))
         return sample
 
     def record(self) -> Episode:
         """The finished episode. Its calls are merged again, in an order that does not depend on timing."""
         answered, branches = sorted(self._answered, key=lambda call: call.order), list[Branch]()
-        merged = [merge(branches, call.prompt, call.sample, call.branch.inputs) for call in answered]
+        merged = [merge(branches, c.prompt, c.sample, c.branch.inputs, c.branch.reported) for c in answered]
         places = {branch: place for place, branch in enumerate(branches)}
         shared = _shared_with(self.example, branches)
         last, prompt = Sample(np.zeros(0, np.int32), None, True), self.example.prompt
@@ -336,6 +372,8 @@ class LiveEpisode:
             tools=None if self.last_chat is None else self.last_chat[2],
             counts=dict(sorted(self.counts.items())),
             turns=tuple((places[branch], len(call.sample.ids)) for branch, call in zip(merged, answered, strict=True)),
+            reported=_cut(branches[0].reported, 0, shared) if branches else {},
+            pictures=dict(sorted(self.pictures.items())),
         )
 
     def _messages(self) -> tuple[Messages | None, int]:
@@ -355,15 +393,15 @@ class LiveEpisode:
 
     def _tightest(self, call: Call) -> tuple[int, str]:
         """The tokens that the episode's limits leave to a call, and the limit that leaves fewest."""
-        left, free = self.limits.tokens - self._sampled, self.limits.context - len(call.prompt)
+        left, free = self.limits.tokens - self._sampled, self.limits.context - len(call.prompt.ids)
         return (int(left), "tokens") if left <= free else (free, "context")
 
-    def _seed_offset(self, prompt: Ids) -> int:
+    def _seed_offset(self, prompt: Prompt) -> int:
         """A number from the prompt and how often it has been sent. The row's own prompt gets 0 at first.
 
         The episodes of a group have consecutive seeds, so their calls with one prompt do too, and make one request.
         """
-        key = b"" if np.array_equal(prompt, self.example.prompt) else hashlib.sha256(prompt.tobytes()).digest()
+        key = b"" if prompt is self.row_prompt or prompt.digest == self.row_prompt.digest else prompt.digest
         count = self._sent[key]
         self._sent[key] += 1
         if not key and not count:
@@ -376,6 +414,4 @@ def _first(sample: Sample, count: int, finished: bool) -> Sample:
     """The first tokens of a sample. `finished` is what it becomes if that shortens it."""
     if len(sample.ids) <= count:
         return sample
-    return Sample(
-        sample.ids[:count], None if sample.logps is None else sample.logps[:count], finished, inputs=sample.inputs
-    )
+    return Sample(sample.ids[:count], None if sample.logps is None else sample.logps[:count], finished)
