@@ -14,6 +14,7 @@ from framework.data.example import Example
 from framework.errors import UserError
 from framework.loss import Mean, Term, Terms, Weight
 from framework.loss.terms import Count, Denominator
+from framework.model.routers import RoutingSums
 from framework.parallel.forest import Forest
 from framework.parallel.mesh import Mesh
 from framework.training.objective import Objective
@@ -104,6 +105,7 @@ class LossAccumulator:
         self.trained_tokens = int(self._totals.of(("tokens", "prompt_tokens") if objective.prompt else "tokens"))
         self._pairs: dict[str, list[Tensor]] = defaultdict(list)
         self._terms: dict[str, tuple[float, float]] = {}  # name -> (weight, the step's total)
+        self.routing = RoutingSums()
         self.tokens = 0
         self.unshared_tokens = 0  # of the whole step's trained sequences, each on its own
         self.packs: list[tuple[Forest, int]] = []  # that were trained on, each with its count of targets
@@ -150,7 +152,7 @@ class LossAccumulator:
         if mesh.sp.index == 0 and self._pairs:
             table = torch.stack([torch.stack(pairs).sum(0) for pairs in self._pairs.values()]).tolist()
             mine.pairs, mine.tokens = dict(zip(self._pairs, map(tuple, table), strict=True)), self.tokens
-        sums, terms = Sums(), dict[str, tuple[float, float]]()
+        sums, terms = Sums(self.routing.metrics(mesh)), dict[str, tuple[float, float]]()
         for theirs, their_terms in mesh.world.gather_objects((mine, self._terms)):
             sums.add(theirs)
             if any(terms.setdefault(name, term) != term for name, term in their_terms.items()):
