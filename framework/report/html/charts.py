@@ -26,6 +26,8 @@ _TOPICS = {
     "Held out": r"eval/",
     "Rewards": r"reward|pass@|frac_",
     "Samples and episodes": r"completions/|episodes/|sampling/",
+    "Experts": r"aux_loss$|experts/\D+$",
+    "Experts, by layer": r"experts/",
     "The optimizer": r"(grad_norm|lr|skipped_steps)$",
     "Speed and memory": r"time/|(step_seconds|(trained_|unshared_)?tokens|peak_memory_bytes|flops|mfu|sp_bytes_sent)$",
 }
@@ -122,7 +124,7 @@ class Gallery:
     def of(cls, metrics: Mapping[str, Lines], leading: Sequence[str]) -> "Gallery":
         topics: dict[str, list[Chart]] = {topic: [] for topic in (_OBJECTIVE, *_TOPICS)}
         first, constants = {}, dict[str, dict[float, list[int]]]()
-        for name, lines in sorted(metrics.items()):
+        for name, lines in sorted(metrics.items(), key=lambda item: _padded(item[0])):
             if all(y == points[0][1] for points in lines.values() for _, y in points):
                 for number, points in lines.items():
                     constants.setdefault(name, {}).setdefault(points[0][1], []).append(number)
@@ -132,6 +134,11 @@ class Gallery:
                 topics[_topic(name)].append(Chart.of(name, lines))
         charted = {topic: charts for topic, charts in topics.items() if charts}
         return cls([first[name] for name in leading if name in first], charted, constants)
+
+
+def _padded(name: str) -> str:
+    """The name with its numbers at one width, so that layer 2 comes before layer 10."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(9), name)
 
 
 def _topic(name: str) -> str:
