@@ -4,6 +4,7 @@ import argparse
 import os
 import platform
 import shutil
+from dataclasses import replace
 from importlib.metadata import version
 from itertools import chain
 from pathlib import Path
@@ -14,7 +15,7 @@ from framework.errors import UserError
 from framework.system.libraries import quiet_libraries
 
 _WORKS = ("dpo", "grpo-long", "grpo-short", "sft")
-_PARTS = (*_WORKS, "sharing", "sp", "memory", "planning", "overlap", "savings")
+_PARTS = (*_WORKS, "pictures", "sharing", "sp", "memory", "planning", "overlap", "savings")
 _AGAINST_BASELINE = ("episodes", "stories", "unshared")
 
 
@@ -28,12 +29,15 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after one to warm up")
     parser.add_argument("--runs", type=int, default=3, help="whole runs of each comparison with TRL")
     parser.add_argument("--baseline-python", help="an interpreter that has an earlier release of Longrein installed")
+    parser.add_argument("--checkpointing", nargs="+", choices=("on", "off"), default=("on", "off"))
+    parser.add_argument("--micro-batch", type=int, help="TRL's; without it, each size is tried")
     given = parser.parse_args()
-    given.only = given.only or (*_PARTS, *(_AGAINST_BASELINE if given.baseline_python else ()))
+    parts = [part for part in _PARTS if given.data or part != "pictures"]
+    given.only = given.only or (*parts, *(_AGAINST_BASELINE if given.baseline_python else ()))
     if set(given.only) & set(_AGAINST_BASELINE) and not shutil.which(given.baseline_python or ""):
         parser.error(f"{', '.join(_AGAINST_BASELINE)} need --baseline-python to name an interpreter")
-    if set(given.only) & {"episodes", "stories"} and given.data is None:
-        parser.error("episodes and stories need --data")
+    if set(given.only) & {"episodes", "stories", "pictures"} and given.data is None:
+        parser.error("episodes, stories and pictures need --data")
     if min(given.steps, given.runs) < 1:
         parser.error("--steps and --runs must be 1 or more")
     if given.device == "cpu":
@@ -41,11 +45,12 @@ def main() -> None:
     quiet_libraries()
     import torch
 
-    from benchmarks import overlap, planning, savings, scaling, throughput, tries
+    from benchmarks import overlap, pictures, planning, savings, scaling, throughput, tries
 
     if given.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda: torch finds no GPU")
     setup = Setup(given.model, given.device, given.dtype, given.steps, given.data, given.baseline_python)
+    setup = replace(setup, checkpointing=[one == "on" for one in given.checkpointing], micro_batch=given.micro_batch)
     hardware = torch.cuda.get_device_name() if setup.device == "cuda" else platform.machine()
     versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "deepspeed", "trl"))
     print(f"{setup.model}, {setup.dtype}, {hardware}, {torch.get_num_threads()} threads; {versions}", flush=True)
@@ -53,6 +58,7 @@ def main() -> None:
     works = [name for name in _WORKS if name in given.only]
     others = {"sp": scaling.step_time, "memory": scaling.memory, "planning": planning.report, "overlap": overlap.report}
     others |= {"savings": savings.report, "sharing": throughput.sharing}
+    others |= {"pictures": lambda setup: pictures.report(setup, given.runs)}
     others |= {"episodes": tries.episodes, "stories": tries.stories, "unshared": tries.unshared}
     summaries = [throughput.report(setup, works, given.runs)] * bool(works) + [
         others[n](setup) for n in others if n in given.only

@@ -61,7 +61,7 @@ def train(
             if setup.device == "cuda":
                 torch.cuda.synchronize()
             seconds.append(time.perf_counter() - self.began)
-            counts.append(trainer.sequence_tokens)
+            counts.append(getattr(trainer, "sequence_tokens", 0))
             if pause:
                 pause(seconds[-1], getattr(trainer, "mean_sample", 0), peak_memory(torch.device(setup.device)))
             self.began = time.perf_counter()
@@ -82,7 +82,10 @@ def train(
 def build(setup: Setup, work: Work, batching: Batching, folder: str, **changes: Any) -> Any:
     """`changes` are to the trainer's config."""
     import trl
-    from datasets import Dataset, disable_progress_bars
+    from datasets import Dataset, Image, List, disable_progress_bars
+
+    from framework.config.data import DataConfig
+    from framework.data.tokenize.vocabulary import load_vocabulary
 
     disable_progress_bars()
     rows = [row for batch in work.batches for row in batch]
@@ -104,6 +107,17 @@ def build(setup: Setup, work: Work, batching: Batching, folder: str, **changes: 
         "disable_tqdm": True,
         "pad_to_multiple_of": None if setup.device == "cpu" else "auto",  # which only helps cuDNN
     } | changes
+
+    online = {"num_generations": SAMPLES, "max_completion_length": work.new_tokens, "shuffle_dataset": False}
+    if work.has_pictures:
+        vocabulary, data = load_vocabulary(setup.model, DataConfig()), Dataset.from_list(rows)
+        assert vocabulary.pictures is not None
+        processor = vocabulary.pictures.processor
+        processor.chat_template = vocabulary.tokenizer.chat_template
+        given = {"train_dataset": data.cast_column("images", List(Image())), "processing_class": processor}
+        if work.algo == "dpo":
+            return trl.DPOTrainer(setup.model, args=trl.DPOConfig(**settings, max_length=None), **given)
+        return trl.GRPOTrainer(setup.model, reward, trl.GRPOConfig(**settings, **online, loss_type="grpo"), **given)
 
     class Dpo(trl.DPOTrainer):
         sequence_tokens = 0
@@ -136,7 +150,6 @@ def build(setup: Setup, work: Work, batching: Batching, folder: str, **changes: 
     if work.algo == "sft":
         config = trl.SFTConfig(**settings, max_length=None, padding_free=batching.packed, completion_only_loss=True)
         return Sft(setup.model, args=config, train_dataset=Dataset.from_list(list(map(_masked, rows))))
-    online = {"num_generations": SAMPLES, "max_completion_length": work.new_tokens, "shuffle_dataset": False}
     config = trl.GRPOConfig(**settings, **online, loss_type="grpo")
     prompts = Dataset.from_list([{"prompt": str(index)} for index in range(len(rows))])
     return Grpo(setup.model, reward_funcs=reward, args=config, train_dataset=prompts)

@@ -13,11 +13,14 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import pyarrow.parquet
+
 Row = dict[str, Any]
 
 _GSM8K = "openai/grade-school-math/3101c7d/grade_school_math/data"
 _SELF_INSTRUCT = "yizhongw/self-instruct/0b26cca"
 _SQUALITY = "nyu-mll/SQuALITY/dc08d4f/data"
+_NLVR = "lil-lab/nlvr/1892484/nlvr/dev"
 _STORIES = ("50827", "51152", "62997", "50802", "48513", "49838", "50998", "63419", "32667", "30004")
 _AIRLINE_TASKS = 40
 
@@ -31,6 +34,9 @@ def main() -> None:
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text("[\n" + ",\n".join(lines) + "\n]\n" if file.suffix == ".json" else "\n".join([*lines, ""]))
         print(f"{file}: {len(lines):,} rows")
+    (file := folder / "nlvr/dev.parquet").parent.mkdir(exist_ok=True)
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(list(map(_nlvr, _fetch(f"{_NLVR}/dev.json", True)))), file)
+    print(file)
 
 
 def _files() -> Iterator[tuple[str, Iterable[Row]]]:
@@ -52,10 +58,24 @@ def _files() -> Iterator[tuple[str, Iterable[Row]]]:
     yield "tau-bench/episodes.jsonl", ({"messages": episode["traj"], "reward": episode["reward"]} for episode in kept)
 
 
-def _fetch(path: str) -> list[Row]:
-    """The rows of a JSON or JSONL file on GitHub, as `owner/repository/commit/file`."""
+def _fetch(path: str, lines: bool = False) -> list[Row]:
+    """The rows of a JSON or JSONL file."""
+    content = _download(path)
+    return list(map(json.loads, content.splitlines())) if lines or path.endswith(".jsonl") else json.loads(content)
+
+
+def _download(path: str) -> bytes:
+    """A file on GitHub, as `owner/repository/commit/file`."""
     with urllib.request.urlopen(f"https://raw.githubusercontent.com/{path}", timeout=120) as response:
-        return list(map(json.loads, response) if path.endswith(".jsonl") else json.load(response))
+        return response.read()
+
+
+def _nlvr(row: Row) -> Row:
+    """A statement, the first of its picture's six orders of boxes, and counts from the scene's description."""
+    name, shapes = f"dev-{row['identifier']}-0.png", [shape for box in row["structured_rep"] for shape in box]
+    image = {"bytes": _download(f"{_NLVR}/images/{row['directory']}/{name}"), "path": name}
+    counts = {"yellow": sum(shape["color"].lower() == "yellow" for shape in shapes), "objects": len(shapes)}
+    return {"image": image, "sentence": row["sentence"], "label": row["label"]} | counts
 
 
 def conclusions(problems: Iterable[Row]) -> Iterator[Row]:

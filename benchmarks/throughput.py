@@ -31,9 +31,9 @@ def report(setup: Setup, names: Sequence[str], runs: int) -> Iterator[str]:
     lines: list[tuple[object, ...]] = []
     for name in names:
         work = WORKS[name](setup)
-        batching = _best_batching(setup, work)
-        for checkpointing in (True, False):
-            taken = [_run(setup, work, batching, checkpointing) for _ in range(runs)]
+        batching = best_batching(setup, work)
+        for checkpointing in setup.checkpointing:
+            taken = [side_by_side(setup, work, batching, checkpointing) for _ in range(runs)]
             mine, theirs = ([_rate(work, run[side]) for run in taken] for side in ("Longrein", "TRL"))
             speeds = spread(mine), spread(theirs), spread([a / b for a, b in zip(mine, theirs, strict=True)], 2)
             peaks = " and ".join(f"{steps[-1].peak_memory / 2**30:.1f}" for steps in list(taken[0].values())[:2])
@@ -45,7 +45,7 @@ def report(setup: Setup, names: Sequence[str], runs: int) -> Iterator[str]:
     yield table((*_HEADER, *["Speed over the baseline"] * bool(setup.baseline)), lines)
 
 
-def _run(setup: Setup, work: Work, batching: peer.Batching, checkpointing: bool) -> dict[str, list[Step]]:
+def side_by_side(setup: Setup, work: Work, batching: peer.Batching, checkpointing: bool) -> dict[str, list[Step]]:
     setting = f"model.gradient_checkpointing={checkpointing}"
     sides = {
         "Longrein": longrein(sys.executable, setup, work, setting),
@@ -65,13 +65,17 @@ def _rate(work: Work, steps: Sequence[Step]) -> float:
     return tokens / sum(step.seconds for step in steps)
 
 
-def _best_batching(setup: Setup, work: Work) -> peer.Batching:
+def best_batching(setup: Setup, work: Work) -> peer.Batching:
     """The way of batching with which TRL takes the first step fastest."""
+    batchings = [one for one in peer.batchings(work) if setup.micro_batch in (None, one.micro)]
+    if len(batchings) == 1:
+        return batchings[0]
     first, rates = replace(work, batches=work.batches[:2]), {}
-    for batching in peer.batchings(work):
+    for batching in batchings:
         try:
-            rates[batching] = _rate(first, alternate({"TRL": trl(setup, first, batching)}, 1)["TRL"])
-            print(f"TRL, {batching}: {rates[batching]:,.0f} tokens/s", file=sys.stderr)
+            steps = alternate({"TRL": trl(setup, first, batching)}, 1)["TRL"]
+            rates[batching] = 1 / steps[0].seconds if work.has_pictures else _rate(first, steps)
+            print(f"TRL, {batching}: {steps[0].seconds:.1f} s", file=sys.stderr)
         except EndedEarly:
             print(f"TRL, {batching}: ended early", file=sys.stderr)
     if not rates:

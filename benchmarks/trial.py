@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-Row = dict[str, list[int]]  # tokenized: `prompt_ids`, and the ids of each side
+Row = dict[str, Any]  # tokenized: `prompt_ids`, and the ids of each side
 
 LR = 1e-6
 SAMPLES = 8  # of each prompt, online
@@ -23,6 +23,8 @@ class Setup:
     steps: int
     data: Path | None
     baseline: str | None = None  # an interpreter that has an earlier release installed
+    checkpointing: Sequence[bool] = (True, False)
+    micro_batch: int | None = None  # TRL's, where it is known which is fastest
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,11 @@ class Work:
     algo: str
     batches: Sequence[Sequence[Row]]  # the first is the warm-up
     new_tokens: int = 0  # at most, in a sample
+
+    @property
+    def has_pictures(self) -> bool:
+        """Then its rows are messages, and each trainer runs the processor itself."""
+        return "images" in self.batches[0][0]
 
 
 @dataclass(frozen=True)

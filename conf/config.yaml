@@ -11,7 +11,7 @@ defaults:
   - collator: tree
   - reference: auto
   - teacher: default
-  - generation: local
+  - generation: auto
   - env: none
   - reward: default
   - sp: none

@@ -8,12 +8,13 @@ import json
 import re
 import statistics
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
 from torch.nn.functional import logsigmoid
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.core_model_loading import revert_weight_conversion
 
 from framework.testing import Update
@@ -28,13 +29,37 @@ class Scored:
     prompt_entropy: torch.Tensor
 
 
+class Placeholder(int):
+    """A token that stands for a part of a picture."""
+
+    @classmethod
+    def of(cls, token, image, image_processor):
+        made = cls(token)
+        made.image, made.image_processor = image, image_processor
+        return made
+
+
+def given(model, ids):
+    """A stock model's arguments for one sequence, as its processor would make them."""
+    arguments = {"input_ids": torch.tensor([ids]), "use_cache": False}
+    if not (shown := [token for token in ids if isinstance(token, Placeholder)]):
+        return arguments
+    images = list({id(token.image): token.image for token in shown}.values())
+    pixels = shown[0].image_processor(images=[images], return_tensors="pt")
+    arguments |= {name: value for name, value in pixels.items() if not name.startswith("num_")}
+    kinds = {"gemma3": "token_type_ids", "gemma4": "mm_token_type_ids"}
+    name = "mm_token_type_ids" if "image_grid_thw" in pixels else kinds.get(model.config.model_type)
+    return arguments | ({name: (arguments["input_ids"] == shown[0]).long()} if name else {})
+
+
 def score(model, prompt, completion, temperature=1.0):
     ids = torch.tensor(prompt + completion)
-    logp = (model(input_ids=ids[None], use_cache=False).logits[0, :-1].float() / temperature).log_softmax(-1)
+    logp = (model(**given(model, prompt + completion)).logits[0, :-1].float() / temperature).log_softmax(-1)
     picked, cut = logp.gather(1, ids[1:, None])[:, 0], len(prompt) - 1
     entropy = -(logp.exp() * logp).sum(-1)
     greedy = (logp.argmax(-1) == ids[1:]).float()
-    return Scored(picked[cut:], entropy[cut:], greedy[cut:], picked[:cut], entropy[:cut])
+    text = [place for place, token in enumerate(prompt[1:]) if not isinstance(token, Placeholder)]
+    return Scored(picked[cut:], entropy[cut:], greedy[cut:], picked[text], entropy[text])
 
 
 def branches(row):
@@ -48,10 +73,10 @@ def branches(row):
 def distributions(model, row, temperature, vocabulary=None):
     """The log-probs of the first `vocabulary` tokens at each trained token of a row, and the trained tokens."""
     logps, labels = [], []
-    for ids, places in ((torch.tensor(ids), torch.tensor(places)) for ids, places in branches(row)):
-        logits = model(input_ids=ids[None], use_cache=False).logits[0, places - 1, :vocabulary]
+    for ids, places in ((ids, torch.tensor(places)) for ids, places in branches(row)):
+        logits = model(**given(model, ids)).logits[0, places - 1, :vocabulary]
         logps.append((logits / temperature).log_softmax(1))
-        labels.append(ids[places])
+        labels.append(torch.tensor(ids)[places])
     return torch.cat(logps), torch.cat(labels)
 
 
@@ -174,7 +199,7 @@ def kto(policy, reference, rows, beta=0.1, desirable_weight=1.0, undesirable_wei
 
 def bradley_terry(policy, reference, rows, center_rewards_coefficient=0.1):
     chosen, rejected = (
-        torch.cat([policy(input_ids=torch.tensor([row["prompt_ids"] + row[side]])).logits[0] for row in rows])
+        torch.cat([policy(**given(policy, row["prompt_ids"] + row[side])).logits[0] for row in rows])
         for side in ("chosen_ids", "rejected_ids")
     )
     margins = torch.tensor([row.get("margin") or 0.0 for row in rows])
@@ -339,7 +364,7 @@ def probe_terms(policy, reference, rows, sides, prompt, temperature=1.0):
     }
     count = sum(len(s.logp) for _, s, _ in every)
     if prompt:
-        count += sum(len(row["prompt_ids"]) - 1 for row in rows)
+        count += sum(len(s.prompt_logp) for _, s in firsts)
         if any(len(s.prompt_logp) for _, s in firsts):  # a term of no values is 0, and is not logged
             terms["by_prompt"] = 0.3, -token_mean(s.prompt_logp for _, s in firsts)
         terms["by_both"] = 0.4, sum(s.prompt_entropy.sum() for _, s in firsts) / count
@@ -394,7 +419,9 @@ OFFLINE = {loss.__name__: loss for loss in (sft, dpo, ipo, cpo, simpo, orpo, kto
 ONLINE = ("grpo", "gspo", "dapo", "dr_grpo", "rloo")
 
 
-def load(path, model_class=AutoModelForCausalLM, **settings):
+def load(path, model_class=None, **settings):
+    sees = "vision_config" in json.loads((Path(path) / "config.json").read_text())
+    model_class = model_class or (AutoModelForImageTextToText if sees else AutoModelForCausalLM)
     return model_class.from_pretrained(path, attn_implementation="eager", dtype=torch.float32, **settings).eval()
 
 
@@ -431,7 +458,8 @@ class Muon(torch.optim.AdamW):
 
     def __init__(self, model, **settings):
         named = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        inner = (p for name, p in named.items() if not re.search(r"embed(_tokens|dings)\.|lm_head|score\.", name))
+        ends = r"embed(_tokens|dings)\.|lm_head|score\.|vis(ual|ion)|connector|projector"
+        inner = (p for name, p in named.items() if not re.search(ends, name))
         self.momenta = {p: torch.zeros_like(p) for p in inner if p.ndim > 1 and min(p.shape[-2:]) > 1}
         super().__init__(adam_groups(p for p in named.values() if p not in self.momenta), **settings)
 
@@ -473,8 +501,12 @@ def train(
     max_grad_norm=None,
     eval_rows=None,
     merge=False,
+    always=(),
 ):
-    """One update for each batch. `generates` holds the steps before which the sampling policy is renewed."""
+    """One update for each batch. `generates` holds the steps before which the sampling policy is renewed.
+
+    The parameters in `always` have a gradient of zero in a step that does not use them, as a tower has.
+    """
     start = copy.deepcopy(model).requires_grad_(False)
     reference = reference.requires_grad_(False) if reference else start
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -486,6 +518,8 @@ def train(
         optimizer.zero_grad()
         value, logged = loss(model, reference, rows)
         value.backward()
+        for parameter in always:
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
         norm = torch.nn.utils.clip_grad_norm_(trained, max_grad_norm or torch.inf)
         optimizer.step()
         metrics.append({"loss": value, "grad_norm": norm} | logged)

@@ -35,7 +35,13 @@ if TYPE_CHECKING:
 Settings = Mapping[str, Mapping[str, Any]]
 
 # Defaults that have changed with format 3, with the values that they had.
-FORMER_DEFAULTS = {"reward.fallback": 0.0, "eval.pass_reward": 1.0, "sampler.solved_reward": 1.0}
+FORMER_DEFAULTS = {
+    "reward.fallback": 0.0,
+    "eval.pass_reward": 1.0,
+    "sampler.solved_reward": 1.0,
+    "generation.name": "local",
+    "generation.gpu_memory_utilization": 0.4,
+}
 _FORMER_FIELDS = ("ref_logp", "old_logp", "sampler_logp", "token_advantages")
 
 
@@ -71,7 +77,8 @@ def completed(stored: Settings) -> dict[str, Any]:
     values = fields | file_defaults(fields | own) | own
     for key, former in FORMER_DEFAULTS.items() if _is_earlier(stored) else ():
         if own.get(key) == former:
-            values[key] = file_defaults(values).get(key, former)  # one may be another's value
+            # One may be another's value. An option's own file does not know which option is the default.
+            values[key] = fields[key] if key.endswith(".name") else file_defaults(values).get(key, former)
     return values
 
 

@@ -5,7 +5,7 @@ A tensor's key is `<slot>/<parameter>/<first element>`. A slot is `weight`, or a
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -122,7 +122,9 @@ def write_share(partition: Partition, folder: Path) -> Iterator[Path]:
 class StoredTensors:
     """A checkpoint's tensor files, from which a rank reads just the elements that it holds."""
 
-    def __init__(self, files: Iterable[Path]) -> None:
+    def __init__(self, files: Iterable[Path], absent: Container[str] = ()) -> None:
+        """The parameters that `absent` names are left as they are."""
+        self._absent = absent
         self._runs: dict[str, list[tuple[int, Any]]] = defaultdict(list)
         for path in files:
             file = safe_open(path, framework="pt")
@@ -138,7 +140,7 @@ class StoredTensors:
             if low < high:
                 target[low - start : high - start].copy_(run[low - first : high - first])
                 found += high - low
-        if found != len(target):
+        if found != len(target) and name not in self._absent:
             raise UserError(f"the checkpoint lacks part of the {slot} of {name}; use another")
 
     def restore(self, partition: Partition, slots: Sequence[str], updates: int | None) -> None:

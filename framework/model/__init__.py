@@ -4,6 +4,7 @@
 - `loading`, `adapter`, `zero3`: loading the weights, LoRA on top of them, and parameters that ZeRO-3 has sharded.
 - `attention`: the function through which a stock model's attention reaches the pack's mixer.
 - `head`, `routers`: log-probs at the targets, and the load-balancing loss of a mixture of experts.
+- `tower`: a vision tower, run on each picture once.
 - `runner`: the module that joins body and head, and the loaded model as the rest of the framework uses it.
 - `activations`: checkpointing, offloading and chunked MLPs.
 - `liger`, `packed_weights`: fused layers on a GPU, and faster products for decoding on a CPU.

@@ -1,6 +1,6 @@
 """The attention function that stock models call. It hands their tensors to the pack's mixer."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -52,6 +52,7 @@ def _attend(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     is_causal: bool | None = None,
+    both_ways: Collection[str] = (),  # the kinds of layer in which a picture's tokens all see one another
     # A family's plugin gives these, where the stock model has them only in a mask or counts a rank's own tokens.
     attention_chunk: int | None = None,
     query_factor: Tensor | None = None,  # [rows, length]
@@ -76,7 +77,8 @@ def _attend(
         query = (query * query_factor[:, None, :, None]).to(query.dtype)
     qkv = Qkv(*(part.transpose(1, 2).flatten(0, 1) for part in (query, key, value)))
     scale = size**-0.5 if scaling is None else scaling
-    scoring = Scoring(scale, sliding_window or None, softcap or None, attention_chunk, selection)
+    whole = ("sliding_attention" if sliding_window else "full_attention") in both_ways
+    scoring = Scoring(scale, sliding_window or None, softcap or None, attention_chunk, selection, both_ways=whole)
     return mixer.attend(module, qkv, scoring, s_aux).unflatten(0, (rows, length)), None
 
 

@@ -12,6 +12,10 @@ class Family(Protocol):
 
     It may have `input_streams`: the names of keyword arguments of its body that take a whole number for each token.
     They are filled from the examples' input streams of those names, and with 0 where an example has none.
+
+    If it sees pictures, it may have `both_ways`: the kinds of layer, of `full_attention` and `sliding_attention`, in
+    which a picture's tokens all see one another. And `proven_with_pictures`, if the start-up check has passed with
+    pictures in float32, since bfloat16's rounding could hide a fault from it.
     """
 
     @property
@@ -42,3 +46,7 @@ class Family(Protocol):
 
 def input_streams(family: Family) -> tuple[str, ...]:
     return tuple(getattr(family, "input_streams", ()))
+
+
+def both_ways(family: Family) -> frozenset[str]:
+    return frozenset(getattr(family, "both_ways", ()))

@@ -7,13 +7,14 @@ its weights.
 import copy
 import itertools
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from framework.data.picture import Picture
 from framework.model.adapter import (
     TRAINED,
     Adapter,
@@ -23,22 +24,24 @@ from framework.model.adapter import (
     merged_value,
     stock_parameters,
 )
-from framework.model.family import Family, input_streams
+from framework.model.family import Family, both_ways, input_streams
 from framework.model.head import DeferredLogits, Head, HeadSettings, ReadOut, ScoreHead
 from framework.model.packed_weights import packed_weights
-from framework.model.routers import router_sums
+from framework.model.routers import ROUTING, Routers, router_sums
 from framework.model.source import ModelSource
+from framework.model.tower import ROTARY, Features, Remembered, Tower
 from framework.model.zero3 import gathered, is_sharded
 from framework.packing.collator import filler
 from framework.parallel.kernels import DEFAULT_KERNEL
 from framework.parallel.mesh import Mesh
 from framework.parallel.mixer import Mixer
-from framework.parallel.shard import Shard, Variant
+from framework.parallel.pictures import PictureShare
+from framework.parallel.shard import Pack, Shard, Variant
 
 _STORED_PREFIX = "model"  # part of the checkpoint format
 
-# (ids [1, tokens], positions [1, tokens], mixer, the tokens to read) -> their logits, in float32
-Decode = Callable[[Tensor, Tensor, Mixer, Tensor], Tensor]
+# `ModelWithHead`, called as (ids [1, tokens], positions [1, tokens], mixer, the tokens to read) for their logits
+Decode = Any
 
 
 class ModelWithHead(nn.Module):
@@ -53,6 +56,7 @@ class ModelWithHead(nn.Module):
         kind = ScoreHead if is_classifier(model) else Head
         self.head = kind(stock, TRAINED if adapter else None, logits)
         self.starting_head = kind(stock, adapter.starting_name, logits) if adapter else None
+        self.tower: Tower | None = None  # the last child, since ZeRO-3 gives a shared parameter to the last leaf
 
     def train(self, mode: bool = True) -> Self:
         """Sets the mode. Without `dropout` the stock layers stay in evaluation mode, which is what turns noise off.
@@ -83,6 +87,7 @@ class ModelWithHead(nn.Module):
         starting: bool = False,
         repeats: Tensor | None = None,  # [tokens]
         inputs: Mapping[str, Tensor] | None = None,  # each [rows, length]
+        features: Features | PictureShare | None = None,  # or the pictures to compute them from
     ) -> Any:
         """The head's result at `predictors`; and with `repeats`, the routers' sums over tokens that count so often.
 
@@ -93,20 +98,44 @@ class ModelWithHead(nn.Module):
             inputs or {}
         )
         given |= {"input_ids": ids, "use_cache": False}
-        if mixer is None and repeats is not None:
-            return getattr(self.model(**given), "aux_loss", None)
-        if mixer is None and is_classifier(self.model):  # whose own forward pass gives only the last token's
-            return self.model.score(self.model.base_model(**given)[0][0, predictors]).float()
         if mixer is None:
-            logits = self.model(**given, logits_to_keep=predictors).logits[0]
-            return (logits if len(logits) == len(predictors) else logits[predictors]).float()
+            with self._seeing(given, features) as given:
+                return self._stock(given, predictors, routers=repeats is not None)
+        if self.tower is not None and self.tower.both_ways:
+            given["both_ways"] = both_ways(self._family)
         routing = {"output_router_logits": repeats is not None} if self._records_routers else {}
-        out = self._family.body(self.model)(**given, position_ids=positions, mixer=mixer, **routing)
+        with self._seeing(given | {"position_ids": positions}, features) as given:
+            out = self._family.body(self.model)(**given, mixer=mixer, **routing)
         head = self.starting_head if starting and self.starting_head else self.head
         result = head(out[0].flatten(0, 1).index_select(0, predictors), labels, read_out)
         if repeats is None:
             return result
         return result, router_sums(out.router_logits, repeats, self.model.config.get_text_config().num_experts_per_tok)
+
+    def encode(self, picture: Picture) -> Tensor:
+        """A picture's features, for decoding with whole weights: [its tokens, width]."""
+        assert self.tower is not None
+        return self.tower(self.model.get_input_embeddings().weight.new_zeros(()), [picture], {})
+
+    def _stock(self, given: dict[str, Any], predictors: Tensor, routers: bool) -> Any:
+        if routers:
+            return getattr(self.model(**given), "aux_loss", None)
+        if is_classifier(self.model):  # whose own forward pass gives only the last token's
+            return self.model.score(self.model.base_model(**given)[0][0, predictors]).float()
+        logits = self.model(**given, logits_to_keep=predictors).logits[0]
+        return (logits if len(logits) == len(predictors) else logits[predictors]).float()
+
+    @contextmanager
+    def _seeing(self, given: dict[str, Any], features: Features | PictureShare | None) -> Iterator[dict[str, Any]]:
+        """Gives the body's arguments as pictures change them. Inside, it sees their features."""
+        if (offsets := given.pop(ROTARY, None)) is not None:
+            given["position_ids"] = given["position_ids"] + offsets.permute(2, 0, 1)
+        if self.tower is None or features is None:
+            yield given
+            return
+        features = self.tower.features(features) if isinstance(features, PictureShare) else features
+        with self.tower.showing(given["input_ids"], features) as ids:
+            yield given | {"input_ids": ids}
 
 
 class ModelRunner:
@@ -117,15 +146,30 @@ class ModelRunner:
     ) -> None:
         self.module, self.source, self.adapter, self.mesh, self.dtype = module, source, adapter, mesh, dtype
         self.model = module.model  # the stock one, with any adapter's layers in it
+        self.tower = module.tower  # None unless the run may have pictures
         self.sharded = any(map(is_sharded, module.parameters()))
+        self.routers = Routers(source.family.body(self.model))
         # The engine takes the module's place here once it has wrapped it.
         self.forward: Callable[..., Tensor] = module
         # ZeRO-3's hooks would cut gathered weights up again after each layer. This copy has the same tensors, and is
         # made before the hooks are.
-        tensors = {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())}
-        self._unhooked = copy.deepcopy(module, tensors) if self.sharded else module
+        shared = (*module.parameters(), *module.buffers(), self.tower and self.tower.processor)
+        self._unhooked = copy.deepcopy(module, {id(one): one for one in shared}) if self.sharded else module
         self.starting = False  # whether passes run with the adapter that the run began with
         self.kernel = DEFAULT_KERNEL  # the attention kernel, by its name in sp.kernel; the trainer sets it
+
+    def remember_pictures(self, remembered: Remembered | None) -> None:
+        """Has a tower that is not trained keep its features there, and look them up."""
+        for tower in filter(None, (self.tower, self._unhooked.tower)):
+            tower.remembered = remembered
+
+    def shard(self, pack: Pack, variant: Variant, mesh: Mesh) -> Shard:
+        """This rank's share of a pack, ready to run. It is work for the host, and nothing crosses ranks."""
+        if self.tower is None:
+            return Shard.of(pack, variant, mesh)
+        shard = Shard.of(self.tower.annotated(pack), variant, mesh)
+        self.tower.decode_ahead(shard.pictures)
+        return shard
 
     def read(self, shard: Shard, read_out: ReadOut) -> Tensor:
         """Runs a shard, and gives the whole pack's read-outs: a row for each target, in the head's columns."""
@@ -145,11 +189,16 @@ class ModelRunner:
     def deferred_logits(self, shard: Shard) -> DeferredLogits:
         """Runs a shard without gradient, and gives what this rank's logits follow from. Nothing crosses ranks."""
         with self.frozen():
-            hidden, weight, bias = self._run(shard, shard.predictors, None, ReadOut(deferred=True))
+            hidden, weight, bias = self._run(shard, shard.predictors, None, ReadOut(deferred=True), own=True)
         return DeferredLogits(hidden, weight, bias, self.module.head.logits)
 
-    def _run(self, shard: Shard, *arguments: Any) -> Any:
-        return self.forward(shard.ids, shard.positions, shard.mixer, *arguments, inputs=shard.inputs)
+    def _run(self, shard: Shard, *arguments: Any, own: bool = False) -> Any:
+        """With `own` the routers choose for themselves, as a reference's do: the recorded choices are the policy's."""
+        inputs = dict(shard.inputs)
+        routing = inputs.pop(ROUTING, None)
+        with self.routers.forcing(None if own or self.starting else routing):
+            given = shard.ids, shard.positions, shard.mixer, *arguments
+            return self.forward(*given, inputs=inputs, features=shard.pictures)
 
     @contextmanager
     def frozen(self, starting: bool = False) -> Iterator[None]:
@@ -185,17 +234,18 @@ class ModelRunner:
             while any(self.mesh.world.gather_objects(False)):
                 self.forward(idle.ids, idle.positions, idle.mixer, idle.predictors)
 
-    def weights(self) -> Iterator[dict[str, Tensor]]:
+    def weights(self, only: Container[str] | None = None) -> Iterator[dict[str, Tensor]]:
         """Copies of the weights under the stock model's names, a layer at a time, with any adapter merged in.
 
-        A tied weight comes once, under its first name.
+        A tied weight comes once, under its first name. `only` names those that are wanted.
         """
         if self.adapter is not None:
             self.adapter.check_mergeable()
         distinct: dict[int, tuple[str, torch.nn.Parameter, list[Any]]] = {}
         for entry in stock_parameters(self.model):
             distinct.setdefault(id(entry[1]), entry)
-        for _, group in itertools.groupby(distinct.values(), key=lambda entry: _layer_of(entry[0])):
+        wanted = (entry for entry in distinct.values() if only is None or entry[0] in only)
+        for _, group in itertools.groupby(wanted, key=lambda entry: _layer_of(entry[0])):
             entries = list(group)
             adapters = (parameter for *_, layers in entries for layer in layers for parameter in layer.parameters())
             with gathered([*(parameter for _, parameter, _ in entries), *adapters]):

@@ -5,14 +5,18 @@ the layers of the model and heads of the same size, but two heads, few experts a
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from framework.config.data import DataConfig
+from framework.data.picture import Picture
+from framework.data.tokenize.vocabulary import load_vocabulary
 from framework.errors import UserError, first_line
 from framework.model.attention import as_stock, register
 from framework.model.routers import TURN_OFF, balancing_loss
@@ -25,6 +29,8 @@ from framework.parallel.shard import Pack, Shard, Variant
 # The lengths of the segments of the sequence that is compared. Most of its tokens start one.
 _PIECES = (4, 3, 1, 1, 1, 1, 1, 1, 1, 1)
 _ROUTED_TOKENS = 32
+# A picture's height, width and colours; the text around it; and how many of their tokens are compared.
+_PICTURE, _AROUND, _READ = (56, 112, 3), ("1 2 ", " 3 4 5 6"), 64
 _LENGTHS, _WINDOW = ("sliding_window", "attention_chunk_size", "floor_scale"), 3
 # The root mean square of a token's differences in log-probs, as a share of the spread of the logits.
 _TOLERANCE = {torch.float32: 2e-3, torch.bfloat16: 0.15}
@@ -51,6 +57,60 @@ def check_against_stock(policy: ModelRunner) -> None:
         on_first(policy.mesh.world, lambda: _check_twin(policy))
     if not difference <= _TOLERANCE[policy.dtype]:
         raise _other_logits(policy, difference, "" if policy.dtype == torch.float32 else _IF_ROUNDING)
+
+
+def check_pictures(model: ModelRunner, policy: ModelRunner) -> None:
+    """Raises UserError unless `model` reads a picture in the policy's packs as its stock class would. Collective."""
+    if (tower := model.tower) is None or policy.tower is None:
+        raise UserError(f"{_name(model)} cannot see, and some rows have pictures; use a vision-language model")
+    if tower.checked:
+        return
+    from PIL import Image
+
+    image = Image.fromarray(np.random.default_rng(0).integers(256, size=_PICTURE, dtype=np.uint8))
+    picture, given = tower.processor.read(image), tower.processor.in_a_text(image, *_AROUND)
+    if model.source.path != policy.source.path:
+        own = load_vocabulary(model.source.path, DataConfig(), model.source.key).pictures
+        theirs = own.in_a_text(image, *_AROUND) if own else {}
+        alike = theirs.keys() == given.keys() and all(theirs[name].equal(given[name]) for name in given)
+        if not alike or (tower.rotary, tower.both_ways) != (policy.tower.rotary, policy.tower.both_ways):
+            raise UserError(f"{_name(model)} takes pictures otherwise than the policy; use a model of its family")
+    if model.dtype != torch.float32 and not getattr(model.source.family, "proven_with_pictures", False):
+        raise UserError(
+            f"{_name(model)} cannot be checked with pictures in bfloat16, whose rounding would hide a fault; run it "
+            "once with model.dtype=float32, and if that starts, set model.startup_check=false"
+        )
+    try:
+        difference = _compare_seeing(model, picture, given)
+    except (UserError, TypeError, AttributeError, ValueError, LookupError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not _OF_SHAPES.search(str(error)):
+            raise
+        raise UserError(f"{_name(model)} cannot run a pack with a picture ({first_line(error)}); {_REMEDY}") from error
+    if not difference <= _TOLERANCE[model.dtype]:
+        raise UserError(
+            f"{_name(model)} gives other logits for a picture in a pack than on its own (off by {difference:.2g} of "
+            f"their spread), so it can only be trained on text; {_REMEDY}"
+        )
+    tower.checked = True
+
+
+def _compare_seeing(model: ModelRunner, picture: Picture, given: Mapping[str, Tensor]) -> float:
+    """As `_compare`, for the processor's own sequence around a picture, after a stranger in the pack."""
+    assert model.tower is not None
+    device, own = model.mesh.device, given["input_ids"][0]
+    ids, read = torch.cat([own[-2:], own]), torch.linspace(0, len(own) - 1, _READ).long().unique()
+    forest = Forest((Segment(0, 2), Segment(2, len(ids))))
+    streams = {name: torch.from_numpy(x) for name, x in model.tower.processor.inputs(ids.numpy(), [picture]).items()}
+    pack = Pack(ids, forest.positions(torch.arange(len(ids))), forest, read + 2, read)
+    pack = replace(pack, inputs=streams, pictures={picture.key: picture})
+    shard = model.shard(pack, Variant(kernel=model.kernel), Mesh(device))
+    with model.frozen():
+        seen = {"inputs": shard.inputs, "features": shard.pictures}
+        ours = model.forward(shard.ids, shard.positions, shard.mixer, shard.predictors, **seen)
+        inputs = model.tower.on_device(given, device)
+        with as_stock(model.model):
+            stock = model.forward(inputs["input_ids"], None, None, read.to(device), inputs=inputs)
+    return _difference(ours, stock, model.dtype, bool(getattr(model.source.text_config, "num_experts_per_tok", None)))
 
 
 def check_balancing_loss(policy: ModelRunner) -> None:

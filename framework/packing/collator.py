@@ -97,6 +97,7 @@ def collate(
         real_tokens=len(ids) - padded,
         lasts=lasts,
         inputs={name: torch.from_numpy(values) for name, values in inputs.items()},
+        pictures={key: picture for example in examples for key, picture in example.pictures.items()},
     )
 
 
@@ -164,7 +165,8 @@ def _trained_targets(continuation: Continuation, last: int, paths: _Paths) -> tu
 def _prompt_targets(example: Example, last: int, paths: _Paths) -> tuple[NDArray[np.int64], Ids]:
     """The predictors and the labels of a prompt, which may run on into the continuation that ends at `last`."""
     labels = np.concatenate([example.prompt, example.continuations[example.opening].ids])[1:]
-    return paths.before(last, len(labels))[: example.prompt_targets], labels[: example.prompt_targets]
+    places = example.prompt_places - 1
+    return paths.before(last, len(labels))[places], labels[places]
 
 
 def _aligned(arranged: Arrangement, alignment: int) -> Arrangement:

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from framework.data.picture import PICTURE, Picture
 from framework.parallel.exchanges import AllGather, Direct, Exchange, Ring, Ulysses
 from framework.parallel.forest import Forest
 from framework.parallel.kernels import DEFAULT_KERNEL
 from framework.parallel.layout import TokenLayout, adaptive_layout, contiguous, striped, unbroken, zigzag
 from framework.parallel.mesh import Mesh, RankGroup, to_device
 from framework.parallel.mixer import Mixer, PackMixer
+from framework.parallel.pictures import PictureShare
 from framework.parallel.ring_flash_attn import RingFlashAttn
 
 
@@ -72,6 +74,7 @@ class Pack:
     real_tokens: int = 0  # without padding or filler
     lasts: Sequence[int] = ()  # the last token of each sequence
     inputs: Mapping[str, Tensor] = field(default_factory=dict)  # the input streams, each [tokens, ...]
+    pictures: Mapping[int, Picture] = field(default_factory=dict)  # by the keys in their stream
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,7 @@ class Shard:
     target_order: Tensor  # [targets]: where each is among all ranks' values, padded to `most_targets` and joined
     tokens: Tensor  # its own, as indices into the pack and on the host; a rank that holds only a dummy has none
     inputs: Mapping[str, Tensor]  # each [rows, length, ...]
+    pictures: PictureShare
 
     @classmethod
     def of(cls, pack: Pack, variant: Variant, mesh: Mesh) -> "Shard":
@@ -104,7 +108,8 @@ class Shard:
         return cls(
             ids=own(pack.ids),
             positions=own(pack.positions),
-            inputs={name: own(values).long() for name, values in pack.inputs.items()},
+            inputs={name: own(values).long() for name, values in pack.inputs.items() if name != PICTURE},
+            pictures=PictureShare.of(pack.inputs.get(PICTURE), pack.pictures, layout, mesh),
             mixer=PackMixer(pack.forest, layout, variant.exchange(pack.forest, layout, mesh), mesh),
             predictors=to_device(layout.local_index[pack.predictors[own_targets]], mesh.device),
             labels=to_device(pack.labels[own_targets], mesh.device),

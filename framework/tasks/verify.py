@@ -11,11 +11,14 @@ from torch import Tensor
 
 from framework.config.training import OptimConfig
 from framework.data.example import Continuation, Example
+from framework.data.picture import PICTURE
 from framework.errors import RankError, UserError
 from framework.model.attention import as_stock
 from framework.model.head import LOGP, divergence
 from framework.model.runner import ModelRunner
+from framework.parallel.layout import TokenLayout
 from framework.parallel.mesh import Mesh
+from framework.parallel.pictures import PictureShare
 from framework.system.terminal import Display
 from framework.tasks.session import open_session
 from framework.training.accumulator import LossAccumulator
@@ -64,24 +67,38 @@ class StockStep:
         """The read-outs of a continuation's trained tokens, and then the prompt's if the loss asks."""
         device = self.policy.mesh.device
         ids = torch.from_numpy(np.concatenate([unit.prompt, continuation.ids], dtype=np.int64)).to(device)
-        inputs = {name: torch.from_numpy(own).to(device)[None] for name, own in _inputs(unit, continuation).items()}
+        given = self._given(unit, continuation)
         if self.objective.scores:
-            return self.policy.forward(ids[None], None, None, ids.new_full((1,), len(ids) - 1), inputs=inputs)
+            return self.policy.forward(ids[None], None, None, ids.new_full((1,), len(ids) - 1), **given)
         targets = len(unit.prompt) + np.flatnonzero(continuation.trained)
         if self.objective.prompt and continuation is unit.continuations[0]:
-            targets = np.concatenate([targets, np.arange(1, unit.prompt_targets + 1)])
+            targets = np.concatenate([targets, unit.prompt_places])
         places = torch.from_numpy(targets).to(device)
-        own = self.policy.forward(ids[None], None, None, places - 1, inputs=inputs)
+        own = self.policy.forward(ids[None], None, None, places - 1, **given)
         logp = (own / self.objective.temperature).log_softmax(1)
         picked = logp.gather(1, ids[places, None])[:, 0]
         columns = [picked, (picked == logp.amax(1)).float(), -(logp.exp() * logp).sum(1)]
         if (teachers := self.teachers) is not None:
             # Every rank runs every teacher, since another's row may need it.
-            logits = {teacher: _stock_logits(teacher, ids, places, inputs) for teacher in teachers.models.values()}
+            logits = {teacher: _stock_logits(teacher, ids, places, given) for teacher in teachers.models.values()}
             theirs = (logits[teachers.of(unit)][:, : logp.shape[1]] / self.objective.temperature).log_softmax(1)
             beta = self.objective.divergence or 0.0
             columns += [theirs.gather(1, ids[places, None])[:, 0], divergence(logp, theirs, beta)]
         return torch.stack(columns, dim=1)
+
+    def _given(self, unit: Example, continuation: Continuation) -> dict[str, Any]:
+        """A whole sequence's inputs. Its pictures go through our tower, which keeps ZeRO's ranks in step."""
+        device, streams, pictures = self.policy.mesh.device, _inputs(unit, continuation), None
+        stream = streams.pop(PICTURE, np.zeros((0, 2), np.int64))
+        inputs = {name: own[None] for name, own in streams.items()}
+        if self.policy.tower is not None:
+            inputs |= self.policy.tower.stock_inputs(stream, unit.pictures)
+            alone = TokenLayout(torch.zeros(len(stream), dtype=torch.long), 1)
+            pictures = PictureShare.of(torch.from_numpy(stream), unit.pictures, alone, Mesh(device))
+        return {
+            "inputs": {name: torch.from_numpy(x).to(device).long() for name, x in inputs.items()},
+            "features": pictures,
+        }
 
     def _loss(self, unit: Example, values: Sequence[Tensor], statistic: Tensor | None, sums: LossAccumulator) -> Tensor:
         counts = [int(c.trained.sum()) for c in unit.continuations]
@@ -97,16 +114,19 @@ class StockStep:
         return sums.add(self.objective.terms(record), len(record))
 
 
-def _stock_logits(model: ModelRunner, ids: Tensor, places: Tensor, inputs: dict[str, Tensor]) -> Tensor:
+def _stock_logits(model: ModelRunner, ids: Tensor, places: Tensor, given: dict[str, Any]) -> Tensor:
     with model.frozen(), as_stock(model.model):
-        return model.forward(ids[None], None, None, places - 1, inputs=inputs)
+        return model.forward(ids[None], None, None, places - 1, **given)
 
 
 def _inputs(example: Example, continuation: Continuation) -> dict[str, np.ndarray]:
     """The input streams of a whole sequence."""
     parts = (example.inputs, len(example.prompt)), (continuation.inputs, len(continuation.ids))
-    names = example.inputs.keys() | continuation.inputs.keys()
-    return {name: np.concatenate([own.get(name, np.zeros(size, int)) for own, size in parts]) for name in names}
+    shapes = {name: values.shape[1:] for own, _ in parts for name, values in own.items()}
+    return {
+        name: np.concatenate([own.get(name, np.zeros((size, *shape), int)) for own, size in parts])
+        for name, shape in shapes.items()
+    }
 
 
 def _units(examples: Sequence[Example], paired: bool, grouped: bool) -> Iterator[Example]:

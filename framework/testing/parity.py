@@ -50,6 +50,7 @@ _MEASUREMENTS = {
     "step_seconds",
     "peak_memory_bytes",
     "tokens",
+    "images",
     "flops",
     "mfu",
     "sp_bytes_sent",

@@ -1,7 +1,10 @@
 """Runs examples through a model: pack, collate, shard, forward, and then a loss and backward, or just the log-probs."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 
 import numpy as np
 import torch
@@ -12,9 +15,11 @@ from framework.loss import Rollouts
 from framework.model.head import COLUMNS, ENTROPY, LOGP, ReadOut
 from framework.model.routers import balancing_loss
 from framework.model.runner import ModelRunner
+from framework.model.selfcheck import check_pictures
 from framework.packing.collator import collate
 from framework.packing.packer import MicroBatch, PackContents, Packer, PackingCache
 from framework.parallel.shard import Pack, Shard, Variant
+from framework.system.process import in_background
 from framework.training.accumulator import LossAccumulator
 from framework.training.objective import Objective
 from framework.training.records import build_record, step_statistic
@@ -73,18 +78,25 @@ class ForwardBackward:
         `balancing` is the weight of the routers' load-balancing loss.
         """
         sums = LossAccumulator(self.objective, examples)
-        routed = self._routed(examples, sums, balancing) if balancing else None
-        idle = self.objective.zero_without_advantage and routed is None
+        idle, routed = self.objective.zero_without_advantage and not balancing, None
         moving = [not idle or any(c.has_advantage for c in example.continuations) for example in examples]
         self._measure([e for e, moves in zip(examples, moving, strict=True) if not moves], statistic, sums)
         trained = [e for e, moves in zip(examples, moving, strict=True) if moves]
         sums.unshared_tokens = sum(len(e.prompt) + len(c.ids) for e in trained for c in e.continuations)
+        # The first pack's gradient needs the routers' sums over the whole step, so any later packs take a pass ahead.
+        ahead = islice(self._packs(trained), 1, None) if balancing else ()
+        later = sum(self.policy.router_sums(shard, shard.repeats(pack)) for *_, pack, shard in ahead)
         for teacher, contents, pack, shard in self._packs(trained, at_least_one=True):
-            if routed is None:
-                loss = self._loss(contents, self.policy.read(shard, self._read_out(teacher, shard)), statistic, sums)
-            else:
-                values, own = self.policy.read_with_routers(shard, self._read_out(teacher, shard), shard.repeats(pack))
-                loss = self._loss(contents, values, statistic, sums) + balancing * balancing_loss(routed, own)
+            read_out = self._read_out(teacher, shard)
+            with sums.routing.counting(self.policy.routers, partial(shard.repeats, pack)):
+                if balancing:
+                    values, own = self.policy.read_with_routers(shard, read_out, shard.repeats(pack))
+                else:
+                    values = self.policy.read(shard, read_out)
+            loss = self._loss(contents, values, statistic, sums)
+            if balancing:
+                routed = self._routed(own.detach() + later, sums, balancing) if routed is None else routed
+                loss = loss + balancing * balancing_loss(routed, own)
             backward(loss)
             sums.tokens += pack.real_tokens
             sums.packs += [(pack.forest, len(pack.labels))] * bool(pack.real_tokens)
@@ -116,6 +128,7 @@ class ForwardBackward:
     ) -> list[list[Logps]]:
         """Some of the head's columns for each continuation's trained tokens, on the host of every rank."""
         model, mesh = reference or self.policy, self.policy.mesh
+        self._check_sight(model, examples)
         with model.frozen(starting=reference is not None):
             shards = self._shards(examples, prompts=False)
             mine = [(contents, model.read(shard, read_out)[:, columns]) for contents, _, shard in shards]
@@ -129,13 +142,16 @@ class ForwardBackward:
         nothing = np.zeros((0, len(COLUMNS)), np.float32)[:, columns]
         return [[found.get((e, c), nothing) for c in range(len(x.continuations))] for e, x in enumerate(examples)]
 
-    def _routed(self, examples: Sequence[Example], sums: LossAccumulator, weight: float) -> Tensor:
-        """The routers' sums over the whole step. The first pack's gradient needs them, so they take a pass."""
-        policy, shards = self.policy, self._shards(examples, self.objective.prompt, at_least_one=True)
-        mine = torch.stack([policy.router_sums(shard, shard.repeats(pack)) for _, pack, shard in shards]).sum(0)
-        whole = policy.mesh.summed(mine)
-        sums.add_whole("aux_loss", balancing_loss(whole, whole), weight, policy.mesh.dp_size)
+    def _routed(self, mine: Tensor, sums: LossAccumulator, weight: float) -> Tensor:
+        """The routers' sums over the whole step, from this rank's."""
+        whole = self.policy.mesh.summed(mine)
+        sums.add_whole("aux_loss", balancing_loss(whole, whole), weight, self.policy.mesh.dp_size)
         return whole
+
+    def _check_sight(self, model: ModelRunner, examples: Sequence[Example]) -> None:
+        if any(example.pictures for example in examples):
+            for own in (self.policy, model):
+                check_pictures(own, self.policy)
 
     def _read_out(self, teacher: ModelRunner | None, shard: Shard) -> ReadOut:
         objective, theirs = self.objective, None if teacher is None else teacher.deferred_logits(shard)
@@ -149,15 +165,26 @@ class ForwardBackward:
         if (teachers := self.teachers) is not None:
             parts = [(model, [e for e in examples if teachers.of(e) is model]) for model in teachers.models.values()]
         for teacher, own in [part for part in parts if part[1]] or parts[:1]:
+            self._check_sight(teacher or self.policy, own)
             yield from ((teacher, *packed) for packed in self._shards(own, self.objective.prompt, at_least_one))
 
     def _shards(
         self, examples: Sequence[Example], prompts: bool, at_least_one: bool = False
     ) -> Iterator[tuple[PackContents, Pack, Shard]]:
+        """This rank's packs. While one runs, a thread collates and plans the next, and decodes its pictures."""
         objective, mesh = self.objective, self.policy.mesh
         whole = tuple(objective.keeps_whole(example) for example in examples)
         rounds = self.cache.micro_batches(self.packer, examples, whole, objective.prompt)
-        for batch in [batches[mesh.dp_index] for batches in rounds] or [MicroBatch()] * at_least_one:
+        mine = [batches[mesh.dp_index] for batches in rounds] or [MicroBatch()] * at_least_one
+
+        def prepared(batch: MicroBatch) -> tuple[PackContents, Pack, Shard]:
             contents, alignment = batch.contents(examples), self.variant.alignment(mesh)
             pack = collate(contents.examples, self.packer.collator, prompts, alignment, objective.scores)
-            yield contents, pack, Shard.of(pack, self.variant, mesh)
+            with torch.cuda.device(mesh.device) if mesh.device.type == "cuda" else nullcontext():  # a thread's is 0
+                return contents, pack, self.policy.shard(pack, self.variant, mesh)
+
+        ready = None
+        for number, batch in enumerate(mine):
+            current = prepared(batch) if ready is None else ready.result()
+            ready = in_background(partial(prepared, mine[number + 1])) if number + 1 < len(mine) else None
+            yield current

@@ -78,7 +78,10 @@ class TrainerSpec:
         """The tokens in a pack. It has room for any prompt's continuations, up to twice its longest sequence."""
         tokens, longest = Counter[bytes](), Counter[bytes]()
         for example in examples:
-            prompt, lengths = example.prompt.tobytes(), [len(c.ids) for c in example.continuations]
+            prompt, lengths = (
+                example.prompt.tobytes() + repr(sorted(example.pictures)).encode(),
+                [len(c.ids) for c in example.continuations],
+            )
             tokens[prompt] += sum(lengths) + len(example.prompt) * (prompt not in tokens)
             longest[prompt] = max(longest[prompt], len(example.prompt) + max(lengths, default=0))
         needed = max((min(count, 2 * longest[prompt]) for prompt, count in tokens.items()), default=0)
@@ -95,6 +98,16 @@ class TrainerSpec:
     @property
     def input_streams(self) -> tuple[str, ...]:
         return input_streams(self.source.family)
+
+    @property
+    def may_see(self) -> bool:
+        """Whether pictures may come. Only then is a vision tower run and trained."""
+        return self.vocabulary.pictures is not None
+
+    @property
+    def has_pictures(self) -> bool:
+        """Whether pictures are known to come."""
+        return False
 
     @property
     def keeps_start(self) -> bool:
@@ -166,6 +179,14 @@ class Job(TrainerSpec):
 
     def largest_pack(self, mesh: Mesh) -> int:
         return max(self.pack_budget(mesh), self.splits.train.longest, self.max_length * bool(self.splits.streamed))
+
+    @property
+    def may_see(self) -> bool:
+        return super().may_see and (self.has_pictures or self.config.env.episodes or bool(self.splits.streamed))
+
+    @property
+    def has_pictures(self) -> bool:
+        return getattr(self.splits, "has_pictures", False)
 
     @property
     def keeps_start(self) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Collection, Container
 from typing import Any
 
 import torch
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from framework.config.model import ModelConfig, PeftConfig
 from framework.errors import UserError
@@ -22,8 +23,9 @@ from framework.model.loading import (
     trained_names,
 )
 from framework.model.runner import ModelRunner, ModelWithHead
-from framework.model.selfcheck import check_against_stock
+from framework.model.selfcheck import check_against_stock, check_pictures
 from framework.model.source import ModelSource
+from framework.model.tower import Remembered, Tower, tower_parameters
 from framework.model.zero3 import fetch_as_one, loading_sharded
 from framework.parallel.mesh import Mesh, on_first
 from framework.system.disk import cache_dir
@@ -51,10 +53,15 @@ def load_policy(
         raise UserError("model.freeze leaves nothing to train; take some patterns out")
     if not policy.module.trained_parameters():
         raise UserError("the model's family freezes all that this run would train; leave some layers out in `prepare`")
+    if policy.tower is not None and not any(weight.requires_grad for weight in policy.tower.weights):
+        policy.remember_pictures(Remembered())
     if config.model.gradient_checkpointing:
         offload = config.model.offload_activations and mesh.device.type != "cpu"
         recompute_layers(spec.source.family.body(policy.model), offload, keeping)
-        policy.model.enable_input_require_grads()  # as transformers' own checkpointing does
+        _ask_for_input_gradients(policy.model)  # as transformers' own checkpointing does
+        for part in policy.tower.parts if policy.tower else ():
+            if any(isinstance(module, GradientCheckpointingLayer) for module in part.modules()):
+                recompute_layers(part, offload=False)
     if policy.adapter is not None and config.peft.merge:
         policy.adapter.check_mergeable()
     return policy
@@ -64,9 +71,13 @@ def load_frozen(spec: TrainerSpec, policy: ModelRunner, source: ModelSource, set
     """A reference or a teacher, ready to run beside the policy."""
     frozen = _load(spec, source, settings, PeftConfig(), policy.mesh)
     frozen.kernel = policy.kernel
+    if policy.tower is not None and source is spec.source and frozen.dtype == policy.dtype:
+        frozen.remember_pictures(policy.tower.remembered)
     serve_frozen(frozen, spec.config.zero)
     if spec.config.model.startup_check:
         check_against_stock(frozen)
+    if spec.has_pictures:
+        check_pictures(frozen, policy)
     return frozen
 
 
@@ -116,15 +127,23 @@ def _load(
             Adapter.attach(model, source, peft, train_embeddings=False, keep_start=False).fold_in()
             with sharding():
                 grow_vocabulary(model, spec.vocabulary)
-        model.requires_grad_(False)  # a vision tower is kept, but never run
+        model.requires_grad_(False)  # a tower that the run has no use for is kept, but never run
         source.family.body(model).requires_grad_(True)
         head_of(model).requires_grad_(True)
+        for parameter in tower_parameters(model, source.family) if spec.may_see or already_trained else ():
+            parameter.requires_grad_(True)
     for buffer in model.buffers():  # DeepSpeed leaves a model that was loaded in shards where it is
         buffer.data = buffer.data.to(mesh.device)
     module = ModelWithHead(
         model, source.family, adapter, config.model.head_chunk_tokens, not config.model.disable_dropout
     )
+    tower = set(tower_parameters(model, source.family))
+    if tower and spec.may_see and spec.vocabulary.pictures:
+        module.tower = Tower(model, source.family, spec.vocabulary.pictures, dtype)
+        module.tower.checked = not config.model.startup_check
     kept = [parameter for name, parameter in module.trained_parameters().items() if name in already_trained]
+    for parameter in tower if already_trained else ():  # a checkpoint's tower goes on as it was, trained or not
+        parameter.requires_grad_(False)
     _freeze(model, frozen)
     for parameter in kept:
         parameter.requires_grad_(True)
@@ -136,8 +155,13 @@ def _load(
     for layer in on_parameters:
         fetch_as_one(layer)
     if chunk or on_parameters:
-        model.enable_input_require_grads()  # such a module's gradients are reduced on the way to its input
+        _ask_for_input_gradients(model)  # such a module's gradients are reduced on the way to its input
     return ModelRunner(module, source, adapter, mesh, dtype)
+
+
+def _ask_for_input_gradients(model: Any) -> None:
+    """transformers' own method would also have a frozen tower keep its activations."""
+    model.get_input_embeddings().register_forward_hook(lambda _, __, embeddings: embeddings.requires_grad_())
 
 
 def _freeze(model: Any, names: frozenset[str]) -> None:

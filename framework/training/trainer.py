@@ -23,9 +23,9 @@ from framework.data.example import Example, Ids, Logps, with_stream
 from framework.errors import UserError, agreed, first_line
 from framework.loss import Completions, Rollouts, Term, Terms
 from framework.model.export import export
-from framework.model.routers import balancing_weight
+from framework.model.routers import balancing_weight, check_routers
 from framework.model.runner import ModelRunner
-from framework.model.selfcheck import check_against_stock, check_balancing_loss
+from framework.model.selfcheck import check_against_stock, check_balancing_loss, check_pictures
 from framework.online.generation import Sample
 from framework.online.rewards import TrainerState
 from framework.online.worker import RolloutWorker, open_worker, sampling_of
@@ -109,6 +109,9 @@ class Trainer:
                 check_against_stock(self.policy)
             if config.model.startup_check and self.balancing:
                 check_balancing_loss(self.policy)
+            if spec.has_pictures:
+                check_pictures(self.policy, self.policy)
+            check_routers(self.policy)
             self._closing = closing.pop_all()
 
     def __enter__(self) -> Self:
@@ -140,10 +143,14 @@ class Trainer:
             self.engine.backward(share * float(weight))
 
         sent, stopwatch = self.mesh.sp_bytes_sent, _Stopwatch(self.mesh.device)
+        if (tower := self.policy.tower) is not None:
+            tower.pictures_taken = 0
         with self._passing(), self._own_noise() if self.config.has_dropout else nullcontext():
             own = self.passes(objective, examples).train(examples, statistic, backward, self.balancing)
         self._backwards += 1
         costs = {"sp_bytes_sent": self.mesh.sp_bytes_sent - sent, f"seconds/{self.rank}": stopwatch.seconds()}
+        if tower is not None:
+            costs["images"] = tower.pictures_taken
         if self.count_flops is not None and self.mesh.sp.index == 0:
             costs["flops"] = self.count_flops(own.packs)
         try:
@@ -178,6 +185,8 @@ class Trainer:
         with self._passing():
             norm = self.engine.step(rate, factor)
         self.step, self._backwards = self.step + 1, 0
+        if self.policy.tower is not None and self.policy.tower.remembered is not None:
+            self.policy.tower.remembered.clear()
         return {"grad_norm": norm, "lr": rate * factor}
 
     def logprobs(self, rows: Rows, temperature: float | None = None) -> list[list[Logps]]:
@@ -255,7 +264,7 @@ class Trainer:
         given = str(self._agreed("load", lambda: (_as_path(path),) * 2))
         paths = on_first(self.mesh.world, lambda: store.named(given, "path"))
         checkpoint = store.first_intact(paths, self.mesh.world, self._note)
-        checkpoint.check_shapes(shapes_of(self.engine.partition.parameters))
+        checkpoint.check_shapes(shapes_of(self._stored_in(checkpoint)))
         checkpoint.check_base(self.config, lambda: self._base_digest)
         theirs, ours = checkpoint.manifest["config"]["optim"], self.config.optim
         if not (same_optimizer := (theirs["name"], theirs["momentum"]) == (ours.name, ours.momentum)):
@@ -391,7 +400,8 @@ class Trainer:
         tensors = checkpoint.manifest["tensors"]
         self._drop_gradient()
         with self._passing():
-            stored = StoredTensors(checkpoint.tensor_files)
+            absent = self.engine.partition.parameters.keys() - checkpoint.shapes.keys()
+            stored = StoredTensors(checkpoint.tensor_files, absent)
             stored.restore(self.engine.partition, tensors["slots"] if optimizer else [], tensors["updates"])
         self.step = checkpoint.step
         if "worker" in vars(self):
@@ -506,6 +516,12 @@ class Trainer:
         if sums.failure is not None:
             raise agreed(UserError(f"the loss failed: {sums.failure}")) from next(iter(failures), None)
         return sums
+
+    def _stored_in(self, checkpoint: Checkpoint) -> Mapping[str, Any]:
+        """The parameters that a checkpoint must have. A run on text has no tower, and ours will do until it moves."""
+        spare = set(self.policy.tower.weights) if self.policy.tower and not self.step else set()
+        trained = self.engine.partition.parameters.items()
+        return {name: value for name, value in trained if name in checkpoint.shapes or value not in spare}
 
     def _drop_gradient(self) -> None:
         if self._backwards:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tests.model.families import FAMILIES
 from tests.model.long_families import LONG_FAMILIES
+from tests.vision_models import VISION_FAMILIES
 
 _PROBES, _TOYS = Path(__file__).with_name("probes.py"), Path(__file__).with_name("toys.py")
 _STREAMS = Path(__file__).with_name("streams.py")
@@ -45,13 +46,17 @@ ONLINE = {
 # One family for each way in which tokens are mixed or routed.
 _MECHANISMS = ["llama", "gemma2", "gpt_oss", "balanced_mixtral", "qwen3_next", "bamba", "lfm2", "deepseek_v32"]
 _MECHANISMS += ["llama4_text", "gemma4_text"]
+# These have pictures in their rows. One has further positions and deep features, and the other attends both ways.
+SEEING = [f"{name}+pictures" for name in VISION_FAMILIES]
+_MECHANISMS += ["qwen3_vl+pictures", "gemma3+pictures"]
 _SPARSE = {"deepseek_v32", "glm_moe_dsa", "qwen4_text", "qwen4_moe_text"}
 # These choose no experts and no keys, so rounding cannot send a token another way.
 _SMOOTH = {"llama", "gemma2", "bamba", "lfm2", "qwen2", "qwen3", "mistral", "granite", "olmo2", "phi3"}
+_SMOOTH |= {"qwen3_vl+pictures"}
 
 DIMENSIONS = {
     "objective": OFFLINE | {name: f"{words} {_SAMPLING}" for name, words in ONLINE.items()},
-    "family": dict.fromkeys([*_MECHANISMS, *FAMILIES, *LONG_FAMILIES], "model.path='{model}'"),
+    "family": dict.fromkeys([*_MECHANISMS, *FAMILIES, *LONG_FAMILIES, *SEEING], "model.path='{model}'"),
     # Data-parallel groups, times the ranks of each.
     "mesh": {name: f"sp.degree={name[-1]}" for name in ("1x1", "2x1", "1x2", "1x3", "2x2", "1x4", "3x1", "1x5")},
     "sp": {name: f"sp={name}" for name in ("none", "zigzag", "ring", "stripe", "llama3", "ulysses", "adaptive")}
@@ -148,7 +153,7 @@ SHRUNK = {
 _WITH_A_REFERENCE = {"dpo", "ipo", "kto", "pairs_probe", "grpo", "rloo", "online_dpo", "rollouts_probe"}
 _PER_TOKEN = {"grpo", "dr_grpo", "gspo", "dapo"}
 _NO_CLASSIFIER = {"bamba", "lfm2", "deepseek_v32", "llama4_text", "gemma4_text", "balanced_mixtral", "granite", "olmo2"}
-_NO_CLASSIFIER |= LONG_FAMILIES.keys()
+_NO_CLASSIFIER |= LONG_FAMILIES.keys() | set(SEEING) - {"gemma3+pictures", "qwen3_5+pictures"}
 _NO_DENSE_MLP = {"gpt_oss", "balanced_mixtral", "mixtral", "qwen3_moe", "lfm2", "lfm2_moe", "granitemoehybrid"}
 
 # Each rule names the dimensions that it reads, and says whether their values go together.
@@ -159,6 +164,7 @@ RULES = [
     lambda zero, dtype: (zero, dtype) != ("0", "bfloat16"),
     lambda family, sp: family not in _SPARSE or sp not in ("ulysses", "hybrid"),
     lambda family, mlp_chunks: family not in _NO_DENSE_MLP or mlp_chunks == "off",
+    lambda family, decoding: family not in SEEING or decoding == "roomy",
     lambda objective, rollouts: (objective in OFFLINE) == (rollouts == "none"),
     lambda objective, decoding: objective in ONLINE or decoding == "roomy",
     lambda objective, reference: objective in _WITH_A_REFERENCE or reference == "auto",
@@ -176,6 +182,7 @@ RULES = [
     lambda caller, objective: caller == "loop" or objective not in ("rloo", "rollouts_probe"),
     lambda objective, rollouts: rollouts != "episodes" or objective != "rollouts_probe",
     lambda family, rollouts: (family, rollouts) != ("balanced_mixtral", "episodes"),
+    lambda family, rollouts: family not in SEEING or rollouts != "episodes",
     lambda reference, rollouts: (reference, rollouts) != ("another", "lagged"),
     # A few tokens give a gradient of low rank, and Muon makes the rounding in its other directions into an update.
     lambda optimizer, rows: (optimizer, rows) != ("muon", "crumbs"),

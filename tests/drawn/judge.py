@@ -1,9 +1,12 @@
 """Runs a case on real ranks, and compares its metrics and its update with those of `tests/reference.py`."""
 
+import copy
 import json
 import math
 import os
 import random
+import re
+import shutil
 import signal
 from contextlib import ExitStack
 from functools import partial
@@ -19,19 +22,21 @@ from framework.cli.compose import compose
 from framework.errors import RankError
 from framework.testing import Update, assert_close, tiny_model
 from framework.testing.parity import comparing_collectives, update_of
-from framework.testing.tiny import tiny_tokenizer
 from framework_plugins.optimizers import AdamW8bit
 from tests import reference
 from tests.drawn import streams
-from tests.drawn.dimensions import OFFLINE, SHRUNK, count_of_ranks, words_of
+from tests.drawn.dimensions import OFFLINE, SEEING, SHRUNK, count_of_ranks, words_of
 from tests.drawn.drawing import in_another_layout
+from tests.drawn.pictures import with_pictures
 from tests.drawn.script import take_steps
 from tests.model import families
 from tests.runs import on_rank, signal_last_rank
+from tests.vision_models import tiny_vision_model
 
 ALWAYS = "sampler=sequential schedule=constant checkpoint.at_end=false run.dir='{run}' train.seed={seed} optim.lr={lr}"
 _BALANCING = 0.7
 _TEMPERATURE = 0.8
+_IN_TOWER = re.compile(r".*(vis(ual|ion)|connector|projector).*")
 _KINDS = dict.fromkeys(("sft", "emphasised", "sft_with_prompts", "distill_offline"), "completions") | {
     "kto": "labelled"
 }
@@ -50,11 +55,13 @@ class Judge:
 
     def check(self, case, folder):
         """Raises unless the case's run is the reference's."""
-        rows, offline = _rows(case), case["objective"] in OFFLINE
+        rows, offline, sees = _rows(case), case["objective"] in OFFLINE, case["family"] in SEEING
+        model = self._model(case["family"], case["objective"] == "reward")
+        teacher = self._model(f"{case['family']}+teacher" if sees else "teacher")
+        rows = with_pictures(rows, model, folder, random.Random(case["seed"])) if sees else rows
         held_out = rows[2:4]
         for name, own in (("rows", rows), ("held_out", held_out)):
             (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in own))
-        model, teacher = self._model(case["family"], case["objective"] == "reward"), self._model("teacher")
         stock, loss = _stock(case, model), _loss(case, teacher)
         lr = _learning_rate(case, stock, loss, rows[:4])
         names = {"model": model, "teacher": teacher, "run": folder / "run", "seed": case["seed"], "lr": lr}
@@ -74,6 +81,7 @@ class Judge:
             eval_rows=held_out if offline and case["evaluation"] == "on" else None,
             reference=reference.load(teacher) if case["reference"] == "another" else None,
             merge=merged,
+            always=[p for name, p in stock.named_parameters() if sees and p.requires_grad and _IN_TOWER.match(name)],
             **_optimizing(case, stock, lr),
         )
         actual, expected = (_since(start, update) for update in (actual, expected))
@@ -102,7 +110,7 @@ class Judge:
 
     def _script(self, case, names, rows, held_out):
         def run(case, *steps):
-            arguments = case, _words(case, names), rows, held_out, names["run"], steps
+            arguments = case, _words(case, names), *json.loads(json.dumps([rows, held_out])), names["run"], steps
             self._ranks(count_of_ranks(case)).run(_on_rank, case, take_steps, *arguments)
 
         if case["ending"] == "none":
@@ -116,11 +124,12 @@ class Judge:
         if folder.exists():
             return folder
         if classifier:
+            shutil.copytree(self._model(family), folder)
             torch.manual_seed(0)
-            reference.load(self._model(family), AutoModelForSequenceClassification, num_labels=1).save_pretrained(
-                folder
-            )
-            tiny_tokenizer().save_pretrained(folder)
+            stock = reference.load(self._model(family), AutoModelForSequenceClassification, num_labels=1)
+            stock.save_pretrained(folder)
+        elif "+pictures" in family:
+            tiny_vision_model(folder, family.partition("+")[0], seed=family.count("+"))
         elif family == "teacher":  # of another family and size, with rows that only pad its head
             wider = {"hidden_size": 48, "num_attention_heads": 6, "vocab_size": 64}
             tiny_model(folder, "gemma2", seed=2, **families.FAMILIES["gemma2"] | wider)
@@ -129,7 +138,7 @@ class Judge:
             tiny_model(folder, "mixtral", **families.FAMILIES["mixtral"] | asking)
         else:
             families.build(family, folder)
-        if family == "gemma4_text" and not classifier:
+        if family.startswith("gemma4") and not classifier:
             _soften_attention(folder / "model.safetensors")
         return folder
 
@@ -196,6 +205,7 @@ def _rows(case):
 def _samples(case, run, rows):
     """Each step's rollouts, with their rows' columns, and with only the fields that the reference believes."""
     believed = "prompt_ids", "completion_ids", "sequences", "reward", "group"
+    believed = believed[case["family"] in SEEING :]  # a row's own ids know their pictures
     steps = reference.read_rollouts(run, 3).values()
     batches = [[rows[line["row"]] | {name: line.get(name) for name in believed} for line in own] for own in steps]
     return batches * 2 if case["rollouts"] in ("two_passes", "episodes") else batches
@@ -216,7 +226,9 @@ def _stock(case, model):
         settings |= {"task_type": "SEQ_CLS"} if classifier else {}
         if case["adapter"] == "lora_and_head" and stock.config.tie_word_embeddings:
             settings["ensure_weight_tying"] = True
-        settings["exclude_modules"] = _NOT_ADAPTED.get(case["family"])
+        settings["exclude_modules"] = (
+            _IN_TOWER.pattern if case["family"] in SEEING else _NOT_ADAPTED.get(case["family"])
+        )
         return reference.with_lora(stock, seed=int(case["seed"]), r=4, lora_alpha=8, **settings)
     return stock
 
@@ -248,9 +260,8 @@ def _learning_rate(case, stock, loss, rows):
     norm = 4.0
     if case["objective"] in OFFLINE:
         trained = [parameter for parameter in stock.parameters() if parameter.requires_grad]
-        gradients = torch.autograd.grad(
-            loss(stock, torch.no_grad()(stock.forward), rows)[0], trained, materialize_grads=True
-        )
+        frozen = copy.deepcopy(stock).requires_grad_(False)
+        gradients = torch.autograd.grad(loss(stock, frozen, rows)[0], trained, materialize_grads=True)
         norm = float(torch.nn.utils.get_total_norm(gradients))
     return float(f"{(0.2 if case['dtype'] == 'float32' else 30) / norm:.2g}")
 

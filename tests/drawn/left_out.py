@@ -1,7 +1,7 @@
 """The settings that can change a run's arithmetic and are no dimension of the drawn tests, under the reason."""
 
 LEFT_OUT = {
-    "It is the default, which every case has that chooses nothing else.": "env=none generation=local peft=none",
+    "It is the default, which every case has that chooses nothing else.": "env=none generation=auto peft=none",
     "The judge starts the ranks itself, and `mesh` is their number.": "launcher.nodes launcher.nproc",
     "It is arithmetic inside a loss, which never sees ranks. tests/loss and tests/test_trl_parity.py judge it.": """
         algo=cispo algo=sapo algo.cpo_alpha algo.desirable_weight algo.discopop_tau algo.entropy_coef
@@ -18,6 +18,7 @@ LEFT_OUT = {
         data.chat data.chat_template data.chat_template_kwargs data.columns data.date data.encoding data.eos_token
         data.eval_share data.eval_split data.max_dropped data.max_length data.overlong data.revision data.sample_by
         data.skip_bad_rows data.special_tokens data.split data.subset data.system_prompt data.workers
+        data.fetch_pictures data.max_pixels
     """,
     "It chooses a step's rows, alike on every rank. See tests/plugins/test_samplers.py.": """
         sampler=grouped sampler=shuffled sampler=unsolved sampler=weighted sampler=weighted_tokens sampler.patience
@@ -26,7 +27,7 @@ LEFT_OUT = {
     """,
     "It decides which tokens are sampled, and the reference takes samples as given. See tests/online and episodes.": """
         env=tools env.concurrency env.factory env.max_tokens env.max_turns env.mcp env.timeout_seconds env.tools
-        generation=custom generation.min_p generation.stop generation.top_k generation.top_p
+        generation=custom generation=local generation.min_p generation.stop generation.top_k generation.top_p
     """,
     "It changes only what an evaluation measures. `evaluation=on` shows that none disturbs training.": """
         eval.max_new_tokens eval.num_generations eval.pass_function eval.pass_reward eval.temperature

@@ -220,9 +220,9 @@ def _mismatched(examples: Sequence[Example], max_length: int) -> list[Example]:
     """Each prompt with the previous row's completions. A row that is alone in its step has nothing to borrow."""
     probes = []
     for index, example in enumerate(examples if len(examples) > 1 else ()):
-        room = max_length - len(example.prompt)
-        borrowed = tuple(c.cut(0, room) for c in examples[index - 1].continuations)
-        probes.append(replace(example, continuations=borrowed))
+        room, lender = max_length - len(example.prompt), examples[index - 1]
+        borrowed = tuple(c.cut(0, room) for c in lender.continuations)
+        probes.append(replace(example, continuations=borrowed, pictures={**lender.pictures, **example.pictures}))
     return probes
 
 

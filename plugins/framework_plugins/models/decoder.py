@@ -13,6 +13,10 @@ from framework_plugins.models.rerouting import modules_named, reroute
 __all__ = ["Decoder"]
 
 _ELSEWHERE = "use a family listed in docs/parallelism.md, or describe this one in a model plugin"
+# The types that `python -m tests.model.survey pictures` finds exact.
+_PROVEN_WITH_PICTURES = {
+    *("gemma3", "gemma4", "idefics3", "llava", "mistral3", "qwen2_5_vl", "qwen3_5", "qwen3_vl", "smolvlm"),
+}
 
 
 class Decoder:
@@ -27,7 +31,7 @@ class Decoder:
 
     @property
     def model_class(self) -> Any:
-        """The stock class. A multimodal checkpoint loads whole, to be saved whole; only its text part is run."""
+        """The stock class. A multimodal checkpoint loads whole, with its towers."""
         sees = self.config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
         return AutoModelForImageTextToText if sees and self.text is not self.config else AutoModelForCausalLM
 
@@ -51,6 +55,17 @@ class Decoder:
             elif kind == "longrope" or (kind != "default" and "long_mscale" in parameters):  # the latter is PhiMoE's
                 limits.append(parameters["original_max_position_embeddings"])
         return min(limits, default=None)
+
+    @property
+    def both_ways(self) -> tuple[str, ...]:
+        """The kinds of layer in which a picture's tokens all see one another."""
+        if self.config.model_type == "gemma3":
+            return "full_attention", "sliding_attention"
+        return ("sliding_attention",) * (getattr(self.text, "use_bidirectional_attention", None) == "vision")
+
+    @property
+    def proven_with_pictures(self) -> bool:
+        return self.config.model_type in _PROVEN_WITH_PICTURES
 
     def check(self, skeleton: Any) -> None:
         name = f"`{self.config.model_type}`"
