@@ -5,6 +5,7 @@ dtype: auto  # float32 or bfloat16; auto is bfloat16 on GPUs that have it
 gradient_checkpointing: ${demo:false,true}  # run each layer again in backward, and keep only its input
 keep_attention: auto  # checkpointing also keeps attention's result: true, false, or auto where there is room
 offload_activations: false  # keep each checkpointed layer's input in host memory
+fused: auto
 liger: false  # Liger's fused kernels for norms and gated MLPs, on GPUs
 freeze: []  # parameters that are not trained, by pattern, as in [embed_tokens, 'layers.[0-7]']
 disable_dropout: true  # with dropout on, the update depends on the layout

@@ -23,6 +23,7 @@ class ModelConfig:
     gradient_checkpointing: Annotated[bool, Role.LAYOUT] = True
     keep_attention: Annotated[Literal["auto"] | bool, Role.LAYOUT] = "auto"
     offload_activations: Annotated[bool, Role.LAYOUT] = False
+    fused: Annotated[Literal["auto"] | bool, Role.LAYOUT] = "auto"
     liger: Annotated[bool, Role.LAYOUT] = False
     freeze: list[str] = field(default_factory=list)
     disable_dropout: bool = True

@@ -7,12 +7,14 @@ by chunk, from the teacher's hidden states.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from framework.errors import UserError
+from framework.model import compiled
 from framework.model.zero3 import is_sharded
 from framework.parallel.kernels.plain import float32_product
 
@@ -29,6 +31,10 @@ class HeadSettings:
     scale: float
     softcap: float | None
     chunk: int
+    fused: bool = False
+
+    def run(self, function: compiled.Function, *chunk: Tensor) -> tuple[Tensor, ...]:
+        return compiled.without_gradient(function, *chunk) if self.fused else function(*chunk)
 
 
 @dataclass(frozen=True)
@@ -146,24 +152,13 @@ class _Chunked(torch.autograd.Function):
         columns = ENTROPY + 1 if read_out.teacher is None else len(COLUMNS)
         result = labels.new_zeros(len(labels), columns, dtype=torch.float32)
         normalizer = result.new_empty(len(labels), 1)
+        summary = partial(_summary, (read_out.entropy, read_out.divergence))
         ctx.last = None
         for rows in _chunks(len(labels), how.chunk):
-            ctx.last = logits = _logits(factors, bias, rows, how, read_out.temperature)
-            top = logits.amax(1, keepdim=True)
-            picked = logits.sub_(top).gather(1, labels[rows, None])[:, 0]
-            weights = logits.exp()
-            total = weights.sum(1)
-            result[rows, LOGP], result[rows, IS_GREEDY] = picked - total.log(), picked == 0
-            if read_out.entropy:
-                result[rows, ENTROPY] = total.log() - weights.mul_(logits).sum(1) / total
-            normalizer[rows] = top + total.log()[:, None]
-            ctx.last_log_total = total.log()[:, None]
-            if read_out.teacher is not None:
-                theirs = read_out.teacher.logp(rows, read_out.temperature, logits.shape[1])
-                result[rows, TEACHER_LOGP] = theirs.gather(1, labels[rows, None])[:, 0]
-                if read_out.divergence is not None:
-                    ours = torch.sub(logits, ctx.last_log_total, out=weights)
-                    result[rows, DIVERGENCE] = divergence(ours, theirs, read_out.divergence)
+            ctx.last = None  # so that only one chunk exists at a time
+            ctx.last = _logits(factors, bias, rows, how, read_out.temperature)
+            theirs = _teachers(read_out, rows, ctx.last)
+            result[rows], normalizer[rows] = how.run(summary, ctx.last, labels[rows, None], *theirs)
         ctx.save_for_backward(labels, normalizer, result[:, ENTROPY, None].clone(), bias, *factors)
         ctx.how, ctx.read_out = how, read_out
         return result
@@ -177,33 +172,70 @@ class _Chunked(torch.autograd.Function):
             torch.zeros_like(tensor, dtype=torch.float32) if needed else None
             for tensor, needed in zip((bias, *factors), ctx.needs_input_grad[3:], strict=True)
         )
+        cap = None if how.softcap is None else how.softcap / read_out.temperature
+        dtype = factors[0].dtype if d_bias is None else torch.float32
+        gradient = partial(_logits_gradient, (read_out.entropy, read_out.divergence, cap, dtype))
+        per_target = labels[:, None], normalizer, entropy, grad * (how.scale / read_out.temperature)
         for rows in reversed(list(_chunks(len(labels), how.chunk))):
-            if ctx.last is not None:
-                logp, ctx.last = ctx.last.sub_(ctx.last_log_total), None
-            else:
-                logp = _logits(factors, bias, rows, how, read_out.temperature).sub_(normalizer[rows])
-            slope = None
-            if how.softcap is not None:
-                slope = (logp + normalizer[rows]).mul_(read_out.temperature / how.softcap).square_().neg_().add_(1)
-
-            scaled = grad[rows] * (how.scale / read_out.temperature)
-            pull = scaled[:, LOGP, None]
-            push = (logp + entropy[rows]).mul_(-scaled[:, ENTROPY, None]).sub_(pull) if read_out.entropy else -pull
-            taught = None
-            if read_out.divergence is not None:
-                theirs = read_out.teacher.logp(rows, read_out.temperature, logp.shape[1])
-                taught = _divergence_slope(logp, theirs, read_out.divergence).mul_(scaled[:, DIVERGENCE, None])
-            d_logits = logp.exp_().mul_(push).scatter_add_(1, labels[rows, None], pull)
-            if taught is not None:
-                d_logits += taught
-            if slope is not None:
-                d_logits *= slope
+            logits = _logits(factors, bias, rows, how, read_out.temperature) if ctx.last is None else ctx.last
+            theirs = [] if read_out.divergence is None else _teachers(read_out, rows, logits)
+            (d_logits,) = how.run(gradient, logits, *(part[rows] for part in per_target), *theirs)
+            ctx.last = logits = theirs = None  # type: ignore[assignment]
             if d_bias is not None:
                 d_bias += d_logits.sum(0)
             _add_factor_gradients(d_logits.to(factors[0].dtype), rows, factors, d_factors)
+            del d_logits
 
         pairs = zip((d_bias, *d_factors), (bias, *factors), strict=True)
         return None, None, None, *(None if total is None else total.to(tensor.dtype) for total, tensor in pairs)
+
+
+def _teachers(read_out: ReadOut, rows: slice, logits: Tensor) -> list[Tensor]:
+    """The teacher's log-probs beside a chunk of logits, if there is a teacher."""
+    return [] if read_out.teacher is None else [read_out.teacher.logp(rows, read_out.temperature, logits.shape[1])]
+
+
+def _summary(
+    wanted: tuple[bool, float | None], logits: Tensor, labels: Tensor, theirs: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """A chunk's columns, and the log of its softmax's denominator: [targets, 1]. `wanted` is as in `ReadOut`."""
+    with_entropy, beta = wanted
+    top = logits.amax(1, keepdim=True)
+    picked, weights = logits.gather(1, labels) - top, (logits - top).exp_()
+    total = weights.sum(1, keepdim=True)
+    zeros, log_total = torch.zeros_like(total), total.log()
+    entropy = log_total - weights.mul_(logits - top).sum(1, keepdim=True) / total if with_entropy else zeros
+    columns = [picked - log_total, (picked == 0).float(), entropy]
+    del weights
+    if theirs is not None:
+        apart = zeros if beta is None else divergence((logits - top).sub_(log_total), theirs, beta)[:, None]
+        columns += [theirs.gather(1, labels), apart]
+    return torch.cat(columns, 1), top + log_total
+
+
+def _logits_gradient(
+    how: tuple[bool, float | None, float | None, torch.dtype],
+    logits: Tensor,  # [targets, vocabulary], which are overwritten
+    labels: Tensor,  # [targets, 1], as are the next two
+    normalizer: Tensor,
+    entropy: Tensor,
+    grad: Tensor,  # [targets, columns]
+    theirs: Tensor | None = None,
+) -> tuple[Tensor]:
+    """The gradient of a chunk's columns in its logits, taken back through any soft cap."""
+    with_entropy, beta, cap, dtype = how
+    slope = None if cap is None else (logits / cap).square_().neg_().add_(1)
+    logp, pull = logits.sub_(normalizer), grad[:, LOGP, None]
+    push = (logp + entropy).mul_(-grad[:, ENTROPY, None]).sub_(pull) if with_entropy else -pull
+    taught = None if theirs is None or beta is None else _divergence_slope(logp, theirs, beta)
+    d_logits = logp.exp_().mul_(push)
+    if torch.compiler.is_compiling():  # where a scatter would be a further kernel, on a float32 copy
+        d_logits += torch.where(torch.arange(logits.shape[1], device=logits.device) == labels, pull, 0)
+    else:
+        d_logits.scatter_add_(1, labels, pull)
+    if taught is not None:
+        d_logits.addcmul_(taught, grad[:, DIVERGENCE, None])
+    return ((d_logits if slope is None else d_logits.mul_(slope)).to(dtype),)
 
 
 def _add_factor_gradients(
@@ -214,6 +246,8 @@ def _add_factor_gradients(
             d_inputs[rows] = d_logits @ weight
         if d_weight is not None and d_logits.dtype == torch.float32:
             d_weight.addmm_(d_logits.T, inputs[rows])
+        elif d_weight is not None and d_weight.is_cuda:  # which sums into float32 inside the product
+            torch.addmm(d_weight, d_logits.T, inputs[rows], out_dtype=torch.float32, out=d_weight)
         elif d_weight is not None:
             d_weight += d_logits.T @ inputs[rows]
 

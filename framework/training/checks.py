@@ -1,6 +1,5 @@
 """The mistakes in a trainer's settings that can be found before any weights load."""
 
-import os
 from collections.abc import Callable, Collection
 
 import numpy as np
@@ -11,7 +10,6 @@ from framework.config.model import ModelConfig
 from framework.data.example import Continuation, Example
 from framework.data.tokenize.vocabulary import Vocabulary, load_vocabulary
 from framework.errors import UserError
-from framework.model import liger
 from framework.model.activations import checkpointable, gated_mlps
 from framework.model.loading import matching, trained_names
 from framework.model.routers import TURN_OFF, balancing_weight
@@ -80,8 +78,6 @@ def check_model(source: ModelSource, settings: ModelConfig, longest_sequence: in
     """Gives the model's skeleton, or raises UserError if it cannot be trained exactly on sequences of this length."""
     skeleton = source.skeleton()
     check_fit(source.key, source.path, source.base_skeleton() if source.adapter_vocabulary else skeleton)
-    if settings.liger:
-        _check_liger(source.family.body(skeleton))
     limit = source.family.exact_length
     if limit is not None and longest_sequence > limit:
         raise UserError(
@@ -94,13 +90,6 @@ def check_model(source: ModelSource, settings: ModelConfig, longest_sequence: in
             f"{longest_sequence} tokens; set data.max_length={limit}"
         )
     return skeleton
-
-
-def _check_liger(body: torch.nn.Module) -> None:
-    libraries.require("liger_kernel", "liger", "model.liger=true")
-    if not torch.cuda.is_available() and not os.environ.get("TRITON_INTERPRET"):
-        raise UserError("model.liger=true needs a GPU; remove it")
-    liger.fusable(body)
 
 
 def check_reference_vocabulary(config: Config, path: str, vocabulary: Vocabulary) -> None:

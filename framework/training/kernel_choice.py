@@ -1,22 +1,30 @@
-"""Chooses the attention kernel that all of a run's models use."""
+"""Chooses what all of a run's models compute with: the attention kernel, and fused layers. It tells each choice."""
 
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import torch
 
+from framework.config import Config
 from framework.errors import UserError, first_line
-from framework.model.loading import (
-    resolve_dtype,
-)
+from framework.model.compiled import compiler_failure
+from framework.model.fused import fused_parts
+from framework.model.loading import resolve_dtype
+from framework.model.runner import ModelRunner
 from framework.model.source import ModelSource
 from framework.parallel.kernels import WIDEST_HEAD
 from framework.parallel.kernels.check import AttentionShape
 from framework.parallel.kernels.flash import FLASH
 from framework.parallel.mesh import Mesh, on_all
+from framework.system.libraries import install_command
 from framework.training.job import TrainerSpec
 
 Note = Callable[[str], None]
+
+# Calculated from an H100's data sheet: 67 TFLOP/s in float32, and 989 in bfloat16.
+_TILED = "runs in plain torch, which is exact but ten or more times slower"
+_MISSING = "is not installed"
+_WORTH_COMPILING = 2**13  # layers times width, from which a CPU's run wins back the half minute that compiling takes
 
 
 class _Objection(NamedTuple):
@@ -42,7 +50,59 @@ def choose_kernel(spec: TrainerSpec, mesh: Mesh, note: Note) -> str:
     kernel = best_kernel(config.sp.kernel, shapes, mesh, note)
     library = config.sp.backend != "native" and mesh.sp.size > 1
     note(f"attention kernel: {kernel}" + f"; packs go through {config.sp.backend}'s own" * library)
+    if mesh.device.type == "cuda" and kernel != "tiled":
+        _warn_of_slow_attention(spec, kernel, mesh.device, note)
+    if _wants_fusing(spec, mesh.device) and (failure := _compiler_failure(mesh)):
+        remedy = "install gcc, g++ and Python's headers, or set model.fused=false"
+        if config.model.fused is True:
+            raise UserError(f"model.fused=true, but torch.compile fails ({failure}); {remedy}")
+        cost = "over twice the bytes outside its products"
+        note(f"warning: torch.compile fails ({failure}), so each layer stays plain and moves {cost}; {remedy}")
     return kernel
+
+
+def fuses(spec: TrainerSpec, mesh: Mesh) -> bool:
+    """Whether the run's models get fused layers. Collective, since all ranks must run the same graph."""
+    return _wants_fusing(spec, mesh.device) and not _compiler_failure(mesh)
+
+
+def tiled_reasons(source: ModelSource, config: Config, dtype: torch.dtype) -> list[str | None]:
+    """For each of `source.layer_configs`, why an H100 with the `fast` extra runs its attention in tiles, or None."""
+    kernel = config.sp.kernel
+
+    def reason(shape: AttentionShape) -> str | None:
+        size = max(shape.size, shape.value_size)
+        found = {
+            "sp.kernel=tiled": kernel == "tiled",
+            "model.dtype=float32": dtype == torch.float32,
+            "a selection of keys": getattr(source.family, "selects_keys", False),
+            f"heads of size {size}": size % 8 or size > WIDEST_HEAD,
+            "soft caps": shape.soft_caps and kernel in FLASH and not FLASH[kernel].soft_caps,
+        }
+        return next(filter(found.get, found), None)
+
+    layers = source.layer_configs
+    return [reason(AttentionShape.of(c, dtype)) if hasattr(c, "num_attention_heads") else None for c in layers]
+
+
+def describe_layers(policy: ModelRunner) -> str:
+    """The start-up summary's lines on fused layers and routed experts."""
+    parts = ", ".join([*fused_parts(policy.model), "the head"]) if policy.module.head.logits.fused else "none"
+    text, device = policy.model.config.get_text_config(), policy.mesh.device
+    if not getattr(text, "num_experts_per_tok", None):
+        return f"fused layers: {parts}"
+    if getattr(text, "_experts_implementation", None) in (None, "eager"):
+        products = "the family's own code"
+    elif device.type == "cuda" and (
+        policy.dtype != torch.bfloat16 or torch.cuda.get_device_capability(device)[0] not in (9, 10)
+    ):
+        products = (
+            "one by one\nwarning: each layer launches a product for every expert and waits for the host; one grouped "
+            "product needs model.dtype=bfloat16 and a GPU of compute capability 9 or 10, such as an H100"
+        )
+    else:
+        products = "grouped"
+    return f"fused layers: {parts}\nexperts' products: {products}"
 
 
 def best_kernel(setting: str, shapes: Collection[AttentionShape], mesh: Mesh, note: Note) -> str:
@@ -64,8 +124,38 @@ def best_kernel(setting: str, shapes: Collection[AttentionShape], mesh: Mesh, no
         if objections[rank].broken or some:
             note(f"warning: the attention kernel {reasons[-1]}; taking the next")
     if mesh.device.type == "cuda":
-        note(f"warning: attention runs in plain torch, which is exact but slow: {'; '.join(reasons)}")
+        remedy = f"; run `{install_command('fast')}`" * any(reason.endswith(_MISSING) for reason in reasons)
+        note(f"warning: attention {_TILED}: {'; '.join(reasons)}{remedy}")
     return "tiled"
+
+
+def _warn_of_slow_attention(spec: TrainerSpec, kernel: str, device: torch.device, note: Note) -> None:
+    """Tells of the layers that the chosen kernel leaves to the tiled one, and of a faster kernel for this GPU."""
+    reasons = tiled_reasons(spec.source, spec.config, resolve_dtype(spec.config.model, device))
+    for reason in dict.fromkeys(filter(None, reasons)):
+        layers = f" in {reasons.count(reason)} of {len(reasons)} layers" * (len(reasons) > 1)
+        note(
+            f"warning: no fused kernel takes {reason}, so attention{layers} {_TILED}; task=plan counts that, and "
+            "sequence parallelism shares the work"
+        )
+    newer = torch.cuda.get_device_capability(device)[0] in FLASH["flash_attn_4"].generations
+    if spec.config.sp.kernel == "auto" and kernel in ("torch", "flash_attn_2") and newer and not all(reasons):
+        note(
+            "warning: this is FlashAttention 2, which takes about 1.5 to 2 times as long on this GPU as its later "
+            f"versions; run `{install_command('fast')}`"
+        )
+
+
+def _wants_fusing(spec: TrainerSpec, device: torch.device) -> bool:
+    config, text = spec.config, spec.source.text_config
+    if config.model.fused != "auto" or device.type == "cuda":
+        return bool(config.model.fused)
+    size = getattr(text, "num_hidden_layers", 0) * getattr(text, "hidden_size", 0)
+    return config.task.trains and config.data.path is not None and size >= _WORTH_COMPILING
+
+
+def _compiler_failure(mesh: Mesh) -> str | None:
+    return next(filter(None, mesh.world.gather_objects(compiler_failure(mesh.device))), None)
 
 
 def _shapes(source: ModelSource, dtype: torch.dtype) -> list[AttentionShape]:
@@ -84,7 +174,7 @@ def _objection(name: str, shapes: Collection[AttentionShape], device: torch.devi
         kernel.load()
     except Exception as error:  # a build for another torch or GPU fails in many ways
         if isinstance(error, ModuleNotFoundError) and f"{kernel.module}.".startswith(f"{error.name}."):
-            return _Objection("is not installed")
+            return _Objection(_MISSING)
         return _Objection(f"does not import ({first_line(error)})", broken=True)
     try:
         mismatch = next(filter(None, (shape.mismatch(name, device) for shape in shapes)), None)

@@ -94,6 +94,11 @@ def _product(first, second, out_dtype):
     return (first.float() @ second.float()).to(out_dtype)
 
 
+def _add_product(total, first, second, out_dtype, *, out):
+    assert total.dtype == out.dtype == out_dtype
+    return torch.addmm(total, first.float(), second.float(), out=out)
+
+
 def _histc(values, *args, **kwargs):
     return torch.histc(values.double(), *args, **kwargs).to(values.dtype)
 
@@ -104,5 +109,6 @@ CUDA_ONLY = {
     aten._scaled_dot_product_efficient_attention.default: _efficient_forward,
     aten.mm.dtype: _product,
     aten.bmm.dtype: _product,
+    aten.addmm.dtype_out: _add_product,
     aten.histc.default: _histc,  # on the CPU it takes no integers
 }

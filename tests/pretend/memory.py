@@ -66,6 +66,8 @@ class Allocation:
 
 def storage_of(tensor):
     with unseen():
+        while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+            tensor = torch._C._functorch.get_unwrapped(tensor)
         return tensor.untyped_storage()
 
 

@@ -6,10 +6,12 @@ from functools import cache
 from types import SimpleNamespace
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map_only
 
 from tests.pretend import nccl
 from tests.pretend.device import GPU, tensors_in
-from tests.pretend.memory import on_device
+from tests.pretend.memory import on_device, unseen
 from tests.pretend.operators import Operators
 from tests.pretend.tensors import Calls, replace_methods
 
@@ -83,6 +85,21 @@ def _properties():
     return SimpleNamespace(name=NAME, uuid=f"GPU-{GPU.index}", major=9, minor=0, **sizes, **clocks)
 
 
+def _compile(function, **_):
+    """Stands in for `torch.compile`. The function runs as it is, and as with a kernel only its results take memory."""
+
+    def kernel(*arguments):
+        given = tensors_in(arguments)
+        if not all(map(on_device, given)):
+            raise RuntimeError("Expected all tensors of a compiled function to be on the device")
+        with _disable_current_modes(), unseen(), GPU.placement.operating():
+            # A kernel writes to none of its inputs.
+            results = function(*tree_map_only(torch.Tensor, torch.clone, arguments))
+            return tree_map_only(torch.Tensor, lambda result: GPU.hold(result.clone()), results)
+
+    return kernel
+
+
 @cache
 def _install():
     import bitsandbytes  # noqa: F401  # imported later, it would look for CUDA's libraries
@@ -96,6 +113,7 @@ def _install():
     torch.cuda.Stream = torch.cuda.Event = _Queue
     torch.cuda.nccl.version = lambda: (2, 28, 0)
     torch.cuda.nvtx.range_push = torch.cuda.nvtx.range_pop = lambda *args: 0
+    torch.compile = _compile
     set_accelerator(CUDA_Accelerator())
     replace_methods()
     nccl.rename_gloo()
