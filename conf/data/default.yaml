@@ -23,6 +23,7 @@ date: "2026-01-01"  # what a template that reads the clock is told, so that toke
 special_tokens: []  # to add to the vocabulary; they stay tokens inside a message's text
 eos_token: null  # added to the vocabulary if it is new
 
+processor_kwargs: {}  # settings of the model's processor for pictures, as in {do_image_splitting: false}
 max_pixels: 64000000  # a larger picture makes a bad row, and is never decoded
 fetch_pictures: false  # download the pictures that rows give as http or https URLs
 

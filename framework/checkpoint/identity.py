@@ -31,7 +31,10 @@ _OUR_PACKAGES = ("framework", "framework_plugins")  # an upgrade does not make a
 _MAIN = ("__main__", "__mp_main__")  # a script or a notebook, and the same script in a rank
 _SHAPING_EXAMPLES = ("model.path", "algo.name", "algo.loss", "generation.max_new_tokens")
 # These shape episodes, made-up rows and the saved model too, so equal examples do not make up for a change.
-_BEYOND_EXAMPLES = ("max_length", "chat_template", "chat_template_kwargs", "date", "special_tokens", "eos_token")
+_BEYOND_EXAMPLES = (
+    *("max_length", "chat_template", "chat_template_kwargs", "date", "special_tokens", "eos_token"),
+    "processor_kwargs",
+)
 _CHANGED_DATA = {
     "data.": {"data.path": "its rows or their tokens have changed"},
     "data.chat_template": {"data.chat_template": "its text has changed"},

@@ -52,6 +52,7 @@ class DataConfig:
     special_tokens: list[str] = field(default_factory=list)
     eos_token: str | None = None
 
+    processor_kwargs: dict[str, Any] = field(default_factory=dict)
     max_pixels: Annotated[PositiveInt, Role.LAYOUT] = 64_000_000
     fetch_pictures: Annotated[bool, Role.LAYOUT] = False
 

@@ -154,6 +154,11 @@ class Splits:
     fingerprint: str  # by which a resumed run knows its training data again
     streamed: Sequence[Source] = ()  # all of the training sources, if they stream
 
+    @property
+    def has_pictures(self) -> bool:
+        """Whether any row has a picture. A stream's first rows decide that for all of it."""
+        return any(summary.pictures for own in (self.train, *self.eval.values()) for summary in own.summaries)
+
 
 def prepare_data(
     data: DataConfig,

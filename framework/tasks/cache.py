@@ -49,7 +49,7 @@ def _entries() -> Iterator[_Entry]:
         for folder in (cache_root() / kind).glob("*"):
             with suppress(FileNotFoundError):  # a run has just given it its final name
                 if _ENTRY.fullmatch(folder.name) and folder.is_dir():
-                    size = sum(file.stat().st_size for file in folder.iterdir())
+                    size = sum(file.stat().st_size for file in folder.rglob("*"))
                     yield _Entry(folder, max(time.time() - folder.stat().st_mtime, 0) / _DAY, size, _content(folder))
 
 

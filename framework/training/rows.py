@@ -9,6 +9,7 @@ import numpy as np
 
 from framework.data.dataset import DataNeeds, row_settings
 from framework.data.example import Continuation, Example, RowKind
+from framework.data.picture import PICTURE
 from framework.data.read.raw_row import TOO_LONG, BadRow, RawRow, as_json
 from framework.data.tokenize.encoder import RowEncoder
 from framework.data.tokenize.lengths import sequence_length
@@ -57,9 +58,12 @@ class RowReader:
         needs = DataNeeds("prompts", self._spec.max_length, max_new_tokens, inputs=self._spec.input_streams)
         examples = [replace(example, continuations=()) for example in self._read(rows, needs)]
         for example in examples:
-            if example.inputs or not 0 < len(example.prompt) <= self._spec.max_length - max_new_tokens:
+            if (
+                example.inputs.keys() - {PICTURE}
+                or not 0 < len(example.prompt) <= self._spec.max_length - max_new_tokens
+            ):
                 raise UserError(
-                    f"row {example.row}: a prompt to sample from has no input stream, and from 1 to "
+                    f"row {example.row}: a prompt to sample from has no input stream but pictures, and from 1 to "
                     f"{self._spec.max_length - max_new_tokens:,} tokens; change it, or lower max_new_tokens"
                 )
         return examples
@@ -120,9 +124,17 @@ class RowReader:
 
         def inputs(given: Mapping[str, Any], count: int) -> dict[str, Any]:
             found = {name: np.array(values) for name, values in given.items()}
-            require(found.keys() <= set(self._spec.input_streams), "only the input streams of the model's family")
+            require(
+                found.keys() <= {PICTURE, *self._spec.input_streams}, "only the input streams of the model's family"
+            )
             fit = (values.dtype.kind in "iub" and values.shape[:1] == (count,) for values in found.values())
             require(all(fit), "a whole number for each token in each input stream")
+            if PICTURE in found:
+                require(found[PICTURE].shape == (count, 2), f"a key and a row for each token in the stream {PICTURE!r}")
+                shown = [(key, row) for key, row in found[PICTURE].tolist() if key]
+                pictures = [example.pictures.get(key) for key, row in shown if row == 0]
+                whole = [(p.key, row) for p in pictures if p for row in range(p.tokens)]
+                require(shown == whole, "in `pictures` each that its streams mention, with all of its placeholders")
             return found
 
         def continuation(c: Continuation) -> Continuation:
@@ -199,7 +211,8 @@ def _as_group(samples: Sequence[Example]) -> Example:
     if "reward" not in samples[0].columns:
         return samples[0]
     continuations = (replace(e.continuations[0], sample=n, reward=e.columns["reward"]) for n, e in enumerate(samples))
-    return replace(samples[0], continuations=tuple(continuations))
+    pictures = {key: picture for e in samples for key, picture in e.pictures.items()}
+    return replace(samples[0], continuations=tuple(continuations), pictures=pictures)
 
 
 def _advantaged(row: int, entry: Sequence[Continuation], objective: Objective) -> Sequence[Continuation]:

@@ -212,7 +212,11 @@ def test_every_spelling_of_tool_use_gives_the_same_tokens(tmp_path):
         ("completions", {"messages": ["Q", "A"]}, "message 1 of messages should have a role"),
         ("completions", {"messages": [{"role": "narrator", "content": "Q"}]}, "the role 'narrator'"),
         ("completions", {"messages": [user("Q"), assistant(None)]}, "message 2 of messages has no content"),
-        ("completions", {"messages": [user([{"type": "image_url"}]), assistant("A")]}, "of type 'image_url'"),
+        (
+            "completions",
+            {"messages": [user([{"type": "image_url"}]), assistant("A")]},
+            "1 places for images, and the row's columns have 0",
+        ),
         ("completions", {"messages": [user("Q"), assistant("A", weight=0.5)]}, "weight=0.5"),
         ("completions", {"messages": [user("Q")] * 2001}, "limit of 2,000"),
         ("completions", {"input_ids": [1, 2], "labels": [2, -100]}, "do not shift them"),

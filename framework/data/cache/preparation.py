@@ -52,8 +52,11 @@ class Preparation:
         identity = source.identity()
         key = json.dumps([self._tools, source.name, identity, dataclasses.asdict(settings)])
         folder = cache_dir("data") / hashlib.sha256(key.encode()).hexdigest()[:32]
-        if (ready := _opened(folder)) is not None:
-            return ready
+        while (ready := _opened(folder)) is not None:
+            if (changes := ready.changes()) is None:
+                return ready
+            # Another run may be reading that store, so the new one lies beside it.
+            folder = folder.with_name(hashlib.sha256((folder.name + changes).encode()).hexdigest()[:32])
         partial = folder.with_suffix(".partial")
         try:
             with self._turn(folder, source):
@@ -95,16 +98,16 @@ class Preparation:
     def _write(self, folder: Path, source: DataSource, settings: RowSettings) -> None:
         summary = SourceSummary(source.name, settings.max_length, settings.reserve)
 
-        def blocks() -> Iterator[tuple[Block, bytes, DigestPart]]:
+        def blocks() -> Iterator[tuple[Block, bytes, DigestPart, dict[str, str]]]:
             encoder = RowEncoder(self._vocabulary, settings)
-            chunks = encode_all(encoder.surveyed(source.raw_rows()), encoder, self._workers)
+            chunks = encode_all(encoder.surveyed(source.raw_rows()), encoder, self._workers, folder)
             with closing(chunks), self._display.rows(f"Tokenizing {source.name}") as show:
-                for block, hashes, digest, part, done in chunks:
+                for block, hashes, digest, part, done, stamps in chunks:
                     if summary.rows <= LARGE_ROWS < summary.rows + part.rows:
                         self._display.note("With train.steps and data.streaming=true, training would start at once")
                     summary.add(part)
                     show(done, summary.rows)
-                    yield block, hashes, digest
+                    yield block, hashes, digest, stamps
             summary.remarks = list(dict.fromkeys(source.remarks))[:_MOST_REMARKS]
             plain = any(shape.endswith("(plain text)") and not shape.startswith("text") for shape in summary.shapes)
             if plain and settings.chat == "auto" and self._vocabulary.tokenizer.chat_template:
@@ -125,6 +128,7 @@ class Chunk(NamedTuple):
     start: int  # the index of its first row
     raw_rows: list[RawRow]
     first_shape: str | None  # of the source's first row
+    folder: Path  # of the store that is being written
 
 
 class Encoded(NamedTuple):
@@ -135,11 +139,14 @@ class Encoded(NamedTuple):
     digest: DigestPart
     summary: SourceSummary
     done: float  # the share of the source that has been read
+    stamps: dict[str, str]  # of its pictures' files, and under "" the folder from which their paths were followed
 
 
-def encode_all(raw_rows: Iterable[RawRow], encoder: RowEncoder, workers: int | None) -> Generator[Encoded, None, None]:
+def encode_all(
+    raw_rows: Iterable[RawRow], encoder: RowEncoder, workers: int | None, folder: Path
+) -> Generator[Encoded, None, None]:
     """A source's tokenized chunks, in order. Only a few for each worker are held at a time."""
-    chunks = _chunks(iter(raw_rows), encoder)
+    chunks = _chunks(iter(raw_rows), encoder, folder)
     for chunk in itertools.islice(chunks, _CHUNKS_WITHOUT_WORKERS):
         yield _encode(encoder, chunk)
     if workers is None:
@@ -165,7 +172,7 @@ def encode_all(raw_rows: Iterable[RawRow], encoder: RowEncoder, workers: int | N
         pool.shutdown(cancel_futures=True)
 
 
-def _chunks(raw_rows: Iterator[RawRow], encoder: RowEncoder) -> Iterator[Chunk]:
+def _chunks(raw_rows: Iterator[RawRow], encoder: RowEncoder, folder: Path) -> Iterator[Chunk]:
     start, first_shape = 0, None
     while True:
         taken, size = [], 0
@@ -178,17 +185,21 @@ def _chunks(raw_rows: Iterator[RawRow], encoder: RowEncoder) -> Iterator[Chunk]:
             return
         if start == 0:
             first_shape = encoder.shape(taken[0])
-        yield Chunk(start, taken, first_shape)
+        yield Chunk(start, taken, first_shape, folder)
         start += len(taken)
 
 
 def _encode(encoder: RowEncoder, chunk: Chunk) -> Encoded:
     summary, examples = SourceSummary("", encoder.settings.max_length, encoder.settings.reserve), []
+    stamps: dict[str, str] = {}
     for index, raw in enumerate(chunk.raw_rows, chunk.start):
         outcome = encode_row(encoder, index, raw, chunk.first_shape, summary)
-        examples += [(example, outcome.prompt_key) for example in outcome.examples]
+        examples += [(store.spilled(own, chunk.folder, stamps), outcome.prompt_key) for own in outcome.examples]
+        stamps |= outcome.files
+        if outcome.files and not raw.folder.is_absolute():
+            stamps[""] = str(Path.cwd())
     hashes = hashes_of(example for example, _ in examples)
-    return Encoded(pack(examples), hashes, DigestPart.of(examples), summary, chunk.raw_rows[-1].done)
+    return Encoded(pack(examples), hashes, DigestPart.of(examples), summary, chunk.raw_rows[-1].done, stamps)
 
 
 def encode_row(

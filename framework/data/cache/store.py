@@ -3,6 +3,9 @@
 The examples lie end to end, beside an index into them and hashes of their starts, and all three are memory-mapped. A
 continuation is stored without the start that it shares with the one before it, and its mask as the lengths of its runs.
 So a conversation that became a sequence for each turn takes the room of its trie.
+
+A picture that a row holds as bytes becomes a file of the store, named by its key. One that a row names stays where it
+is, and the store notes how that file stood, so that it knows when it is out of date.
 """
 
 import hashlib
@@ -11,7 +14,8 @@ import json
 import struct
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import astuple, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +25,8 @@ from numpy.typing import NDArray
 from safetensors.numpy import load, save
 
 from framework.data.example import Continuation, Example
+from framework.data.picture import Picture
+from framework.data.read.pictures import stamp
 from framework.data.read.raw_row import BLANK, TOO_LONG, quoted
 from framework.data.rows.shapes import UNDESIRABLE
 from framework.data.tokenize.encoder import Outcome
@@ -43,10 +49,12 @@ INDEX = np.dtype(
         ("distinct", "<i4"),  # in the trie of its sequences, as a pack holds it
         ("longest", "<i4"),
         ("trained", "<i4"),
+        ("pictures", "<i4"),  # distinct ones
     ]
 )
 _LABELS = (False, True, None)
-_FILES = ("contents.json", "index.bin", "examples.bin", "hashes.bin")
+_FILES = ("contents.json", "index.bin", "examples.bin", "hashes.bin", "stamps.jsonl")
+_PICTURES = "pictures"  # a folder of the store, and an entry among an example's arrays
 _HEADER = 4  # numbers for each continuation
 
 Block = tuple[bytes, NDArray[Any]]  # some examples, and their index counted from the block's start
@@ -62,6 +70,7 @@ class SourceSummary:
     rows: int = 0
     examples: int = 0  # one for each kept row, or for each of its pieces
     longest: int = 0
+    pictures: int = 0  # counted again in each row that has them
     estimated: bool = False  # whether some row's length was scaled up from a part of it
     shapes: Counter[str] = field(default_factory=Counter)
     dropped: Counter[str] = field(default_factory=Counter)
@@ -95,6 +104,7 @@ class SourceSummary:
             self.first.setdefault(reason, f"{where}: {outcome.bad}" if outcome.bad else where)
             return
         self.examples += len(outcome.examples)
+        self.pictures += sum(len(example.pictures) for example in outcome.examples)
         self.shapes[str(outcome.shape)] += 1
         self._add_unused(outcome)
         for note in sorted(outcome.notes):
@@ -105,6 +115,7 @@ class SourceSummary:
         """Adds the counts of the rows that come next."""
         self.rows += later.rows
         self.examples += later.examples
+        self.pictures += later.pictures
         self.longest = max(self.longest, later.longest)
         self.estimated |= later.estimated
         for name in ("shapes", "dropped", "notes", "lengths"):
@@ -120,6 +131,7 @@ class SourceSummary:
         """The summary as it is shown at start-up."""
         shapes = [shape if len(self.shapes) == 1 else f"{count:,} {shape}" for shape, count in self.shapes.items()]
         pieces = f", as {self.examples:,} pieces" * (self.examples > self.kept)
+        pieces += f", with {self.pictures:,} pictures" * bool(self.pictures)
         yield f"{self.name}: {self.kept:,} of {self.rows:,} rows kept{pieces}; shape: {', '.join(shapes)}"
         for reason, count in self.dropped.most_common():
             yield f"  {count:,} dropped: {self._explained(reason)}; first at {self.first[reason]}"
@@ -185,7 +197,20 @@ class Store:
 
     def __getitem__(self, position: int) -> Example:
         end, row, _, prompt, count, *_ = self.index[position].item()
-        return _decoded(self._data[self.index[position - 1]["end"] if position else 0 : end], row, prompt, count)
+        data = self._data[self.index[position - 1]["end"] if position else 0 : end]
+        return _decoded(data, row, prompt, count, self.folder)
+
+    def changes(self) -> str | None:
+        """A digest of how its pictures' files stand now, if any has changed since the store was made."""
+        digest, changed = hashlib.sha256(), False
+        with (self.folder / "stamps.jsonl").open() as lines:
+            for name, then in map(json.loads, lines):
+                now = stamp(self.folder / name) if name else str(Path.cwd())
+                if name.startswith(_PICTURES):  # the store's own, whose size will do, so that a cache may be copied
+                    now = now.partition(" ")[0]
+                changed |= now != then
+                digest.update(ascii(now).encode())
+        return digest.hexdigest() if changed else None
 
     def hashes(self, positions: Places, block: int) -> NDArray[np.uint32]:
         """The hash of block number `block` in each of these examples' longest sequences, which must have it."""
@@ -213,9 +238,24 @@ def pack(examples: Iterable[tuple[Example, int]]) -> Block:
         tokens = prompt + sum(map(len, sides))
         distinct = trie_size([example]) if len(sides) > 1 else tokens
         trained = sum(np.count_nonzero(side.trained) for side in example.continuations)
-        counts = prompt, len(sides), tokens, distinct, sequence_length(example), trained
+        counts = prompt, len(sides), tokens, distinct, sequence_length(example), trained, len(example.pictures)
         entries.append((len(data), example.row, prompt_key, *counts))
     return bytes(data), np.array(entries, INDEX)
+
+
+def spilled(example: Example, folder: Path, stamps: dict[str, str]) -> Example:
+    """The example with the bytes of its pictures in files of the store in `folder`. `stamps` gets the new files."""
+    pictures = dict(example.pictures)
+    for key, picture in pictures.items():
+        if isinstance(picture.source, bytes):
+            name = f"{_PICTURES}/{key}"
+            (folder / _PICTURES).mkdir(exist_ok=True)
+            with suppress(FileExistsError):
+                with (folder / name).open("xb") as file:
+                    file.write(picture.source)
+                stamps[name] = str(len(picture.source))
+            pictures[key] = replace(picture, source=name)
+    return replace(example, pictures=pictures) if pictures else example
 
 
 def hashes_of(examples: Iterable[Example]) -> bytes:
@@ -223,8 +263,9 @@ def hashes_of(examples: Iterable[Example]) -> bytes:
     found = bytearray()
     for example in examples:
         if sequence_length(example) >= BLOCK:
-            longest = sorted((side.ids for side in example.continuations), key=len)[-1:]
-            found += block_hashes(np.concatenate([example.prompt, *longest])).tobytes()
+            keyed = example.keyed() if example.pictures else example
+            longest = sorted((side.ids for side in keyed.continuations), key=len)[-1:]
+            found += block_hashes(np.concatenate([keyed.prompt, *longest])).tobytes()
     return bytes(found)
 
 
@@ -243,11 +284,14 @@ def _encoded(example: Example) -> bytes:
         parts += [side.ids[shared:], np.array(runs)]
         before = side.ids
     columns = json.dumps(example.columns, default=str).encode() if example.columns else b""
-    streams = b"\0" + save(arrays) if (arrays := dict(example.stream_arrays())) else b""
+    arrays = dict(example.stream_arrays())
+    if example.pictures:
+        arrays[_PICTURES] = np.frombuffer(json.dumps(list(map(astuple, example.pictures.values()))).encode(), np.uint8)
+    streams = b"\0" + save(arrays) if arrays else b""
     return np.concatenate([np.array(headers, int), *parts], dtype="<i4").tobytes() + columns + streams
 
 
-def _decoded(data: NDArray[np.uint8], row: int, prompt_length: int, count: int) -> Example:
+def _decoded(data: NDArray[np.uint8], row: int, prompt_length: int, count: int, folder: Path) -> Example:
     """The example that `_encoded` gave `data` for. It holds no view of `data`."""
     numbers = data[: len(data) - len(data) % 4].view("<i4")
     start = _HEADER * count + prompt_length
@@ -260,7 +304,15 @@ def _decoded(data: NDArray[np.uint8], row: int, prompt_length: int, count: int) 
         start += own + runs
     columns, _, streams = data[4 * start :].tobytes().partition(b"\0")
     example = Example(row, prompt, tuple(continuations), json.loads(columns or b"{}"))
-    return example.with_stream_arrays(load(streams)) if streams else example
+    if not streams:
+        return example
+    arrays = load(streams)
+    listed = json.loads(arrays[_PICTURES].tobytes()) if _PICTURES in arrays else ()
+    pictures = {
+        key: Picture(key, str((folder / source).absolute()), tokens, tuple(grid), tuple(size))
+        for key, source, tokens, grid, size in listed
+    }
+    return replace(example.with_stream_arrays(arrays), pictures=pictures)
 
 
 class DigestPart(NamedTuple):
@@ -310,20 +362,24 @@ class SourceDigest:
         return hashlib.sha256(self._content.digest() + self._outline.digest()).hexdigest()
 
 
-def write(folder: Path, blocks: Iterable[tuple[Block, bytes, DigestPart]], summary: SourceSummary) -> None:
+def write(
+    folder: Path, blocks: Iterable[tuple[Block, bytes, DigestPart, dict[str, str]]], summary: SourceSummary
+) -> None:
     """Writes a store into `folder`. `summary` is saved last, so reading `blocks` may fill it in."""
     digest, size = SourceDigest(), 0
     with (
         (folder / "examples.bin").open("wb") as examples,
         (folder / "index.bin").open("wb") as index,
         (folder / "hashes.bin").open("wb") as hashes,
+        (folder / "stamps.jsonl").open("w") as stamps,
     ):
-        for (data, entries), its_hashes, part in blocks:
+        for (data, entries), its_hashes, part, its_stamps in blocks:
             entries["end"] += size
             size += len(data)
             examples.write(data)
             index.write(entries.tobytes())
             hashes.write(its_hashes)
+            stamps.writelines(json.dumps(entry) + "\n" for entry in its_stamps.items())
             digest.add(part)
     (folder / "contents.json").write_text(
         json.dumps({"fingerprint": digest.hexdigest(), "size": size, "summary": vars(summary)})

@@ -32,6 +32,7 @@ from framework.data.read.raw_row import (
     text_cells,
 )
 from framework.errors import UserError, first_line
+from framework.system.disk import cache_root
 
 BATCH_ROWS = 256  # of Arrow's, which become Python objects together
 _SAMPLE_BYTES = 2**20  # from which chardet names the encoding
@@ -50,19 +51,21 @@ def read_file(
 
     `columns` are the names by which a table's header is known. Whatever was guessed is added to `remarks`.
     """
+    # The rows that `framework.run` was given lie in the cache, but their paths are those of the script.
+    folder = Path() if path.is_relative_to(cache_root().absolute() / "objects") else path.parent
     try:
         # Opened without its name, since xopen would trust a wrong suffix over the content.
         with os.fdopen(os.open(path, os.O_RDONLY), "rb") as file:
             start = file.peek(4)
             if start.startswith(b"PAR1") or format_of(path) in (".parquet", ".arrow"):
-                yield from _read_arrow(path)
+                yield from (RawRow(*raw[:5], folder) for raw in _read_arrow(path))
             elif start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
                 raise UserError(f"{path} is a spreadsheet or a zip archive; save it as CSV, or unpack it")
             else:
                 size = max(path.stat().st_size, 1)
                 with _as_text(file, path, encoding, remarks) as text:
                     for where, origin, value, length in _read_text(text, path, columns, remarks, document):
-                        yield RawRow(where, origin, value, length, file.tell() / size)
+                        yield RawRow(where, origin, value, length, file.tell() / size, folder)
     except UserError:
         raise
     except Exception as error:  # each decompressor has an error of its own, and xopen chooses among them

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from framework.data.picture import FORMATS
-from framework.data.read.raw_row import BadRow, quoted
+from framework.data.read.raw_row import BadRow, as_url, quoted
 from framework.errors import first_line
 
 _MAX_BYTES = 2**28
+_REMOTE = ("http://", "https://")
 _TIMEOUT = 60  # seconds
 # Where a value holds its picture: datasets, verl, TRL, OpenAI and Anthropic. Bytes come before their former path.
 _HOLDERS = ("bytes", "image", "image_url", "url", "source", "path")
@@ -29,44 +30,43 @@ def held(value: Any) -> Any:
     return value
 
 
+def file_of(value: Any, folder: Path) -> Path | None:
+    """The file that a value names, whether or not it exists; None if it holds its picture, or is a URL."""
+    if not isinstance(value := held(value), str | Path) or str(value)[:8].lower().startswith(("data:", *_REMOTE)):
+        return None
+    return (folder / os.path.expanduser(str(value).removeprefix("file://"))).absolute()  # noqa: PTH111 (never raises)
+
+
+def stamp(file: Path) -> str:
+    """Text that changes whenever a file is written, replaced, created or removed."""
+    try:
+        status = file.stat()
+    except (OSError, ValueError):
+        return ""
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
 def loaded(value: Any, folder: Path | None, fetch: bool) -> tuple[bytes, str | None]:
     """A picture's bytes, and the path of its file if it has one. With no `folder`, a path is refused."""
-    from PIL import Image
-
-    value = os.fspath(value) if isinstance(value := held(value), Path) else value
-    if isinstance(value, Image.Image):
-        return as_bytes(value), None
-    if isinstance(value, bytes):
+    if isinstance(value := held(value), bytes):
         return value, None
-    if not isinstance(value, str):
+    if (text := as_url(value)) is None:
         raise BadRow(f"a picture should be a path, bytes or a data URL, not {quoted(value)}")
     try:
-        if value.startswith("data:"):
-            return base64.b64decode(value.partition(";base64,")[2]), None
-        if value.lower().startswith(("http://", "https://")):
-            return _fetched(value, fetch), None
+        if (file := file_of(text, folder or Path())) is None:
+            remote = text.lower().startswith(_REMOTE)
+            return _fetched(text, fetch) if remote else base64.b64decode(text.partition(";base64,")[2]), None
         if folder is None:
-            raise BadRow(f"the picture {quoted(value)} is a path, which is not read here; give it as a data URL")
-        file = (folder / Path(value.removeprefix("file://")).expanduser()).absolute()
+            raise BadRow(f"the picture {quoted(text)} is a path, which is not read here; give it as a data URL")
         if not file.is_file():  # nor a device or a pipe, whose reading might never end
-            raise BadRow(f"the picture {quoted(value)} is not a file in {folder.absolute()}")
+            raise BadRow(f"the picture {quoted(text)} is no file (looked from {folder.absolute()}); check its path")
         with file.open("rb") as stream:
             return _within_limit(stream), str(file)
     except BadRow:
         raise
     except Exception as error:  # of base64, the file system or HTTP
         cause = getattr(error, "strerror", None) or first_line(error)
-        raise BadRow(f"the picture {quoted(value)} cannot be read ({cause})") from None
-
-
-def as_bytes(image: Any) -> bytes:
-    """A PIL image as the content of a file, with nothing lost."""
-    stream = io.BytesIO()
-    if image.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16"):
-        image.save(stream, "PNG", compress_level=1, exif=image.getexif())
-    else:
-        image.save(stream, "TIFF", exif=image.getexif())
-    return stream.getvalue()
+        raise BadRow(f"the picture {quoted(text)} cannot be read ({cause})") from None
 
 
 def upright_size(content: bytes, max_pixels: int, name: str) -> tuple[int, int]:

@@ -1,11 +1,15 @@
 """A row as a reader finds it, the two ways in which it fails to become an example, and what names say of formats."""
 
+import base64
+import io
 import json
 import os
 import re
 import reprlib
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
+
+from framework.data.picture import Picture
 
 FORMATS = (".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow", ".txt")
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
@@ -41,6 +45,7 @@ class RawRow(NamedTuple):
     value: str | dict[str, Any] | BadRow  # JSON stays text until a worker parses it
     size: int  # roughly, in characters
     done: float  # the share of the file, or source, that has been read
+    folder: Path = Path()  # from which its pictures' paths start
 
 
 def text_cells(cells: dict[str, str]) -> dict[str, str] | BadRow:
@@ -54,7 +59,20 @@ def text_cells(cells: dict[str, str]) -> dict[str, str] | BadRow:
 
 def as_json(value: Any) -> str:
     """A user's object as JSON. Arrays and tensors become lists, and what else JSON lacks, such as a date, text."""
-    return json.dumps(value, default=lambda own: own.tolist() if hasattr(own, "tolist") else str(own))
+    return json.dumps(value, default=lambda own: own.tolist() if hasattr(own, "tolist") else as_url(own) or str(own))
+
+
+def as_url(value: Any) -> str | None:
+    """Bytes, a PIL image or a `Picture` as text that a row can give for a picture; None for any other value."""
+    if isinstance(value, Picture | Path):
+        value = value.source if isinstance(value, Picture) else str(value)
+    elif hasattr(value, "getexif"):  # PIL's, in a format that loses nothing
+        kind = "PNG" if value.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16") else "TIFF"
+        value.save(stream := io.BytesIO(), kind, compress_level=1, exif=value.getexif())
+        value = stream.getvalue()
+    if isinstance(value, bytes):
+        return f"data:;base64,{base64.b64encode(value).decode()}"
+    return value if isinstance(value, str) else None
 
 
 def parse_json(text: str) -> Any:

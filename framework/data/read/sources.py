@@ -22,7 +22,7 @@ from framework.config import registry
 from framework.config.data import SourceConfig
 from framework.data.example import RowKind
 from framework.data.read.files import BATCH_ROWS, read_batches, read_file
-from framework.data.read.raw_row import FORMATS, RawRow, format_of, is_hub_id
+from framework.data.read.raw_row import FORMATS, RawRow, as_url, format_of, is_hub_id
 from framework.errors import UserError, first_line
 from framework.system.disk import cache_dir, samples, writing
 
@@ -67,8 +67,8 @@ class DataSource(ABC):
         """All of the rows, in order."""
         shards = self.shards()
         for number, shard in enumerate(shards):
-            for where, origin, value, size, done in shard():
-                yield RawRow(where, origin, value, size, (number + done) / len(shards))
+            for where, origin, value, size, done, folder in shard():
+                yield RawRow(where, origin, value, size, (number + done) / len(shards), folder)
 
     def check_repeatable(self) -> None:  # noqa: B027
         """Raises UserError if another process would get other rows."""
@@ -148,7 +148,7 @@ class FirstRows(DataSource):
     def _rows(self) -> Iterator[RawRow]:
         rows, characters = self._most
         for count, raw in enumerate((raw for shard in self._source.shards() for raw in shard()), 1):
-            yield RawRow(*raw[:4], count / rows)
+            yield RawRow(*raw[:4], count / rows, raw.folder)
             if count == rows or (characters := characters - raw.size) < 0:
                 return
 
@@ -478,7 +478,7 @@ class FunctionSource(DataSource):
 
     def _call(self) -> Iterator[str]:
         try:
-            yield from map(json.dumps, itertools.islice(self._function(), self._most))
+            yield from map(partial(json.dumps, default=_plain), itertools.islice(self._function(), self._most))
         except Exception as error:  # the user's code
             raise UserError(
                 f"{self._setting} failed ({first_line(error)}); it should take no arguments, and give rows of plain "
@@ -490,6 +490,13 @@ class FunctionSource(DataSource):
             raise UserError(
                 f"{self._setting} gave different rows when it was called twice; give its randomness a fixed seed"
             )
+
+
+def _plain(value: Any) -> str:
+    """A picture, which is all that a function's row may hold beside what JSON has."""
+    if (text := as_url(value)) is None:
+        raise TypeError(f"Object of type {type(value).__name__} is not JSON serializable")
+    return text
 
 
 def demo_rows(kind: RowKind) -> list[dict[str, Any]]:

@@ -6,7 +6,7 @@ import json
 import math
 import re
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from framework.data.read.files import without_padding
@@ -28,6 +28,7 @@ class Fields:
         self.values = _values(raw)
         self.read: set[str] = set()
         self.ignored_keys: set[str] = set()  # of messages
+        self.mark: Callable[[Any], str] = lambda _: "picture"  # reads a picture, which finding the shape need not do
         self._names: dict[str, list[str]] = {}
         for name in self.values:
             self._names.setdefault(folded(name), []).append(name)

@@ -371,7 +371,7 @@ def _joined_parts(parts: list[Any], place: str) -> Message:
             text = next((part[name] for name in (kind, "text", "value") if part.get(name) is not None), None)
             joined[key] = joined.get(key, "") + as_text(text, f"a part in {place}")
         else:
-            raise BadRow(f"{place} has a part of type {quoted(kind)}; only text and pictures can be trained on")
+            raise BadRow(f"{place} has a part of type {quoted(kind)}; the model cannot be given that here")
     return joined
 
 

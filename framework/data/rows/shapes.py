@@ -1,12 +1,11 @@
 """Recognises a row's shape from its columns, and gives every shape one form: a prompt and its sides.
 
 `Shapes.read` chooses among the shapes. The functions after it read one kind of column each: the prompt, what stands
-beside it (system prompt, tools, history, media), and token ids.
+beside it (system prompt, tools, history, pictures), and token ids.
 """
 
 import contextlib
 import itertools
-import mimetypes
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
@@ -23,6 +22,7 @@ from framework.data.rows.messages import (
     read_tools,
     with_results_in_order,
 )
+from framework.data.rows.pictures import column_marks, filled, has_marks, picture_columns, without_pictures
 
 # Shapes, and a reason for dropping a row, that other modules know by name.
 IMPLICIT = "preference with an implicit prompt"
@@ -36,8 +36,6 @@ _OTHER_NAMES = {
     "rejected": ("non_preferred_output", "rejected_messages", "rejected_response"),
     "system": ("system_prompt",),
 }
-_MEDIA = ("images", "videos", "audios", "rejected_images", "rejected_videos", "rejected_audios", "pixel_values")
-_MAYBE_MEDIA = ("image", "video", "audio", "image_url", "image_path")  # `image` may name a container
 _ANSWERS = ("output", "response", "answer", "solution", "target")
 _CONVERSATIONS = ("messages", "conversations", "conversation")
 _LABELS = ("label", "kto_tag")
@@ -65,6 +63,7 @@ class Row:
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     begun: bool = False  # whether a last message of the assistant's in the prompt is the start of the answer
     written: str | None = None  # the prompt as the file has it, where we chose the chat template and the user did not
+    pictures: str = ""  # of a row of ids, the marks of its pictures; those of messages are in their text
 
 
 class Tokens(NamedTuple):
@@ -86,7 +85,12 @@ class Shapes:
 
     def read(self, fields: Fields) -> Row:
         """The row as the objective needs it. Raises BadRow, or Dropped if it has nothing to train."""
-        _refuse_media(fields)
+        marks = {kind: column_marks(fields, kind, role) for kind, role in picture_columns(fields).items()}
+        shapes = replace(self, chat=True) if marks and self.chat else self
+        row = _with_pictures(shapes._unlabelled(fields), fields, marks)
+        return self._checked(self._labelled(row, fields), fields)
+
+    def _unlabelled(self, fields: Fields) -> Row:
         _respell(fields)
         self._prefer_renamed(fields)
         if tokenized := _read_pretokenized(fields, self.kind):
@@ -99,7 +103,7 @@ class Shapes:
             row = self._pair(fields)
         else:
             row = self._single(fields)
-        return self._checked(self._labelled(row, fields), fields)
+        return row
 
     def _checked(self, row: Row, fields: Fields) -> Row:
         """`row` with its tool results in order. Raises BadRow if it lacks what its answer depends on."""
@@ -295,7 +299,7 @@ def template_variables(fields: Fields) -> dict[str, Any]:
 
 def _text(fields: Fields, role: str) -> Text:
     value = fields.text_or_structure(role)
-    return value if isinstance(value, str) else read_messages(value, role, fields.ignored_keys)
+    return value if isinstance(value, str) else read_messages(value, role, fields.ignored_keys, fields.mark)
 
 
 def _only(fields: Fields, roles: tuple[str, ...], ours: str) -> str | None:
@@ -308,7 +312,7 @@ def _only(fields: Fields, roles: tuple[str, ...], ours: str) -> str | None:
 
 def _conversation(fields: Fields, role: str) -> tuple[str, list[Message]]:
     value = fields.structure(role)
-    messages = read_messages(value, role, fields.ignored_keys)
+    messages = read_messages(value, role, fields.ignored_keys, fields.mark)
     sharegpt = isinstance(value, list) and "from" in value[0]
     return "ShareGPT" if sharegpt else "messages", messages
 
@@ -346,7 +350,7 @@ def _with_history(prompt: str, fields: Fields, required: bool) -> Text:
         raise BadRow(f"history should be a list of [question, answer] pairs, not {quoted(turns)}")
     if not turns:
         return prompt
-    return [*read_messages(turns, "history", fields.ignored_keys), {"role": "user", "content": prompt}]
+    return [*read_messages(turns, "history", fields.ignored_keys, fields.mark), {"role": "user", "content": prompt}]
 
 
 def _holds_turns(value: Any) -> bool:
@@ -405,23 +409,23 @@ def _respell(fields: Fields) -> None:
                 fields.spread("input", request)
 
 
-def _refuse_media(fields: Fields) -> None:
-    """Refuses a row whose text is about a picture or a sound, which the model would never get."""
-    for role in fields.among((*_MEDIA, *_MAYBE_MEDIA)):
-        value = fields.peek(role)
-        if value not in (None, "", [], "[]") and (role in _MEDIA or _is_media(value, role, fields)):
-            raise BadRow(
-                f"column {quoted(fields.name(role))} holds media, but only text can be trained on; "
-                f"if the text stands without it, set data.columns.unused={fields.name(role)}"
-            )
-
-
-def _is_media(value: Any, role: str, fields: Fields) -> bool:
-    if not isinstance(value, str):
-        return isinstance(value, bytes | dict | list)
-    kind = mimetypes.guess_type(value)[0] or ""
-    marked = f"<{role.partition('_')[0]}>" in str(fields.values)
-    return marked or kind.startswith(("image/", "audio/", "video/")) or value.startswith(("http://", "https://"))
+def _with_pictures(row: Row, fields: Fields, marks: dict[str, list[str]]) -> Row:
+    """`row` with the pictures of its columns in their places. `marks` has those of its images, and of its videos."""
+    if row.form == "ids":
+        spelt = [fields.peek(role) for role in fields.among(("prompt", *_CONVERSATIONS))]
+        if "video" in marks or (not marks and without_pictures(spelt) != spelt):
+            raise BadRow("beside token ids, all pictures belong in a column `images`, in the order of their tokens")
+        return replace(row, pictures="".join(marks.get("image", ())))
+    if row.form == "plain" and marks:
+        raise BadRow("pictures need a prompt and the chat template; name a prompt column, and leave data.chat on")
+    if row.form == "plain" or not (marks or has_marks(itertools.chain(row.prompt, *row.sides))):
+        return row
+    prompt, sides = row.prompt, list(row.sides)
+    for kind in ("video", "image"):
+        prompt, *sides = filled(prompt, sides, kind, marks.get(kind, ()))
+    if has_marks(filter(is_trained, itertools.chain(*sides))):
+        raise BadRow("an answer holds a picture, which a model cannot be trained to write; move it, or set weight=0")
+    return replace(row, prompt=prompt, sides=tuple(sides))
 
 
 def _read_pretokenized(fields: Fields, kind: RowKind) -> tuple[list[int], tuple[Tokens, ...]] | None:

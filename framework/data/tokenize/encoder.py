@@ -18,9 +18,11 @@ import numpy as np
 
 from framework.config.data import DataConfig
 from framework.data.example import Continuation, Example, Ids, RowKind
+from framework.data.picture import PICTURE
 from framework.data.read.raw_row import BLANK, TOO_LONG, BadRow, Dropped, RawRow, folded, quoted
 from framework.data.rows.fields import Fields
 from framework.data.rows.messages import MESSAGE_KEYS, read_messages
+from framework.data.rows.pictures import picture_columns, without_pictures
 from framework.data.rows.shapes import (
     IMPLICIT,
     KNOWN_COLUMNS,
@@ -33,6 +35,7 @@ from framework.data.rows.shapes import (
     chat_row,
 )
 from framework.data.tokenize.lengths import HUGE, Abridger, characters, in_pieces, sequence_length, trimmed, truncated
+from framework.data.tokenize.pictures import Album, with_parts
 from framework.data.tokenize.streams import with_streams
 from framework.data.tokenize.template import Template, any_of
 from framework.data.tokenize.text import Openings, TextEncoder
@@ -103,6 +106,7 @@ class Outcome:
     notes: set[str] = field(default_factory=set)
     unused: tuple[str, ...] = ()
     unused_keys: tuple[str, ...] = ()  # of messages
+    files: Mapping[str, str] = field(default_factory=dict)  # the stamps of the pictures' files that it depends on
 
 
 class RowEncoder:
@@ -114,7 +118,8 @@ class RowEncoder:
         self._size = max(len(tokenizer), vocabulary.embeddings)
         self._text = TextEncoder(vocabulary)
         self._shapes = Shapes(settings.kind, settings.chat, settings.system_prompt, bool(tokenizer.chat_template))
-        self._template = Template(tokenizer, settings.template_kwargs, settings.date)
+        self._template = Template(tokenizer, settings.template_kwargs, settings.date, vocabulary.pictures)
+        self._pictures = vocabulary.pictures
         self._turns = Turns(vocabulary, self._template)
         self._padding = score_padding(vocabulary) if settings.scored else None
         self._limit = None if settings.max_length is None else settings.max_length - settings.reserve
@@ -172,32 +177,36 @@ class RowEncoder:
 
     def encode(self, index: int, raw: RawRow) -> Outcome:
         """The outcome of the source's row number `index`. A bad row is returned, not raised."""
-        outcome = Outcome()
+        album = Album(self._pictures, raw.folder)
+        outcome = Outcome(files=album.files)
         try:
             fields = self._fields(raw)
+            fields.mark = album.mark
             if fields.empty:
                 raise Dropped(BLANK)
             row = self._shapes.read(fields)
             outcome.shape = row.shape + {"plain": " (plain text)", "chat": " (chat template)", "ids": ""}[row.form]
             outcome.prompt_key = _prompt_key(row)
-            columns = self._columns(row, fields)
-            example = self._example(index, row, columns, raw, outcome)
+            columns = self._columns(row, fields, bool(album.pictures))
+            example = self._example(index, row, columns, raw, outcome, album)
             example = with_streams(example, fields, self.settings.streams, self.settings.inputs)
             if self.settings.kind != "prompts":
                 outcome.unused = tuple(name for name in fields.values if name not in fields.read)
             _refuse_omissions(row, fields, outcome.notes, self._template)
             outcome.unused_keys = _unused_keys(row, fields, self._template)
-            outcome.examples = self._fitted(example, row, outcome.notes)
+            outcome.examples = [_with_shown_pictures(own) for own in self._fitted(example, row, outcome.notes)]
         except Dropped as reason:
             outcome.dropped = str(reason)
         except BadRow as cause:
             outcome.bad = str(cause)
         return outcome
 
-    def _example(self, index: int, row: Row, columns: dict[str, Any], raw: RawRow, outcome: Outcome) -> Example:
+    def _example(
+        self, index: int, row: Row, columns: dict[str, Any], raw: RawRow, outcome: Outcome, album: Album
+    ) -> Example:
         """A row's example, whose length `outcome` is told. Of a huge row, it lacks what no truncation would keep."""
         large = raw.size > HUGE or raw.origin == "arrow"  # Arrow gives only a batch's mean size
-        large = large and row.form != "ids" and not self._may_split(row)
+        large = large and row.form != "ids" and not self._may_split(row) and not album.pictures
         if large and self._limit is not None and (size := characters(row)) > HUGE:
             abridged = Abridger(self._text.ids, self._limit).row(row)
             if (left := characters(abridged)) < size:
@@ -207,20 +216,26 @@ class RowEncoder:
                     return example
         example = Example(index, *self._tokens(row, outcome.notes), columns)
         outcome.length = sequence_length(example)
-        return example
+        return album.attached(example, row) if album.pictures else example
 
-    def _columns(self, row: Row, fields: Fields) -> dict[str, Any]:
+    def _columns(self, row: Row, fields: Fields, has_pictures: bool) -> dict[str, Any]:
         """The columns that an example keeps: the loss's numbers and, with a prompt alone, all that rewards get."""
         if self.settings.kind != "prompts":
             return self._needed_columns(fields)
         asked = {fields.name(role) for role in ("prompt", "prompt_ids", *QUESTIONS)} & fields.read
-        others = {name.strip(): value for name, value in fields.values.items() if name not in asked}
+        values, prompt = fields.values, row.written or row.prompt
+        if has_pictures:  # which the example has, and whose bytes would lie in every copy of its columns
+            held = set(map(fields.name, picture_columns(fields).values()))
+            values = {name: without_pictures(value) for name, value in values.items() if name not in held}
+            prompt = list(map(with_parts, prompt)) if row.form == "chat" else prompt
+        others = {name.strip(): value for name, value in values.items() if name not in asked}
         # A reward's argument may be spelt as the file has it, or as Python would.
         columns = {folded(name): value for name, value in others.items()} | others
-        columns |= {role: fields.values[name] for role, name in fields.renamed.items() if role != "_"}  # `_` discards
+        renamed = {role: name for role, name in fields.renamed.items() if role != "_"}  # `_` discards
+        columns |= {role: values[name] for role, name in renamed.items() if name in values}
         columns |= self._needed_columns(fields)
         if row.form != "ids":
-            return columns | {"prompt": row.written or row.prompt}
+            return columns | {"prompt": prompt}
         return columns | {"prompt": fields.peek("prompt") or self._tokenizer.decode(self._checked(row.prompt))}
 
     def _needed_columns(self, fields: Fields) -> dict[str, Any]:
@@ -330,25 +345,35 @@ class RowEncoder:
         """`example` within the length limit: as it is, in pieces, or truncated. Otherwise it is dropped."""
         settings, length = self.settings, sequence_length(example)
         if (limit := self._limit) is not None and length > limit:
-            if example.has_inputs:  # what such a stream stands for, as a picture, may not bear a cut
-                raise Dropped(TOO_LONG)
+            if any(part.inputs.keys() - {PICTURE} for part in (example, *example.continuations)):
+                raise Dropped(TOO_LONG)  # what such a stream stands for may not bear a cut
             lead = self._text.lead if row.form == "plain" else []  # nothing is added to a row of ids
-            if self._may_split(row) and limit > len(lead) + 1:
+            if self._may_split(row) and not example.pictures and limit > len(lead) + 1:
                 notes.add(CUT)
                 return in_pieces(example, limit, lead)
             if settings.overlong != "truncate":
                 raise Dropped(TOO_LONG)
             example = truncated(example, limit)
             kept = tuple(continuation for continuation in example.continuations if len(continuation.ids))
-            if len(kept) < (1 if settings.kind == "completions" else len(example.continuations)):
+            needed = 1 if settings.kind == "completions" else len(example.continuations)
+            if len(kept) < needed or len(example.prompt) > limit:
                 raise Dropped(TOO_LONG)
             example = replace(example, continuations=kept)
             notes.add(TRUNCATED)
         if settings.kind != "completions" and len(example.continuations) == 2:
-            chosen, rejected = example.continuations
+            chosen, rejected = example.keyed().continuations
             if np.array_equal(chosen.ids, rejected.ids):
                 notes.add(IDENTICAL)
         return [example]
+
+
+def _with_shown_pictures(example: Example) -> Example:
+    """The example without the pictures of a side that the objective does not take, or of turns that were cut off."""
+    if not example.pictures:
+        return example
+    streams = (part.inputs[PICTURE] for part in (example, *example.continuations) if PICTURE in part.inputs)
+    shown = {key for stream in streams for key in np.unique(stream[:, 0]).tolist()}
+    return replace(example, pictures={key: picture for key, picture in example.pictures.items() if key in shown})
 
 
 def header_names(settings: RowSettings) -> frozenset[str]:
@@ -424,7 +449,7 @@ def _is_empty(side: Any) -> bool:
 
 def _prompt_key(row: Row) -> int:
     """A hash of what a row asks, leaving out system messages. It keeps equal prompts in one split."""
-    identity = row.prompt
+    identity = [row.prompt, row.pictures] if row.pictures else row.prompt
     if row.form == "chat":
         identity = [message["content"] for message in row.prompt if message["role"] not in ("system", "developer")]
         identity = identity[0] if len(identity) == 1 else identity
@@ -445,7 +470,9 @@ class SampleEncoder:
         self._data = data = DataConfig(**noted | {"chat": noted.get("chat") or "auto"})
         vocabulary = load_vocabulary(path, data, "the reward model's path")
         self._text = TextEncoder(vocabulary)
-        self._turns = Turns(vocabulary, Template(vocabulary.tokenizer, data.chat_template_kwargs, data.date))
+        self._turns = Turns(
+            vocabulary, Template(vocabulary.tokenizer, data.chat_template_kwargs, data.date, vocabulary.pictures)
+        )
 
     def is_chat(self, prompt: Text) -> bool:
         """Whether a prompt is messages, or is text that the model was trained to get as a message."""

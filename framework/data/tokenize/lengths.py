@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from framework.data.example import Continuation, Example
+from framework.data.picture import PICTURE
 from framework.data.rows.messages import END_THINK, Message, is_trained
 from framework.data.rows.shapes import Row
 
 HUGE = 2**20  # characters in a row
 
+_FRAME = 8  # tokens that a cut leaves beside a picture, among which are those that open and close it
 _MARGIN = 256  # tokens beside a cut, which it may change
 # A run of one letter, or of digits, is tokenized in equal steps from its start. Losing a multiple of this keeps step.
 _PERIOD = 2**8 * 3 * 5 * 7
@@ -50,13 +52,22 @@ def truncated(example: Example, limit: int) -> Example:
 
     A prompt loses its middle, since its start holds the BOS and instructions, and its end the question and the
     assistant's header. A continuation loses its end, and gets no terminator: it did not stop there.
+
+    A prompt with pictures loses the middle of its longest text, or nothing if that is too short, and so may stay too
+    long. A continuation ends at a trained token, which is never inside a picture.
     """
     prompt = example.prompt
     keep = min(len(prompt), max(limit - (sequence_length(example) - len(prompt)), (limit + 1) // 2))
     head = keep // 2
-    prompt = np.concatenate([prompt[:head], prompt[len(prompt) - (keep - head) :]])
-    continuations = tuple(trimmed(continuation, limit - keep) for continuation in example.continuations)
-    return replace(example, prompt=prompt, continuations=continuations)
+    if PICTURE in example.inputs:
+        edges = np.array([-1, *np.flatnonzero(example.inputs[PICTURE][:, 0]), len(prompt)])
+        gap = np.diff(edges).argmax()
+        spare = edges[gap + 1] - edges[gap] - 1 - (len(prompt) - keep)
+        head, keep = (edges[gap] + 1 + spare // 2, keep) if spare >= 2 * _FRAME else (0, len(prompt))
+    lost = slice(head, head + len(prompt) - keep)
+    inputs = {name: np.delete(values, lost, 0) for name, values in example.inputs.items()}
+    continuations = tuple(trimmed(continuation, max(limit - keep, 0)) for continuation in example.continuations)
+    return replace(example, prompt=np.delete(prompt, lost), continuations=continuations, inputs=inputs)
 
 
 def characters(row: Row) -> int:

@@ -9,21 +9,26 @@ A picture passes through the chat template in three steps, so that all else sees
 
 import copy
 import importlib.util
+import inspect
+import itertools
+import json
 import sys
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from framework.data.example import Ids, Inputs
+from framework.data.example import Example, Ids, Inputs, token_keys
 from framework.data.picture import PICTURE, Picture, key_of
-from framework.data.read.pictures import held, loaded, upright_size
+from framework.data.read.pictures import file_of, held, loaded, stamp, upright_size
 from framework.data.read.raw_row import BadRow, quoted
 from framework.data.rows.messages import Message
 from framework.data.rows.pictures import as_parts, mark_of, marks_in
+from framework.data.rows.shapes import Row
+from framework.data.trie import common_length
 from framework.errors import UserError, first_line
 from framework.system.model_files import split_revision
 
@@ -59,6 +64,7 @@ class PictureProcessor:
     template: str | None  # a chat template that only the processor has
     max_pixels: int
     fetch: bool  # whether remote URLs are fetched
+    overrides: Mapping[str, Any] = field(default_factory=dict)  # data.processor_kwargs
     _expansions: dict[tuple[int, int], Expansion] = field(default_factory=dict)  # by size
     _distinct: dict[Expansion, Expansion] = field(default_factory=dict)  # so that thousands of sizes share a few
 
@@ -142,6 +148,7 @@ class PictureProcessor:
 
     def in_a_text(self, image: Any, before: str = "", after: str = "", **options: Any) -> "Mapping[str, Tensor]":
         """All that the processor itself makes of a PIL image between two texts."""
+        options = {key: value for key, value in self.overrides.items() if key in self._image_keys} | options
         return self.processor(  # type: ignore[no-any-return]
             text=[before + self.token + after],
             images=[[image]],
@@ -149,6 +156,22 @@ class PictureProcessor:
             return_tensors="pt",
             **options,
         )
+
+    def save_changes(self, folder: Path) -> None:
+        """Writes into a folder with copies of the processor's files what makes it do as this one does."""
+        if self.template:
+            (folder / "chat_template.json").write_text(json.dumps({"chat_template": self.template}))
+        if self.overrides:
+            self.processor.image_processor.save_pretrained(folder)
+            file = folder / "processor_config.json"
+            own = json.loads(file.read_text()) if file.exists() else {}
+            own |= {key: value for key, value in self.overrides.items() if key not in self._image_keys}
+            own |= {"image_processor": self.processor.image_processor.to_dict()} if "image_processor" in own else {}
+            file.write_text(json.dumps(own, indent=2))
+
+    @property
+    def _image_keys(self) -> Collection[str]:
+        return set(self.processor.image_processor.valid_kwargs.__annotations__)
 
     @cached_property
     def processor(self) -> Any:
@@ -164,14 +187,22 @@ class PictureProcessor:
             lenient = type(stock.__name__, (stock,), {"check_argument_for_proper_class": lambda *_: None})
             parts = dict.fromkeys(stock.get_attributes())
             parts["tokenizer"] = copy.deepcopy(self.tokenizer)  # some processors add tokens
-            parts["image_processor"] = AutoImageProcessor.from_pretrained(
-                name, revision=revision, backend="pil", trust_remote_code=False
+            taken = set(inspect.signature(stock.__init__).parameters) - {"self", "kwargs", "chat_template", *parts}
+            of_images = {key: value for key, value in self.overrides.items() if key not in taken}
+            parts["image_processor"] = images = AutoImageProcessor.from_pretrained(
+                name, revision=revision, backend="pil", trust_remote_code=False, **copy.deepcopy(of_images)
             )
-            own = stock.get_processor_dict(name, revision=revision)[0]
-            taken = stock.__init__.__code__.co_varnames
-            return lenient(**{key: value for key, value in own.items() if key in taken} | parts)
+            own = stock.get_processor_dict(name, revision=revision)[0] | dict(self.overrides)
+            processor = lenient(**{key: value for key, value in own.items() if key in taken} | parts)
         except Exception as error:  # each processor raises its own kinds
             raise UserError(f"the processor of {self.home} does not load ({first_line(error)})") from error
+        known = taken | set(images.valid_kwargs.__annotations__) - {"return_tensors"}
+        if unknown := sorted(self.overrides.keys() - known):
+            raise UserError(
+                f"data.processor_kwargs.{unknown[0]} is no setting of the processor of {self.home}; "
+                f"use one of {', '.join(sorted(known))}"
+            )
+        return processor
 
 
 class Album:
@@ -190,16 +221,18 @@ class Album:
     ) -> None:
         self._processor, self._folder = processor, folder
         self.pictures = dict(known or {})
+        self.files: dict[str, str] = {}  # the stamp of each file that was asked for, even in vain
 
     def mark(self, value: Any) -> str:
         """Reads a picture, and gives the text that stands for it in a message. Raises BadRow with the cause."""
         if self._processor is None:
             raise BadRow(
-                "there is a picture, but model.path does not see, or its folder has no preprocessor_config.json; "
-                "choose a vision-language model, or set the pictures aside with data.columns.unused=NAME"
+                "model.path takes no pictures; choose a vision-language model whose folder has its processor's files"
             )
         if isinstance(value, str) and value.startswith(_KNOWN):
             return mark_of(self._known(value.removeprefix(_KNOWN)))
+        if self._folder and (file := file_of(value, self._folder)):
+            self.files[str(file)] = stamp(file)
         picture = self._processor.read(value, self._folder)
         return mark_of(self.pictures.setdefault(picture.key, picture))
 
@@ -210,6 +243,32 @@ class Album:
     def inputs(self, ids: Ids | Sequence[int], messages: Iterable[Message]) -> Inputs:
         """The input streams of the ids of `messages`, or of their start."""
         return self._processor.inputs(ids, self.shown(messages)) if self._processor else {}
+
+    def attached(self, example: Example, row: Row) -> Example:
+        """The example of `row`, with its pictures and their input stream."""
+        given = [{"content": row.pictures}] if row.form == "ids" else row.prompt
+        sides = [side if row.form == "chat" else [] for side in row.sides]
+        pairs = zip(example.continuations, itertools.cycle(sides))  # one side may have become several sequences
+        streams = [self.inputs(np.concatenate([example.prompt, c.ids]), [*given, *side]) for c, side in pairs]
+        streams = streams or [self.inputs(example.prompt, given)]
+        tokens = sum(picture.tokens for picture in self.shown(given))
+        if all(tokens > (np.count_nonzero(own[PICTURE][:, 0]) if own else 0) for own in streams) and row.form == "ids":
+            raise BadRow(f"the row's pictures take {tokens} placeholders, and its ids have fewer; expand them")
+
+        def within(inputs: Inputs, part: slice) -> Inputs:
+            return {name: values[part].copy() for name, values in inputs.items() if values[part].any()}
+
+        # Pictures of one size have the same ids, so the sequences may part sooner than their ids do.
+        size, continuations = len(example.prompt), []
+        keys = [token_keys(example.prompt, within(own, slice(size))) for own in streams]
+        end = min(common_length(keys[0], other) for other in keys)
+        for c, own in zip(example.continuations, streams, strict=False):
+            if own and own[PICTURE][size:, 0][c.trained].any():
+                raise BadRow("a picture's placeholder is trained; mask it, or move it into the prompt")
+            ids, trained = np.concatenate([example.prompt[end:], c.ids]), np.pad(c.trained, (size - end, 0))
+            continuations.append(replace(c, ids=ids, trained=trained, inputs=within(own, slice(end, None))))
+        example = replace(example, prompt=example.prompt[:end], inputs=within(streams[0], slice(end)))
+        return replace(example, continuations=tuple(continuations), pictures=self.pictures)
 
     def _known(self, key: str) -> Picture:
         if not key.isdecimal() or int(key) not in self.pictures:

@@ -50,7 +50,7 @@ class Vocabulary:
             *(self.stop_ids, self.embeddings, self.kept),
         ]
         if (own := self.pictures) is not None:
-            settings += [own.settings, own.template, own.reserved_ids, own.max_pixels, own.fetch]
+            settings += [own.settings, own.template, own.reserved_ids, own.max_pixels, own.fetch, own.overrides]
         return hashlib.sha256((rules + json.dumps(settings, sort_keys=True)).encode()).hexdigest()
 
 
@@ -102,7 +102,10 @@ def _picture_processor(tokenizer: Any, homes: list[str], data: DataConfig, key: 
                 template=None if template == tokenizer.chat_template else template,
                 max_pixels=data.max_pixels,
                 fetch=data.fetch_pictures,
+                overrides=data.processor_kwargs,
             )
+    if data.processor_kwargs and key == "model.path":
+        raise UserError(f"data.processor_kwargs is set, but {key}={homes[0]} has no processor for pictures; remove it")
     return None
 
 
