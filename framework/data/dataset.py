@@ -156,7 +156,7 @@ class Splits:
 
     @property
     def has_pictures(self) -> bool:
-        """Whether any row has a picture. A stream's first rows decide that for all of it."""
+        """Whether any row has a picture. Of a stream, only the first rows are known."""
         return any(summary.pictures for own in (self.train, *self.eval.values()) for summary in own.summaries)
 
 

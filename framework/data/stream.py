@@ -157,7 +157,6 @@ class _SourceTokenizer:
         rows, settings = source
         self._encoder = RowEncoder(order.vocabulary, settings)
         self._max_dropped, self._note = order.data.max_dropped, order.note
-        self._sees = order.splits.has_pictures
         first = next(self._encoder.surveyed(FirstRows(rows, OPENING_ROWS).raw_rows()))
         self._first_shape = self._encoder.shape(first)
         self._summary = SourceSummary(rows.name, settings.max_length, settings.reserve)
@@ -168,11 +167,6 @@ class _SourceTokenizer:
             examples = encode_row(self._encoder, index, raw, self._first_shape, summary).examples
             if not examples and summary.kept and summary.rows >= OPENING_ROWS:
                 summary.check(self._max_dropped)
-            if summary.pictures and not self._sees:
-                raise UserError(
-                    f"{raw.where} has a picture, but the run began without, as the stream's first rows have none; "
-                    "put such a row among them, or set data.streaming=false"
-                )
         except UserError as error:  # every rank meets the same row, so the run can save before it ends
             raise agreed(error) from None
         if not examples and str(summary.dropped.total()).rstrip("0") == "1":  # the 1st, 10th, 100th and so on

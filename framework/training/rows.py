@@ -14,6 +14,7 @@ from framework.data.read.raw_row import TOO_LONG, BadRow, RawRow, as_json
 from framework.data.tokenize.encoder import RowEncoder
 from framework.data.tokenize.lengths import sequence_length
 from framework.errors import UserError
+from framework.model.routers import ROUTING
 from framework.training.job import TrainerSpec
 from framework.training.objective import Objective, with_advantage
 
@@ -30,6 +31,7 @@ class RowReader:
         self._spec, self._note = spec, note
         self._encoders: dict[str, RowEncoder] = {}
         self._size = max(len(spec.vocabulary.tokenizer), spec.vocabulary.embeddings)
+        self._streams = {*spec.input_streams, ROUTING, *([PICTURE] if spec.may_see else [])}
         self._noted: set[str] = set()
 
     def for_loss(self, rows: Rows, objective: Objective) -> list[Example]:
@@ -124,9 +126,7 @@ class RowReader:
 
         def inputs(given: Mapping[str, Any], count: int) -> dict[str, Any]:
             found = {name: np.array(values) for name, values in given.items()}
-            require(
-                found.keys() <= {PICTURE, *self._spec.input_streams}, "only the input streams of the model's family"
-            )
+            require(found.keys() <= self._streams, "only the input streams of the model's family")
             fit = (values.dtype.kind in "iub" and values.shape[:1] == (count,) for values in found.values())
             require(all(fit), "a whole number for each token in each input stream")
             if PICTURE in found:
