@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from framework.data.example import Ids
+from framework.parallel.mesh import to_device
 from framework.parallel.recurrence import State
 
+Keys = NDArray[np.int64]  # a sequence's `token_keys`, which tell pictures of one size apart
 Slots = NDArray[np.int64]  # for each token of a sequence, its row in the cache's tensors
 States = dict[Hashable, State]  # each recurrent layer's, for one sequence
 
@@ -31,12 +33,12 @@ class _Entry:
     """A sequence that later prompts may start from."""
 
     owner: Hashable
-    ids: Ids
+    keys: Keys
     slots: Slots
 
     @cached_property
-    def key(self) -> bytes:
-        return self.ids.tobytes()
+    def order(self) -> bytes:
+        return self.keys.tobytes()
 
 
 class Cache:
@@ -55,6 +57,7 @@ class Cache:
     def clear(self) -> None:
         """Forgets everything, and frees the memory."""
         self.states: dict[int, States] = {}  # after the token of a slot; the least recently used comes first
+        self.features: dict[int, Tensor] = {}  # of pictures, by key and in the same order
         self.computed = np.zeros(0, bool)  # for each slot, whether its token has been through the model
         self._pins, self._users = np.zeros(0, np.int32), np.zeros(0, np.int32)
         self._tensors: dict[Hashable, list[Tensor]] = {}
@@ -78,13 +81,18 @@ class Cache:
             stored = self._tensors[layer] = grown
         return [part.index_copy_(0, slots, new) for part, new in zip(stored, parts, strict=True)]
 
-    def longest_prefix(self, owner: Hashable, ids: Ids) -> Slots:
-        """The slots of as much of `ids` as is here. With recurrent layers it ends where a state is, or will be."""
+    def read(self, layer: Hashable, slots: Slots) -> Tensor:
+        """On the host, the first part that was written for these slots."""
+        stored = self._tensors[layer][0]
+        return stored.index_select(0, to_device(torch.from_numpy(slots), stored.device)).cpu()
+
+    def longest_prefix(self, owner: Hashable, keys: Keys) -> Slots:
+        """The slots of as much of `keys` as is here. With recurrent layers it ends where a state is, or will be."""
         # In sorted order, the longest common prefix is with a neighbour. The owner's last may have a later state.
-        place = bisect(self._by_ids, ids.tobytes(), key=lambda entry: entry.key)
+        place = bisect(self._by_ids, keys.tobytes(), key=lambda entry: entry.order)
         best: Slots = np.zeros(0, np.int64)
         for entry in (*self._by_owner.get(owner, ())[-1:], *self._by_ids[max(place - 1, 0) : place + 1]):
-            slots = entry.slots[: shared_length(entry.ids, ids)]
+            slots = entry.slots[: shared_length(entry.keys, keys)]
             if self.recurrent:
                 usable = np.flatnonzero(np.isin(slots, list(self.states)) | ~self.computed[slots])
                 slots = slots[: usable.max(initial=-1) + 1]
@@ -121,18 +129,18 @@ class Cache:
         self._pins[slots] -= 1
         self._leave(slots)
 
-    def keep(self, owner: Hashable, ids: Ids, slots: Slots) -> None:
+    def keep(self, owner: Hashable, keys: Keys, slots: Slots) -> None:
         """Keeps a sequence for later prompts, in place of the owner's that it extends."""
         if not len(slots):
             return
-        entry = _Entry(owner, ids, slots)
+        entry = _Entry(owner, keys, slots)
         self._users[slots] += 1
         for old in list(self._by_owner.get(owner, ())):
             if len(old.slots) <= len(slots) and slots[len(old.slots) - 1] == old.slots[-1]:
                 self._drop(old)
         self._by_age[entry] = None
         self._by_owner[owner] = [*self._by_owner.pop(owner, ()), entry]
-        insort(self._by_ids, entry, key=lambda entry: entry.key)
+        insort(self._by_ids, entry, key=lambda entry: entry.order)
 
     def owners(self) -> list[Hashable]:
         """Those that have a sequence here, from the one that kept its last longest ago."""
@@ -154,8 +162,10 @@ class Cache:
         self.states[last] = self.states.pop(last)
         return dict(self.states[last])
 
-    def trim_states(self) -> None:
-        """Drops the least recently used states that are beyond the budget."""
+    def trim(self) -> None:
+        """Drops the least recently used states, and pictures' features, that are beyond the budget."""
+        while sum(map(len, self.features.values())) > self.budget:
+            del self.features[next(iter(self.features))]
         for slot in list(self.states)[: -max(self.budget // _TOKENS_FOR_A_STATE, 1)]:
             del self.states[slot]
 

@@ -9,9 +9,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
-from framework.data.example import Ids
-from framework.online.generation import Sample, Sampling
-from framework.online.local.cache import Slots, States
+from framework.data.example import token_keys
+from framework.data.picture import PICTURE
+from framework.model.routers import ROUTING
+from framework.model.tower import Tower
+from framework.online.generation import Request, Sample, Sampling
+from framework.online.local.cache import Keys, Slots, States
 
 
 class Noise:
@@ -30,10 +33,13 @@ class Noise:
         return np.array(self._drawn[:count], np.float32)
 
 
-def pick(logits: Tensor, noise: Tensor | None, sampling: Sampling) -> tuple[Tensor, Tensor]:
-    """A token for each row, and its log-prob over the whole vocabulary. With no `noise`, the likeliest."""
+def pick(
+    logits: Tensor, noise: Tensor | None, sampling: Sampling, banned: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """A token for each row, and its log-prob over the whole vocabulary. With no `noise`, the likeliest not `banned`."""
     logp = (logits / (sampling.temperature or 1.0)).log_softmax(1)
-    tokens = logp.argmax(1) if noise is None else _draw(_truncated(logp, sampling), noise)
+    allowed = logp if banned is None else logp.index_fill(1, banned, -torch.inf).log_softmax(1)
+    tokens = allowed.argmax(1) if noise is None else _draw(_truncated(allowed, sampling), noise)
     return tokens, logp.gather(1, tokens[:, None])[:, 0]
 
 
@@ -68,14 +74,26 @@ def _draw(logp: Tensor, noise: Tensor) -> Tensor:
     return block * side + within
 
 
+class Prompt:
+    """A request's prompt, with what its samples share of it."""
+
+    def __init__(self, request: Request, tower: Tower | None) -> None:
+        self.ids, self.pictures = np.asarray(request.prompt, np.int64), request.pictures
+        self.stream = request.inputs.get(PICTURE)
+        self.keys = self.ids if self.stream is None else token_keys(request.prompt, {PICTURE: self.stream})
+        offsets = None if tower is None or self.stream is None else tower.rotary_offsets(self.stream, self.pictures)
+        self.rotary = np.zeros(3, np.int64) if offsets is None else offsets[-1]  # M-RoPE's offset of all that follows
+
+
 class Draft:
     """A prompt, and the tokens drawn after it so far.
 
     While it runs, the cache has all of these but the very last, which is the next step's input.
     """
 
-    def __init__(self, prompt: Ids, seed: int, limit: int, episode: int | None) -> None:
-        self.prompt, self.limit, self.episode, self.noise = np.asarray(prompt, np.int32), limit, episode, Noise(seed)
+    def __init__(self, prompt: Prompt, seed: int, limit: int, episode: int | None) -> None:
+        self.prompt, self.limit, self.episode, self.noise = prompt, limit, episode, Noise(seed)
+        self.routing: NDArray[np.integer] | None = None  # if it is recorded: that of its first tokens
         self.tokens: list[int] = []
         self.logps: list[float] = []
         self.finished = False
@@ -89,16 +107,16 @@ class Draft:
 
     @property
     def last_token(self) -> int:
-        return self.tokens[-1] if self.tokens else int(self.prompt[-1])
+        return self.tokens[-1] if self.tokens else int(self.prompt.ids[-1])
 
     @property
     def remaining(self) -> int:
         """How many more tokens it may draw."""
         return 0 if self.finished else self.limit - len(self.tokens)
 
-    def context(self) -> Ids:
-        """All tokens but the last."""
-        return np.concatenate([self.prompt, np.array(self.tokens, np.int32)])[:-1]
+    def context(self, ids: bool = False) -> Keys:
+        """The keys of all tokens but the last, or their `ids`."""
+        return np.concatenate([self.prompt.ids if ids else self.prompt.keys, np.array(self.tokens, np.int64)])[:-1]
 
     def extend(self, tokens: Sequence[int], logps: Sequence[float], sampling: Sampling) -> int:
         """Adds tokens up to the first stop token or stop string, and says how many that was."""
@@ -116,4 +134,8 @@ class Draft:
         return len(self.tokens) - before
 
     def sample(self) -> Sample:
-        return Sample(np.array(self.tokens, np.int32), np.array(self.logps, np.float32), self.finished)
+        inputs = {}
+        if self.routing is not None:
+            never_run = len(self.prompt.ids) + len(self.tokens) - len(self.routing)
+            inputs[ROUTING] = np.pad(self.routing, ((0, never_run), (0, 0), (0, 0)))
+        return Sample(np.array(self.tokens, np.int32), np.array(self.logps, np.float32), self.finished, inputs=inputs)

@@ -2,19 +2,24 @@
 
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from framework.errors import UserError
+from framework.model.routers import ROUTING
 from framework.model.runner import Decode, ModelRunner
+from framework.model.tower import ROTARY
 from framework.online.generation import Request, Sample, Sampling, allowed_gap
 from framework.online.local.cache import Cache
-from framework.online.local.draft import Draft, pick
+from framework.online.local.draft import Draft, Prompt, pick
 from framework.online.local.mixers import Decoding, Prefill
-from framework.parallel.mesh import to_device
+from framework.parallel.mesh import on_all, to_device
 from framework.system import signals
 from framework.system.bounds import Positive, PositiveInt
 
@@ -42,6 +47,7 @@ class LocalGenerator:
 
     memory_options = ("max_batch_tokens",)
     sampling_options = ("top_k", "min_p")
+    reports_routing = takes_pictures = True
 
     def __post_init__(self) -> None:
         self.max_logp_gap = self.max_logp_gap or allowed_gap(self.policy, exact_engines=True)
@@ -73,8 +79,10 @@ class LocalGenerator:
         self._cache.forget(episodes)
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
-        groups = [_drafts(request, sampling) for request in requests]
+        groups = [self._drafts(request, sampling) for request in requests]
         drafts = [draft for group in groups for draft in group]
+        if self.policy.tower is not None:  # on all ranks, since gathering the weights is collective
+            on_all(self.policy.mesh.world, lambda: self._check_pictures(drafts))
         self._cache.expect(sum(len(request.prompt) for request in requests) + sum(draft.limit for draft in drafts))
         try:
             with self.policy.decoding(self.gather_weights) as decode:
@@ -85,13 +93,25 @@ class LocalGenerator:
         self._cache.forget(draft for draft in drafts if draft.episode is None)
         return [[draft.sample() for draft in group] for group in groups]
 
+    def _drafts(self, request: Request, sampling: Sampling) -> list[Draft]:
+        prompt, limit, routers = Prompt(request, self.policy.tower), sampling.max_new_tokens, self.policy.routers
+        if request.max_new_tokens is not None:
+            limit = min(limit, request.max_new_tokens)
+        episodes = request.episodes or [None] * len(request.seeds)
+        drafts = [Draft(prompt, seed, limit, episode) for seed, episode in zip(request.seeds, episodes, strict=True)]
+        for draft in drafts if sampling.routing else ():
+            draft.routing = np.zeros((0, len(routers.layers), routers.k), routers.dtype)
+        return drafts
 
-def _drafts(request: Request, sampling: Sampling) -> list[Draft]:
-    limit = sampling.max_new_tokens
-    if request.max_new_tokens is not None:
-        limit = min(limit, request.max_new_tokens)
-    episodes = request.episodes or [None] * len(request.seeds)
-    return [Draft(request.prompt, seed, limit, episode) for seed, episode in zip(request.seeds, episodes, strict=True)]
+    def _check_pictures(self, drafts: Sequence[Draft]) -> None:
+        streams = [draft.prompt.stream for draft in drafts if draft.prompt.pictures and draft.prompt.stream is not None]
+        if streams and self.policy.sharded and not self.gather_weights:
+            raise UserError(
+                "a prompt has a picture, and under ZeRO-3 generation=local needs the whole vision tower on each rank; "
+                "set generation.gather_weights=true, or use vLLM"
+            )
+        if any(stream[-1, 0] for stream in streams):
+            raise UserError("a prompt to sample from ends with a picture; put some text after it")
 
 
 class _Scheduler:
@@ -103,7 +123,9 @@ class _Scheduler:
 
     def __init__(self, cache: Cache, sampling: Sampling, decode: Decode, policy: ModelRunner) -> None:
         self._cache, self._sampling, self._decode = cache, sampling, decode
-        self._device, self._kernel = policy.mesh.device, policy.kernel
+        self._device, self._kernel, self._policy = policy.mesh.device, policy.kernel, policy
+        banned = [token for token in sampling.banned_ids if token < policy.model.config.get_text_config().vocab_size]
+        self._banned = to_device(torch.tensor(banned), self._device) if banned else None
         self._stop_ids = to_device(torch.tensor(sampling.stop_ids, dtype=torch.int64), self._device)
         self._waiting: deque[Draft] = deque()
         self._running: list[Draft] = []
@@ -133,13 +155,20 @@ class _Scheduler:
             draft.slots = np.concatenate([known, cache.allocate(len(context) - len(known))])
             cache.keep(draft.owner, context, draft.slots)
             self._running.append(self._waiting.popleft())
-            started.append((context, draft))
+            started.append(draft)
 
-        if new := [(ids, draft.slots) for ids, draft in started if not cache.computed[draft.slots].all()]:
-            Prefill(cache, new, self._device, self._kernel).run(self._decode)
-        for _, draft in started:
+        if new := [draft for draft in started if not cache.computed[draft.slots].all()]:
+            prefill = Prefill(cache, new, self._policy.tower, self._device, self._kernel)
+            with self._recording(prefill.new_slots):
+                prefill.run(self._decode)
+        for draft in started:
             draft.states = cache.states_after(draft.slots)
-        cache.trim_states()
+        cache.trim()
+
+    def _recording(self, slots: Tensor) -> AbstractContextManager[None]:
+        """Surrounds a pass. Its routing, if wanted, goes into the cache beside the keys, and is shared as they are."""
+        store = partial(self._cache.write, ROUTING, slots)
+        return self._policy.routers.recording(store) if self._sampling.routing else nullcontext()
 
     def _next_batch(self) -> tuple[list[Draft], int]:
         """The samples for the next steps, and the number of steps, for which there is then room."""
@@ -173,13 +202,16 @@ class _Scheduler:
         tokens = to_device(torch.tensor([draft.last_token for draft in batch]), self._device)
         everyone, noise = torch.arange(len(batch), device=self._device), None
         going: Tensor | None = None
-        drawn = []
+        drawn, rotary = [], np.array([draft.prompt.rotary for draft in batch])
+        seen = {"inputs": {ROTARY: to_device(torch.from_numpy(rotary), self._device)[None]}} if rotary.any() else {}
         for step in range(steps):
-            logits = self._decode(tokens[None], mixer.advance(going)[None], mixer, everyone)
+            positions = mixer.advance(going)
+            with self._recording(mixer.new_slots):
+                logits = self._decode(tokens[None], positions[None], mixer, everyone, **seen)
             if noise is None and self._sampling.temperature:
                 own = [draft.noise.of_tokens(len(draft.tokens), steps, logits.shape[1]) for draft in batch]
                 noise = to_device(torch.from_numpy(np.stack(own, axis=1)), self._device)
-            tokens, logps = pick(logits, None if noise is None else noise[step], self._sampling)
+            tokens, logps = pick(logits, None if noise is None else noise[step], self._sampling, self._banned)
             drawn.append(torch.stack([tokens.double(), logps.double()], dim=1))
             goes_on = (tokens[:, None] != self._stop_ids).all(1)
             if self._device.type != "cpu":
@@ -192,12 +224,15 @@ class _Scheduler:
 
     def _leave(self, draft: Draft) -> None:
         """Takes a sample out of the batch. Its tokens stay in the cache if it, or its episode, may come back."""
+        if draft.routing is not None:  # tokens that were run again after stepping back keep what they were drawn under
+            later = self._cache.read(ROUTING, draft.slots[len(draft.routing) :]).numpy()
+            draft.routing = np.concatenate([draft.routing, later.astype(draft.routing.dtype)])
         if draft.remaining or draft.episode is not None:
             self._cache.keep(draft.owner, draft.context(), draft.slots)
             if draft.states:  # copied, since they are views of the whole batch's
                 own = {layer: tuple(part.clone() for part in state) for layer, state in draft.states.items()}
                 self._cache.states[int(draft.slots[-1])] = own
-                self._cache.trim_states()
+                self._cache.trim()
         self._cache.unpin(draft.slots)
         draft.slots, draft.states = draft.slots[:0].copy(), {}
         self._running.remove(draft)

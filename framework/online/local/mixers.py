@@ -16,15 +16,18 @@ Rows are cut into tiles, here of 4 keys, so that a long row costs the short ones
 import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from framework.data.example import Ids
+from framework.data.picture import PICTURE
 from framework.model.runner import Decode
+from framework.model.tower import ROTARY, Features, Tower
 from framework.online.local.cache import Cache, Slots, States, shared_length
+from framework.online.local.draft import Draft
 from framework.parallel.forest import ROOT, Forest, Segment
 from framework.parallel.kernels import DEFAULT_KERNEL, HIDDEN, KEYS_MULTIPLE, kernel_for, masked_attention
 from framework.parallel.kernels.base import Merged, Qkv, Reach, Scoring
@@ -32,6 +35,7 @@ from framework.parallel.mesh import to_device
 from framework.parallel.plan import Plan, plan
 from framework.parallel.recurrence import Recurrence, State
 from framework.parallel.selection import UNRANKED, Budget, Index, blocks_of, ranks, select
+from framework.parallel.shard import Pack
 
 Counts = NDArray[np.int64]
 
@@ -43,13 +47,14 @@ class Prefill:
     """The mixer for one pass over prompts. Its forest has all their tokens as keys, and the new ones as queries."""
 
     def __init__(
-        self, cache: Cache, prompts: Sequence[tuple[Ids, Slots]], device: torch.device, kernel: str = DEFAULT_KERNEL
+        self, cache: Cache, drafts: Sequence[Draft], tower: Tower | None, device: torch.device, kernel: str
     ) -> None:
         self._cache, self._device, self._kernel = cache, device, kernel
-        self._forest, ids, self._slots = _forest(prompts, cache)
+        pack, self._slots = _pack(drafts, cache)
+        self._pack = pack if tower is None else tower.annotated(pack)
         new = np.flatnonzero(~cache.computed[self._slots])
-        self._queries, self._ids = torch.from_numpy(new), torch.from_numpy(ids[new].astype(np.int64))
-        self._all_slots, self._new_slots = (
+        self._forest, self._queries = self._pack.forest, torch.from_numpy(new)
+        self._all_slots, self.new_slots = (
             to_device(torch.from_numpy(slots), device) for slots in (self._slots, self._slots[new])
         )
         self._positions = to_device(self._forest.positions(self._queries), device)
@@ -57,11 +62,24 @@ class Prefill:
 
     def run(self, decode: Decode) -> None:
         """Fills the cache. No logits are needed, since a prompt's last token is the first input of decoding."""
-        decode(to_device(self._ids, self._device)[None], self._positions[None], self, self._positions[:0])
+        pack, new = self._pack, self._queries
+        seen: dict[str, Any] = {"features": self._features(decode)} if PICTURE in pack.inputs else {}
+        if ROTARY in pack.inputs:
+            seen["inputs"] = {ROTARY: to_device(pack.inputs[ROTARY][new], self._device)[None]}
+        decode(to_device(pack.ids[new], self._device)[None], self._positions[None], self, self._positions[:0], **seen)
         self._cache.computed[self._slots] = True
 
+    def _features(self, decode: Decode) -> Features | None:
+        """Those of the new placeholders. Prompts share all of a picture's tokens or none, so each comes whole."""
+        keys, rows = self._pack.inputs[PICTURE][self._queries].T
+        kept, shown = self._cache.features, keys[(keys != 0) & (rows == 0)].tolist()
+        for key in shown:
+            kept[key] = kept.pop(key) if key in kept else decode.encode(self._pack.pictures[key])
+        places = to_device(keys.nonzero()[:, 0], self._device)
+        return Features(places, torch.cat([kept[key] for key in shown])) if shown else None
+
     def attend(self, layer: Hashable, qkv: Qkv, scoring: Scoring, sinks: Tensor | None) -> Tensor:
-        stored = self._cache.write(layer, self._new_slots, qkv.k, qkv.v)
+        stored = self._cache.write(layer, self.new_slots, qkv.k, qkv.v)
         if len(self._queries) < self._forest.size:
             qkv = Qkv(qkv.q, *(part.index_select(0, self._all_slots) for part in stored))
         merged = Merged.start(qkv.q, qkv.v, sinks)
@@ -87,9 +105,9 @@ class Prefill:
         return torch.cat(outputs)
 
     def select(self, layer: Hashable, index: Index, budget: Budget) -> Tensor:
-        (keys,) = self._cache.write(layer, self._new_slots, index.k)
+        (keys,) = self._cache.write(layer, self.new_slots, index.k)
         index = index._replace(k=keys.index_select(0, self._all_slots))
-        return select(index, budget, self._forest, self._plan((None, None)), self._positions)
+        return select(index, budget, self._forest, self._plan(Reach()), self._positions)
 
     def _plan(self, reach: Reach) -> Plan:
         if reach not in self._plans:
@@ -97,23 +115,30 @@ class Prefill:
         return self._plans[reach]
 
 
-def _forest(prompts: Sequence[tuple[Ids, Slots]], cache: Cache) -> tuple[Forest, Ids, Slots]:
-    """The prompts as a pack that has each slot once: its forest, ids and slots.
+def _pack(drafts: Sequence[Draft], cache: Cache) -> tuple[Pack, Slots]:
+    """The drafts' contexts as a pack that has each slot once, and its tokens' slots.
 
     A segment ends where a prompt does, where prompts part, and where the computed tokens end.
     """
-    ordered = sorted(prompts, key=lambda prompt: prompt[1].tobytes())
-    shared = [0, *itertools.starmap(shared_length, itertools.pairwise(path for _, path in ordered))]
+    ordered = sorted(drafts, key=lambda draft: draft.slots.tobytes())
+    shared = [0, *itertools.starmap(shared_length, itertools.pairwise(draft.slots for draft in ordered))]
     pieces, last_slots = [], []
-    for (ids, path), first in zip(ordered, shared, strict=True):
+    for draft, first in zip(ordered, shared, strict=True):
+        path, stream = draft.slots, np.zeros((len(draft.slots) - first, 2), np.int64)
+        if draft.prompt.stream is not None:
+            own = draft.prompt.stream[first : len(path)]
+            stream[: len(own)] = own
         previous = np.concatenate([[ROOT], path])  # the slot before each position
-        pieces.append((ids[first:], path[first:], previous[first:-1]))
+        pieces.append((draft.context(ids=True)[first:], stream, path[first:], previous[first:-1]))
         last_slots += [path[-1], previous[first], previous[np.count_nonzero(cache.computed[path])]]
-    ids, slots, previous = map(np.concatenate, zip(*pieces, strict=True))
+    ids, stream, slots, previous = map(np.concatenate, zip(*pieces, strict=True))
     ends = (np.flatnonzero(np.isin(slots, last_slots)) + 1).tolist()
     ending_at = {ROOT: ROOT} | {slots[end - 1]: index for index, end in enumerate(ends)}
     segments = (Segment(start, end, ending_at[previous[start]]) for start, end in itertools.pairwise([0, *ends]))
-    return Forest(tuple(segments)), ids, slots
+    pictures = {key: picture for draft in drafts for key, picture in draft.prompt.pictures.items()}
+    inputs, none = {PICTURE: torch.from_numpy(stream)} if stream.any() else {}, torch.zeros(0, dtype=torch.long)
+    forest = Forest(tuple(segments))
+    return Pack(torch.from_numpy(ids), none, forest, none, none, inputs=inputs, pictures=pictures), slots
 
 
 class Decoding:
@@ -133,7 +158,7 @@ class Decoding:
         The samples' `states` are taken over until `finish`. Either all have some or none has.
         """
         self._cache, self._paths, self._steps, self._device, self._kernel = cache, paths, steps, device, kernel
-        self._new_slots = to_device(torch.from_numpy(np.stack([path[-steps:] for path in paths], axis=1)), device)
+        self._slots_of_steps = to_device(torch.from_numpy(np.stack([path[-steps:] for path in paths], axis=1)), device)
         self._first_positions = to_device(torch.tensor([len(path) - steps for path in paths]), device)
         self._own_states = states
         self._states: dict[Hashable, State] = {}
@@ -143,7 +168,7 @@ class Decoding:
     def advance(self, going: Tensor | None = None) -> Tensor:
         """Begins the next step, and gives its tokens' positions. States stay as they are where `going` is False."""
         self._step, self._going = self._step + 1, going
-        self._slots = self._new_slots[self._step]
+        self.new_slots = self._slots_of_steps[self._step]
         self._masks: dict[Hashable, tuple[Tensor, Tensor]] = {}
         return self._first_positions + self._step
 
@@ -154,7 +179,7 @@ class Decoding:
                 own[layer] = tuple(parts)
 
     def attend(self, layer: Hashable, qkv: Qkv, scoring: Scoring, sinks: Tensor | None) -> Tensor:
-        stored = self._cache.write(layer, self._slots, qkv.k, qkv.v)
+        stored = self._cache.write(layer, self.new_slots, qkv.k, qkv.v)
         q = qkv.q.unflatten(1, (qkv.k.shape[1], -1))  # [samples, KV heads, query heads of each, size]
         tiles, mask, kv_heads = self._layout(scoring, q)
         k, v = (part.index_select(0, tiles.slots).unflatten(0, (len(mask), -1)).transpose(1, 2) for part in stored)
@@ -185,7 +210,7 @@ class Decoding:
         return out[:, 0]
 
     def select(self, layer: Hashable, index: Index, budget: Budget) -> Tensor:
-        (stored,), tiles = self._cache.write(layer, self._slots, index.k), self._tiles_within(None)
+        (stored,), tiles = self._cache.write(layer, self.new_slots, index.k), self._tiles_within(None)
         seated, positions = tiles.samples[:, 0], tiles.positions
         keys = stored.index_select(0, tiles.slots).unflatten(0, (len(seated), -1))
         found = ranks(index.q[seated], keys, index.weights[seated], positions // budget.span)
