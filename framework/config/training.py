@@ -170,7 +170,7 @@ def _stop_texts(value: Any) -> Any:
 class GenerationConfig(Choice):
     """The generation back end, and how samples are drawn."""
 
-    name: Annotated[str, Role.LAYOUT] = "local"
+    name: Annotated[str, Role.LAYOUT] = "auto"
     max_new_tokens: NewTokens = 512
     temperature: Annotated[Factor, Gt(0)] = 1.0
     top_p: Share = 1.0
