@@ -33,9 +33,9 @@ class Placeholder(int):
     """A token that stands for a part of a picture."""
 
     @classmethod
-    def of(cls, token, image, image_processor):
+    def of(cls, token, image, processor):
         made = cls(token)
-        made.image, made.image_processor = image, image_processor
+        made.image, made.processor = image, processor
         return made
 
 
@@ -45,11 +45,11 @@ def given(model, ids):
     if not (shown := [token for token in ids if isinstance(token, Placeholder)]):
         return arguments
     images = list({id(token.image): token.image for token in shown}.values())
-    pixels = shown[0].image_processor(images=[images], return_tensors="pt")
-    arguments |= {name: value for name, value in pixels.items() if not name.startswith("num_")}
-    kinds = {"gemma3": "token_type_ids", "gemma4": "mm_token_type_ids"}
-    name = "mm_token_type_ids" if "image_grid_thw" in pixels else kinds.get(model.config.model_type)
-    return arguments | ({name: (arguments["input_ids"] == shown[0]).long()} if name else {})
+    processor = shown[0].processor
+    made = processor(text=[processor.image_token * len(images)], images=[images], return_tensors="pt")
+    kinds = (arguments["input_ids"] == shown[0]).long()
+    made = {name: kinds if name.endswith("token_type_ids") else value for name, value in made.items()}
+    return {name: value for name, value in made.items() if name != "attention_mask"} | arguments
 
 
 def score(model, prompt, completion, temperature=1.0):

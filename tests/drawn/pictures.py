@@ -38,4 +38,4 @@ def with_pictures(rows, model, folder, draw):
 def _tokens(processor, image):
     ids = processor(text=[processor.image_token], images=[[image]], add_special_tokens=False)["input_ids"][0]
     named = getattr(processor.tokenizer, "image_token_id", None) or processor.image_token_id
-    return [Placeholder.of(int(own), image, processor.image_processor) if own == named else int(own) for own in ids]
+    return [Placeholder.of(int(own), image, processor) if own == named else int(own) for own in ids]
