@@ -186,7 +186,7 @@ class Job(TrainerSpec):
 
     @property
     def has_pictures(self) -> bool:
-        return getattr(self.splits, "has_pictures", False)
+        return self.splits.has_pictures
 
     @property
     def keeps_start(self) -> bool:

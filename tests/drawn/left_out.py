@@ -18,7 +18,7 @@ LEFT_OUT = {
         data.chat data.chat_template data.chat_template_kwargs data.columns data.date data.encoding data.eos_token
         data.eval_share data.eval_split data.max_dropped data.max_length data.overlong data.revision data.sample_by
         data.skip_bad_rows data.special_tokens data.split data.subset data.system_prompt data.workers
-        data.fetch_pictures data.max_pixels
+        data.fetch_pictures data.max_pixels data.processor_kwargs
     """,
     "It chooses a step's rows, alike on every rank. See tests/plugins/test_samplers.py.": """
         sampler=grouped sampler=shuffled sampler=unsolved sampler=weighted sampler=weighted_tokens sampler.patience
