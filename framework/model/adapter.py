@@ -3,7 +3,8 @@
 The functions at the end look through an adapter's layers at the stock model, and work as well on a model without any.
 """
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,8 +14,10 @@ from torch import Tensor, nn
 
 from framework.config.model import PeftConfig
 from framework.errors import UserError, first_line
+from framework.model.experts import adapt_without_merging
 from framework.model.source import ModelSource
 from framework.model.stored import StoredAdapter, size_mismatch
+from framework.model.targets import Targets
 from framework.model.zero3 import gathered
 
 TRAINED = "default"  # PEFT's name for the adapter that is trained
@@ -31,21 +34,32 @@ class Adapter:
 
     @classmethod
     def attach(
-        cls, model: Any, source: ModelSource, settings: PeftConfig, train_embeddings: bool, keep_start: bool
+        cls,
+        model: Any,
+        source: ModelSource,
+        settings: PeftConfig,
+        train_embeddings: bool,
+        keep_start: bool,
+        resumed: Collection[str] = (),
+        frozen: Collection[str] = (),
     ) -> "Adapter":
         """Puts the source's adapter on the model, or else a new one, drawn from torch's global generator.
 
-        With `keep_start`, a frozen copy of the source's adapter is kept to serve as the reference.
+        With `keep_start`, a frozen copy of the source's adapter is kept to serve as the reference. `resumed` names the
+        parameters of the checkpoint that will be loaded, and `frozen` is `model.freeze`.
         """
         from peft import get_peft_model
 
         stored = source.stored_adapter
         if stored is None:
             try:
-                config = _lora_config(model, source, settings, train_embeddings)
-                return cls(get_peft_model(model, config, autocast_adapter_dtype=False))
-            except (ValueError, TypeError) as error:
+                where = Targets(model, source.family.body(model), head_of(model)).arguments(settings, resumed, frozen)
+                config = _lora_config(model, source, settings, train_embeddings, where)
+                wrapper = get_peft_model(model, config, autocast_adapter_dtype=False)
+            except (ValueError, TypeError, re.error) as error:
                 raise UserError(f"peft.target_modules={settings.target_modules}: {first_line(error)}") from error
+            _make_ready(model, settings.dropout)
+            return cls(wrapper)
         if source.classifier and settings.name != "none":
             raise UserError(
                 f"{stored.key}={stored.path} is a language model's adapter, with no score to train; use peft=none, "
@@ -65,9 +79,7 @@ class Adapter:
                 f"{stored.key}={stored.path} shares one LoRA between the embeddings and the LM head, which training "
                 "would part; merge it with PEFT's merge_and_unload, and give that model"
             )
-        for layer in lora_layers(model):
-            for dropout in layer.lora_dropout.values():
-                dropout.p = settings.dropout
+        _make_ready(model, settings.dropout)
         return cls(wrapper, carried)
 
     @property
@@ -174,42 +186,36 @@ def _keep_start(wrapper: Any, stored: StoredAdapter) -> None:
     wrapper.set_adapter(TRAINED)
 
 
-def _lora_config(model: Any, source: ModelSource, settings: PeftConfig, train_embeddings: bool) -> Any:
+def _lora_config(model: Any, source: ModelSource, settings: PeftConfig, train_embeddings: bool, where: Any) -> Any:
+    """`where` has the arguments that say what the adapter goes on."""
     from peft import LoraConfig
 
     names = {module: name for name, module in model.named_modules()}
     embeddings, head = model.get_input_embeddings(), head_of(model)
     saved = [*settings.modules_to_save, *((names[embeddings], names[head]) if train_embeddings else ())]
     ends_saved = any(names[end].endswith(name) for end in (embeddings, head) for name in saved)
-    used = {*source.family.body(model).modules(), head}
-    # A vision tower is never run, so an adapter on it would get no gradient.
-    excluded = [name for module, name in names.items() if module not in used and isinstance(module, nn.Linear)]
-    if settings.target_modules == "all-linear":
-        excluded += [name for module, name in names.items() if _cannot_adapt(module, name, source.config.model_type)]
     # PEFT's tied copy of a head has no bias.
     tie = ends_saved and embeddings.weight is head.weight and head.bias is None
-    if tie:  # the head is trained whole, which leaves nothing for LoRA to add
-        excluded.append(names[head])
+    # A tied head is trained whole, which leaves nothing for LoRA to add.
+    excluded = [*where["exclude_modules"], *([names[head]] if tie else [])]
     return LoraConfig(
         task_type="SEQ_CLS" if source.classifier else "CAUSAL_LM",
         r=settings.r,
         lora_alpha=settings.alpha,
-        lora_dropout=settings.dropout,
+        lora_dropout=0.0 if where.get("target_parameters") else settings.dropout,  # which PEFT would refuse to load
         use_rslora=settings.use_rslora,
-        target_modules=settings.target_modules,
-        exclude_modules=excluded or None,
         modules_to_save=list(dict.fromkeys(saved)) or None,
         ensure_weight_tying=tie,
+        **where | {"exclude_modules": excluded or None},
     )
 
 
-def _cannot_adapt(module: nn.Module, name: str, model_type: str) -> bool:
-    """Whether PEFT takes this for a linear layer, and then refuses or breaks it.
-
-    Llama 4's router gives a pair. In some Mamba models a fused kernel reads the output projection's weight itself.
-    """
-    is_router = isinstance(module, nn.Linear) and type(module).__name__ == "Llama4Router"
-    return is_router or (model_type in ("falcon_h1", "nemotron_h") and name.endswith(".out_proj"))
+def _make_ready(model: Any, dropout: float) -> None:
+    for layer in lora_layers(model):
+        adapt_without_merging(layer)
+        layer.lora_dropout.update(
+            {name: nn.Dropout(dropout) if dropout else nn.Identity() for name in layer.lora_dropout}
+        )
 
 
 def lora_layers(module: nn.Module) -> list[Any]:

@@ -18,9 +18,10 @@ from framework.config.model import PeftConfig
 from framework.data.tokenize.vocabulary import Vocabulary, with_score_padding
 from framework.errors import UserError
 from framework.model.adapter import TRAINED, is_tied, set_tying, stock_modules
+from framework.model.loading import unloaded_weights
+from framework.model.quantized import drop_quantization, quantization_of
 from framework.model.runner import ModelRunner
 from framework.model.source import ModelSource
-from framework.model.stored import read_weights
 from framework.system.disk import share_like_folder
 from framework.system.model_files import fetch_file, split_revision
 
@@ -56,15 +57,19 @@ def _write(policy: ModelRunner, vocabulary: Vocabulary, folder: Path, as_adapter
     if as_adapter:
         save_adapter(policy, folder)
     else:
-        unloaded = read_weights(policy.source.key, policy.model.unloaded_weights)
+        unloaded = unloaded_weights(policy.model, policy.source, policy.dtype)
         write_weights(itertools.chain(_file_weights(policy), unloaded), folder)
         _stock_config(policy, vocabulary).save_pretrained(folder)
     vocabulary.tokenizer.save_pretrained(folder)
     generation = copy.deepcopy(getattr(policy.model, "generation_config", None)) or GenerationConfig()
     generation.eos_token_id = _stop_setting(vocabulary)
     generation.to_json_file(folder / "generation_config.json")
-    if policy.source.config is not policy.source.text_config:
+    if _is_multimodal(policy.source):
         _copy_processor(policy.source.path, folder)
+
+
+def _is_multimodal(source: ModelSource) -> bool:
+    return source.config is not source.text_config
 
 
 def saves_adapter(source: ModelSource, peft: PeftConfig) -> bool:
@@ -72,14 +77,19 @@ def saves_adapter(source: ModelSource, peft: PeftConfig) -> bool:
     return peft.name != "none" and not (peft.merge or source.classifier)
 
 
-def adapter_loading(folder: str) -> str:
+def adapter_loading(folder: str, source: ModelSource | None = None) -> str:
     """Python that loads a saved adapter. On their own, PEFT and transformers give it the base model's stop tokens."""
+    # The class for causal models would load some families without their tower, and so under other names.
+    loader = "AutoPeftModel" if source and _is_multimodal(source) else "AutoPeftModelForCausalLM"
+    method = quantization_of(source.config).get("quant_method") if source else None
+    settings = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}.get(method or "")
+    imported, given = (f", {settings}", f", quantization_config={settings}(dequantize=True)") if settings else ("", "")
     return (
-        "from peft import AutoPeftModelForCausalLM\n"
-        "from transformers import GenerationConfig\n"
+        f"from peft import {loader}\n"
+        f"from transformers import GenerationConfig{imported}\n"
         f"folder = {folder!r}\n"
         "stops = GenerationConfig.from_pretrained(folder)  # or the base model's stop tokens would be used\n"
-        "model = AutoPeftModelForCausalLM.from_pretrained(folder, generation_config=stops)"
+        f"model = {loader}.from_pretrained(folder, generation_config=stops{given})"
     )
 
 
@@ -92,7 +102,11 @@ def save_adapter(policy: ModelRunner, folder: Path) -> None:
         base, config.revision = split_revision(policy.source.path)
         config.base_model_name_or_path = str(Path(base).resolve()) if Path(base).is_dir() else base
         config.inference_mode = True
-        config.save_pretrained(str(folder))
+        stock = None
+        if _is_multimodal(policy.source):  # PEFT has no task for these, and finds their class by its name
+            config.task_type = None
+            stock = {"base_model_class": type(policy.model).__name__, "parent_library": type(policy.model).__module__}
+        config.save_pretrained(str(folder), auto_mapping_dict=stock)
         _save(weights, folder / "adapter_model.safetensors")
 
 
@@ -159,6 +173,7 @@ def _save(tensors: dict[str, Tensor], file: Path) -> None:
 def _stock_config(policy: ModelRunner, vocabulary: Vocabulary) -> Any:
     """The config to save. It is the source's, with what training may have changed: the vocabulary and its ends."""
     config = copy.deepcopy(policy.source.config)
+    drop_quantization(config)
     text = config.get_text_config()
     config.architectures = [type(policy.model).__name__]
     config.dtype = text.dtype = policy.dtype
@@ -178,10 +193,11 @@ def _stop_setting(vocabulary: Vocabulary) -> int | list[int]:
 
 
 def _copy_processor(path: str, folder: Path) -> None:
-    """Copies the settings of a multimodal model's processor, which its stock class needs."""
+    """Copies the settings of a multimodal model's processor. Its chat template is the one saved with the tokenizer."""
     for name in PROCESSOR_FILES:
         try:
             found = fetch_file(path, name)
         except OSError:  # a model need not have each, and a hub that fails must not cost the trained weights
             continue
-        shutil.copyfile(found, folder / name)
+        settings = {key: value for key, value in json.loads(found.read_bytes()).items() if key != "chat_template"}
+        (folder / name).write_text(json.dumps(settings, indent=2))

@@ -7,18 +7,31 @@ from typing import Any, TypeVar
 
 import torch
 from safetensors import SafetensorError
-from transformers import BitsAndBytesConfig
+from torch import Tensor
+from transformers import BitsAndBytesConfig, GenerationConfig
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
 from framework.config.model import ModelConfig
 from framework.data.tokenize.vocabulary import Vocabulary
 from framework.errors import UserError
 from framework.model import attention, liger
 from framework.model.adapter import is_tied, set_tying
+from framework.model.experts import group_llama4
+from framework.model.quantized import drop_quantization, plain_weights, quantization_of
 from framework.model.source import ModelSource
-from framework.model.stored import check_tie, misfit, other_shape, size_mismatch, stored_weights, unreadable_weights
+from framework.model.stored import (
+    all_weights,
+    check_tie,
+    misfit,
+    other_shape,
+    read_weights,
+    size_mismatch,
+    stored_weights,
+    unreadable_weights,
+)
 from framework.model.zero3 import full_shape, gathered, is_sharded
-from framework.system.model_files import fetch_file, split_revision
+from framework.system.model_files import fetch_file, find_file, split_revision
 
 T = TypeVar("T")
 
@@ -48,7 +61,8 @@ def load_model(
         files = {name: file for name, (file, _) in stored.items()}
         if any(map(is_sharded, model.parameters())):
             check_tie(source.key, source.path, model, files)
-        model.unloaded_weights = {name: files[name] for name in _unloaded(model, source, files)}
+        names = _dequantized(source, dtype, "meta") if quantization_of(source.config) else files
+        model.unloaded_weights = {name: files.get(name) for name in _unloaded(model, source, names)}
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             # Stop bitsandbytes from repacking the weights in a scoring pass, into a form that has no backward pass.
@@ -58,6 +72,7 @@ def load_model(
     elif source.adapter_vocabulary is not None:
         _resize(model, source.adapter_vocabulary)
     _prepare(model, source)
+    group_llama4(model)
     if settings.liger:
         liger.fuse(source.family.body(model))
     return model
@@ -89,17 +104,24 @@ def _prepare(model: Any, source: ModelSource) -> None:
 def _pretrained(source: ModelSource, dtype: torch.dtype, quantization: dict[str, Any]) -> Any:
     """The stock model, with the config that it was described by. Every weight must come from its files."""
     name, revision = split_revision(source.path)
+    config = copy.deepcopy(source.config)
+    drop_quantization(config)
+    loader, weights = source.model_class, {"pretrained_model_name_or_path": name, "revision": revision}
+    if quantization_of(source.config):  # an Auto class insists on a path, so the class that it stands for is called
+        loader, weights = (
+            getattr(loader, "_model_mapping", {type(config): loader})[type(config)],
+            _in_place_of_files(source, dtype),
+        )
     try:
-        model, report = source.model_class.from_pretrained(
-            name,
-            revision=revision,
-            config=copy.deepcopy(source.config),
+        model, report = loader.from_pretrained(
+            config=config,
             dtype=dtype,
             attn_implementation=attention.register(),
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # so that the report names them
             # Hub kernels replace layers' forward functions anew at each switch between training and scoring.
             use_kernels=False,
+            **weights,
             **quantization,
         )
     except (OSError, SafetensorError) as error:
@@ -117,6 +139,29 @@ def _pretrained(source: ModelSource, dtype: torch.dtype, quantization: dict[str,
             "random; check that it is a causal language model, and check model.config_overrides"
         )
     return model
+
+
+def unloaded_weights(model: Any, source: ModelSource, dtype: torch.dtype) -> Iterator[dict[str, Tensor]]:
+    """The stored weights that the model has no place for, one at a time: as they are, or dequantized to `dtype`."""
+    if not quantization_of(source.config):
+        return read_weights(source.key, model.unloaded_weights)
+    plain = _dequantized(source, dtype, "cpu")
+    return ({name: plain[name][...]} for name in model.unloaded_weights)
+
+
+def _dequantized(source: ModelSource, dtype: torch.dtype, device: str) -> dict[str, Any]:
+    return plain_weights(source.key, all_weights(source.key, source.path, device), source.config, dtype)
+
+
+def _in_place_of_files(source: ModelSource, dtype: torch.dtype) -> dict[str, Any]:
+    """The arguments of `from_pretrained` that stand for a quantized model's files."""
+    only_shapes = is_deepspeed_zero3_enabled() and torch.distributed.get_rank() > 0  # rank 0 sends the values
+    settings = find_file(source.path, "generation_config.json")
+    return {
+        "pretrained_model_name_or_path": None,
+        "state_dict": _dequantized(source, dtype, "meta" if only_shapes else "cpu"),
+        "generation_config": GenerationConfig.from_pretrained(settings.parent) if settings else None,
+    }
 
 
 def _unloaded(model: Any, source: ModelSource, stored: Iterable[str]) -> Iterator[str]:
@@ -180,5 +225,8 @@ def matching(named: Iterable[tuple[str, T]], pattern: str, key: str) -> list[T]:
 
 
 def trained_names(model: Any) -> list[tuple[str, Any]]:
-    """The parameters that have a gradient. A tied one comes under each of its names."""
-    return [(name, value) for name, value in model.named_parameters(remove_duplicate=False) if value.requires_grad]
+    """The parameters that have a gradient. A tied one has each of its names, and a router's also the name `routers`."""
+    named = [(name, value) for name, value in model.named_parameters(remove_duplicate=False) if value.requires_grad]
+    blocks = [name.removesuffix("experts") for name, _ in model.named_modules() if name.endswith(".experts")]
+    routers = tuple(block + name for block in blocks for name in ("gate.", "router."))
+    return named + [("routers", value) for name, value in named if name.startswith(routers)]

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers.modeling_utils import load_state_dict
 
 from framework.errors import UserError, first_line
-from framework.system.model_files import at_revision, find_file
+from framework.system.model_files import at_revision, fetch_file, find_file
 
 _PREFIX = "base_model.model."
 _WRAPPERS = re.compile(r"\.(base_layer|token_adapter|original_module)(?=\.)")
@@ -37,6 +37,17 @@ def read_weights(key: str, files: Mapping[str, Path]) -> Iterator[dict[str, Tens
     for file in sorted(set(files.values())):
         mapped = _load(key, file, "cpu")
         yield from ({name: mapped[name]} for name in files if files[name] == file)
+
+
+def all_weights(key: str, path: str, device: str) -> dict[str, Tensor]:
+    """Every tensor in a model's safetensors files, as for `_load`. A hub model's files are downloaded."""
+    try:
+        index = find_file(path, "model.safetensors.index.json")
+        names = json.loads(index.read_bytes())["weight_map"].values() if index else ["model.safetensors"]
+        files = [fetch_file(path, name) for name in sorted(set(names))]
+    except (OSError, ValueError, KeyError) as error:
+        raise unreadable_weights(key, path, error) from error
+    return {name: value for file in files for name, value in _load(key, file, device).items()}
 
 
 def _files(folder: Path, name: str) -> list[Path]:

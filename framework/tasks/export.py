@@ -52,7 +52,7 @@ def run(config: Config) -> None:
         export(policy, spec.vocabulary, output, spec.config.peft.merge)
     say(f"saved step {checkpoint.step} as {output}")
     if saves_adapter(spec.source, spec.config.peft):
-        say(f"it is an adapter; load it with\n{adapter_loading(str(output))}")
+        say(f"it is an adapter; load it with\n{adapter_loading(str(output), spec.source)}")
 
 
 def _spec_of(checkpoint: Checkpoint, asked: Config) -> TrainerSpec:
