@@ -4,7 +4,7 @@ import copy
 import itertools
 import json
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +66,8 @@ def _write(policy: ModelRunner, vocabulary: Vocabulary, folder: Path, as_adapter
     generation.to_json_file(folder / "generation_config.json")
     if _is_multimodal(policy.source):
         _copy_processor(policy.source.path, folder)
+    if vocabulary.pictures is not None:
+        vocabulary.pictures.save_changes(folder)
 
 
 def _is_multimodal(source: ModelSource) -> bool:
@@ -110,20 +112,23 @@ def save_adapter(policy: ModelRunner, folder: Path) -> None:
         _save(weights, folder / "adapter_model.safetensors")
 
 
-def checkpoint_weights(policy: ModelRunner) -> Iterator[dict[str, Tensor]]:
-    """The weights for a generation engine that has loaded the policy's base model, as that model's files name them."""
+def checkpoint_weights(policy: ModelRunner, only: Container[str] | None = None) -> Iterator[dict[str, Tensor]]:
+    """The weights for a generation engine that has loaded the policy's base model, as that model's files name them.
+
+    `only` picks parameters by their names in the stock model. Buffers always come.
+    """
     if getattr(policy.source.config, "tie_word_embeddings", False) and not is_tied(policy.model):
         raise UserError(
             f"the LM head and the embeddings differ in the policy, but an engine that loads {policy.source.path} ties "
             "them; use generation=local, or start from the model that a run saves with peft=none or peft.merge=true"
         )
-    return _file_weights(policy)
+    return _file_weights(policy, only)
 
 
-def _file_weights(policy: ModelRunner) -> Iterator[dict[str, Tensor]]:
+def _file_weights(policy: ModelRunner, only: Container[str] | None = None) -> Iterator[dict[str, Tensor]]:
     """The weights under the names and in the shapes of the model's files: experts are fused only in memory."""
     model = policy.model
-    for bucket in policy.weights():
+    for bucket in policy.weights(only):
         yield revert_weight_conversion(model, bucket)
     buffers = {
         prefix + name: buffer

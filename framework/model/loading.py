@@ -15,7 +15,7 @@ from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from framework.config.model import ModelConfig
 from framework.data.tokenize.vocabulary import Vocabulary
 from framework.errors import UserError
-from framework.model import attention, liger
+from framework.model import attention
 from framework.model.adapter import is_tied, set_tying
 from framework.model.experts import group_llama4
 from framework.model.quantized import drop_quantization, plain_weights, quantization_of
@@ -73,8 +73,6 @@ def load_model(
         _resize(model, source.adapter_vocabulary)
     _prepare(model, source)
     group_llama4(model)
-    if settings.liger:
-        liger.fuse(source.family.body(model))
     return model
 
 

@@ -54,7 +54,7 @@ class Targets:
         is_pattern = isinstance(wanted, str) and wanted != "all-linear"
         found = {entry: self._find(entry, is_pattern) for entry in ([wanted] if isinstance(wanted, str) else wanted)}
         asked = set[str]().union(*found.values())
-        chosen = self._as_resumed(asked, resumed, frozen) if resumed else asked
+        chosen = self._as_resumed(asked, resumed, frozen) if any(".lora_" in name for name in resumed) else asked
         if is_pattern and chosen == asked and not (chosen and self._stacks):
             return {"target_modules": wanted, "exclude_modules": []}
 
