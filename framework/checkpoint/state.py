@@ -69,9 +69,8 @@ class StoredState:
 
     def _picture(self, picture: Picture) -> Any:
         """It is stored with its file's content, since the data, or their cache, may move before the run resumes."""
-        content = picture.source if isinstance(picture.source, bytes) else Path(picture.source).read_bytes()
         fields = {name: self._plain(own, ()) for name, own in vars(picture).items() if name != "source"}
-        source = self._apart("bytes", np.frombuffer(content, np.uint8))
+        source = self._apart("bytes", np.frombuffer(picture.content(), np.uint8))
         return self._pictures.setdefault(picture.key, {"Picture": fields | {"source": source}})
 
     def _list(self, value: list[Any], inside: tuple[int, ...]) -> Any:

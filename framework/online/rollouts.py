@@ -17,11 +17,11 @@ from numpy.typing import NDArray
 from framework.config import Config, registry
 from framework.config.registry import reward_names
 from framework.data.example import Continuation, Example, Inputs, token_keys
-from framework.data.picture import Picture
+from framework.data.picture import PICTURE, Picture
 from framework.data.tokenize.vocabulary import Vocabulary, control_ids
 from framework.errors import UserError
 from framework.model.routers import ROUTING
-from framework.online.episodes.episode import Episode, LiveEpisode, common_length, joined_inputs
+from framework.online.episodes.episode import Episode, LiveEpisode, common_length, joined_inputs, pictures_shown
 from framework.online.rewards import Rewards, SampleReward, TrainerState
 from framework.online.rewards.function import Logged, plain
 from framework.system.redaction import masked
@@ -139,8 +139,12 @@ def with_shared_routing(examples: Sequence[Example]) -> list[Example]:
 
 
 def group_lines(group: RolloutGroup, examples: Sequence[Example] | None = None) -> list[dict[str, Any]]:
-    """A line for each rollout. `examples` are those that were built from the group, and give the advantages."""
-    example, prompt_ids = group.example, group.example.prompt.tolist()
+    """A line for each rollout. `examples` are those that were built from the group, and give the advantages.
+
+    Its ids have one placeholder for each picture, and `pictures` lists those for whatever writes the line.
+    """
+    example = group.example
+    prompt_ids = example.prompt[_logged(example.inputs, len(example.prompt))].tolist()
     trained = (entry[0].advantage for built in examples or () for entry in built.entries)
     return [
         {
@@ -154,14 +158,27 @@ def group_lines(group: RolloutGroup, examples: Sequence[Example] | None = None) 
             "finished": rollout.episode.ending == "done",
             "rewards": rollout.score.parts,
             **({"extra": rollout.score.extras} if rollout.score.extras else {}),
-            **(_of_episode(rollout.episode, prompt_ids) if group.by_agent else {}),
+            **({"pictures": own} if (own := _pictures_of(example, rollout.episode)) else {}),
+            **(_of_episode(rollout.episode, example, prompt_ids) if group.by_agent else {}),
             **({"error": rollout.episode.error or rollout.score.failure} if rollout.score.failure else {}),
         }
         for rollout in group.rollouts
     ]
 
 
-def _of_episode(episode: Episode, prompt_ids: list[int]) -> dict[str, Any]:
+def _pictures_of(example: Example, episode: Episode) -> list[Picture]:
+    """The row's pictures in order, and then the episode's own in the order in which it got them."""
+    return [*pictures_shown(example), *episode.pictures.values()]
+
+
+def _logged(inputs: Inputs, tokens: int) -> NDArray[np.bool_]:
+    """Which tokens a log keeps: all but a picture's later placeholders."""
+    return inputs[PICTURE][:, 1] == 0 if PICTURE in inputs else np.ones(tokens, bool)
+
+
+def _of_episode(episode: Episode, example: Example, prompt_ids: list[int]) -> dict[str, Any]:
+    shared = int(_logged(example.inputs, len(example.prompt))[: episode.shared].sum())
+    kept = [(branch, _logged(branch.inputs, len(branch.ids))) for branch in episode.branches]
     return {
         "ending": episode.ending,
         "calls": episode.calls,
@@ -170,15 +187,15 @@ def _of_episode(episode: Episode, prompt_ids: list[int]) -> dict[str, Any]:
         "prompt_messages": episode.prompt_messages,
         **({"tools": episode.tools} if episode.tools else {}),
         "sequences": [
-            {"ids": prompt_ids[: episode.shared] + branch.ids.tolist(), "trained": _spans(branch, episode.shared)}
-            for branch in episode.branches
+            {"ids": prompt_ids[:shared] + branch.ids[own].tolist(), "trained": _spans(branch.trained[own], shared)}
+            for branch, own in kept
         ],
     }
 
 
-def _spans(branch: Continuation, offset: int) -> list[list[int]]:
+def _spans(trained: NDArray[np.bool_], offset: int) -> list[list[int]]:
     """The [start, end) of each run of sampled tokens."""
-    edges = np.flatnonzero(np.diff(branch.trained, prepend=False, append=False))
+    edges = np.flatnonzero(np.diff(trained, prepend=False, append=False))
     return list((edges + offset).reshape(-1, 2).tolist())
 
 
@@ -202,6 +219,7 @@ class EpisodeScorer:
             for live, record in records.items()
         }
         sound = [live for live in episodes if records[live].failure is None and records[live].calls]
+        pictures = [_pictures_of(live.example, records[live]) for live in sound]
         scores, logged = self._rewards.score(
             [live.example for live in sound],
             [records[live].ids for live in sound],
@@ -210,6 +228,7 @@ class EpisodeScorer:
             [self._decode(records[live].before_last.tolist()) for live in sound],
             batch,
             [_arguments(live, records[live]) for live in sound] if by_agent else (),
+            pictures if any(pictures) or any(example.pictures for example in batch) else (),
         )
         for callback in (callback for live in episodes for callback in live.on_scored):
             callback()

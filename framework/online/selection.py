@@ -1,7 +1,8 @@
 """Turns the lines of samples.jsonl into training rows: each row's best sample, or its best and worst as a pair.
 
 A row holds the sampled token ids, so that just those are trained, with no stop token after a sample that was cut off.
-It also holds the text or the messages, which are what a model with another tokenizer reads.
+It also holds the text or the messages, which are what a model with another tokenizer reads. A row with
+pictures has only its messages, since ids do not say which picture stands where.
 """
 
 import itertools
@@ -22,7 +23,7 @@ _OUTCOMES = {
     "kept": "kept",
     "tied": "kept as the first of several equally good",
     "cut_off": "kept with a sample that was cut off",
-    "as_messages": "kept as messages alone, since a pair of ids cannot hold tool results",
+    "as_messages": "kept as messages alone, since a pair of ids cannot hold tool results or pictures",
     "unscored": "left out with too few scored samples",
     "unsolved": "left out with no sample solved",
     "too_low": "left out below task.min_reward",
@@ -44,6 +45,7 @@ class Selection:
         """The training rows. It holds the samples of one row at a time."""
         for _, group in itertools.groupby(lines, lambda line: (line.get("source"), line["row"])):
             scored = [line for line in group if line["reward"] is not None and _sequences(line)]
+            scored = [line for line in scored if "pictures" not in line or _is_whole_as_text(line)]
             # Among equal rewards, a finished sample comes before one that was cut off, and then the first drawn.
             ranked = sorted(scored, key=lambda line: (-line["reward"], not line["finished"]))
             eligible = self._eligible(ranked)
@@ -77,6 +79,9 @@ class Selection:
         self._count_kept(ranked, best)
         prompt, answer = _texts(best)
         texts = {"prompt": prompt, "completion": answer} | _template_columns(best) if prompt and answer else {}
+        if "pictures" in best:
+            yield _origin(best) | {"reward": best["reward"]} | texts
+            return
         for ids, spans in _sequences(best):
             mask = [0] * len(ids)
             for start, end in spans:
@@ -144,7 +149,7 @@ def _paired_texts(best: Line, worst: Line) -> dict[str, Any]:
 
 def _paired_tokens(best: Line, worst: Line) -> dict[str, Any]:
     chosen, rejected = _halves(_sequences(best)), _halves(_sequences(worst))
-    if chosen is None or rejected is None or chosen[0] != rejected[0]:
+    if chosen is None or rejected is None or chosen[0] != rejected[0] or "pictures" in {**best, **worst}:
         return {}
     return {"prompt_ids": chosen[0], "chosen_ids": chosen[1], "rejected_ids": rejected[1], IDS_FOR: best[IDS_FOR]}
 
@@ -152,6 +157,11 @@ def _paired_tokens(best: Line, worst: Line) -> dict[str, Any]:
 def _ends_inside_a_turn(line: Line) -> bool:
     """Whether the chat template would end the episode's last turn with a stop token that was never sampled."""
     return line.get("ending") in ("length", "tokens", "context")
+
+
+def _is_whole_as_text(line: Line) -> bool:
+    """Whether its messages can stand for a sample's ids."""
+    return all(_texts(line)) and not _ends_inside_a_turn(line) and (line["finished"] or "ending" in line)
 
 
 def _template_columns(line: Line) -> dict[str, Any]:

@@ -1,11 +1,15 @@
 """`task=generate`: draws samples, or runs episodes, for every row, and writes them to samples.jsonl."""
 
+import io
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
+
+from PIL import Image
 
 from framework.checkpoint.folders import is_foreign, refuse_foreign
 from framework.checkpoint.identity import Identity
@@ -24,6 +28,8 @@ from framework.parallel.mesh import Mesh, on_first, stop_if_signalled
 from framework.report.run_folder import RunFolder
 from framework.report.samples_file import Progress, SamplesFile
 from framework.system import signals
+from framework.system.disk import replaced, writing
+from framework.system.redaction import map_texts
 from framework.system.seeds import first_seed, seed_globals
 from framework.system.terminal import Display
 from framework.tasks.resume import identity_of
@@ -114,7 +120,25 @@ def _lines(job: Job, group: RolloutGroup, mark: str) -> Iterator[dict[str, Any]]
     for number, line in enumerate(group_lines(group)):
         if "sequences" in line:  # an agent gives the template its own messages and tools
             asked = {name: asked[name] for name in ("prompt", "chat_template_kwargs") if name in asked}
-        yield {"row": line["row"], "sample": number} | asked | line | {IDS_FOR: mark}
+        line = {"row": line["row"], "sample": number} | asked | line | {IDS_FOR: mark}
+        yield _with_picture_files(line, job.config.run_dir) if "pictures" in line else line
+
+
+def _with_picture_files(line: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Saves a line's pictures in pictures/, and gives it with their paths in the place of the references to them."""
+    paths = {}
+    for picture in line["pictures"]:
+        content = picture.content()
+        name = f"pictures/{picture.key}.{str(Image.open(io.BytesIO(content)).format).lower()}"
+        if not (file := folder / name).exists():
+            with writing(file):
+                file.parent.mkdir(exist_ok=True)
+                with replaced(file) as unfinished:
+                    unfinished.write_bytes(content)
+        paths[f"picture:{picture.key}"] = name
+    messages = {name: line[name] for name in ("prompt", "messages") if name in line}
+    files = [paths[f"picture:{picture.key}"] for picture in line["pictures"]]
+    return {**line, **map_texts(messages, lambda text, _: paths.get(text, text)), "pictures": files}
 
 
 def _prompt_columns(job: Job, example: Example) -> dict[str, Any]:

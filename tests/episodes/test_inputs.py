@@ -2,14 +2,20 @@
 
 import pickle
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
+import pytest
 
 from framework.data.example import Example
 from framework.online.episodes.episode import Limits, LiveEpisode, Prompt
 from framework.online.generation import Sample, StopStrings
 from framework.online.rewards import SampleReward
 from framework.online.rollouts import Rollout, RolloutGroup, _recorded
+from framework.tasks.loader import RolloutLoader
+from framework.testing import tiny_model
+from tests.episodes.wandering import drew
+from tests.runs import Run, on_rank, signal_last_rank
 
 AGENTS = Path(__file__).with_name("wandering.py")
 ROW = Example(0, np.array([5, 6], np.int32))
@@ -31,7 +37,9 @@ def group_of(*episodes, by_agent=True):
 
 
 def whole(examples, name="routing"):
-    return [[*e.inputs[name].ravel(), *c.inputs[name].ravel()] for e in examples for c in e.continuations]
+    """Each sequence's stream, with the first value of each token."""
+    streams = (np.concatenate([e.inputs[name], c.inputs[name]]) for e in examples for c in e.continuations)
+    return [stream.reshape(len(stream), -1)[:, 0].tolist() for stream in streams]
 
 
 def test_calls_make_one_branch_in_which_each_token_keeps_the_routing_of_the_first_call_that_ran_it():
@@ -66,7 +74,7 @@ def test_episodes_share_a_prefix_up_to_where_one_sampled_a_token_under_other_rou
 
 def test_a_call_extends_a_branch_only_if_their_pictures_agree_too():
     def shown(ids, key):
-        return Prompt(np.array(ids, np.int32), {"picture": np.array([0, key, 0, 0][: len(ids)])})
+        return Prompt(np.array(ids, np.int32), {"picture": np.array([[0, 0], [key, 0], [0, 0], [0, 0]][: len(ids)])})
 
     row = Example(0, ROW.prompt, inputs=shown([5, 6], 77).inputs)
     first = shown([5, 6], 77), [7], None
@@ -76,3 +84,42 @@ def test_a_call_extends_a_branch_only_if_their_pictures_agree_too():
     assert [len(example.prompt) for example in group.examples()] == [2, 1]
     assert whole(group.examples(), "picture") == expected
     assert whole([group.as_one_example(lambda episode: episode.branches)], "picture") == expected
+
+
+def _batches(config, at):
+    """The examples of each step that the run takes."""
+    batches, following = {}, RolloutLoader.next
+
+    def noting(loader, step):
+        batch = following(loader, step)
+        batches[step] = batch.examples
+        return batch
+
+    with mock.patch.object(RolloutLoader, "next", noting):
+        on_rank(config, at)
+    return batches
+
+
+@pytest.mark.parametrize("agent", [(), ("env=agent", f"env.function='{AGENTS}:wander'", "reward.functions=[]")])
+def test_routing_reaches_the_trainer_through_ranks_filters_a_lag_iterations_and_a_resume(ranks, tmp_path, agent):
+    model = tiny_model(tmp_path / "model", "mixtral", num_local_experts=8, num_experts_per_tok=2)
+    settings = (
+        *("algo=grpo", "algo.num_generations=3", "algo.rollout_lag=1", "algo.num_iterations=2", "train.steps=4"),
+        *("algo.mask_truncated_completions=true", "algo.dynamic_sampling_rounds=1", "generation.stop=[a,b,c]"),
+        *(f"generation.name='{AGENTS}:Routed'", "train.batch_size=2", *agent),
+    )
+    config = Run(model, tmp_path / "run", settings).config()
+    (before, _), (after,) = (
+        ranks(2).run(_batches, config, {("updating", 0): signal_last_rank}),
+        ranks(1).run(_batches, config, {}),
+    )
+    assert (list(before), list(after)) == ([1], [2, 3, 4])
+    assert whole(before[1]) == whole(after[2])
+    for example in (example for batch in after.values() for example in batch):
+        for c in example.continuations:
+            routing, start = np.concatenate([example.inputs["routing"], c.inputs["routing"]]), len(example.prompt)
+            assert routing.dtype == np.uint8
+            assert routing.all((1, 2)).tolist() == [True] * (start + len(c.ids) - 1) + [False]
+            for place in np.flatnonzero(c.trained[1:]):
+                assert routing[start + place].tolist() == drew(c.ids[place + 1], start + place)
+    assert {bool(c.trained.any()) for batch in after.values() for e in batch for c in e.continuations} == {True, False}

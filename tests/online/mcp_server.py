@@ -1,9 +1,10 @@
 """An MCP server on standard input and output, or on the loopback port that it is given."""
 
+import base64
 import os
 import sys
 
-from mcp.server.mcpserver import MCPServer
+from mcp.server.mcpserver import Image, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 
 server = MCPServer("numbers", log_level="ERROR")
@@ -21,6 +22,12 @@ def root(name: int) -> int:
 def pid() -> int:
     """This process."""
     return os.getpid()
+
+
+@server.tool(structured_output=False)
+def show(encoded: str) -> list:
+    """The picture with these bytes in base64."""
+    return ["Here", Image(data=base64.b64decode(encoded), format="png")]
 
 
 @server.tool()

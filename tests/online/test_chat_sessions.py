@@ -2,14 +2,23 @@
 
 import copy
 import json
+from collections import Counter
+from contextlib import closing
 
+import numpy as np
 import pytest
 from trl.chat_template_utils import qwen3_template
 
 from framework.config.data import DataConfig
+from framework.data.example import Example
 from framework.data.tokenize.template import Template
+from framework.data.tokenize.text import TextEncoder
 from framework.data.tokenize.vocabulary import load_vocabulary
 from framework.errors import UserError
+from framework.online.episodes.agents import LLM, AgentHost
+from framework.online.episodes.episode import Limits, LiveEpisode
+from framework.online.generation import Sample, Sampling
+from framework.system import redaction
 from tests.data.stand_ins import encoder, stand_in
 from tests.data.test_every_template import TOOLS
 from tests.data.vocabularies import CHATML, Model, assistant, template, user
@@ -113,7 +122,7 @@ def test_a_begun_or_cut_off_answer_is_continued(merging):
     talk, begun = Talk(merging), [*ASKED, assistant("The")]
     cut = talk.say(begun, [i for letter in " answer" for i in talk.ids(letter)], None, finished=False)
     assert cut.message == assistant(" answer")
-    assert talk.session.prompt([*begun, cut.message], None).tolist() == [*cut.prompt, *cut.sample.ids]
+    assert talk.prompt([*begun, cut.message], None).tolist() == [*cut.prompt, *cut.sample.ids]
     rest = talk.say([*begun, cut.message], " is yes.<|im_end|>", None)
     messages = [*begun, cut.message, rest.message, user("So?")]
     assert talk.extends(rest, messages, None)
@@ -129,7 +138,7 @@ def test_a_call_that_a_stop_string_ended_is_read_and_closed(qwen):
     closing = (
         "<|im_end|>\n<|im_start|>user\n<tool_response>\n06:00\n</tool_response><|im_end|>\n<|im_start|>assistant\n"
     )
-    prompt = talk.session.prompt([*ASKED, reply.message, RESULT], TOOLS)
+    prompt = talk.prompt([*ASKED, reply.message, RESULT], TOOLS)
     assert prompt.tolist() == [*reply.prompt, *reply.sample.ids, *talk.ids(closing)]
 
 
@@ -139,24 +148,36 @@ def test_a_first_prompt_is_the_data_pipelines(name, tmp_path):
     messages = [{"role": "developer", "content": "Be brief."}, user(f"Is {vocabulary.tokenizer.eos_token} a token?")]
     row = encoder(vocabulary, "prompts")({"prompt": messages, "tools": TOOLS, "chat_template_kwargs": variables})
     (example,) = row.examples
-    assert Talk(vocabulary).session.prompt(messages, TOOLS, variables).tolist() == example.prompt.tolist()
+    assert Talk(vocabulary).prompt(messages, TOOLS, variables).tolist() == example.prompt.tolist()
 
 
-@pytest.mark.parametrize(("said", "answer"), [(ODD_CALL, RESULT), (FAMILIES["qwen3"][1], user("So?"))])
-def test_a_turn_renders_no_more_messages_late_in_an_episode_than_early(qwen, monkeypatch, said, answer):
-    render, counts = Template.render, []
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_turn_copies_masks_renders_and_tokenizes_no_more_late_in_an_episode_than_early(name, tmp_path, monkeypatch):
+    counts = [Counter()]
 
-    def counting(self, messages, *args, **kwargs):
-        counts[-1] += len(messages)
-        return render(self, messages, *args, **kwargs)
+    def count(owner, function, characters):
+        def counting(*arguments, own=getattr(owner, function), **options):  # noqa: B008
+            result = own(*arguments, **options)
+            counts[-1][function] += len(str(characters(arguments, result)))
+            return result
 
-    monkeypatch.setattr(Template, "render", counting)
-    counts.append(0)
-    talk, messages = Talk(qwen), list(ASKED)
-    for _ in range(40):
-        counts.append(0)
-        messages += [talk.say(messages, said).message, answer]
-    assert counts[-1] == counts[5] > 0
+        monkeypatch.setattr(owner, function, counting)
+
+    for owner, function in ((copy, "deepcopy"), (redaction, "without"), (Template, "render")):
+        count(owner, function, lambda _, result: result if isinstance(result, str) else "")
+    count(TextEncoder, "ids", lambda arguments, _: arguments[1])
+    vocabulary, (call, answer, _) = stand_in(name, tmp_path), FAMILIES[name]
+    script = [call, call, answer] * 5 + [call] * 10
+    said = (np.array(vocabulary.tokenizer.encode(text, add_special_tokens=False)) for text in script)
+    with closing(AgentHost(vocabulary, DataConfig(), print)) as host:
+        episode, messages = LiveEpisode(Example(0, np.zeros(1, np.int32)), 0, Limits(10**6)), list(ASKED)
+        llm = LLM(episode, host, Sampling(999, 1, 1, ()), lambda c: c.future.set_result(Sample(next(said), None, True)))
+        for text in script:
+            counts.append(Counter())
+            messages += [llm.submit_chat(messages, TOOLS).result().message, RESULT if text is call else user("So?")]
+    assert len(counts[-1]) == 4
+    assert counts[7:10] == counts[13:16]
+    assert counts[19] == counts[-1]
 
 
 def test_a_template_that_numbers_its_turns_is_given_them_all(tmp_path):

@@ -40,16 +40,19 @@ class Talk:
         return self.tokenizer.encode(text, add_special_tokens=False)
 
     def say(self, messages, said, tools=TOOLS, finished=True):
-        prompt = self.session.prompt(messages, tools)
+        call = self.session.call(messages, tools)
         ids = np.array(self.ids(said) if isinstance(said, str) else said, np.int32)
-        return self.session.reply(messages, tools, prompt, Sample(ids, None, finished))
+        return self.session.reply(call, Sample(ids, None, finished))
+
+    def prompt(self, *arguments):
+        return self.session.call(*arguments).prompt.ids
 
     def text(self, messages, tools=TOOLS):
-        return self.tokenizer.decode(self.session.prompt(messages, tools).tolist())
+        return self.tokenizer.decode(self.prompt(messages, tools).tolist())
 
     def extends(self, reply, messages, tools=TOOLS):
         so_far = [*reply.prompt, *reply.sample.ids]
-        return self.session.prompt(messages, tools).tolist()[: len(so_far)] == so_far
+        return self.prompt(messages, tools).tolist()[: len(so_far)] == so_far
 
 
 @pytest.fixture(autouse=True)
@@ -118,4 +121,4 @@ def test_a_broken_call_is_flagged_and_the_conversation_goes_on(name, cut, tmp_pa
     messages = [user("When?"), reply.message, {"role": talk.chat.feedback_role, "content": "Try again"}]
     assert "Try again" in talk.text(messages)
     assert talk.text(messages).endswith(expected(name, messages).partition("Try again")[2])
-    assert talk.session.prompt(messages, TOOLS).tolist()[: len(reply.prompt)] == reply.prompt.tolist()
+    assert talk.prompt(messages, TOOLS).tolist()[: len(reply.prompt)] == reply.prompt.tolist()

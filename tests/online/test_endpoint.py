@@ -13,6 +13,7 @@ import psutil
 import pytest
 import requests
 
+from framework.data.tokenize.pictures import Album
 from framework.errors import UserError
 from framework.online.episodes import EpisodeOver
 from framework.online.episodes.chat import Reply
@@ -42,6 +43,9 @@ class Episode:
         self.answer, self.calls, self.waiting = reply(assistant("At six.")), [], queue.Queue()
         self.url, self.key = endpoint.open(self)
         self.client = openai.OpenAI(base_url=self.url, api_key=self.key, timeout=60)
+
+    def mark(self, picture):
+        return Album(None).mark(picture)
 
     def submit_chat(self, messages, tools, *, max_new_tokens=None, stop=()):
         self.calls.append({"messages": messages, "tools": tools, "max_new_tokens": max_new_tokens, "stop": stop})

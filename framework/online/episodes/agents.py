@@ -20,19 +20,19 @@ from framework.config.data import DataConfig
 from framework.config.section import bind_options
 from framework.config.training import EnvConfig
 from framework.data.example import Ids
-from framework.data.picture import PICTURE
+from framework.data.read.raw_row import BadRow
 from framework.data.rows.fields import Fields
 from framework.data.rows.shapes import system_column, template_variables, tools_column
+from framework.data.tokenize.pictures import with_parts
 from framework.data.tokenize.vocabulary import Vocabulary
 from framework.errors import UserError
 from framework.online.episodes.chat import ChatFormat, ChatSession, PromptTooLong, Reply
 from framework.online.episodes.endpoint import Endpoint
-from framework.online.episodes.episode import AgentTask, Call, LiveEpisode, Messages, Prompt
+from framework.online.episodes.episode import AgentTask, Call, LiveEpisode, Messages, Prompt, pictures_shown
 from framework.online.event_loop import EventLoop
 from framework.online.generation import Sample, Sampling, StopStrings
 from framework.online.rewards.function import is_async
 from framework.online.user_code import ThreadForEach, described, kill_agents_processes
-from framework.system.redaction import masked
 
 Agent = Callable[[dict[str, Any], Any], Awaitable[Any]]
 Tools = Sequence[Any] | None
@@ -218,6 +218,32 @@ class LLM:
         call.future.add_done_callback(pass_on)
         return reply
 
+    def picture(self, value: Any) -> dict[str, Any]:
+        """A picture as a part of a message's content, from a PIL image, a file's bytes or a data URL.
+
+        The part is a short reference, which holds in this episode. A picture that cannot be used raises ValueError.
+        """
+        if not self._host.chat.sees:
+            raise UserError(
+                "an agent or a tool gave a picture, but model.path does not see; choose a vision-language model, or "
+                "give text"
+            )
+        try:
+            return dict(with_parts({"content": self.mark(value)})["content"][0])
+        except BadRow as fault:
+            raise ValueError(str(fault)) from None
+
+    def mark(self, picture: Any) -> str:
+        """For the endpoint: the text that stands for a picture in a message. Raises BadRow."""
+        with self._host.chat_lock:
+            return self._session.reader.mark(picture)
+
+    def conclude(self) -> None:
+        """For the driver, once the agent has ended: keeps the bytes of pictures out of the transcript."""
+        if self.transcript is not None and self._host.vocabulary.pictures is not None:
+            with self._host.chat_lock:
+                self._episode.transcript = tuple(map(self._session.reader.with_references, self.transcript))
+
     @property
     def base_url(self) -> str:
         """This episode's OpenAI-compatible endpoint, on loopback."""
@@ -278,7 +304,7 @@ class LLM:
 
     @cached_property
     def _session(self) -> ChatSession:
-        return self._host.chat.session()
+        return self._host.chat.session(self._episode.album)
 
     @cached_property
     def _template_variables(self) -> dict[str, Any]:
@@ -294,25 +320,21 @@ class LLM:
     ) -> tuple[Call, Callable[[Sample], Reply]]:
         """Makes the call for some messages, and gives it with the function that parses its sample."""
         episode = self._episode
-        if (safe := masked(messages)) != messages:  # a session knows its replies best as the very same objects
-            messages = [given if given == own else own for given, own in zip(messages, safe, strict=True)]
         try:
             with self._host.chat_lock:
                 if tools and (fault := self._host.chat.tool_fault):
-                    episode.fault = UserError(fault)  # `prompt` raises this too, but a harness may well swallow that
-                prompt = self._session.prompt(messages, tools, self._template_variables, episode.limits.context)
+                    episode.fault = UserError(fault)  # `call` raises this too, but a harness may well swallow that
+                asked = self._session.call(messages, tools, self._template_variables, episode.limits.context)
         except PromptTooLong:
             with self._host.lock:
                 raise episode.refusal("context") from None
-        # The agent may change its messages while the call waits, or after it.
-        messages = copy.deepcopy(list(messages))
-        call = self._call(Prompt(prompt), limit, stop, task)
+        call = self._call(asked.prompt, limit, stop, task)
 
         def parse(sample: Sample) -> Reply:
             with self._host.chat_lock:
-                reply = self._session.reply(messages, tools, prompt, sample)
+                reply = self._session.reply(asked, sample)
                 if episode.last_chat is None or episode.last_chat[0] < call.order:
-                    episode.last_chat = call.order, [*messages, copy.deepcopy(reply.message)], tools
+                    episode.last_chat = call.order, [*asked.messages, copy.deepcopy(reply.message)], tools
             return reply
 
         return call, parse
@@ -344,19 +366,16 @@ class LLM:
                 f"an agent called llm.generate({repr(ids)[:60]}); give a list of one or more token ids from 0 to "
                 f"{size - 1}, or use llm.chat for messages"
             )
-        if not (pictures := {**row.pictures, **self._episode.pictures}):
+        known, processor = self._episode.album.pictures, vocabulary.pictures
+        if not known or processor is None or not (placeholders := (array == processor.placeholder_id).sum()):
             return Prompt(array.astype(np.int32))
-        assert vocabulary.pictures is not None
-        stream, places = np.zeros((len(array), 2), np.int64), array == vocabulary.pictures.placeholder_id
-        if not places.any():
-            return Prompt(array.astype(np.int32))
-        if self._episode.pictures or places.sum() != (own := row.inputs[PICTURE][:, 0] > 0).sum():
+        shown = pictures_shown(self._episode.example)
+        if len(known) > len(row.pictures) or placeholders != sum(picture.tokens for picture in shown):
             raise UserError(
                 "an agent called llm.generate with placeholders that may not be those of its row's pictures; keep all "
                 'of those in row["prompt_ids"] or none, and show any other picture through llm.chat'
             )
-        stream[places] = row.inputs[PICTURE][own]
-        return Prompt(array.astype(np.int32), {PICTURE: stream}, pictures)
+        return Prompt(array.astype(np.int32), processor.inputs(array, shown), row.pictures)
 
 
 def prompt_messages(row: Mapping[str, Any]) -> Messages:

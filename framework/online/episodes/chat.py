@@ -2,21 +2,25 @@
 
 Text does not lead back to the ids that were sampled, nor a parsed call to its text. So a session remembers each sample,
 and when its message comes back in a later call, the prompt is the old prompt, the sample, and the ids of what is new.
+Only what is new is read, rendered and tokenized, so a turn costs no more late in an episode than early.
 """
 
 import copy
 import hashlib
+import itertools
 import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from framework.config.data import DataConfig
 from framework.data.example import Ids
+from framework.data.picture import Picture
 from framework.data.read.raw_row import BadRow, quoted
 from framework.data.rows.messages import (
     END_THINK,
@@ -27,18 +31,24 @@ from framework.data.rows.messages import (
     read_messages,
     read_tools,
 )
+from framework.data.rows.pictures import SLOTS, as_parts, mark_of, marks_in
 from framework.data.rows.shapes import Row
+from framework.data.tokenize.pictures import Album, with_parts
 from framework.data.tokenize.template import CALLING, MARK, QUESTION, RESULT, Template, any_of
 from framework.data.tokenize.text import TextEncoder
 from framework.data.tokenize.turns import Answers, Turns
 from framework.data.tokenize.vocabulary import Vocabulary, special_tokens
 from framework.errors import UserError
+from framework.online.episodes.episode import Prompt
 from framework.online.episodes.parsing import ReplyParser
 from framework.online.generation import Sample
+from framework.system.redaction import masked
 
 Tools = Sequence[Mapping[str, Any]] | None
 
 _THOUGHT, _WORDS = "\ue000thought\ue000", "\ue000words\ue000"
+_TRIAL_PICTURE = mark_of(Picture(1, b"", 0, size=(64, 64)))
+_MOVED = "[picture below]"  # stays in a tool's result where the template cannot show a picture
 
 
 class PromptTooLong(ValueError):
@@ -59,7 +69,9 @@ class ChatFormat:
     """How a run's model is prompted with messages, and how its samples are read. A rank has one."""
 
     def __init__(self, vocabulary: Vocabulary, data: DataConfig) -> None:
-        self._template = template = Template(vocabulary.tokenizer, data.chat_template_kwargs, data.date)
+        tokenizer, self._pictures = vocabulary.tokenizer, vocabulary.pictures
+        self._template = template = Template(tokenizer, data.chat_template_kwargs, data.date, self._pictures)
+        self.sees = self._pictures is not None  # whether the model takes pictures
         self._writer = PromptWriter(vocabulary, template)
         self.stop_ids = self._writer.stop_ids  # the vocabulary's, and those that end a turn by opening the next
         self._parser = ReplyParser(replace(vocabulary, stop_ids=self.stop_ids), template, data.chat_template is None)
@@ -79,9 +91,9 @@ class ChatFormat:
         """The role of a message that answers a malformed call. Some templates take no result without a call."""
         return "tool" if self._template.writes_stray_results else "user"
 
-    def session(self) -> "ChatSession":
-        """A new episode's memory of its turns."""
-        return ChatSession(self._writer, self._parser, self._template)
+    def session(self, album: Album | None = None) -> "ChatSession":
+        """A new episode's memory of its turns. `album` holds the episode's pictures."""
+        return ChatSession(self._writer, self._parser, self._template, album or Album(self._pictures))
 
 
 class Entry(NamedTuple):
@@ -111,9 +123,11 @@ class SampledTurn(NamedTuple):
     begun: bool  # whether the prompt holds the first words of that message
 
 
-class _Call(NamedTuple):
-    """What a prompt was made from."""
+class ChatCall(NamedTuple):
+    """A prompt, and what it was made from."""
 
+    prompt: Prompt
+    messages: list[Message]  # for the transcript: copies, with no secrets, and with references for pictures
     settings: str  # the tools and the template's variables
     entries: list[Entry]  # the messages as the agent gave them
     conversation: Conversation  # the same, with earlier replies as they were sampled
@@ -130,57 +144,60 @@ class _Known(NamedTuple):
 class ChatSession:
     """The chat calls of one episode, which may branch from any earlier reply. One thread at a time may use a format."""
 
-    def __init__(self, writer: "PromptWriter", parser: ReplyParser, template: Template) -> None:
-        self._writer, self._parser, self._reader = writer, parser, HistoryReader(template)
-        self._calls: dict[bytes, list[_Call]] = defaultdict(list)  # by the digest of the prompt
+    def __init__(self, writer: "PromptWriter", parser: ReplyParser, template: Template, album: Album) -> None:
+        self._writer, self._parser, self._album = writer, parser, album
+        self.reader = HistoryReader(template, album)
         self._replies: dict[tuple[str, bytes], list[_Known]] = defaultdict(list)  # by settings and the last entry's key
 
-    def prompt(
+    def call(
         self,
         messages: Sequence[Message],
         tools: Tools,
         template_kwargs: Mapping[str, Any] | None = None,
         limit: int | None = None,
-    ) -> Ids:
-        """The ids from which the model answers `messages`. A last message of the assistant's is continued.
+    ) -> ChatCall:
+        """The prompt from which the model answers `messages`. A last message of the assistant's is continued.
 
         Raises PromptTooLong rather than tokenize many times `limit`. A prompt that is given may still be longer.
         """
         if tools and (refusal := self._parser.tool_fault):
             raise UserError(refusal)
         try:
-            call, ids = self._prompt(messages, tools, template_kwargs or {}, limit)
+            return self._call(messages, tools, template_kwargs or {}, limit)
         except BadRow as fault:
             raise UserError(f"the messages of a chat call cannot be made into a prompt: {fault}") from None
-        self._calls[_digest(ids)].append(call)
-        return ids
 
-    def reply(self, messages: Sequence[Message], tools: Tools, prompt: Ids, sample: Sample) -> Reply:
-        """Reads the sample that was drawn for an earlier `prompt(messages, tools)`, and remembers it."""
-        call = self._call_of(prompt, messages)
+    def reply(self, call: ChatCall, sample: Sample) -> Reply:
+        """Reads the sample that was drawn for a call, and remembers it."""
+        prompt = call.prompt.ids
         parsed, malformed = self._parser.parse(prompt, sample, call.conversation.tools)
         for number, tool_call in enumerate(parsed.get("tool_calls", ())):
             # Nine letters and digits, as Mistral's templates demand.
             tool_call["id"] = f"c{_digest(prompt, sample.ids, bytes([number % 256])).hex()[:8]}"
         turn, message = self._writer.turn(call.conversation, parsed, prompt, sample.ids)
-        entries = [*call.entries, self._reader.following(call.entries[-1], message)]
+        entries = [*call.entries, self.reader.following(call.entries[-1], message)]
         self._replies[call.settings, entries[-1].key].append(_Known(entries, turn, message))
         return Reply(message, prompt, sample, malformed)
 
-    def _prompt(
+    def _call(
         self, messages: Sequence[Message], tools: Tools, variables: Mapping[str, Any], limit: int | None
-    ) -> tuple[_Call, Ids]:
-        entries = self._reader.read(messages)
+    ) -> ChatCall:
+        entries, copies = self.reader.read(messages)
         settings = json.dumps([read_tools(list(tools)) if tools else None, dict(variables)], default=str)
         known = self._latest_reply(settings, entries, messages)
         later = entries[len(known.entries) :] if known else entries
-        if limit is not None and self._writer.exceed([entry.message for entry in later], limit):
+        new = self._writer.with_visible_pictures([entry.message for entry in later])
+        if limit is not None and self._writer.exceed(new, limit):
             raise PromptTooLong(f"prompt is too long: it has more than {limit:,} tokens")
         if known is None:
-            conversation = Conversation([entry.message for entry in entries], json.loads(settings)[0], dict(variables))
-            return _Call(settings, entries, conversation), self._writer.rendered(conversation)
-        conversation, ids = self._writer.extended(known.turn, [entry.message for entry in later])
-        return _Call(settings, [*known.entries, *later], conversation), ids
+            conversation = Conversation(new, json.loads(settings)[0], dict(variables))
+            ids = self._writer.rendered(conversation)
+        else:
+            entries, (conversation, ids) = [*known.entries, *later], self._writer.extended(known.turn, new)
+        prompt = Prompt(ids)
+        if shown := self._album.pictures and self._album.shown(conversation.messages):
+            prompt = Prompt(ids, self._album.inputs(ids, conversation.messages), {each.key: each for each in shown})
+        return ChatCall(prompt, copies, settings, entries, conversation)
 
     def _latest_reply(self, settings: str, entries: list[Entry], messages: Sequence[Message]) -> _Known | None:
         """The last of the messages that is a reply of this session's, after the messages that it answered."""
@@ -189,14 +206,6 @@ class ChatSession:
             if same := [known for known in replies if _has_same_reasoning(entries, known.entries)]:
                 return min(same, key=lambda known: _unlikeness(known, entries[index], messages))
         return None
-
-    def _call_of(self, prompt: Ids, messages: Sequence[Message]) -> _Call:
-        """Different messages may give one prompt, and an agent may have changed its list while it waited."""
-        calls = self._calls[_digest(prompt)]
-        if len({call.entries[-1].key for call in calls}) == 1:
-            return calls[-1]
-        key = self._reader.read(messages)[-1].key
-        return next((call for call in calls if call.entries[-1].key == key), calls[-1])
 
 
 def _unlikeness(known: _Known, given: Entry, messages: Sequence[Message]) -> tuple[Any, ...]:
@@ -215,24 +224,55 @@ def _digest(*parts: Ids | bytes) -> bytes:
     return hashlib.sha256(b"".join(part if isinstance(part, bytes) else part.tobytes() for part in parts)).digest()
 
 
+class _Read(NamedTuple):
+    """A message that has been read."""
+
+    given: Any  # a copy
+    entries: list[Entry]
+    logged: list[Message]  # as a transcript has it
+
+
 class HistoryReader:
     """The reader of one episode's messages. Those that the last call also started with are not read again."""
 
-    def __init__(self, template: Template) -> None:
-        self._template = template
-        self._last: list[tuple[Any, list[Entry]]] = []  # a copy of each message as it was given, and how it reads
+    def __init__(self, template: Template, album: Album) -> None:
+        self._template, self._album = template, album
+        self._last: list[_Read] = []
+        self._marks: dict[str, str] = {}  # by URL, since a client sends all earlier pictures with each request
 
-    def read(self, messages: Sequence[Message]) -> list[Entry]:
+    def read(self, messages: Sequence[Message]) -> tuple[list[Entry], list[Message]]:
+        """The messages' entries, and the messages as a transcript has them. Neither holds the environment's secrets."""
         if not isinstance(messages, list | tuple) or not messages:
             raise BadRow(f"they should be a list of one or more dicts, not {quoted(messages)}")
         entries: list[Entry] = []
         for index, given in enumerate(messages):
-            if index == len(self._last) or self._last[index][0] != given:
+            if index == len(self._last) or self._last[index].given != given:
                 del self._last[index:]
-                kept = copy.deepcopy(given)
-                self._last.append((kept, self._entries(entries[-1].key if entries else b"", kept, index)))
-            entries += self._last[index][1]
-        return entries
+                self._last.append(self._read(entries[-1].key if entries else b"", copy.deepcopy(given), index))
+            entries += self._last[index].entries
+        return entries, [message for read in self._last[: len(messages)] for message in read.logged]
+
+    def mark(self, picture: Any) -> str:
+        """The text that stands for a picture in a message. No path is read. Raises BadRow with the cause."""
+        if not isinstance(picture, str):
+            return self._album.mark(picture)
+        return self._marks.get(picture) or self._marks.setdefault(picture, self._album.mark(picture))
+
+    def with_references(self, messages: Any) -> Any:
+        """An agent's own transcript, with a reference in the place of each picture. All else stays as it is."""
+
+        def logged(message: Any) -> list[Any]:
+            with suppress(BadRow, UserError):
+                if isinstance(message, Mapping) and isinstance(message.get("content"), list):
+                    return self._read(b"", message, 0).logged
+            return [message]
+
+        return [own for message in messages for own in logged(message)] if isinstance(messages, list) else messages
+
+    def _read(self, key: bytes, given: Any, index: int) -> _Read:
+        entries = self._entries(key, safe := masked(given), index)
+        standard = [entry.message for entry in entries]
+        return _Read(given, entries, list(map(with_parts, standard)) if any(marks_in(standard)) else [safe])
 
     def following(self, last: Entry, message: Message) -> Entry:
         """The entry that a reply will have when it comes back."""
@@ -244,7 +284,9 @@ class HistoryReader:
             given = {name: value for name, value in given.items() if value is not None}
             given |= {"content": given.get("content") or ""}
         entries = []
-        for message in read_messages([given], f"messages[{index}:]", set()):
+        for message in read_messages([given], f"messages[{index}:]", set(), self.mark):
+            if any(slot in str(message["content"]) for slot in SLOTS.values()):
+                raise BadRow(f"messages[{index}] has a part for a picture, and no picture in it; use llm.picture(...)")
             key = hashlib.sha256(key + self._meaning(message).encode()).digest()
             entries.append(Entry(message, key))
         return entries
@@ -287,6 +329,29 @@ class PromptWriter:
         self._stop = any_of([*stops, *openers])
         self._special_ids = np.array(tokenizer.convert_tokens_to_ids([*special, *stops]), np.int32)
         self._turns, self._answers = Turns(vocabulary, template), Answers(vocabulary, template)
+        self._sees, self._is_local = vocabulary.pictures is not None, lru_cache(64)(self._writes_turns_alike)
+
+    def with_visible_pictures(self, messages: list[Message]) -> list[Message]:
+        """`messages`, with tools' pictures in a user's message after the results, if only that can show them."""
+        visible: list[Message] = []
+        for of_tools, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+            turn = list(run)
+            if of_tools and (marks := list(marks_in(turn))) and self._moves_tools_pictures:
+                pictures = "".join(mark_of(Picture(key, b"", 0, size=size)) for key, size in marks)
+                turn = [*map(_without_pictures, turn), {"role": "user", "content": pictures}]
+            visible += turn
+        return visible
+
+    @cached_property
+    def _moves_tools_pictures(self) -> bool:
+        shown = {"content": _TRIAL_PICTURE}
+        for moved, results in ((False, [RESULT | shown]), (True, [RESULT, QUESTION | shown])):
+            if self._template.attempt([QUESTION, CALLING, *results], prompt=True):
+                return moved
+        raise UserError(
+            "a tool returned a picture, which the chat template shows neither in a result nor in a user's message "
+            "after one; set data.chat_template to one that does, or have the tool return text"
+        )
 
     def exceed(self, messages: list[Message], limit: int) -> bool:
         """Whether a part of `messages` shows that they have more than `limit` tokens. It costs about that many."""
@@ -325,7 +390,8 @@ class PromptWriter:
     def _continued(self, turn: SampledTurn, later: list[Message]) -> Ids | None:
         """The prompt, from as many of the turn's ids as the template keeps; None if it must be rendered whole."""
         messages, tools, variables = turn.conversation
-        *context, said = map(self._answers.tidied, _recent(messages, later) if self._is_local else messages)
+        local = self._is_local(json.dumps(variables, default=str), self._sees and any(marks_in([*messages, *later])))
+        *context, said = map(self._answers.tidied, _recent(messages, later) if local else messages)
 
         def prompt_after(*more: Message) -> str:
             row = Row("chat", "chat", [*context, *more], tools=tools, template_kwargs=variables)
@@ -401,16 +467,24 @@ class PromptWriter:
     def _without_stop(self, sampled: Ids) -> Ids:
         return sampled[:-1] if self._has_stop(sampled) else sampled
 
-    @cached_property
-    def _is_local(self) -> bool:
-        """Whether the template writes a turn alike however many came before it. Some number the calls."""
+    def _writes_turns_alike(self, variables: str, pictures: bool) -> bool:
+        """Whether the template writes a turn alike whatever came before it. Some number the calls, or the pictures."""
         answer: Message = {"role": "assistant", "content": "Yes", "reasoning_content": "So"}
-        exchange = [QUESTION, CALLING, RESULT, CALLING, RESULT, answer]
-        for turns in (exchange, [QUESTION, answer]):
-            trials = [[*turns * rounds, QUESTION | {"content": _WORDS}, *turns[1:], QUESTION] for rounds in (1, 2, 3)]
-            if len({self._template.attempt(trial).partition(_WORDS)[2] for trial in trials}) > 1:
+        questions = [QUESTION, *[QUESTION | {"content": _TRIAL_PICTURE}] * pictures]
+        for turns, last in itertools.product(([CALLING, RESULT, CALLING, RESULT, answer], [answer]), questions):
+            ending = [QUESTION | {"content": _WORDS}, *turns, last]
+            trials = [[*[first, *turns] * rounds, *ending] for first in questions for rounds in (1, 2, 3)]
+            texts = (self._template.attempt(trial, kwargs=json.loads(variables)) for trial in trials)
+            if len({text.partition(_WORDS)[2] for text in texts}) > 1:
                 return False
         return True
+
+
+def _without_pictures(message: Message) -> Message:
+    if not any(marks_in([message])):
+        return message
+    parts = as_parts(message["content"], lambda _: {"text": _MOVED})
+    return message | {"content": "".join(part["text"] for part in parts)}
 
 
 def _check_text(value: Any) -> None:

@@ -25,6 +25,7 @@ from time import monotonic, sleep
 from typing import Any, NamedTuple
 
 from framework.data.example import Example
+from framework.data.tokenize.pictures import Album
 from framework.errors import UserError
 from framework.online.episodes.agents import LLM, Agent, AgentHost
 from framework.online.episodes.endpoint import without_address
@@ -64,7 +65,10 @@ class Driver:
         limits: Limits,
     ) -> None:
         self.sampling, self.abandoned = sampling, False
-        self.episodes = [LiveEpisode(example, seed, limits) for example, seed in starts]
+        self.episodes = [
+            LiveEpisode(example, seed, limits, Album(host.vocabulary.pictures, known=example.pictures))
+            for example, seed in starts
+        ]
         self._host, self._lock, self._agent, self._generator, self._limits = host, host.lock, agent, generator, limits
         self._submit: Callable[..., Future[list[Sample]]] | None = getattr(generator, "submit", None)
         self._fault: UserError | None = None  # ends the run
@@ -239,6 +243,7 @@ class Driver:
                 episode.limit = episode.limit or over.ending
             elif not episode.closed and episode.limit != "time" and not _tells_of_limit(error, episode.limit):
                 episode.error = described(error, without_address)
+        llm.conclude()
         self._close(episode)
 
     def _close(self, episode: LiveEpisode) -> None:

@@ -60,7 +60,7 @@ _REFUSED = {
     "n": "send a request for each choice",
     **dict.fromkeys(("logprobs", "top_logprobs"), "`llm.generate` gives the sampled tokens' log-probs"),
     **dict.fromkeys(("functions", "function_call"), "give `tools` instead"),
-    **dict.fromkeys(("audio", "modalities"), "only text can be trained on"),
+    **dict.fromkeys(("audio", "modalities"), "the model writes only text"),
     **dict.fromkeys(("web_search_options", "moderation"), "give the model a tool that does this"),
 }
 _RUNS_OWN = ("temperature", "top_p", "top_k", "min_p")
@@ -104,6 +104,8 @@ class Model(Protocol):
 
     @property
     def sampling(self) -> Sampling: ...
+
+    def mark(self, picture: Any) -> str: ...
 
     def submit_chat(
         self,
@@ -208,7 +210,7 @@ class Endpoint:
         return episode
 
     async def _complete(self, episode: _Episode, body: bytes) -> web.Response:
-        request = _read_request(body, episode.llm.sampling)
+        request = _read_request(body, episode.llm)
         for name in sorted(request.overridden.keys() - self._warned):
             self._warned.add(name)
             self._note(request.overridden[name])
@@ -289,16 +291,16 @@ class _Used(BaseModel):
     stream_options: dict[str, Any] = {}
 
 
-def _read_request(body: bytes, sampling: Sampling) -> ChatRequest:
-    """The request in `body`, for an episode that samples with `sampling`. Raises Refusal."""
+def _read_request(body: bytes, llm: Model) -> ChatRequest:
+    """The request in `body`, for an episode's `llm`, which takes its pictures. Raises Refusal."""
     used = _validated(body)
     others = used.model_extra or {}
-    neutral = _NEUTRAL | {name: (getattr(sampling, name),) for name in _RUNS_OWN}
+    neutral = _NEUTRAL | {name: (getattr(llm.sampling, name),) for name in _RUNS_OWN}
     asked = {k: v for k, v in others.items() if k not in _IMMATERIAL and v not in neutral.get(k, ())}
     _refuse_unanswerable(asked, used.tools)
     try:
         # A harness may send an empty reply back with null for its content.
-        messages = read_messages([_with_content(message) for message in used.messages], "messages", set())
+        messages = read_messages([_with_content(message) for message in used.messages], "messages", set(), llm.mark)
         tools = read_tools(used.tools) if others.get("tool_choice") != "none" else []
     except BadRow as error:
         raise Refusal(str(error), "invalid_value", "messages") from None

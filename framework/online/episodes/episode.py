@@ -22,7 +22,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framework.data.example import Continuation, Example, Ids, Inputs, token_keys
-from framework.data.picture import Picture
+from framework.data.picture import PICTURE, Picture
+from framework.data.tokenize.pictures import Album
 from framework.errors import UserError
 from framework.online.generation import Sample, StopStrings
 
@@ -60,7 +61,7 @@ class Episode:
     turns: tuple[tuple[int, int], ...] = ()  # for each call in order: its branch, and how many tokens it sampled
     returned: bool = True  # False if an exception or a limit cut the agent short
     reported: Inputs = field(default_factory=dict)  # the back end's input streams for the `shared` tokens
-    pictures: Mapping[int, Picture] = field(default_factory=dict)  # those that it was shown, and that its row lacks
+    pictures: Mapping[int, Picture] = field(default_factory=dict)  # those that it was given beyond its row's
 
     @property
     def failure(self) -> str | None:
@@ -147,6 +148,13 @@ def joined_inputs(*parts: tuple[Inputs, int]) -> Inputs:
         name: np.concatenate([own.get(name, np.zeros((n, *values.shape[1:]), values.dtype)) for own, n in parts])
         for name, values in like.items()
     }
+
+
+def pictures_shown(example: Example) -> list[Picture]:
+    """The pictures of a row's prompt, in order."""
+    if (stream := example.inputs.get(PICTURE)) is None:
+        return []
+    return [example.pictures[key] for key in stream[stream[:, 1] == 0, 0].tolist() if key]
 
 
 def _shared_with(example: Example, branches: Sequence[Branch]) -> int:
@@ -249,6 +257,7 @@ class LiveEpisode:
     example: Example
     seed: int
     limits: Limits
+    album: Album = field(default_factory=lambda: Album(None))  # its row's pictures, and those that it has been given
     tasks: set[AgentTask] = field(default_factory=set)  # those that have not ended; touched only on the event loop
     unanswered: set[Call] = field(default_factory=set)
     seconds: float = 0.0  # so far, not counting its waits for the model
@@ -256,7 +265,6 @@ class LiveEpisode:
     closed: bool = False
     address: tuple[str, str] | None = None  # its URL and key, once the agent has asked for them
     fault: UserError | None = None  # ends the run
-    pictures: dict[int, Picture] = field(default_factory=dict)  # those of its calls that its row lacks
 
     # What the agent says of it.
     reward: float | None = None
@@ -305,7 +313,6 @@ class LiveEpisode:
         call = Call(self, prompt, max_new_tokens, stop, task, self._seed_offset(prompt), depth)
         self.room(call)
         self.unanswered.add(call)
-        self.pictures |= {key: own for key, own in prompt.pictures.items() if key not in self.example.pictures}
         return call
 
     def room(self, call: Call) -> int:
@@ -373,7 +380,7 @@ class LiveEpisode:
             counts=dict(sorted(self.counts.items())),
             turns=tuple((places[branch], len(call.sample.ids)) for branch, call in zip(merged, answered, strict=True)),
             reported=_cut(branches[0].reported, 0, shared) if branches else {},
-            pictures=dict(sorted(self.pictures.items())),
+            pictures={key: own for key, own in self.album.pictures.items() if key not in self.example.pictures},
         )
 
     def _messages(self) -> tuple[Messages | None, int]:

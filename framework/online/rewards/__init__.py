@@ -12,6 +12,7 @@ from typing import Any
 
 from framework.config.training import RewardConfig
 from framework.data.example import Example, Ids
+from framework.data.picture import Picture
 from framework.online.event_loop import EventLoop
 from framework.online.rewards.function import Logged, RewardInputs, RewardValue, RowId, pooled, reward_specs
 from framework.online.rewards.runner import Judges, RewardRunner
@@ -83,11 +84,12 @@ class Rewards:
         prompt_endings: Sequence[str] = (),
         others: Iterable[Example] = (),
         of_episodes: Sequence[Mapping[str, Any]] = (),
+        pictures: Sequence[Sequence[Picture]] = (),
     ) -> tuple[list[SampleReward], Logged]:
         """The reward of each sample, which is given with its example; and the values passed to `log_metric`.
 
         `others` are the batch's rows on any rank. Their columns are given too, so all ranks' calls have the same.
-        `of_episodes` has further arguments for each sample, or other values for these.
+        `of_episodes` has further arguments for each sample, or other values for these. `pictures` are each sample's.
         """
         if not examples or not self._functions:
             return [self.unscored] * len(examples), {}
@@ -107,7 +109,7 @@ class Rewards:
             for name, value in own.items():
                 lists.setdefault(name, [None] * len(examples))[place] = value
         rows = [RowId(example.row, example.source_name) for example in examples]
-        samples = RewardInputs(rows, lists, state, bool(of_episodes))
+        samples = RewardInputs(rows, lists, state, bool(of_episodes), pictures)
         started = [function.start(samples) for function in self._functions]
         results = [finish() for finish in started]
         scores = [self._total(values) for values in zip(*(result.samples for result in results), strict=True)]

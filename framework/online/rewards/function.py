@@ -14,6 +14,7 @@ from framework.config import registry
 from framework.config.registry import reward_names
 from framework.config.section import bind_options, checked, unknown_key
 from framework.config.training import RewardConfig
+from framework.data.picture import Picture
 from framework.data.read.raw_row import as_json
 from framework.errors import UserError
 from framework.online.user_code import described
@@ -152,6 +153,22 @@ class RowId(NamedTuple):
         return f"row {self.row}" + (f" of {self.source}" if self.source else "")
 
 
+class Decoded(Sequence[Any]):
+    """For each sample, its pictures as PIL images, or only the `first`. Each is decoded when it is first looked at."""
+
+    def __init__(self, pictures: Sequence[Sequence[Picture]], first: bool) -> None:
+        self._pictures, self._first, self._open = pictures, first, functools.cache(Picture.open)
+
+    def __len__(self) -> int:
+        return len(self._pictures)
+
+    def __getitem__(self, place: Any) -> Any:
+        if isinstance(place, slice):
+            return [self[each] for each in range(len(self))[place]]
+        images = map(self._open, self._pictures[place])
+        return next(images, None) if self._first else list(images)
+
+
 @dataclass(frozen=True)
 class RewardInputs:
     """The samples that one call scores, as the columns that a reward function takes."""
@@ -160,6 +177,7 @@ class RewardInputs:
     lists: dict[str, list[Any]]  # the arguments that have a value for each sample
     trainer_state: Any
     of_episodes: bool = False  # otherwise `environments` can only be a column of the rows
+    pictures: Sequence[Sequence[Picture]] = ()  # of each sample; empty if the batch has none
 
     @property
     def has_environments(self) -> bool:
@@ -167,7 +185,8 @@ class RewardInputs:
 
     def take(self, places: Sequence[int]) -> "RewardInputs":
         lists = {name: [values[place] for place in places] for name, values in self.lists.items()}
-        return replace(self, rows=[self.rows[place] for place in places], lists=lists)
+        pictures = self.pictures and [self.pictures[place] for place in places]
+        return replace(self, rows=[self.rows[place] for place in places], lists=lists, pictures=pictures)
 
     def for_another_process(self) -> "RewardInputs":
         """These samples without their environments, which exist only in the rank's own process."""
@@ -266,10 +285,15 @@ class RewardCall:
             "log_metric": lambda name, value: self._logged[str(name)].append(float(value)),
             "log_extra": lambda name, values: self._extras.__setitem__(str(name), plain(list(values))),
         }
-        for option in function.keywords if isinstance(function, functools.partial) else ():
-            arguments.pop(option, None)  # an option wins over a column of its name
         parameters = inspect.signature(function).parameters.values()
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        for name in {"images", "image"} - arguments.keys():  # as TRL's columns
+            own = next((parameter for parameter in named if parameter.name == name), None)
+            if samples.pictures or (own and own.default is own.empty):
+                decoded = Decoded(samples.pictures or [()] * len(samples.rows), first=name == "image")
+                arguments[name] = list(decoded) if own else decoded
+        for option in function.keywords if isinstance(function, functools.partial) else ():
+            arguments.pop(option, None)  # an option wins over a column of its name
         for parameter in named:
             if parameter.default is parameter.empty and parameter.name not in arguments:
                 raise UserError(

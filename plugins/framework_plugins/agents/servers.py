@@ -32,9 +32,9 @@ class ServerLost(ConnectionError):
         self.retriable = retriable
 
 
-async def connect(address: str, stack: AsyncExitStack) -> list[Tool]:
-    """The tools of a server, which stays connected until `stack` is closed."""
-    server = _Server(address)
+async def connect(address: str, stack: AsyncExitStack, sees: bool = False) -> list[Tool]:
+    """The tools of a server, which stays connected until `stack` is closed. With `sees`, they give pictures too."""
+    server = _Server(address, sees)
     stack.push_async_callback(server.close)
     try:
         async with asyncio.timeout(START_SECONDS), server.connection().used() as client:
@@ -58,8 +58,8 @@ async def connect(address: str, stack: AsyncExitStack) -> list[Tool]:
 class _Server:
     """One server, whose connection all of a rank's episodes share. A lost connection is replaced."""
 
-    def __init__(self, address: str) -> None:
-        self._address, self.origin = address, f"env.mcp={redacted(address)}"
+    def __init__(self, address: str, sees: bool) -> None:
+        self._address, self._sees, self.origin = address, sees, f"env.mcp={redacted(address)}"
         self._connections: list[_Connection] = []  # the last is in use, and the others still have calls to finish
 
     def connection(self) -> "_Connection":
@@ -70,11 +70,13 @@ class _Server:
     async def close(self) -> None:
         await asyncio.gather(*(connection.close() for connection in self._connections))
 
-    async def call(self, tool: Any, /, **arguments: Any) -> str:
-        """A tool's result as text. A model that reads only text is told of any other part."""
+    async def call(self, tool: Any, /, **arguments: Any) -> str | list[dict[str, str]]:
+        """A tool's result as text, or as content parts if it has pictures. The model is told of any other part."""
         result = await self._send(tool, arguments)
-        parts = [getattr(getattr(part, "resource", part), "text", f"[{part.type} left out]") for part in result.content]
-        text = "\n".join(parts)
+        parts = [_part(part, self._sees and not result.is_error) for part in result.content]
+        if any(part["type"] == "image" for part in parts):
+            return [own for part in parts for own in ({"type": "text", "text": "\n"}, part)][1:]
+        text = "\n".join(part["text"] for part in parts)
         if not parts and result.structured_content is not None:
             text = json.dumps(result.structured_content, ensure_ascii=False)
         if result.is_error:
@@ -150,6 +152,15 @@ class _Connection:
                 self._client.set_exception(error)
         finally:
             self.retired = True
+
+
+def _part(part: Any, sees: bool) -> dict[str, str]:
+    """A part of a result, or the resource embedded in it, as a content part."""
+    inner = getattr(part, "resource", part)
+    encoded = getattr(inner, "data", None) or getattr(inner, "blob", None)
+    if sees and encoded and str(inner.mime_type).startswith("image/"):
+        return {"type": "image", "image": f"data:;base64,{encoded}"}
+    return {"type": "text", "text": getattr(inner, "text", f"[{part.type} left out]")}
 
 
 def _is_url(address: str) -> bool:

@@ -6,6 +6,8 @@ from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any
 
+from PIL.Image import Image
+
 from framework.errors import UserError
 from framework.online.episodes import LLM, ChatFormat, EpisodeOver, Message, Reply, prompt_messages, row_tools
 from framework.plugin import masked, require
@@ -69,7 +71,7 @@ class ToolAgent:
     async def start(self, chat: ChatFormat) -> None:
         try:
             for server in self._servers:
-                self._shared += await connect(server, self._connections)
+                self._shared += await connect(server, self._connections, chat.sees)
             self._check_tools(chat, [await pool.probe() for pool in self._pools])
         except BaseException:
             await self.aclose()
@@ -100,7 +102,8 @@ class ToolAgent:
         environment, observation = await pool.reset(arguments)
         llm.environment = environment.instance
         try:
-            await episode([*self._shared, *pool.tools(environment)], environment).play(_observed(prompt, observation))
+            prompt = _observed(prompt, observation, llm)
+            await episode([*self._shared, *pool.tools(environment)], environment).play(prompt)
             reward = await environment.call("get_reward")
         except BaseException:  # it is not reused, since it may be broken, or still be running a method
             environment.thread.close()
@@ -145,7 +148,7 @@ class _Episode:
             answers = [{"role": self._feedback_role, "content": _error(f"Malformed tool call: {reply.malformed}")}]
         elif not calls:
             said = await self._environment.call(USER_TURN, reply.message["content"]) if self._environment else None
-            answers = [] if said is None else [{"role": "user", "content": _content(said)}]
+            answers = [] if said is None else [{"role": "user", "content": _content(said, self._llm)}]
             self._ended = said is None
         elif not last:
             # One after another, since a call may rely on what the one before it did.
@@ -162,14 +165,15 @@ class _Episode:
         if name not in self._tools:
             self._llm.count("unknown_tools")
             return message | {"content": _error(f"Tool {name} not found.")}
-        tool = self._tools[name]
+        tool, returned = self._tools[name], False
         try:
-            content = _content(await call(partial(tool.function, **arguments), tool.thread))
+            result, returned = await call(partial(tool.function, **arguments), tool.thread), True
+            content = _content(result, self._llm)
         except EndEpisode as ending:
-            self._ended, content = True, _content(ending)
-        except (ServerLost, WrongThread):
-            raise
+            self._ended, content = True, _content(ending, self._llm)
         except Exception as error:
+            if isinstance(error, UserError if returned else ServerLost | WrongThread):
+                raise
             self._llm.count("tool_errors")
             content = _error(str(error))
         # A tool may catch that exception and return its text. It may also only be quoting, so the run goes on.
@@ -182,14 +186,16 @@ def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
 
 
-def _observed(prompt: list[Message], observation: Any) -> list[Message]:
-    """`prompt` with what `reset` returned straight after its last message's text, as TRL has it."""
+def _observed(prompt: list[Message], observation: Any, llm: LLM) -> list[Message]:
+    """`prompt` with what `reset` returned straight after its last message's content, as TRL has it."""
     if observation is None:
         return prompt
-    if not isinstance(observation, str | list):
-        raise UserError(f"the reset of env.factory returned a {type(observation).__name__}; return text, or None")
-    text = prompt[-1]["content"]
-    content = text + observation if isinstance(observation, str) else [{"type": "text", "text": text}, *observation]
+    if not isinstance(observation, str | list | Image):
+        kind = type(observation).__name__
+        raise UserError(f"the reset of env.factory returned a {kind}; return text, pictures, or None")
+    given = prompt[-1]["content"]
+    texts = isinstance(given, str) and isinstance(observation, str)
+    content = given + observation if texts else _parts([*_listed(given), *_listed(observation)], llm)
     return [*prompt[:-1], prompt[-1] | {"content": content}]
 
 
@@ -206,12 +212,34 @@ def _offered(tools: dict[str, Tool], row: Row) -> dict[str, Tool]:
     return offered or tools
 
 
-def _content(result: Any) -> str | list[Any]:
-    """A result as text, unless it is a list of content blocks."""
-    kinds = {str(part.get("type")) if isinstance(part, dict) else "" for part in _listed(result)}
-    if isinstance(result, list) and kinds and kinds <= {"text", "image"}:
-        return copy.deepcopy(result)
-    return str(result).encode(errors="replace").decode()  # half of a character cannot be tokenized
+def _content(result: Any, llm: LLM) -> str | list[Any]:
+    """A result as text, unless it has pictures or is a list of content parts. A broken picture raises ValueError."""
+    parts = _listed(result)
+    texts = [isinstance(part, dict) and part.get("type") == "text" for part in parts]
+    if any(map(_is_picture, parts)) or (isinstance(result, list) and texts and all(texts)):
+        return _parts(parts, llm)
+    return _text(result)
+
+
+def _parts(values: list[Any], llm: LLM) -> list[Any]:
+    def part(value: Any) -> Any:
+        if _is_picture(value):
+            return llm.picture(value)
+        is_text = isinstance(value, dict) and value.get("type") == "text"
+        return copy.deepcopy(value) if is_text else {"type": "text", "text": _text(value)}
+
+    return list(map(part, values))
+
+
+def _is_picture(value: Any) -> bool:
+    """Whether it is a PIL image, or a content part that holds a picture. Data may merely say that it is an image."""
+    if isinstance(value, dict) and value.get("type") in ("image", "image_url"):
+        return bool(value.keys() & {"image", "image_url", "source", "mimeType"})
+    return isinstance(value, Image)
+
+
+def _text(value: Any) -> str:
+    return str(value).encode(errors="replace").decode()  # half of a character cannot be tokenized
 
 
 def _error(text: str) -> str:

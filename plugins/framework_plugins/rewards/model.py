@@ -41,6 +41,7 @@ class RewardModel:
         max_batch_tokens: PositiveInt = 8192,
         overlong: Literal["error", "skip", "truncate"] = "error",
         offload: bool = False,
+        pictures: Literal["error", "omit"] = "error",
     ) -> None:
         cuda = torch.cuda.is_available()
         self._device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if cuda else "cpu")
@@ -70,9 +71,20 @@ class RewardModel:
         self._encoder = SampleEncoder(path, self._tokenizer)
         self._at_eos = getattr(model.config, "score_at_eos", False)  # where a model from `algo=reward` reads plain text
         self._label, self._budget, self._overlong, self._offload = label or 0, max_batch_tokens, overlong, offload
+        self._omits_pictures = pictures == "omit"
 
     @torch.no_grad()
     def __call__(self, prompts: list[Any], completions: list[Any], **columns: Any) -> list[float | None]:
+        if (read := [list(map(_without_pictures, given)) for given in (prompts, completions)]) != [
+            prompts,
+            completions,
+        ]:
+            if not self._omits_pictures:
+                raise UserError(
+                    "a sample has pictures, and a reward model reads only text; set its `pictures` to omit, to score "
+                    "the text alone, or use a reward function that takes `images`"
+                )
+            prompts, completions = read
         columns = {name: values for name, values in columns.items() if isinstance(values, list)}
         sequences = [
             self._encode(prompt, completion, {name: values[index] for name, values in columns.items()})
@@ -118,6 +130,16 @@ class RewardModel:
             size = 1 if self._pad is None else max(self._budget // len(sequences[waiting[0]]), 1)
             yield waiting[:size]
             waiting = waiting[size:]
+
+
+def _without_pictures(said: Any) -> Any:
+    def text(message: Any) -> Any:
+        parts = message.get("content")
+        if not isinstance(parts, list) or not any("image_url" in part for part in parts if isinstance(part, dict)):
+            return message
+        return message | {"content": "".join(part.get("text", "") for part in parts)}
+
+    return list(map(text, said)) if isinstance(said, list) else said
 
 
 def _plain(prompt: Any, completion: Any) -> str:
