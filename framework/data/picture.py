@@ -1,5 +1,6 @@
 """A picture as an example holds it: a reference to its encoded bytes, which only the rank that needs it decodes."""
 
+import base64
 import hashlib
 import io
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ PICTURE = "picture"
 
 # Pillow knows many more, some of which it hands to other programs.
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+_THUMBNAIL = 320  # pixels on its longer side
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,19 @@ class Picture:
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image.convert("RGB")
+
+    def thumbnail(self) -> str:
+        """A small JPEG as a data URL. It is made from the decoded pixels, and so holds nothing else of the file."""
+        from PIL import Image
+
+        (image := self.open()).thumbnail((_THUMBNAIL, _THUMBNAIL))
+        Image.frombytes("RGB", image.size, image.tobytes()).save(stream := io.BytesIO(), "JPEG")
+        return f"data:image/jpeg;base64,{base64.b64encode(stream.getvalue()).decode()}"
+
+
+def reference(key: int | str) -> str:
+    """The URL by which a message refers to a picture that has been read."""
+    return f"picture:{key}"
 
 
 def key_of(content: bytes) -> int:

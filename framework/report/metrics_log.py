@@ -3,21 +3,25 @@
 Which of them matter most follows from the names that a run logs, so a plugin's loss is served too.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from framework.config import dotted
 from framework.data.dataset import HELD_OUT
+from framework.data.picture import reference
+from framework.errors import UserError
 from framework.report.model_card import shared_settings
 from framework.report.run_folder import EVAL_ROLLOUTS, RunFolder
 from framework.report.tracking import Log, RolloutLines, TrackedRun, tracking
 from framework.system.terminal import Display
 from framework.training.job import Job
 
+_THUMBNAILS = 16  # at most, for a step
 _BULKY = ("prompt_ids", "completion_ids", "sequences", "prompt_messages", "tools")
 _PROMPT_TOKENS = 256
 _WITH_REWARDS = ("reward", "pass@1", "pass@k", "completions/mean_length", "episodes/calls", "kl", "entropy")
@@ -107,8 +111,14 @@ class MetricsLog:
     _rollouts: RolloutLines = ()
 
     def rollouts(self, lines: RolloutLines) -> None:
+        if self.folder.writes and lines:  # the report shows a step's first group
+            group = itertools.takewhile(lambda line: line["row"] == lines[0]["row"], lines)
+            shown = list(dict.fromkeys(picture for line in group for picture in line.get("pictures", ())))
+            with suppress(UserError):  # a file has changed, which the rank that trains on it will say
+                if thumbnails := {reference(picture.key): picture.thumbnail() for picture in shown[:_THUMBNAILS]}:
+                    lines = [{**lines[0], "thumbnails": thumbnails}, *lines[1:]]
         self.folder.append("rollouts.jsonl", self.as_logged(lines))
-        self._rollouts = lines
+        self._rollouts = list(map(_with_references, lines))
 
     def eval_rollouts(self, lines: RolloutLines) -> None:
         self.folder.append(EVAL_ROLLOUTS, self.as_logged(lines))
@@ -144,9 +154,14 @@ def open_metrics_log(
         yield MetricsLog(folder, display, show, track, names, partial(as_logged, job))
 
 
+def _with_references(line: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The line with its pictures named as its messages name them."""
+    return {**line, "pictures": [reference(own.key) for own in line["pictures"]]} if "pictures" in line else line
+
+
 def as_logged(job: Job, lines: Iterable[Mapping[str, Any]]) -> Iterator[Mapping[str, Any]]:
     """The lines as they are; or, if compact, with no token ids and with only the end of the prompt, as text."""
-    for line in lines:
+    for line in map(_with_references, lines):
         if job.config.run.rollouts == "full":
             yield line
             continue

@@ -1,5 +1,6 @@
 """`task=inspect`: the tokens that a run would train on, shown before any weights load."""
 
+import itertools
 import json
 import sys
 from collections import Counter
@@ -17,21 +18,23 @@ from framework.config import Config, registry
 from framework.data.dataset import Dataset
 from framework.data.example import Continuation, Example
 from framework.data.order import EpochOrder, RowOrder
+from framework.data.picture import PICTURE, Picture
 from framework.parallel.mesh import Mesh, RankGroup
 from framework.planning.workload import EpochTokens, epoch_tokens
+from framework.report.html.pages import examples_page
 from framework.report.run_folder import RunFolder
 from framework.system.process import RankEnv
 from framework.system.terminal import printable
 from framework.training.job import Job, load_job
 
-_FILE = "examples.jsonl"
-_SHOWN = 3  # examples
+_FILE, _PAGE = "examples.jsonl", "examples.html"
+_SHOWN, _ON_PAGE = 3, 20  # examples
 _SPAN_CHARACTERS = 600
 _BAR_CELLS = 30
 _GROUPED = "grouped"  # the sampler whose saving is reported
 _WORTH_SAYING = 0.02  # of the tokens, which larger packs would save
 
-Span = tuple[list[int], bool]  # a run of ids, and whether it is trained
+Span = tuple[list[int] | Picture, bool]  # a run of ids or a picture, and whether it is trained
 
 
 def run(config: Config) -> None:
@@ -61,6 +64,9 @@ def run(config: Config) -> None:
             "Training streams its rows, so all of this is about the first ones; data.streaming=false shows all"
         )
     console.print(printable(f"Every kept row is in {config.run_dir / _FILE}"))
+    if dataset.measure("pictures").any():
+        _write_page(dataset, tokenizer, RunFolder(config.run_dir))
+        console.print(printable(f"Some are shown with their pictures in {config.run_dir / _PAGE}"))
     sys.stdout.flush()
 
     for checked in (dataset, *job.splits.eval.values()):
@@ -70,18 +76,51 @@ def run(config: Config) -> None:
 
 def _sequences(example: Example) -> list[list[Span]]:
     """The prompt with each continuation in turn, or alone."""
-    prompt: Span = (example.prompt.tolist(), False)
-    return [[prompt, *_spans(continuation)] for continuation in example.continuations] or [[prompt]]
+    prompt = _spans(_prompt(example), example)
+    return [[*prompt, *_spans(continuation, example)] for continuation in example.continuations] or [prompt]
 
 
-def _spans(continuation: Continuation) -> list[Span]:
-    edges = np.flatnonzero(np.diff(continuation.trained)) + 1
-    runs = zip(np.split(continuation.ids, edges), np.split(continuation.trained, edges), strict=True)
-    return [(ids.tolist(), bool(trained[0])) for ids, trained in runs]
+def _prompt(example: Example) -> Continuation:
+    return Continuation(example.prompt, np.zeros(len(example.prompt), bool), inputs=example.inputs)
 
 
-def _decoded(tokenizer: Any, ids: list[int]) -> str:
-    return str(tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
+def _spans(part: Continuation, example: Example) -> list[Span]:
+    """The runs of trained and of other tokens. A picture stands for all from its first placeholder to its last."""
+    stream = part.inputs.get(PICTURE, np.zeros((0, 2), int))
+    places = np.flatnonzero(stream[:, 0])
+    own = np.split(places, np.flatnonzero(stream[places, 1] == 0))[1:]
+    pictures = {run[0]: example.pictures[stream[run[0], 0]] for run in own}  # by where they start
+    changes = np.flatnonzero(np.diff(part.trained)) + 1
+    edges = sorted({0, *changes, *pictures, *(run[-1] + 1 for run in own), len(part.ids)})
+    return [(pictures.get(a) or part.ids[a:b].tolist(), bool(part.trained[a])) for a, b in itertools.pairwise(edges)]
+
+
+def _decoded(tokenizer: Any, *pieces: list[int] | Picture) -> str:
+    """The text of consecutive pieces, with a few words for each picture."""
+    text = ""
+    for is_ids, run in itertools.groupby(pieces, lambda piece: isinstance(piece, list)):
+        own: list[Any] = list(run)
+        if is_ids:
+            ids = list(itertools.chain(*own))
+            text += tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        else:
+            text += "".join(f"[picture of {p.size[0]} x {p.size[1]} pixels: {p.tokens:,} tokens]" for p in own)
+    return text
+
+
+def _write_page(dataset: Dataset, tokenizer: Any, folder: RunFolder) -> None:
+    """Writes a page of examples that have pictures, from all over the data set."""
+    having = np.flatnonzero(dataset.measure("pictures"))
+    examples = []
+    for example in map(dataset.__getitem__, np.unique(having[np.linspace(0, len(having) - 1, _ON_PAGE, dtype=int)])):
+        small = {picture: picture.thumbnail() for picture in example.pictures.values()}
+        sequences = [
+            [(_decoded(tokenizer, own), trained, "" if isinstance(own, list) else small[own]) for own, trained in spans]
+            for spans in _sequences(example)[-_SHOWN:]
+        ]
+        examples.append((f"Row {example.row} {example.source_name or ''}", sequences))
+    with folder.replacing(_PAGE) as page:
+        page.write(examples_page(examples))
 
 
 def _write_examples(dataset: Dataset, tokenizer: Any, folder: RunFolder) -> None:
@@ -90,7 +129,7 @@ def _write_examples(dataset: Dataset, tokenizer: Any, folder: RunFolder) -> None
         for example, source in zip(dataset, np.repeat(range(len(sizes)), sizes), strict=True):
             sequences = [
                 {
-                    "text": _decoded(tokenizer, [token for ids, _ in spans for token in ids]),
+                    "text": _decoded(tokenizer, *(own for own, _ in spans)),
                     "trained": [_decoded(tokenizer, ids) for ids, trained in spans if trained],
                 }
                 for spans in _sequences(example)
@@ -105,19 +144,19 @@ def _trained(text: str) -> Text:
 
 
 def _shown(example: Example, tokenizer: Any, paired: bool) -> Iterator[Text]:
-    def styled(ids: list[int], trained: bool) -> Text:
+    def styled(ids: list[int] | Picture, trained: bool) -> Text:
         text, half = _decoded(tokenizer, ids), _SPAN_CHARACTERS // 2
         if len(text) > _SPAN_CHARACTERS:
             text = f"{text[:half]} [… {len(text) - 2 * half:,} characters …] {text[-half:]}"
         return _trained(printable(text)) if trained else Text(printable(text))
 
     yield Text(f"\n── Row {example.row}: prompt, {len(example.prompt):,} tokens", "cyan")
-    yield styled(example.prompt.tolist(), False)
+    yield Text.assemble(*(styled(*span) for span in _spans(_prompt(example), example)))
     for number, side in enumerate(example.continuations):
         name = {True: "desirable", False: "undesirable", None: "completion"}[side.label]
         name = ("chosen", "rejected")[number] if paired else name
         yield Text(f"── {name}, {side.trained.sum():,} of {len(side.ids):,} tokens trained", "cyan")
-        yield Text.assemble(*(styled(*span) for span in _spans(side)))
+        yield Text.assemble(*(styled(*span) for span in _spans(side, example)))
 
 
 def _histogram(dataset: Dataset) -> Table:

@@ -1,8 +1,11 @@
+import base64
 import io
 import json
+import re
 import sys
 
 import pytest
+from PIL import Image
 from transformers import LlamaConfig
 
 import framework
@@ -11,6 +14,7 @@ from framework.errors import UserError
 from framework.tasks import inspect
 from tests.data.vocabularies import assistant, save_tokenizer, user, write_rows
 from tests.runs import Run
+from tests.vision_models import tiny_picture, tiny_vision_model
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +39,18 @@ def run(model, tmp_path, cache):
 
 def examples(folder):
     return [json.loads(line) for line in (folder / "examples.jsonl").read_text().splitlines()]
+
+
+def test_a_picture_is_a_few_words_in_the_text_and_a_thumbnail_with_nothing_else_of_its_file(run, tmp_path):
+    Image.open(io.BytesIO(tiny_picture(0))).save(tmp_path / "a.jpg", comment="a secret")
+    row = {"prompt": "is <image> red?", "chosen": "yes", "rejected": "no", "image": "a.jpg"}
+    [line] = run([row], "algo=dpo", f"model.path={tiny_vision_model(tmp_path / 'model', 'qwen3_vl')}")
+    picture = "<|vision_start|>[picture of 24 x 16 pixels: 6 tokens]<|vision_end|>"
+    assert line["sequences"][1] == {"text": f"<turn>u\nis {picture} red?<eos><turn>a\nno<eos>", "trained": ["no<eos>"]}
+    page = (tmp_path / "examples.html").read_text()
+    thumbnail, _ = map(base64.b64decode, re.findall('src="data:image/jpeg;base64,(.*?)"', page))
+    assert Image.open(io.BytesIO(thumbnail)).size == (24, 16)
+    assert b"secret" not in thumbnail
 
 
 def test_each_kept_row_is_written_with_its_text_and_trained_spans(run, capsys):

@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from framework.data.example import Example, Ids, Inputs, token_keys
-from framework.data.picture import PICTURE, Picture, key_of
+from framework.data.picture import PICTURE, Picture, key_of, reference
 from framework.data.read.pictures import file_of, held, loaded, stamp, upright_size
 from framework.data.read.raw_row import BadRow, quoted
 from framework.data.rows.messages import Message
@@ -39,7 +39,6 @@ __all__ = ["Album", "PictureProcessor"]
 
 # SmolVLM's processor is Idefics3's with video added, for which alone it needs another package.
 _SAME_FOR_PICTURES = {"SmolVLMProcessor": "Idefics3Processor"}
-_KNOWN = "picture:"  # and a key: the URL of a picture that has been read
 _OF_THE_TEXT = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 
 
@@ -229,8 +228,8 @@ class Album:
             raise BadRow(
                 "model.path takes no pictures; choose a vision-language model whose folder has its processor's files"
             )
-        if isinstance(value, str) and value.startswith(_KNOWN):
-            return mark_of(self._known(value.removeprefix(_KNOWN)))
+        if isinstance(value, str) and value.startswith(reference("")):
+            return mark_of(self._known(value.partition(":")[2]))
         if self._folder and (file := file_of(value, self._folder)):
             self.files[str(file)] = stamp(file)
         picture = self._processor.read(value, self._folder)
@@ -272,7 +271,7 @@ class Album:
 
     def _known(self, key: str) -> Picture:
         if not key.isdecimal() or int(key) not in self.pictures:
-            raise BadRow(f"{quoted(_KNOWN + key)} is none of this row's pictures")
+            raise BadRow(f"{quoted(reference(key))} is none of this row's pictures")
         return self.pictures[int(key)]
 
 
@@ -280,7 +279,7 @@ def with_parts(message: Message) -> Message:
     """A standard message as users' code gets it: a picture is a part as OpenAI has it, with the URL `picture:KEY`."""
     if not any(marks_in([message])):
         return message
-    parts = as_parts(message["content"], lambda key: {"type": "image_url", "image_url": {"url": f"{_KNOWN}{key}"}})
+    parts = as_parts(message["content"], lambda key: {"type": "image_url", "image_url": {"url": reference(key)}})
     return message | {"content": parts}
 
 

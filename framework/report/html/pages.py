@@ -7,6 +7,7 @@ prompt of a few steps, with samples from its best to its worst.
 import itertools
 import json
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -113,6 +114,11 @@ def episode_page(line: Mapping[str, Any], decode: Decode) -> str:
     return _templates().get_template("episode_page.html.jinja").render(title=title, episode=episode)
 
 
+def examples_page(examples: Sequence[tuple[str, Sequence[Sequence[tuple[str, bool, str]]]]]) -> str:
+    """A page of titled examples. Each piece of a sequence has a text, whether it is trained, and any thumbnail."""
+    return _templates().get_template("examples.html.jinja").render(title="Rows with pictures", examples=examples)
+
+
 def _excerpt(text: str) -> str:
     half, extra = _SHOWN_CHARACTERS // 2, len(text) - _SHOWN_CHARACTERS
     return printable(text if extra <= 0 else f"{text[:half]}\n[{extra:,} more characters]\n{text[-half:]}")
@@ -194,8 +200,15 @@ def _shown(lines: Sequence[Line], decode: Decode) -> dict[str, Any]:
     prompt = decode(first["prompt_ids"]) if "prompt_ids" in first and not is_episode(first) else first.get("prompt_end")
     ranked = sorted(lines, key=lambda line: math.inf if line["reward"] is None else -line["reward"])
     picked = [ranked[place] for place in _spread(range(len(ranked)), _SAMPLES)]
-    samples = [(line, ShownEpisode.of(line, decode) if is_episode(line) else None) for line in picked]
-    return {"first": first, "prompt": prompt, "samples": samples}
+    small = {"thumbnails": first.get("thumbnails", {})}
+    samples = [(line, ShownEpisode.of(small | dict(line), decode) if is_episode(line) else None) for line in picked]
+    thumbnails = [] if is_episode(first) else _thumbnails(first.get("pictures", ()), first)
+    return {"first": first, "prompt": prompt, "samples": samples, "thumbnails": thumbnails}
+
+
+def _thumbnails(references: Sequence[str], line: Line) -> list[str]:
+    """The thumbnails that a line holds of these pictures."""
+    return list(filter(None, map(line.get("thumbnails", {}).get, references)))
 
 
 def _spread(numbers: range, count: int) -> list[int]:
@@ -218,7 +231,7 @@ class ShownEpisode:
 
     ending: str
     error: str | None
-    messages: list[tuple[str, str]]  # role and text
+    messages: list[tuple[str, str, list[str]]]  # role, text and thumbnails
     sequences: list[ShownSequence]  # none if the run stores no ids
 
     @classmethod
@@ -230,7 +243,7 @@ class ShownEpisode:
         return cls(
             line["ending"],
             line.get("error"),
-            [_shown_message(message) for message in messages],
+            [(*_shown_message(own), _thumbnails(re.findall(r"picture:\d+", str(own)), line)) for own in messages],
             [_shown_sequence(sequence, before, decode) for sequence, before in zip(stored, earlier, strict=False)],
         )
 
@@ -249,8 +262,15 @@ def _shown_message(message: Any) -> tuple[str, str]:
 def _parts(message: Mapping[str, Any]) -> Iterator[str]:
     if reasoning := message.get("reasoning_content"):
         yield f"[reasoning] {_as_text(reasoning)}"
-    if message.get("content") is not None:
-        yield _as_text(message["content"])
+    content = message.get("content")
+    for part in content if isinstance(content, list) and "picture:" in str(content) else [content]:
+        match part:
+            case {"type": "image_url"}:
+                yield "[picture]"
+            case {"type": "text", "text": text}:
+                yield _as_text(text)
+            case _ if part is not None:
+                yield _as_text(part)
     for call in message.get("tool_calls") or ():
         yield f"[call] {_as_text(call.get('function', call) if isinstance(call, Mapping) else call)}"
 
