@@ -42,7 +42,7 @@ def model_card(job: Job, steps: int) -> str:
     command = shlex.join(["python", "-m", "framework", *words])
     loading = ""
     if saves_adapter(job.source, config.peft):
-        code = adapter_loading("path/to/this/folder")
+        code = adapter_loading("path/to/this/folder", job.source)
         loading = f"It is a LoRA adapter. Load it with its own stop tokens:\n\n```python\n{code}\n```\n\n"
     fence = _ticks(command, least=3)
     return redacted(
