@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from framework.data.dataset import DataNeeds, row_settings
-from framework.data.example import Continuation, Example, RowKind
+from framework.data.example import Continuation, Example, RowKind, token_keys
 from framework.data.picture import PICTURE
 from framework.data.read.raw_row import TOO_LONG, BadRow, RawRow, as_json
 from framework.data.tokenize.encoder import RowEncoder
@@ -71,7 +71,8 @@ class RowReader:
         return examples
 
     def _read(self, rows: Rows, needs: DataNeeds, any_kind: bool = False) -> list[Example]:
-        given = [row if isinstance(row, Example) else _raw(index, row) for index, row in enumerate(_listed(rows))]
+        rows = _listed(rows)
+        given = [row if isinstance(row, Example) else _raw(index, row) for index, row in enumerate(rows)]
         encoders = [self._encoder(replace(needs, kind=kind)) for kind in (_ANY_KIND if any_kind else [needs.kind])]
         for encoder in encoders:
             encoder.surveyed(row for row in given if isinstance(row, RawRow))
@@ -90,6 +91,9 @@ class RowReader:
             if not outcome.examples:
                 raise UserError(f"row {index}: {outcome.bad or f'it has {outcome.dropped}; leave it out'}")
             for example in outcome.examples:
+                # A loss that is not on rollouts has no sampler to agree with.
+                if ROUTING in rows[index] and (any_kind or _ADVANTAGES in needs.streams):
+                    example = _with_routing(index, example, np.array(rows[index][ROUTING]))
                 turns = encoder.settings.kind == "completions" and len(example.continuations) > 1
                 examples.append(replace(example, first_turn=0) if turns else example)
             if "weights" in outcome.unused and not any_kind:
@@ -177,10 +181,19 @@ def _raw(index: int, row: Any) -> RawRow:
     text: str | BadRow = BadRow(f"it is a {type(row).__name__}; give a dict, as in a file, or an Example")
     if isinstance(row, Mapping):
         try:
-            text = as_json(dict(row))
+            text = as_json({name: value for name, value in row.items() if name != ROUTING})
         except (TypeError, ValueError, RecursionError) as error:
             text = BadRow(f"it could not be a line of a file ({error})")
     return RawRow(f"row {index}", "json", text, len(str(text)), 0.0)
+
+
+def _with_routing(index: int, example: Example, routing: Any) -> Example:
+    """The example of a sample's row, with its `routing`, which is too large to go through JSON."""
+    start, (side, *others) = len(example.prompt), example.continuations
+    if others or routing.ndim != 3 or routing.dtype.kind not in "iu" or len(routing) != start + len(side.ids):
+        raise UserError(f"row {index}: its `routing` does not fit its tokens; leave those as sampled, or remove it")
+    side = replace(side, inputs={**side.inputs, ROUTING: routing[start:]})
+    return replace(example, inputs={**example.inputs, ROUTING: routing[:start]}, continuations=(side,))
 
 
 def _with_advantages_column(row: Any) -> Any:
@@ -203,7 +216,8 @@ def _as_rollouts(examples: Sequence[Example], objective: Objective) -> list[Exam
     groups: dict[Any, list[Example]] = {}
     for e in examples:
         alone = len(e.continuations) != 1 or "reward" not in e.columns  # it is a whole group already
-        groups.setdefault(id(e) if alone else (e.keyed().prompt.tobytes(), e.columns.get("group")), []).append(e)
+        prompt = token_keys(e.prompt, {name: values for name, values in e.inputs.items() if name != ROUTING})
+        groups.setdefault(id(e) if alone else (prompt.tobytes(), e.columns.get("group")), []).append(e)
     return list(map(_as_group, groups.values()))
 
 
