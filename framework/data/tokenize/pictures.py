@@ -59,7 +59,7 @@ class PictureProcessor:
     settings: dict[str, Any]  # the processor's files, merged
     model_type: str
     placeholder_id: int
-    reserved_ids: tuple[int, ...]  # the tokens that stand for a picture or a video, which no text or sample may hold
+    reserved_ids: tuple[int, ...]  # the placeholders of pictures and other media, which no text or sample may hold
     template: str | None  # a chat template that only the processor has
     max_pixels: int
     fetch: bool  # whether remote URLs are fetched

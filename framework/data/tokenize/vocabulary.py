@@ -25,6 +25,7 @@ ADDED = "longrein_added"  # the tokens that users have added, which a tokenizer 
 SCORING = "longrein_scoring"  # how a reward model's rows were rendered
 
 _OF_TRL = "trl:"
+_RESERVED = ("image", "video", "audio", "boi")  # the placeholders that a config names; Gemma 3 expands the last
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ def load_vocabulary(model_path: str, data: DataConfig, key: str = "model.path") 
 def _picture_processor(tokenizer: Any, homes: list[str], data: DataConfig, key: str) -> PictureProcessor | None:
     """What a model's files say of its pictures. Only JSON is read, so that a run on text pays nothing."""
     config = _first_json(homes, "config.json", key)
-    ids = [config.get(f"{name}_token_id", config.get(f"{name}_token_index")) for name in ("image", "video", "boi")]
+    ids = [config.get(f"{name}_token_id", config.get(f"{name}_token_index")) for name in _RESERVED]
     for home in homes if isinstance(ids[0], int) and ids[0] < len(tokenizer) else ():
         if settings := _json(home, "preprocessor_config.json", key) | _json(home, "processor_config.json", key):
             template = None if data.chat_template else _json(home, "chat_template.json", key).get("chat_template")
