@@ -23,7 +23,9 @@ from torch.nn.functional import pad
 from framework.errors import UserError
 from framework.parallel.forest import Forest
 from framework.parallel.kernels import DEFAULT_KERNEL, kernel_for
-from framework.parallel.kernels.base import Kernel, Merged, Qkv, Reach, Scoring, Selection, Upstream, float_zeros
+from framework.parallel.kernels.base import Grads, Kernel, Qkv, Reach, Scoring, Selection, Upstream
+from framework.parallel.kernels.flash import Varlen, varlen_calls
+from framework.parallel.kernels.totals import Merged
 from framework.parallel.layout import TokenLayout
 from framework.parallel.mesh import Mesh, RankGroup, to_device
 from framework.parallel.plan import Plan, plan
@@ -51,17 +53,32 @@ class Exchange(Protocol):
         If `kept` holds a result, that is taken from it, and no keys travel. Otherwise the result is put there.
         """
 
+    def plan_like(self, earlier: Any) -> None:
+        """Makes now the plans that an earlier pack's exchange of this class has needed. It is no collective."""
+
 
 class _KernelExchange(ABC):
     """An exchange that calls kernels itself, and so writes its own backward pass."""
 
-    kernel: str  # by its name in sp.kernel
+    def __init__(self, kernel: str) -> None:
+        self.kernel = kernel  # by its name in sp.kernel
+        self.needs: dict[Reach, tuple[Kernel, torch.device]] = {}  # what its layers have used
+
+    def plan_like(self, earlier: "_KernelExchange") -> None:
+        self.needs = earlier.needs.copy()  # another thread may be adding to them
+        for reach, (kernel, device) in self.needs.items():
+            for made in self._plans(reach):
+                _ = varlen_calls(made, device) if isinstance(kernel, Varlen) else made.rectangles
 
     def attend(self, qkv: Qkv, scoring: Scoring, sinks: Tensor | None = None, kept: Kept | None = None) -> Tensor:
         return _Attention.apply(*qkv, sinks, self, scoring, kept)
 
     @abstractmethod
-    def forward(self, kernel: Kernel, qkv: Qkv, scoring: Scoring, merged: Merged) -> None: ...
+    def _plans(self, reach: Reach) -> list[Plan]: ...
+
+    @abstractmethod
+    def forward(self, kernel: Kernel, qkv: Qkv, scoring: Scoring, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The output and its log-sum-exp."""
 
     @abstractmethod
     def backward(self, kernel: Kernel, qkv: Qkv, scoring: Scoring, upstream: Upstream) -> Qkv: ...
@@ -74,6 +91,15 @@ def _join_kv(k: Tensor, v: Tensor) -> Tensor:
 
 def split_kv(q: Tensor, kv: Tensor) -> Qkv:
     return Qkv(q, kv[..., : q.shape[-1]], kv[..., q.shape[-1] :])
+
+
+def _kv_gradient(grads: Grads, qkv: Qkv, earlier: Tensor | None = None) -> Tensor:
+    """The gradients of keys and values side by side in float32, added to any `earlier` ones in place."""
+    _, k, v = qkv
+    d_kv = k.new_zeros(*k.shape[:2], k.shape[2] + v.shape[2], dtype=torch.float32) if earlier is None else earlier
+    for total, columns in zip(grads[1:], split_kv(qkv.q, d_kv)[1:], strict=True):
+        total.add_to(columns)
+    return d_kv
 
 
 class _Attention(torch.autograd.Function):
@@ -93,9 +119,9 @@ class _Attention(torch.autograd.Function):
         if kept is not None and kept.result is not None:
             (out, lse), kept.result = kept.result, None
         else:
-            merged = Merged.start(q, v, sinks)
-            exchange.forward(kernel_for(q, v, scoring, exchange.kernel), Qkv(q, k, v), scoring, merged)
-            out, lse = merged.out.to(q.dtype), merged.lse
+            kernel = kernel_for(q, v, scoring, exchange.kernel)
+            exchange.needs[scoring.reach] = kernel, q.device
+            out, lse = exchange.forward(kernel, Qkv(q, k, v), scoring, sinks)
             if kept is not None:
                 kept.result = out.detach(), lse  # `out` itself will hold the graph, which holds `kept`
         # A selection is saved as a tensor, or checkpointing would hold it for every layer.
@@ -126,25 +152,31 @@ class Ring(_KernelExchange):
         kernel: str = DEFAULT_KERNEL,
     ) -> None:
         """Rank r's tensors have `sizes[r]` rows: its `tokens[r]`, and then any dummies."""
-        self._sizes, self._group, self.kernel = sizes, group, kernel
+        super().__init__(kernel)
+        self._sizes, self._group = sizes, group
         self._plan = functools.cache(lambda source, reach: plan(forest, tokens[group.index], tokens[source], *reach))
 
-    def forward(self, kernel: Kernel, qkv: Qkv, scoring: Scoring, merged: Merged) -> None:
+    def _plans(self, reach: Reach) -> list[Plan]:
+        return [self._plan(source, reach) for source in range(self._group.size)]
+
+    def forward(self, kernel: Kernel, qkv: Qkv, scoring: Scoring, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
+        merged = Merged(qkv.q, qkv.v, sinks)
         for source, visiting in self._visits(qkv):
             kernel.forward(visiting, self._plan(source, scoring.reach), scoring, merged)
+        return merged.finish(qkv.q.dtype)
 
     def backward(self, kernel: Kernel, qkv: Qkv, scoring: Scoring, upstream: Upstream) -> Qkv:
         """The gradient of each block of keys follows it around the ring, in float32, and ends at its owner."""
-        d_q, following = float_zeros(qkv.q), None
+        grads, following = Grads.of(qkv), None
         for source, visiting in self._visits(qkv):
-            _, k, v = visiting
-            d_kv = d_q.new_zeros(*k.shape[:2], k.shape[2] + v.shape[2])
-            kernel.backward(visiting, self._plan(source, scoring.reach), scoring, upstream, split_kv(d_q, d_kv))
-            if following is not None:
-                d_kv += following.wait()
+            grads = Grads.of(visiting, grads.q)
+            kernel.backward(visiting, self._plan(source, scoring.reach), scoring, upstream, grads)
             if self._group.size > 1:
+                d_kv = _kv_gradient(grads, visiting, following and following.wait())
                 following = _Transfer(d_kv, self._sizes[source - 1], self._group, _GRADIENT)
-        return split_kv(d_q, d_kv if following is None else following.wait())
+        if following is None:
+            return Qkv(*(total.result(qkv.q.dtype) for total in grads))
+        return split_kv(grads.q.result(qkv.q.dtype), following.wait())
 
     def _visits(self, qkv: Qkv) -> Iterator[tuple[int, Qkv]]:
         """Each rank's keys and values in turn, this rank's first. While one is yielded, the next is on its way."""
@@ -179,39 +211,46 @@ class Direct(_KernelExchange):
     def __init__(
         self, forest: Forest, layout: TokenLayout, group: RankGroup, device: torch.device, kernel: str
     ) -> None:
-        self._forest, self._tokens, self._group = forest, layout.tokens, group
-        self._device, self.kernel = device, kernel
+        super().__init__(kernel)
+        self._forest, self._tokens, self._group, self._device = forest, layout.tokens, group, device
         self._mine = layout.tokens[group.index]
         tree = forest.tree_of(torch.arange(forest.size))
         self._neighbours = set(layout.owner[torch.isin(tree, tree[self._mine].unique())].unique().tolist())
         self._schedules: dict[Reach, tuple[Plan, list[_Round]]] = {}
 
-    def forward(self, kernel: Kernel, qkv: Qkv, scoring: Scoring, merged: Merged) -> None:
+    def _plans(self, reach: Reach) -> list[Plan]:
+        own, rounds = self._schedule(reach)
+        return [own, *(turn.plan for turn in rounds)]
+
+    def forward(self, kernel: Kernel, qkv: Qkv, scoring: Scoring, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
         own, rounds = self._schedule(scoring.reach)
-        visits = self._visits(qkv, rounds)
+        merged, visits = Merged(qkv.q, qkv.v, sinks), self._visits(qkv, rounds)
         next(visits)
         kernel.forward(qkv, own, scoring, merged)
         for turn, visiting in zip(rounds, visits, strict=True):
             if turn.taken:
                 kernel.forward(visiting, turn.plan, scoring, merged)
+        return merged.finish(qkv.q.dtype)
 
     def backward(self, kernel: Kernel, qkv: Qkv, scoring: Scoring, upstream: Upstream) -> Qkv:
         own, rounds = self._schedule(scoring.reach)
-        d_q, width = float_zeros(qkv.q), (qkv.k.shape[1], qkv.k.shape[2] + qkv.v.shape[2])
-        d_kv, visits = d_q.new_zeros(len(d_q), *width), self._visits(qkv, rounds)
+        grads, visits = Grads.of(qkv), self._visits(qkv, rounds)
         next(visits)
-        kernel.backward(qkv, own, scoring, upstream, split_kv(d_q, d_kv))
-        returning: tuple[Tensor, _Transfer] | None = None
+        kernel.backward(qkv, own, scoring, upstream, grads)
+        if not rounds:
+            return Qkv(*(total.result(qkv.q.dtype) for total in grads))
+        d_kv, returning = _kv_gradient(grads, qkv), list[tuple[Tensor, _Transfer]]()
         for turn, visiting in zip(rounds, visits, strict=True):
-            theirs = d_q.new_zeros(turn.taken, *width)
+            grads = Grads.of(visiting, grads.q)
             if turn.taken:
-                kernel.backward(visiting, turn.plan, scoring, upstream, split_kv(d_q, theirs))
-            if returning is not None:
-                d_kv.index_add_(0, returning[0], returning[1].wait())
-            returning = turn.given, _Transfer(theirs, len(turn.given), self._group, _GRADIENT, -turn.hops)
-        if returning is not None:
-            d_kv.index_add_(0, returning[0], returning[1].wait())
-        return split_kv(d_q, d_kv)
+                kernel.backward(visiting, turn.plan, scoring, upstream, grads)
+            theirs = _kv_gradient(grads, visiting)
+            for given, transfer in returning:
+                d_kv.index_add_(0, given, transfer.wait())
+            returning = [(turn.given, _Transfer(theirs, len(turn.given), self._group, _GRADIENT, -turn.hops))]
+        for given, transfer in returning:
+            d_kv.index_add_(0, given, transfer.wait())
+        return split_kv(grads.q.result(qkv.q.dtype), d_kv)
 
     def _visits(self, qkv: Qkv, rounds: list[_Round]) -> Iterator[Qkv]:
         """This rank's own keys and values, and then each round's. While one is yielded, the next is on its way."""
@@ -271,27 +310,35 @@ class AllGather(_KernelExchange):
     def __init__(
         self, forest: Forest, layout: TokenLayout, group: RankGroup, stride: int, device: torch.device, kernel: str
     ) -> None:
-        self._group, self._stride, self._rows, self.kernel = group, stride, max(layout.sizes), kernel
+        super().__init__(kernel)
+        self._group, self._stride, self._rows = group, stride, max(layout.sizes)
         self._pack_order = to_device(layout.padded_index(), device)
         queries, keys = layout.tokens[group.index], torch.arange(forest.size)
         self._plan = functools.cache(lambda reach: plan(forest, queries, keys, *reach))
 
-    def forward(self, kernel: Kernel, qkv: Qkv, scoring: Scoring, merged: Merged) -> None:
+    def _plans(self, reach: Reach) -> list[Plan]:
+        return [self._plan(reach)]
+
+    def forward(self, kernel: Kernel, qkv: Qkv, scoring: Scoring, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
+        results = []
         for heads, whole in self._strides(qkv):
-            part = Merged(merged.out[:, heads], merged.lse[:, heads])
-            kernel.forward(whole, self._plan(scoring.reach), scoring, part)
+            merged = Merged(whole.q, whole.v, None if sinks is None else sinks[heads])
+            kernel.forward(whole, self._plan(scoring.reach), scoring, merged)
+            results.append(merged.finish(qkv.q.dtype))
+        outs, lses = zip(*results, strict=True)
+        return torch.cat(outs, dim=1), torch.cat(lses, dim=1)
 
     def backward(self, kernel: Kernel, qkv: Qkv, scoring: Scoring, upstream: Upstream) -> Qkv:
-        d_q, mine = float_zeros(qkv.q), []
+        d_q, mine = [], []
         for heads, whole in self._strides(qkv):
-            _, k, v = whole
-            d_kv = d_q.new_zeros(*k.shape[:2], k.shape[2] + v.shape[2])
-            grads = split_kv(d_q[:, heads], d_kv)
+            grads = Grads.of(whole)
             kernel.backward(whole, self._plan(scoring.reach), scoring, upstream.select((slice(None), heads)), grads)
+            d_q.append(grads.q.result(qkv.q.dtype))
+            d_kv = _kv_gradient(grads, whole)
             by_rank = d_kv.new_zeros(self._group.size * self._rows, *d_kv.shape[1:])
             by_rank[self._pack_order] = d_kv
-            mine.append(self._group.sum_scatter(by_rank)[: len(d_q)])
-        return split_kv(d_q, torch.cat(mine, dim=1))
+            mine.append(self._group.sum_scatter(by_rank)[: len(qkv.q)])
+        return split_kv(torch.cat(d_q, dim=1), torch.cat(mine, dim=1))
 
     def _strides(self, qkv: Qkv) -> Iterator[tuple[slice, Qkv]]:
         """Some query heads, with the whole pack's keys and values for them. The next stride is on its way."""
@@ -322,6 +369,9 @@ class Ulysses:
             group=mesh.ring,
             kernel=kernel,
         )
+
+    def plan_like(self, earlier: "Ulysses") -> None:
+        self._ring.plan_like(earlier._ring)
 
     def attend(self, qkv: Qkv, scoring: Scoring, sinks: Tensor | None = None, kept: Kept | None = None) -> Tensor:
         if scoring.selection is not None:

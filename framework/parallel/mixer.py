@@ -62,6 +62,18 @@ class PackMixer:
         self._scans: dict[bool, Scan] = {}
         self._halos: dict[int, Halo] = {}
 
+    def plan_like(self, earlier: "PackMixer") -> None:
+        """Works out now what an earlier pack's layers have asked for, so that this pack's need not wait for the host.
+
+        It is no collective, and may run on a thread while the earlier pack does.
+        """
+        forest, mesh = self._forest, self._mesh
+        self._exchange.plan_like(earlier._exchange)
+        self._scans = {pads: Scan.of(forest, pads, mesh.device) for pads in list(earlier._scans)}
+        self._halos = {n: Halo.of(forest, self._layout, n, mesh.sp, mesh.device) for n in list(earlier._halos)}
+        for name in vars(earlier).copy().keys() & {"_all_to_all", "_selecting"}:
+            getattr(self, name)
+
     def attend(
         self, layer: Hashable, qkv: Qkv, scoring: Scoring, sinks: Tensor | None, kept: Kept | None = None
     ) -> Tensor:

@@ -16,8 +16,11 @@ from framework.parallel.rectangles import K_END, K_START, Cover, Rectangle, cove
 class Plan:
     """The visible query-key pairs. `rectangles` and `tables` each cover every one of them exactly once."""
 
-    covers: tuple[Cover, ...]  # one for the keys of each depth of chains, from the roots down; then one for later keys
+    covers: tuple[
+        Cover, ...
+    ]  # of the queries' own chains, of later keys, and of each depth of ancestors up to the roots
     among: tuple[Forest, Tensor] | None = field(default=None, compare=False)  # the forest, and the keys' indices in it
+    counts: tuple[int, int] = (0, 0)  # of queries and of keys
     # What a kernel derives from the plan, kept here so that all layers share it.
     derived: dict[Any, Any] = field(default_factory=dict, compare=False)
 
@@ -71,21 +74,22 @@ def plan(
     if chunk:
         oldest = forest.positions(queries) // chunk * chunk
     chain_low, fork_high = torch.searchsorted(keys, chains.start), torch.searchsorted(keys, chains.fork)
-    covers = []
+
+    def first_seen(chain: Tensor) -> Tensor:
+        if oldest is None:
+            return chain_low[chain]
+        return torch.searchsorted(keys, chains.start[chain] + (oldest - chains.first[chain]).clamp(min=0))
 
     # In its own chain, and then in each that it descends from, a query sees one unbroken range of the keys.
     chain, high = torch.searchsorted(chains.end, queries, right=True), torch.searchsorted(keys, queries, right=True)
+    covers = [cover(first_seen(chain), high, chain)]
     if both_ways and forest.both_ways:
         # Apart from the earlier keys, so that pictures do not cut a sequence's one causal square into a staircase.
         ends = forest.run_ends(queries)
         covers.append(cover(high, torch.searchsorted(keys, ends), ends))
-    for depth in range(int(chains.depth[chain].max()), -1, -1):
-        if oldest is None:
-            low = chain_low[chain]
-        else:
-            low = torch.searchsorted(keys, chains.start[chain] + (oldest - chains.first[chain]).clamp(min=0))
+    for depth in range(int(chains.depth[chain].max()), 0, -1):
         here = chains.depth[chain] == depth
+        chain, high = torch.where(here, chains.parent[chain], chain), fork_high[chain]
+        low = first_seen(chain)
         covers.append(cover(low, torch.where(here, high, low), chain))
-        if depth:
-            chain, high = torch.where(here, chains.parent[chain], chain), torch.where(here, fork_high[chain], high)
-    return Plan(tuple(found for found in reversed(covers) if found), (forest, keys))
+    return Plan(tuple(found for found in covers if found), (forest, keys), (len(queries), len(keys)))

@@ -57,6 +57,9 @@ class RingFlashAttn:
         else:
             self._shape = to_device(offsets // mesh.sp.size, mesh.device), int(lengths.max()) // mesh.sp.size
 
+    def plan_like(self, earlier: "RingFlashAttn") -> None:
+        """It has no plans."""
+
     def attend(self, qkv: Qkv, scoring: Scoring, sinks: Tensor | None = None, kept: Kept | None = None) -> Tensor:
         features = {
             "sliding windows": scoring.window,

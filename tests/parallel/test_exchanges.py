@@ -1,6 +1,7 @@
 """Each exchange on real ranks, against dense attention in float64."""
 
 from datetime import timedelta
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,9 +11,10 @@ from framework.data.example import Continuation, Example
 from framework.errors import UserError
 from framework.packing.collator import collate
 from framework.parallel.forest import Forest, Segment
-from framework.parallel.kernels.base import Scoring
+from framework.parallel.kernels.base import Qkv, Scoring
 from framework.parallel.kernels.flash import FlashAttn, TorchVarlen
 from framework.parallel.mesh import Mesh
+from framework.parallel.mixer import PackMixer
 from framework.parallel.shard import Shard, Variant
 from framework.testing import Ranks
 from framework_plugins.collators import Packed, Padded, Tree
@@ -102,6 +104,38 @@ def test_ring_flash_attn_refuses_a_picture_that_is_seen_both_ways(ranks):
     cases = [(forest, dense.inputs(forest, dtype=torch.bfloat16), Scoring(0.4, both_ways=True), False)]
     with pytest.raises(UserError, match="has no pictures seen both ways"):
         check(ranks(4), Variant("zigzag", backend="ring_flash_attn"), 1, cases, on_rank=_on_flash_attn)
+
+
+def _plans_made_by_a_layer_after_plan_like(name, ulysses_degree):
+    mesh, variant = Mesh.build(torch.device("cpu"), 4, ulysses_degree, timedelta(seconds=60)), Variant(name)
+    forests = [dense.random_forest(seed) for seed in range(3)]
+    layouts = [variant.layout(forest, mesh) for forest in forests]
+    first, second, third = (
+        PackMixer(*pair, variant.exchange(*pair, mesh), mesh) for pair in zip(forests, layouts, strict=True)
+    )
+
+    def layer(mixer, layout):
+        values = torch.ones(layout.sizes[mesh.rank], 4, 8)
+        mixer.attend(None, Qkv(values, values, values), Scoring(0.4, 5), None)
+        mixer.scan(None, lambda inputs, *_: (inputs[0], (inputs[0][:, 0],)), [values], [])
+        mixer.convolve(lambda signal: signal[:, 2:], values[:, 0], 2)
+
+    with doubles.aten_flash_attention(), doubles.as_the_kernel(TorchVarlen()):
+        layer(first, layouts[0])
+        second.plan_like(first)
+        third.plan_like(second)  # which has not run yet
+        with (
+            mock.patch.object(torch, "searchsorted") as planning,
+            mock.patch.object(torch, "repeat_interleave", planning),
+        ):
+            layer(third, layouts[2])
+    mesh.close()
+    return planning.call_count
+
+
+@pytest.mark.parametrize(("name", "ulysses_degree"), [("zigzag", 1), ("llama3", 1), ("hybrid", 2), ("adaptive", 1)])
+def test_a_pack_that_is_planned_like_an_earlier_one_plans_nothing_in_its_layers(ranks, name, ulysses_degree):
+    assert ranks(4).run(_plans_made_by_a_layer_after_plan_like, name, ulysses_degree) == [0] * 4
 
 
 def _counting_examples():

@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from framework.parallel.kernels import kernel_for
-from framework.parallel.kernels.base import Merged, Qkv, Scoring, Upstream, float_zeros
+from framework.parallel.kernels.base import Grads, Qkv, Scoring, Upstream
 from framework.parallel.kernels.flash import FlashAttn, FlashAttn4, TorchVarlen, varlen_calls
 from framework.parallel.kernels.plain import FusedCpu, Tiled
+from framework.parallel.kernels.totals import Merged
 from framework.parallel.layout import TokenLayout, contiguous, striped, zigzag
 from framework.parallel.plan import plan
 from tests.parallel import dense, doubles
@@ -27,20 +28,20 @@ def by_blocks(kernel, forest, tensors, scoring, dealing, degree, with_sinks=Fals
     """Plays every rank of a ring in turn."""
     q, k, v, sinks, grad = tensors
     layout = TokenLayout.of(forest, dealing, degree)
-    results = [float_zeros(part) for part in (grad, q, k, v, sinks)]
+    results = [torch.zeros_like(part, dtype=torch.float32) for part in (grad, q, k, v, sinks)]
     for queries in layout.tokens:
-        blocks = [(keys, plan(forest, queries, keys, scoring.window)) for keys in layout.tokens]
-        merged = Merged.start(q[queries], v, sinks if with_sinks else None)
+        blocks = [(keys, plan(forest, queries, keys, *scoring.reach)) for keys in layout.tokens]
+        merged = Merged(q[queries], v, sinks if with_sinks else None)
         for keys, made in blocks:
             kernel.forward(Qkv(q[queries], k[keys], v[keys]), made, scoring, merged)
-        results[0][queries] = merged.out
-        upstream = Upstream(grad[queries], merged.out.to(q.dtype), merged.lse)
+        results[0][queries], lse = merged.finish(torch.float32)
+        upstream = Upstream(grad[queries], results[0][queries].to(q.dtype), lse)
         for keys, made in blocks:
             qkv = Qkv(q[queries], k[keys], v[keys])
-            grads = Qkv(*map(float_zeros, qkv))
+            grads = Grads.of(qkv)
             kernel.backward(qkv, made, scoring, upstream, grads)
             for total, rows, part in zip(results[1:4], (queries, keys, keys), grads, strict=True):
-                total[rows] += part
+                total[rows] += part.result(torch.float32)
         results[4] += upstream.sink_gradient(sinks)
     return results
 
@@ -51,8 +52,8 @@ def test_a_kernel_equals_dense_attention(name, window):
     kernel, double = KERNELS[name]
     for seed, (dealing, degree) in enumerate(LAYOUTS):
         softcap = 2.0 if seed % 2 and name in ("tiled", "flash-attn", "flash-attn-4") else None
-        forest, scoring, sinks = dense.random_forest(seed), Scoring(0.4, window, softcap), seed > 1
-        tensors = dense.inputs(forest)
+        forest, sinks = dense.with_pictures(dense.random_forest(seed)), seed > 1
+        tensors, scoring = dense.inputs(forest), Scoring(0.4, window, softcap, both_ways=seed % 3 == 0)
         with double():
             actual = by_blocks(kernel, forest, tensors, scoring, dealing, degree, sinks)
         dense.assert_near(actual, dense.attention(forest, tensors, scoring, sinks), 2e-6)
@@ -130,10 +131,10 @@ def test_the_cuda_path_reads_no_value_from_the_device(kernel):
     forest, scoring = dense.random_forest(2), Scoring(0.4, 6)
     q, k, v, sinks, grad = (part.to("meta") for part in dense.inputs(forest, dtype=torch.bfloat16))
     made = plan(forest, *[torch.arange(forest.size)] * 2, scoring.window)
-    merged, qkv = Merged.start(q, v, sinks), Qkv(q, k, v)
+    merged, qkv = Merged(q, v, sinks), Qkv(q, k, v)
     OnMeta().forward(qkv, made, scoring, merged)
     prepared = varlen_calls(made, q.device)
-    OnMeta().backward(qkv, made, scoring, Upstream(grad, grad, merged.lse), Qkv(*map(float_zeros, qkv)))
+    OnMeta().backward(qkv, made, scoring, Upstream(grad, *merged.finish(q.dtype)), Grads.of(qkv))
     assert varlen_calls(made, q.device) is prepared, "indices are sent to the device once for all layers"
 
 

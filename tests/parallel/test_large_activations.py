@@ -12,8 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from framework.online.local.cache import Cache
 from framework.online.local.mixers import Decoding
-from framework.parallel.kernels.base import Merged, Qkv, Scoring
+from framework.parallel.kernels.base import Qkv, Scoring
 from framework.parallel.kernels.plain import float32_product
+from framework.parallel.kernels.totals import Merged, Part
 from framework.parallel.layout import zigzag
 from tests.parallel import dense
 from tests.parallel.test_kernels import KERNELS, by_blocks
@@ -55,12 +56,14 @@ def test_merging_many_parts_with_large_scores_adds_no_rounding():
     generator = torch.Generator().manual_seed(0)
     outs = (100 + torch.randn(256, 5, 2, 8, generator=generator)).bfloat16()
     lses = 500 + torch.randn(256, 5, 2, generator=generator)
-    merged = Merged.start(outs[0], outs[0], None)
+    merged = Merged(outs[0], outs[0], None)
     for out, lse in zip(outs, lses, strict=True):
-        merged.add(torch.arange(5), out, lse)
+        merged.defer(Part(out, torch.arange(5), True, lse))
     expected = (lses.double().softmax(0)[..., None] * outs).sum(0)
-    torch.testing.assert_close(merged.out.double(), expected, atol=1e-3, rtol=0)  # bfloat16's step is 0.5 here
-    torch.testing.assert_close(merged.lse.double(), lses.double().logsumexp(0), atol=1e-3, rtol=0)
+    torch.testing.assert_close(
+        merged.result(torch.float32).double(), expected, atol=1e-3, rtol=0
+    )  # bfloat16's step is 0.5 here
+    torch.testing.assert_close(merged.finish(torch.float32)[1].double(), lses.double().logsumexp(0), atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("scoring", [Scoring(SIZE**-0.5), Scoring(SIZE**-0.5, window=9, softcap=500.0)])

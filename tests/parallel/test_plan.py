@@ -142,6 +142,13 @@ def calls_on_one_rank(forest, window):
     return list(calls_of(forest, *[torch.arange(forest.size)] * 2, window))
 
 
+def tables_on_one_rank(forest, window):
+    """Each is a call, and a long trunk may take one more, apart from its short twigs."""
+    tables = len(plan(forest, *[torch.arange(forest.size)] * 2, window).tables)
+    assert len(calls_on_one_rank(forest, window)) <= tables + 1
+    return tables
+
+
 @pytest.mark.parametrize("window", [None, 16, 128, 1024, 4096, 16384, 32768])
 def test_a_conversation_of_256_turns_takes_at_most_12_calls(window):
     assert len(calls_on_one_rank(conversations(256, 500, (20, 100), (100, 300)), window)) <= 12
@@ -154,12 +161,12 @@ def test_that_holds_for_the_tree_collators_own_order():
         turns.append(Continuation(ids, ids == 9999))
     forest = collate([Example(0, history[:1], tuple(turns))], Tree(1)).forest
     assert len(forest.segments) > 500
-    assert max(len(calls_on_one_rank(forest, window)) for window in (None, 128, 4096)) <= 12
+    assert max(tables_on_one_rank(forest, window) for window in (None, 128, 4096)) <= 12
 
 
 @pytest.mark.parametrize("window", [64, 512, 2048])
 def test_replies_that_outlast_their_turn_add_a_call_for_each_edge_that_overlaps(window):
-    assert len(calls_on_one_rank(conversations(256, 10, (20, 20), (8, 8)), window)) <= 11 + math.ceil(20 / 8)
+    assert tables_on_one_rank(conversations(256, 10, (20, 20), (8, 8)), window) <= 11 + math.ceil(20 / 8)
 
 
 @pytest.mark.parametrize("window", [None, 40, 700])
@@ -175,6 +182,14 @@ def test_samples_meet_their_prompt_in_one_call_that_copies_nothing():
         (slice(0, 2620), slice(0, 2620)),
         (slice(900, 2620), slice(0, 900)),
     ]
+
+
+def test_short_twigs_are_not_launched_with_the_tiles_of_their_long_trunk():
+    sides = [
+        call.q for call, *_ in calls_on_one_rank(conversations(256, 500, (20, 100), (100, 300)), None) if call.causal
+    ]
+    needed = sum(int((-(-side.offsets.diff() // 128)).sum()) for side in sides)
+    assert sum((len(side.offsets) - 1) * -(-side.longest // 128) for side in sides) <= 1.5 * needed
 
 
 @pytest.mark.parametrize("samples", [16, 128])

@@ -1,6 +1,7 @@
 """Attention over a plan's rectangles: the only code that depends on the device.
 
-- `base`: what all kernels take and give, and how partial results merge.
+- `base`: what all kernels take and give.
+- `totals`, `triton_combine`: how the calls' partial results become one.
 - `flash`: the flash-attention libraries on CUDA.
 - `plain`: PyTorch's fused CPU kernel, and tiles in plain torch for all that the fused kernels lack.
 - `check`: a fused kernel against the tiled one, on a small tree.

@@ -7,10 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from framework.parallel.kernels.totals import Merged, Total
 from framework.parallel.plan import Plan
-
-# The log-sum-exp of no keys. It is finite, so that merging two empty results gives no NaN.
-_NOTHING = -1e30
 
 
 class Reach(NamedTuple):
@@ -62,28 +60,18 @@ class Qkv(NamedTuple):
         return Qkv(*(_widened(part, max(self.k.shape[-1], self.v.shape[-1])) for part in self))
 
 
-class Merged(NamedTuple):
-    """Attention's result over the keys met so far, in float32."""
+class Grads(NamedTuple):
+    """The gradients of queries, keys and values, as far as they are summed."""
 
-    out: Tensor  # [tokens, heads, head size]
-    lse: Tensor  # [tokens, heads]
+    q: Total
+    k: Total
+    v: Total
 
     @classmethod
-    def start(cls, q: Tensor, v: Tensor, sinks: Tensor | None) -> "Merged":
-        """The result over no keys. A sink is a score with no value, so it is where the log-sum-exp starts."""
-        lse = q.new_full(q.shape[:2], _NOTHING, dtype=torch.float32)
-        if sinks is not None:
-            lse[:] = sinks
-        return cls(lse.new_zeros(*q.shape[:2], v.shape[-1]), lse)
-
-    def add(self, rows: slice | Tensor, out: Tensor, lse: Tensor) -> None:
-        """Merges a result over other keys into the queries `rows`, none of which is named twice."""
-        total = torch.logaddexp(self.lse[rows], lse)
-        out = out[..., : self.out.shape[-1]]  # without what `of_one_size` added
-        merged = self.out[rows].lerp_(out.float(), (lse - total).exp_()[..., None])
-        if isinstance(rows, Tensor):  # indexing by a tensor made a copy
-            self.out[rows] = merged
-        self.lse[rows] = total
+    def of(cls, qkv: Qkv, d_q: Total | None = None) -> "Grads":
+        """Empty sums, but for the queries' if they have met other keys already."""
+        q, k, v = (Total(part.shape, part.device) for part in qkv)
+        return cls(d_q or q, k, v)
 
 
 class Upstream(NamedTuple):
@@ -110,13 +98,9 @@ class Kernel(Protocol):
     def forward(self, qkv: Qkv, plan: Plan, scoring: Scoring, merged: Merged) -> None:
         """Merges attention over the plan into `merged`."""
 
-    def backward(self, qkv: Qkv, plan: Plan, scoring: Scoring, upstream: Upstream, grads: Qkv) -> None:
-        """Adds the plan's share of the gradients to `grads`, which are float32."""
+    def backward(self, qkv: Qkv, plan: Plan, scoring: Scoring, upstream: Upstream, grads: Grads) -> None:
+        """Adds the plan's share of the gradients to `grads`."""
 
 
 def _widened(tensor: Tensor, size: int) -> Tensor:
     return tensor if tensor.shape[-1] >= size else pad(tensor, (0, size - tensor.shape[-1]))
-
-
-def float_zeros(like: Tensor) -> Tensor:
-    return torch.zeros(like.shape, dtype=torch.float32, device=like.device)

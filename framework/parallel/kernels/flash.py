@@ -5,17 +5,23 @@ Public functions drop the gradient of the log-sum-exp, which merging needs, so t
 
 import importlib
 from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import attention
 
-from framework.parallel.kernels.base import Merged, Qkv, Scoring, Upstream
+from framework.parallel.kernels.base import Grads, Qkv, Scoring, Upstream
+from framework.parallel.kernels.totals import Merged, Part, Total
 from framework.parallel.mesh import to_device
 from framework.parallel.plan import Plan
 from framework.parallel.rectangles import K_START, Shape, spread
+
+_TILE = 128  # queries or keys of one block of a kernel
+_TILES_FOR_A_CALL = 1024  # empty ones that a further call must save; an estimate, for some tens of heads
 
 
 @dataclass(frozen=True)
@@ -25,29 +31,34 @@ class VarlenRows:
     rows: slice | Tensor  # a slice where the ranges follow one another, which saves a copy
     offsets: Tensor  # [sequences + 1], int32
     longest: int  # an upper bound
+    places: Tensor  # [all rows], int32: where each is among these, or -1
+    name: bytes  # the same for the same rows, in any plan
 
     @classmethod
-    def of(cls, start: Tensor, end: Tensor, backwards: Tensor, last: Tensor, device: torch.device) -> "VarlenRows":
-        """From ranges, of which some are read `backwards`, and some are the `last` of their sequence."""
+    def of(
+        cls, start: Tensor, end: Tensor, backwards: Tensor, last: Tensor, count: int, device: torch.device
+    ) -> "VarlenRows":
+        """From ranges among `count` rows. Some are read `backwards`, and some are the `last` of their sequence."""
         lengths = end - start
         offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)[last]])
-        rows: slice | Tensor = slice(int(start[0]), int(end[-1]))
-        if backwards.any() or not torch.equal(start[1:], end[:-1]):
-            rows = to_device(spread(torch.where(backwards, end - 1, start), lengths, 1 - 2 * backwards), device)
+        index = spread(torch.where(backwards, end - 1, start), lengths, 1 - 2 * backwards)
+        places = torch.full((count,), -1, dtype=torch.int32)
+        places[index] = torch.arange(len(index), dtype=torch.int32)
+        rows = slice(int(index[0]), int(index[-1]) + 1) if (index.diff() == 1).all() else to_device(index, device)
         # Told that no sequence has two queries, the kernels take a path for decoding, with another log-sum-exp layout.
-        return cls(rows, to_device(offsets.int(), device), max(int(offsets.diff().max()), 2))
+        longest = max(int(offsets.diff().max()), 2)
+        return cls(rows, to_device(offsets.int(), device), longest, to_device(places, device), places.numpy().tobytes())
 
-    def accumulate(self, total: Tensor, part: Tensor) -> None:
-        part = part[..., : total.shape[-1]]  # without what `of_one_size` added
-        if isinstance(self.rows, slice):
-            total[self.rows].add_(part)
-        else:
-            total.index_add_(0, self.rows, part.float())
+    def select(self, tensor: Tensor) -> Tensor:
+        return tensor[self.rows] if isinstance(self.rows, slice) else tensor.index_select(0, self.rows)
+
+    def part(self, values: Tensor, lse: Tensor | None = None) -> Part:
+        return Part(values, self.places, isinstance(self.rows, slice), lse)
 
 
 @dataclass(frozen=True)
 class VarlenCall:
-    """One flash-attention call, which is one table of a plan."""
+    """One flash-attention call, which is one table of a plan or a stretch of one."""
 
     q: VarlenRows
     k: VarlenRows
@@ -55,29 +66,65 @@ class VarlenCall:
     window: int
 
     @classmethod
-    def of(cls, table: Tensor, device: torch.device) -> "VarlenCall":
-        """Rectangles with the same keys become one sequence.
+    def of(cls, table: Tensor, counts: tuple[int, int], device: torch.device) -> "VarlenCall":
+        """The rectangles are in the order of their keys, and those with the same keys become one sequence.
 
         The kernels align a causal mask at the bottom right. That suits a causal rectangle, which is square, and a
         trailing one that is read from its far corner.
         """
-        q_start, q_end, k_start, k_end, shape, window = table[table[:, K_START].argsort(stable=True)].T
+        q_start, q_end, k_start, k_end, shape, window = table.T
         backwards = shape == Shape.TRAILING
         last = torch.cat([k_start.diff() > 0, torch.tensor([True])])
-        q = VarlenRows.of(q_start, q_end, backwards, last, device)
-        k = VarlenRows.of(k_start[last], k_end[last], backwards[last], last[last], device)
+        q = VarlenRows.of(q_start, q_end, backwards, last, counts[0], device)
+        k = VarlenRows.of(k_start[last], k_end[last], backwards[last], last[last], counts[1], device)
         return cls(q, k, causal=int(shape[0]) != Shape.FULL, window=int(window.max()))
-
-    def select(self, qkv: Qkv) -> Qkv:
-        parts = Qkv(qkv.q[self.q.rows], qkv.k[self.k.rows], qkv.v[self.k.rows]).of_one_size()
-        return Qkv(*(part if part.stride(-1) == 1 else part.contiguous() for part in parts))
 
 
 def varlen_calls(plan: Plan, device: torch.device) -> list[VarlenCall]:
     """The calls that cover a plan, worked out once for all layers."""
     if (VarlenCall, device) not in plan.derived:
-        plan.derived[VarlenCall, device] = [VarlenCall.of(table, device) for table in plan.tables]
+        stretches = (stretch for table in plan.tables for stretch in _stretches(table))
+        plan.derived[VarlenCall, device] = [VarlenCall.of(stretch, plan.counts, device) for stretch in stretches]
     return plan.derived[VarlenCall, device]
+
+
+def _stretches(table: Tensor) -> Sequence[Tensor]:
+    """The table in the order of its keys, cut between long and short sequences where that is worth further calls.
+
+    A kernel launches as many tiles for each sequence as the longest needs: of queries in forward, and of keys in
+    backward. Beside a trunk of 64,000 tokens, 256 short twigs would be 128,000 empty tiles for each head.
+    """
+    table = table[table[:, K_START].argsort(stable=True)]
+    q_start, q_end, k_start, k_end = table.numpy().T[:4]
+    firsts = np.flatnonzero(np.diff(k_start, prepend=-1))  # each sequence's first rectangle
+    tiles = -(-np.stack([np.add.reduceat(q_end - q_start, firsts), (k_end - k_start)[firsts]]) // _TILE)
+
+    def cost(cuts: np.ndarray) -> int:
+        launched = np.maximum.reduceat(tiles, cuts, axis=1) * np.diff(cuts, append=len(firsts))
+        return launched.sum() + 2 * _TILES_FOR_A_CALL * len(cuts)
+
+    limits = 2 ** np.arange(int(tiles.max()).bit_length() + 1)  # between short and long
+    cuts = min((np.flatnonzero(np.diff(tiles.max(0) > limit, prepend=2)) for limit in limits), key=cost)
+    return table.tensor_split(firsts[cuts[1:]].tolist())
+
+
+def _operands(
+    qkv: Qkv, others: Sequence[Tensor], plan: Plan, total: Total
+) -> Iterator[tuple[VarlenCall, Qkv, list[Tensor]]]:
+    """Each call with its queries, keys and values, and with its queries' rows of `others`.
+
+    A plan's last call is that of the roots' keys. Its queries are mostly the same at each step of a ring, so their copy
+    stays with `total`.
+    """
+    calls = varlen_calls(plan, qkv.q.device)
+    for call in calls:
+        if call is calls[-1] and call.q.name not in total.gathered:
+            total.gathered = {}
+        q, *rest = own = total.gathered.get(call.q.name) or [call.q.select(part) for part in (qkv.q, *others)]
+        if call is calls[-1]:
+            total.gathered[call.q.name] = own
+        parts = Qkv(q, call.k.select(qkv.k), call.k.select(qkv.v)).of_one_size()
+        yield call, Qkv(*(part if part.stride(-1) == 1 else part.contiguous() for part in parts)), rest
 
 
 class Varlen(ABC):
@@ -95,17 +142,17 @@ class Varlen(ABC):
         """Takes back whatever `load` changed for other kernels."""
 
     def forward(self, qkv: Qkv, plan: Plan, scoring: Scoring, merged: Merged) -> None:
-        for call in varlen_calls(plan, qkv.q.device):
-            out, lse = self._forward(call.select(qkv), call, scoring)
-            merged.add(call.q.rows, out, lse.T)
+        for call, operands, _ in _operands(qkv, (), plan, merged):
+            out, lse = self._forward(operands, call, scoring)
+            merged.defer(call.q.part(out, lse.T))
 
-    def backward(self, qkv: Qkv, plan: Plan, scoring: Scoring, upstream: Upstream, grads: Qkv) -> None:
-        for call in varlen_calls(plan, qkv.q.device):
-            grad, out, lse = upstream.select(call.q.rows).widened(qkv.k.shape[-1])
+    def backward(self, qkv: Qkv, plan: Plan, scoring: Scoring, upstream: Upstream, grads: Grads) -> None:
+        for call, operands, own in _operands(qkv, upstream, plan, grads.q):
+            grad, out, lse = Upstream(*own).widened(qkv.k.shape[-1])
             mine = Upstream(grad.contiguous(), out.contiguous(), lse.T.contiguous())
-            parts = self._backward(call.select(qkv), call, scoring, mine)
+            parts = self._backward(operands, call, scoring, mine)
             for side, total, part in zip((call.q, call.k, call.k), grads, parts, strict=True):
-                side.accumulate(total, part)
+                total.defer(side.part(part))
 
     @abstractmethod
     def _forward(self, qkv: Qkv, call: VarlenCall, scoring: Scoring) -> tuple[Tensor, Tensor]:

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from framework.parallel.kernels.base import Merged, Qkv, Scoring, Selection, Upstream
+from framework.parallel.kernels.base import Grads, Qkv, Scoring, Selection, Upstream
+from framework.parallel.kernels.totals import Merged
 from framework.parallel.plan import Plan
 from framework.parallel.rectangles import Rectangle, Shape
 
@@ -63,7 +64,7 @@ class Tiled:
             out = torch.einsum("hgqk,khd->qhgd", weights, v)
             merged.add(tile.queries, out.flatten(1, 2), lse.flatten(0, 1).T)
 
-    def backward(self, qkv: Qkv, plan: Plan, scoring: Scoring, upstream: Upstream, grads: Qkv) -> None:
+    def backward(self, qkv: Qkv, plan: Plan, scoring: Scoring, upstream: Upstream, grads: Grads) -> None:
         for tile, (q, k, v) in self._tiles(qkv, plan, scoring.selection):
             grad, out, lse = (part.float().unflatten(1, q.shape[1:3]) for part in upstream.select(tile.queries))
             scores = _scores(q, k, scoring)
@@ -72,9 +73,9 @@ class Tiled:
             d_scores.sub_((grad * out).sum(-1).permute(1, 2, 0)[..., None]).mul_(weights).mul_(scoring.scale)
             if scoring.softcap is not None:
                 d_scores *= 1 - (scores / scoring.softcap).square()
-            grads.q[tile.queries].add_(torch.einsum("hgqk,khd->qhgd", d_scores, k).flatten(1, 2))
-            grads.k[tile.keys].add_(torch.einsum("hgqk,qhgd->khd", d_scores, q))
-            grads.v[tile.keys].add_(torch.einsum("hgqk,qhgd->khd", weights, grad))
+            grads.q.rows(tile.queries).add_(torch.einsum("hgqk,khd->qhgd", d_scores, k).flatten(1, 2))
+            grads.k.rows(tile.keys).add_(torch.einsum("hgqk,qhgd->khd", d_scores, q))
+            grads.v.rows(tile.keys).add_(torch.einsum("hgqk,qhgd->khd", weights, grad))
 
     def _tiles(self, qkv: Qkv, plan: Plan, selection: Selection | None) -> Iterator[tuple[Tile, Qkv]]:
         for rectangle in plan.rectangles:
@@ -106,15 +107,15 @@ class FusedCpu:
             )
             merged.add(rows, out[0].transpose(0, 1), lse[0].T)
 
-    def backward(self, qkv: Qkv, plan: Plan, scoring: Scoring, upstream: Upstream, grads: Qkv) -> None:
+    def backward(self, qkv: Qkv, plan: Plan, scoring: Scoring, upstream: Upstream, grads: Grads) -> None:
         q, k, v = map(_batched, qkv.of_one_size())
         for rows, keys, arguments in _calls(plan, scoring, q):
             grad, out, lse = map(_batched, upstream.select(rows).widened(v.shape[-1]))
             parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
                 grad, q[:, :, rows], k[:, :, keys], v[:, :, keys], out, lse, **arguments
             )
-            for total, where, part in zip(grads, (rows, keys, keys), parts, strict=True):
-                total[where].add_(part[0, :, :, : total.shape[-1]].transpose(0, 1))
+            for total, where, part, like in zip(grads, (rows, keys, keys), parts, qkv, strict=True):
+                total.rows(where).add_(part[0, :, :, : like.shape[-1]].transpose(0, 1))
 
 
 def _batched(tensor: Tensor) -> Tensor:
