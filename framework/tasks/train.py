@@ -101,7 +101,7 @@ def _train(job: Job, mesh: Mesh, folder: RunFolder, rank_log: RankLog, callbacks
             on_first(mesh.world, lambda: write_run_report(folder, job.vocabulary.tokenizer.decode))
     display.note(f"saved {folder.final}, and {folder.path / 'report.html'}")
     if saves_adapter(job.source, config.peft):
-        display.note(f"it is an adapter; load it with\n{adapter_loading(str(folder.final))}")
+        display.note(f"it is an adapter; load it with\n{adapter_loading(str(folder.final), job.source)}")
 
 
 @contextmanager
