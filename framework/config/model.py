@@ -24,7 +24,7 @@ class ModelConfig:
     keep_attention: Annotated[Literal["auto"] | bool, Role.LAYOUT] = "auto"
     offload_activations: Annotated[bool, Role.LAYOUT] = False
     fused: Annotated[Literal["auto"] | bool, Role.LAYOUT] = "auto"
-    liger: Annotated[bool, Role.LAYOUT] = False
+    liger: Annotated[Literal["auto"] | bool, Role.LAYOUT] = "auto"  # only conf/ reads it, as the default of `fused`
     freeze: list[str] = field(default_factory=list)
     disable_dropout: bool = True
     startup_check: Annotated[bool, Role.LAYOUT] = True

@@ -119,6 +119,7 @@ def _pure(
 ) -> compiled.Function | None:
     """The function for this module, if it treats each token on its own, has a gradient and draws no random numbers."""
     with suppress(Exception), torch.random.fork_rng(devices=[]):  # the module may need anything that a bare one lacks
+        torch.default_generator.manual_seed(0)  # all ranks must find the same
         kind = _bare(type(module))
         scoring, training = (partial(function, kind, _settings(module, mode), *arguments) for mode in (False, True))
         inputs, own = [torch.randn(*_PROBED, width) for width in widths], [torch.randn(shape) for shape in weights]

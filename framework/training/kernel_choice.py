@@ -8,6 +8,7 @@ import torch
 from framework.config import Config
 from framework.errors import UserError, first_line
 from framework.model.compiled import compiler_failure
+from framework.model.experts import describe_products
 from framework.model.fused import fused_parts
 from framework.model.loading import resolve_dtype
 from framework.model.runner import ModelRunner
@@ -88,21 +89,8 @@ def tiled_reasons(source: ModelSource, config: Config, dtype: torch.dtype) -> li
 def describe_layers(policy: ModelRunner) -> str:
     """The start-up summary's lines on fused layers and routed experts."""
     parts = ", ".join([*fused_parts(policy.model), "the head"]) if policy.module.head.logits.fused else "none"
-    text, device = policy.model.config.get_text_config(), policy.mesh.device
-    if not getattr(text, "num_experts_per_tok", None):
-        return f"fused layers: {parts}"
-    if getattr(text, "_experts_implementation", None) in (None, "eager"):
-        products = "the family's own code"
-    elif device.type == "cuda" and (
-        policy.dtype != torch.bfloat16 or torch.cuda.get_device_capability(device)[0] not in (9, 10)
-    ):
-        products = (
-            "one by one\nwarning: each layer launches a product for every expert and waits for the host; one grouped "
-            "product needs model.dtype=bfloat16 and a GPU of compute capability 9 or 10, such as an H100"
-        )
-    else:
-        products = "grouped"
-    return f"fused layers: {parts}\nexperts' products: {products}"
+    products = describe_products(policy.model, policy.mesh.device, policy.dtype)
+    return f"fused layers: {parts}" + f"\nexperts: {products}" * bool(products)
 
 
 def best_kernel(setting: str, shapes: Collection[AttentionShape], mesh: Mesh, note: Note) -> str:

@@ -22,7 +22,7 @@ from framework.system.redaction import redacted
 
 ROOT = Path(__file__).parents[2]
 _LIBRARIES = re.compile(
-    r"longrein|torch|triton|transformers|deepspeed|peft|trl|accelerate|bitsandbytes|vllm|liger.kernel|tilelang"
+    r"longrein|torch|triton|transformers|deepspeed|peft|trl|accelerate|bitsandbytes|vllm|tilelang"
     r"|flash.*|fla.core|nvidia.nccl.*"
 )
 _PATH = re.compile(r"(?<![\w>/])(?:~|\.\.?)?/[^\s'\":,()]+")
