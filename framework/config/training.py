@@ -153,7 +153,7 @@ class TeacherConfig:
     def settings(self, model: ModelConfig) -> ModelConfig:
         """How a teacher is loaded and run, beside a policy with these settings."""
         dtype = model.dtype if self.dtype == "auto" else self.dtype
-        return replace(model, family=self.family, dtype=dtype, config_overrides=self.config_overrides, liger=False)
+        return replace(model, family=self.family, dtype=dtype, config_overrides=self.config_overrides)
 
 
 def _stop_texts(value: Any) -> Any:
