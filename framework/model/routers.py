@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.module_tracker import ModuleTracker
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from framework.data.example import Example
 from framework.errors import UserError
 from framework.model.head import ReadOut
 from framework.parallel.forest import Forest, Segment
@@ -96,6 +97,20 @@ class Routers:
     def __deepcopy__(self, _: Any) -> Self:
         """The copy of a model that decodes under ZeRO-3 answers to the same routers."""
         return self
+
+    def check(self, examples: Sequence[Example]) -> None:
+        """Raises UserError unless these routers can follow the streams of a script's examples."""
+        for example in examples:
+            for stream in (own.inputs[ROUTING] for own in (example, *example.continuations) if ROUTING in own.inputs):
+                if self.refusal:
+                    raise UserError(f"row {example.row} has `{ROUTING}`, but the model {self.refusal}; leave it out")
+                fits = stream.shape[1:] == (len(self.layers), self.k)
+                named = np.sort(stream[stream.any(2)]).astype(int) if fits else stream
+                if not fits or (np.diff(named, prepend=0, append=self.experts + 1) <= 0).any():
+                    raise UserError(
+                        f"row {example.row}: `{ROUTING}` needs the shape [tokens, {len(self.layers)}, {self.k}], with "
+                        f"zeros or distinct experts from 1 to {self.experts} in each layer; take it from a sample"
+                    )
 
     @contextmanager
     def forcing(self, stream: Tensor | None) -> Iterator[None]:
