@@ -76,12 +76,13 @@ def test_all_ranks_together_encode_a_groups_picture_once_and_an_episodes_ten(ran
     assert [own["images"] for own in metrics[0]] == [1, 10]
 
 
+def _two_pairs(trainer):
+    return trainer.forward_backward([pair(0), pair(1)], "dpo")
+
+
 @pytest.mark.parametrize(("setting", "count"), [("peft=lora", 2), ("model.freeze=[visual]", 2), ("peft=none", 4)])
 def test_a_frozen_tower_is_not_run_again_for_the_reference(ranks, qwen, setting, count):
-    def step(trainer):
-        return trainer.forward_backward([pair(0), pair(1)], "dpo")
-
-    assert ranks(1).run(_encodings, qwen, [setting], step)[0][0] == count
+    assert ranks(1).run(_encodings, qwen, [setting], _two_pairs)[0][0] == count
 
 
 def _refusal(model, *words, patch=None):
