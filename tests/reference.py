@@ -429,8 +429,16 @@ def with_lora(model, adapter=None, seed=0, **settings):
     """A saved adapter, or the new one that this `train.seed` gives."""
     if adapter is not None:
         return PeftModel.from_pretrained(model, adapter, is_trainable=True).eval()
+    settings = {"r": 16, "lora_alpha": 32} | settings
+    stacks = [name for name, value in model.named_parameters() if ".experts." in name and value.ndim == 3]
+    if stacks and "target_modules" not in settings:  # the experts and no router; two matrices in one have two ranks
+        linear = [name for name, module in model.named_modules() if type(module) is torch.nn.Linear]
+        inner = [name for name in linear if "." in name and not {"gate", "router"} & set(name.split("."))]
+        settings |= {"target_modules": inner, "target_parameters": stacks}
+        for pattern, key in (("rank_pattern", "r"), ("alpha_pattern", "lora_alpha")):
+            settings[pattern] = {name: 2 * settings[key] for name in stacks if name.endswith("gate_up_proj")}
     torch.manual_seed(seed)
-    return get_peft_model(model, LoraConfig(**{"r": 16, "lora_alpha": 32, "target_modules": "all-linear"} | settings))
+    return get_peft_model(model, LoraConfig(**{"target_modules": "all-linear"} | settings))
 
 
 def dequantized(quantized, path):

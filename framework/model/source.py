@@ -20,6 +20,7 @@ from framework.config.section import unknown_key
 from framework.errors import UserError, first_line
 from framework.model import attention
 from framework.model.family import Family
+from framework.model.quantized import check_quantization
 from framework.model.stored import StoredAdapter
 from framework.system.model_files import expanded, fetch_file, split_revision
 
@@ -154,6 +155,7 @@ class ModelSource:
 
     def skeleton(self) -> Any:
         """The model without weights, once its family has accepted it. It has the vocabulary of any adapter."""
+        check_quantization(self.key, self.path, self.config)
         skeleton = self.base_skeleton(self.adapter_vocabulary)
         if self.classifier and not isinstance(getattr(skeleton, "score", None), nn.Linear):
             raise UserError(

@@ -121,7 +121,8 @@ def _load(
     if peft.name != "none":
         with torch.random.fork_rng([mesh.device] if mesh.device.type == "cuda" else []):
             torch.manual_seed(config.train.seed)  # a new adapter is the same on every rank, in every layout
-            adapter = Adapter.attach(model, source, peft, bool(spec.vocabulary.added_ids), keep_start)
+            new_tokens = bool(spec.vocabulary.added_ids)
+            adapter = Adapter.attach(model, source, peft, new_tokens, keep_start, already_trained, settings.freeze)
     else:
         if source.adapter is not None:
             Adapter.attach(model, source, peft, train_embeddings=False, keep_start=False).fold_in()

@@ -41,7 +41,7 @@ _KINDS = dict.fromkeys(("sft", "emphasised", "sft_with_prompts", "distill_offlin
     "kto": "labelled"
 }
 # What PEFT takes for a linear layer, and cannot adapt.
-_NOT_ADAPTED = {"llama4_text": ["router"], "falcon_h1": ["out_proj"], "nemotron_h": ["out_proj"]}
+_NOT_ADAPTED = {"falcon_h1": ["out_proj"], "nemotron_h": ["out_proj"]}
 # Muon's polynomial multiplies the rounding in a gradient's smallest singular values by several hundred.
 _TOLERANCES = {"muon": 1e-3, "adamw_8bit": AdamW8bit.layout_tolerance, "bfloat16": 0.2}
 

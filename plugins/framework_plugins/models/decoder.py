@@ -83,8 +83,6 @@ class Decoder:
                 f"{name} has attn_temperature_tuning, which counts a rank's own tokens and so depends on "
                 f"the layout; {_ELSEWHERE}"
             )
-        if getattr(self.config, "quantization_config", None):
-            raise UserError(f"this {name} checkpoint is quantized; use its bfloat16 release")
 
     def handles(self, module_name: str) -> bool:
         """Whether `prepare` takes care of this convolution."""
