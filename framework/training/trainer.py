@@ -20,14 +20,17 @@ from framework.checkpoint.store import Checkpoint
 from framework.checkpoint.tensors import StoredTensors, describe, shapes_of, write_share
 from framework.config.registry import plain_state
 from framework.data.example import Example, Ids, Logps, with_stream
+from framework.data.picture import Picture
 from framework.errors import UserError, agreed, first_line
 from framework.loss import Completions, Rollouts, Term, Terms
 from framework.model.export import export
-from framework.model.routers import balancing_weight, check_routers
+from framework.model.routers import ROUTING, balancing_weight, check_routers
 from framework.model.runner import ModelRunner
 from framework.model.selfcheck import check_against_stock, check_balancing_loss, check_pictures
+from framework.online.episodes.episode import joined_inputs, pictures_shown
 from framework.online.generation import Sample
 from framework.online.rewards import TrainerState
+from framework.online.rollouts import Rollout, RolloutGroup
 from framework.online.worker import RolloutWorker, open_worker, sampling_of
 from framework.packing.packer import PackingCache
 from framework.parallel.forest import Forest
@@ -59,10 +62,28 @@ class Completion(Sample):
     prompt_ids: Ids
     text: str
     reward: float | None
+    pictures: Sequence[Picture] = ()  # the prompt's, in order
+
+    @classmethod
+    def of(cls, group: RolloutGroup, rollout: Rollout) -> "Completion":
+        """A single turn of a group. Its prompt has the routing of the group's first, and so is still computed once."""
+        example, (turn,) = group.opened, rollout.episode.branches
+        return cls(
+            ids=turn.ids,
+            logps=turn.streams.get("sampler_logp"),
+            finished=not rollout.episode.truncated,
+            inputs=joined_inputs((example.inputs, len(example.prompt)), (turn.inputs, len(turn.ids))),
+            prompt_ids=example.prompt,
+            text=rollout.text,
+            reward=rollout.score.reward,
+            pictures=pictures_shown(example),
+        )
 
     def row(self, **columns: Any) -> dict[str, Any]:
         """The sample as a row for `forward_backward` or `logprobs`, with further columns, such as its `advantage`."""
-        return {"prompt_ids": self.prompt_ids, "completion_ids": self.ids} | columns
+        given = {"images": list(self.pictures) or None, ROUTING: self.inputs.get(ROUTING)}
+        given = {name: value for name, value in given.items() if value is not None}
+        return {"prompt_ids": self.prompt_ids, "completion_ids": self.ids} | given | columns
 
 
 class Trainer:
@@ -231,20 +252,7 @@ class Trainer:
         groups, _ = self.worker.sample(prompts, seeds, count, how, TrainerState(self.step, 0, 0.0))
         self.worker.release()
         self._draws += seed is None
-        return [
-            [
-                Completion(
-                    ids=rollout.episode.branches[0].ids,
-                    logps=rollout.episode.branches[0].streams.get("sampler_logp"),
-                    finished=not rollout.episode.truncated,
-                    prompt_ids=group.example.prompt,
-                    text=rollout.text,
-                    reward=rollout.score.reward,
-                )
-                for rollout in group.rollouts
-            ]
-            for group in groups
-        ]
+        return [[Completion.of(group, rollout) for rollout in group.rollouts] for group in groups]
 
     def save(self, path: Place, state: Mapping[str, Any] | None = None) -> None:
         """Writes a checkpoint, which opens in any layout, in the place of any that is there.
