@@ -82,6 +82,9 @@ def prepare_process(config: Config) -> bool:
         raise UserError(f"{error.strerror}; make room there, or set TMPDIR to another folder") from error
     # torch then asks for huge pages for large host tensors, whose page faults slow a step on a CPU.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # Packs of changing size would fragment a GPU's fixed segments. vLLM's tensor parallelism shares those by IPC.
+    if not os.environ.get("PYTORCH_ALLOC_CONF") and config.generation.options.get("tensor_parallel_size", 1) == 1:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     rank_env = RankEnv.find()
     if rank_env is not None:
         config.sp.degrees(rank_env.ranks)

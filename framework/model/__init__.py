@@ -8,7 +8,8 @@
 - `tower`: a vision tower, run on each picture once.
 - `runner`: the module that joins body and head, and the loaded model as the rest of the framework uses it.
 - `activations`: checkpointing, offloading and chunked MLPs.
-- `liger`, `packed_weights`: fused layers on a GPU, and faster products for decoding on a CPU.
+- `fused`, `compiled`: norms, RoPE and MLPs as kernels of `torch.compile`.
+- `packed_weights`: faster products for decoding on a CPU.
 - `selfcheck`: the start-up comparison with the stock forward pass.
 - `export`: saving a model as `from_pretrained` loads it.
 """

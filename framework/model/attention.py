@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from framework.errors import UserError
-from framework.model.liger import unfused
+from framework.model.fused import unfused
 from framework.parallel.kernels.base import Qkv, Scoring, Selection
 from framework.parallel.mixer import Mixer
 

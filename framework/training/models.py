@@ -4,6 +4,7 @@ import functools
 import hashlib
 import json
 from collections.abc import Collection, Container
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from framework.config.model import ModelConfig, PeftConfig
 from framework.errors import UserError
 from framework.model.activations import chunk_mlps, chunk_tokens, recompute_layers
 from framework.model.adapter import Adapter, head_of, lora_layers, stock_parameters
+from framework.model.fused import fuse
 from framework.model.loading import (
     draw_score_layer,
     frozen_names,
@@ -31,6 +33,7 @@ from framework.parallel.mesh import Mesh, on_first
 from framework.system.disk import cache_dir
 from framework.training.engine import deepspeed_config, serve_frozen
 from framework.training.job import TrainerSpec
+from framework.training.kernel_choice import fuses
 from framework.training.reference import LogpCache
 
 
@@ -138,6 +141,10 @@ def _load(
     module = ModelWithHead(
         model, source.family, adapter, config.model.head_chunk_tokens, not config.model.disable_dropout
     )
+    if fuses(spec, mesh):
+        fuse(source.family.body(model))
+        for head in filter(None, (module.head, module.starting_head)):
+            head.logits = replace(head.logits, fused=True)
     tower = set(tower_parameters(model, source.family))
     if tower and spec.may_see and spec.vocabulary.pictures:
         module.tower = Tower(model, source.family, spec.vocabulary.pictures, dtype)

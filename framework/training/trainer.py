@@ -43,7 +43,7 @@ from framework.training.checks import check_objective, check_rollouts
 from framework.training.engine import Engine, release_frozen, serve_frozen, start_deepspeed
 from framework.training.forward_backward import ForwardBackward, Teachers
 from framework.training.job import TrainerSpec
-from framework.training.kernel_choice import choose_kernel
+from framework.training.kernel_choice import choose_kernel, describe_layers
 from framework.training.loss_check import check_batch, checked_loss, refuse_own_parameters
 from framework.training.models import load_frozen, load_policy, reference_cache
 from framework.training.objective import Loss, Objective, call_argument
@@ -300,7 +300,8 @@ class Trainer:
             f"ranks: {mesh.world.size} on {mesh.device.type}, as {mesh.dp_size} data-parallel x {mesh.sp.size} "
             f"sequence-parallel (sp={config.sp.name}); ZeRO stage {stage}; "
             f"packs of {self._packer.budget} tokens\n"
-            f"dtypes: weights and compute {dtype}; master weights, gradient sums and optimizer state float32"
+            f"dtypes: weights and compute {dtype}; master weights, gradient sums and optimizer state float32\n"
+            f"{describe_layers(self.policy)}"
         )
 
     def passes(self, objective: Objective, examples: Sequence[Example] = ()) -> ForwardBackward:

@@ -100,6 +100,7 @@ DIMENSIONS = {
     },
     "dtype": {"float32": "model.dtype=float32 train.steps=2", "bfloat16": "model.dtype=bfloat16 train.steps=1"},
     "kernel": {"auto": "", "tiled": "sp.kernel=tiled"},
+    "layers": {"plain": "model.fused=false", "fused": "model.fused=true"},
     "thresholds": {"stock": "", "shrunk": ""},
     "reference": {name: f"reference={name}" for name in ("auto", "live", "cached")}
     | {"another": "reference.path='{teacher}'"},
@@ -133,6 +134,7 @@ MEMORY = "checkpointing", "mlp_chunks", "head_chunks", "offload", "buckets"
 # Sizes at which the code takes another path, and which tiny rows would never reach: `thresholds=shrunk`.
 SHRUNK = {
     "framework.checkpoint.tensors._FILE_BYTES": 20_000,
+    "framework.model.compiled.FEWEST_TOKENS": 4,
     "framework.model.export._FILE_BYTES": 20_000,
     "framework.model.packed_weights._SMALLEST": 1,
     "framework.parallel.kernels.plain._MASKED_QUERIES": 5,

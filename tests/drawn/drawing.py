@@ -62,7 +62,7 @@ def drawn(seed, fixed=None):
 
 def in_another_layout(case):
     """The case with all drawn anew that may change when a run resumes."""
-    free = *LAYOUT, *MEMORY, "kernel", "decoding"
+    free = *LAYOUT, *MEMORY, "kernel", "layers", "decoding"
     other = drawn(case["seed"], {name: value for name, value in case.items() if name not in free})
     swapped = other | {"reference": {"live": "auto", "cached": "live"}.get(case["reference"], case["reference"])}
     return swapped if is_allowed(swapped) else other

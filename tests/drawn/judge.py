@@ -157,6 +157,8 @@ def _on_rank(case, function, *arguments):
     with ExitStack() as stack:
         stack.enter_context(comparing_collectives())
         stack.enter_context(mock.patch("framework.tasks.train.write_run_report", return_value=None))
+        if not os.environ.get("DRAWN_COMPILE"):  # fused layers run uncompiled, which saves half a minute a family
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
         for name, size in SHRUNK.items() if case["thresholds"] == "shrunk" else ():
             stack.enter_context(mock.patch(name, size))
         return function(*arguments)

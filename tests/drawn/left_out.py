@@ -37,8 +37,8 @@ LEFT_OUT = {
         generation=vllm generation=vllm_server generation.engine_args generation.gpu_memory_utilization
         generation.max_model_len generation.sleep generation.tensor_parallel_size
     """,
-    "It does nothing on a CPU, or needs a stand-in there: tests/pretend, tests/liger and tests/parallel.": """
-        model.liger model.offload_activations sp.backend
+    "It does nothing on a CPU, or needs a stand-in there: tests/pretend and tests/parallel.": """
+        model.offload_activations sp.backend
     """,
     "It chooses the model that is loaded, which is what `family` and `objective` draw.": """
         model.config_overrides model.revision peft.target_modules teacher.column teacher.config_overrides
@@ -51,6 +51,7 @@ LEFT_OUT = {
     "It gives the optimizer a number, as the drawn `schedule=linear` and `optim.eps` do.": """
         optim.betas schedule=cosine schedule.min_lr_ratio schedule.warmup
     """,
+    "It is only the default of `model.fused`.": "model.liger",
     "It leaves a check out, or can only end the run.": "callbacks.names callbacks.params model.startup_check",
     "It loads a checkpoint as the resumes of `ending` do. See tests/test_branching.py.": "run.resume_from",
 }

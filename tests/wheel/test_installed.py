@@ -62,7 +62,6 @@ def test_each_missing_extra_names_the_command_that_installs_it(installed, tmp_pa
         "logger=wandb": "pip install 'wandb>=0.20'",
         "logger=tensorboard": "pip install 'tensorboard>=2.18'",
         "peft=qlora": "pip install 'bitsandbytes<0.51,>=0.49'",
-        "model.liger=true": "pip install 'liger-kernel<0.9,>=0.8'",
         "algo=grpo generation=vllm": "pip install 'vllm<0.33,>=0.32'",
         "sp=zigzag sp.backend=ring_flash_attn collator=packed": "pip install --no-build-isolation 'flash-attn<3,>=2.7'",
     }
