@@ -34,7 +34,7 @@ from framework.model.zero3 import gathered, is_sharded
 from framework.packing.collator import filler
 from framework.parallel.kernels import DEFAULT_KERNEL
 from framework.parallel.mesh import Mesh
-from framework.parallel.mixer import Mixer
+from framework.parallel.mixer import Mixer, PackMixer
 from framework.parallel.pictures import PictureShare
 from framework.parallel.shard import Pack, Shard, Variant
 
@@ -155,6 +155,7 @@ class ModelRunner:
         # made before the hooks are.
         shared = (*module.parameters(), *module.buffers(), self.tower and self.tower.processor)
         self._unhooked = copy.deepcopy(module, {id(one): one for one in shared}) if self.sharded else module
+        self.last_mixer: PackMixer | None = None  # of the last pack that has run, and so knows what the layers ask for
         self.starting = False  # whether passes run with the adapter that the run began with
         self.kernel = DEFAULT_KERNEL  # the attention kernel, by its name in sp.kernel; the trainer sets it
 

@@ -14,7 +14,7 @@ from framework.parallel.forest import Forest
 from framework.parallel.kernels import DEFAULT_KERNEL
 from framework.parallel.layout import TokenLayout, adaptive_layout, contiguous, striped, unbroken, zigzag
 from framework.parallel.mesh import Mesh, RankGroup, to_device
-from framework.parallel.mixer import Mixer, PackMixer
+from framework.parallel.mixer import PackMixer
 from framework.parallel.pictures import PictureShare
 from framework.parallel.ring_flash_attn import RingFlashAttn
 
@@ -83,7 +83,7 @@ class Shard:
 
     ids: Tensor  # [rows, length]
     positions: Tensor  # [rows, length]
-    mixer: Mixer
+    mixer: PackMixer
     predictors: Tensor  # [own targets], into the flattened ids
     labels: Tensor  # [own targets]
     group: RankGroup

@@ -181,10 +181,14 @@ class ForwardBackward:
             contents, alignment = batch.contents(examples), self.variant.alignment(mesh)
             pack = collate(contents.examples, self.packer.collator, prompts, alignment, objective.scores)
             with torch.cuda.device(mesh.device) if mesh.device.type == "cuda" else nullcontext():  # a thread's is 0
-                return contents, pack, self.policy.shard(pack, self.variant, mesh)
+                shard = self.policy.shard(pack, self.variant, mesh)
+                if (earlier := self.policy.last_mixer) is not None:
+                    shard.mixer.plan_like(earlier)
+            return contents, pack, shard
 
         ready = None
         for number, batch in enumerate(mine):
             current = prepared(batch) if ready is None else ready.result()
             ready = in_background(partial(prepared, mine[number + 1])) if number + 1 < len(mine) else None
             yield current
+            self.policy.last_mixer = current[2].mixer

@@ -131,10 +131,10 @@ def _load(
             Adapter.attach(model, source, peft, train_embeddings=False, keep_start=False).fold_in()
             with sharding():
                 grow_vocabulary(model, spec.vocabulary)
-        model.requires_grad_(False)  # a tower that the run has no use for is kept, but never run
+        model.requires_grad_(False)  # a tower for sound is kept, but never run
         source.family.body(model).requires_grad_(True)
         head_of(model).requires_grad_(True)
-        for parameter in tower_parameters(model, source.family) if spec.may_see or already_trained else ():
+        for parameter in tower_parameters(model, source.family):
             parameter.requires_grad_(True)
     for buffer in model.buffers():  # DeepSpeed leaves a model that was loaded in shards where it is
         buffer.data = buffer.data.to(mesh.device)
@@ -150,7 +150,7 @@ def _load(
         module.tower = Tower(model, source.family, spec.vocabulary.pictures, dtype)
         module.tower.checked = not config.model.startup_check
     kept = [parameter for name, parameter in module.trained_parameters().items() if name in already_trained]
-    for parameter in tower if already_trained else ():  # a checkpoint's tower goes on as it was, trained or not
+    for parameter in tower if already_trained or not spec.may_see else ():  # a checkpoint's goes on as it was
         parameter.requires_grad_(False)
     _freeze(model, frozen)
     for parameter in kept:
