@@ -59,8 +59,8 @@ class RolloutGroup:
         # An agent may keep only the start of the row's prompt, so it is the first of those that kept most.
         first = max(episodes, key=lambda episode: episode.shared * bool(episode.reported))
         reported = joined_inputs((first.reported, first.shared), ({}, len(example.prompt) - first.shared))
-        pictures = {key: picture for own in (example, *episodes) for key, picture in own.pictures.items()}
-        return replace(example, inputs={**reported, **example.inputs}, pictures=pictures)
+        given = {key: picture for episode in episodes for key, picture in episode.pictures.items()}
+        return replace(example, inputs={**reported, **example.inputs}, pictures={**example.pictures, **given})
 
     def examples(
         self, branches: Callable[[Episode], tuple[Continuation, ...]] = lambda episode: episode.branches

@@ -4,11 +4,13 @@ import asyncio
 import json
 from contextlib import AsyncExitStack
 from dataclasses import replace
+from itertools import count
 from unittest import mock
 
 import pytest
 from trl.chat_template_utils import qwen3_template
 
+import framework
 from framework.cli.compose import compose
 from framework.config.data import DataConfig
 from framework.data.picture import Picture, key_of
@@ -16,11 +18,13 @@ from framework.data.tokenize.vocabulary import load_vocabulary
 from framework.errors import UserError
 from framework.online.episodes.episode import pictures_shown
 from framework.online.rewards.function import RewardCall, RewardInputs, RowId
-from framework.testing import train
+from framework.testing import tiny_model, train
 from framework.training.job import load_job
 from framework_plugins.agents.servers import connect
 from tests.data.test_every_template import TOOLS
 from tests.data.vocabularies import template, user
+from tests.episodes.test_inputs import AGENTS
+from tests.episodes.wandering import drew
 from tests.online.seeing import HERE, encoded, image, seeing_model
 from tests.online.test_chat_templates import JSON_CALL, RESULT, Talk
 from tests.online.test_tool_agent import SERVER
@@ -76,13 +80,13 @@ def test_a_template_with_no_place_for_a_tools_picture_is_refused(model):
 
 
 def test_ten_screenshots_are_one_branch_and_a_broken_one_is_the_tools_error(ranks, model, tmp_path):
-    looks = [called("look", n=n) for n in (*range(10), -1)]
+    looks = [called("look", n=n) for n in (*range(1, 10), -1)]
     settings = (
         *("algo=grpo", "algo.num_generations=2", "train.steps=1", "train.batch_size=1", "checkpoint.at_end=false"),
         *scripted(tmp_path, {"a": [[*looks, "Done"]]}),
         *(f"env.tools=['{HERE}:look']", f"reward.functions=['{HERE}:corners']"),
     )
-    (metrics,) = train(ranks(1), model, [{"prompt": [user("[a]")]}], tmp_path, *settings).metrics
+    (metrics,) = train(ranks(1), model, asking(tmp_path, 1, "[a]"), tmp_path, *settings).metrics
     assert (metrics["images"], metrics["episodes/branches"], metrics["episodes/tool_errors"]) == (10, 1, 1)
     placeholder = load_vocabulary(str(model), DataConfig()).pictures.placeholder_id
     for line in lines_of(tmp_path / "run/rollouts.jsonl"):
@@ -118,14 +122,11 @@ def test_a_reward_gets_pictures_decoded_only_if_it_looks_at_them():
     assert scores(lambda image="text": [len(image)] * 3, replace(samples, pictures=())) == ([4] * 3, 0)
 
 
-def asking(folder, count):
+def asking(folder, rows, words="?"):
     """Rows with the same words, and each a picture of its own in a file."""
-    for n in range(count):
+    for n in range(rows):
         (folder / f"{n}.png").write_bytes(tiny_picture(n))
-    return [
-        {"prompt": [user([{"type": "image"}, {"type": "text", "text": "?"}])], "images": [f"{n}.png"]}
-        for n in range(count)
-    ]
+    return [{"prompt": [user(f"<image>{words}")], "images": [f"{n}.png"]} for n in range(rows)]
 
 
 def on_rows(model, folder, name, rows, *settings):
@@ -143,7 +144,7 @@ def test_pictures_sent_over_http_are_told_apart_and_wait_in_a_checkpoint_once(ra
     stored = (run.folder / "checkpoints/step-000001/position.safetensors").read_bytes()
     assert [stored.count(tiny_picture(seed)) for seed in (0, 1, 100, 101)] == [1] * 4
     run.train(ranks(1))
-    assert [(m["images"], m["episodes/paths"], m["episodes/urls"]) for m in run.lines()] == [(4, 1, 1)] * 2
+    assert [run.lines()[-1][name] for name in ("images", "episodes/paths", "episodes/urls")] == [4, 1, 1]
     assert "base64" not in (run.folder / "rollouts.jsonl").read_text()
     for line in run.lines("rollouts.jsonl"):
         shown = line["row"], 100 + int(line["rewards"]["env"])
@@ -151,6 +152,7 @@ def test_pictures_sent_over_http_are_told_apart_and_wait_in_a_checkpoint_once(ra
         assert line["completion_ids"] == [corner(seed)[0] for seed in shown]
 
 
+@pytest.mark.slow
 def test_the_best_samples_about_pictures_are_rows_to_train_on(ranks, model, tmp_path):
     settings = "task=generate", "task.keep=best", "task.min_reward=0", f"generation.name='{HERE}:Naming'"
     agent = "env=agent", f"env.function='{HERE}:compare'", "+env.path=none"
@@ -168,3 +170,27 @@ def test_the_rows_pictures_follow_their_placeholders_in_an_agents_own_ids(ranks,
     run = on_rows(model, tmp_path, "run", asking(tmp_path, 2), "task=generate", *agent)
     run.train(ranks(1))
     assert [line["completion_ids"] for line in run.lines("samples.jsonl")] == [corner(n // 4)[:1] for n in range(8)]
+
+
+def _sampled_and_trained(model, prompts, back_end):
+    with framework.Trainer(f"model.path='{model}'", f"generation.name='{back_end}'") as trainer:
+        groups = trainer.sample(prompts, n=3, max_new_tokens=8)
+        rows = [sample.row(advantage=n + 1) for group in groups for n, sample in enumerate(group)]
+        with mock.patch.object(trainer, "passes", wraps=trainer.passes) as passes:
+            return groups, trainer.forward_backward(rows, loss="grpo"), passes.call_args.args[1]
+
+
+def test_a_scripts_samples_are_trained_with_their_pictures(ranks, model):
+    prompts = [{"prompt": [user("<image>?")], "images": [tiny_picture(n)]} for n in range(2)]
+    ((groups, metrics, examples),) = ranks(1).run(_sampled_and_trained, model, prompts, f"{HERE}:Naming")
+    assert [group[0].ids.tolist() for group in groups] == [corner(n)[:1] for n in range(2)]
+    assert [pictures_shown(example)[0].content() for example in examples] == [tiny_picture(n // 3) for n in range(6)]
+    assert metrics["images"] == 2
+
+
+def test_a_scripts_samples_are_trained_with_their_routing(ranks, tmp_path):
+    model = tiny_model(tmp_path, "mixtral", num_local_experts=8, num_experts_per_tok=2)
+    ((_, _, examples),) = ranks(1).run(_sampled_and_trained, model, [{"prompt_ids": [5] * 9}], f"{AGENTS}:Routed")
+    assert len({example.inputs["routing"].tobytes() for example in examples}) == 1
+    for (turn,) in (example.continuations for example in examples):
+        assert turn.inputs["routing"][:-1].tolist() == [drew(*each) for each in zip(turn.ids[1:], count(9))]

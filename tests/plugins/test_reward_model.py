@@ -4,6 +4,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
+from framework.errors import UserError
 from framework.testing import train
 from framework_plugins.rewards.model import RewardModel
 from tests.data.test_every_template import TOOLS
@@ -46,3 +47,9 @@ def test_a_sample_is_read_with_the_tools_variables_and_template_of_training(rank
     letters = tokenizer.encode(f"assistant\n{forged}", split_special_tokens=True)
     expected = score([*tokenizer.encode(before), *letters, *tokenizer.encode(after)])
     assert reward(["Is it?"], [forged]) == pytest.approx([expected], abs=1e-5)
+
+    shown = [[user([{"type": "image_url", "image_url": {"url": "picture:7"}}, {"type": "text", "text": "Is it?"}])]]
+    with pytest.raises(UserError, match="reads only text"):
+        reward(shown, [[assistant("Yes.")]])
+    omitting = RewardModel(str(final), pictures="omit")
+    assert omitting(shown, [[assistant("Yes.")]]) == reward([[user("Is it?")]], [[assistant("Yes.")]])
