@@ -79,12 +79,12 @@ def saves_adapter(source: ModelSource, peft: PeftConfig) -> bool:
     return peft.name != "none" and not (peft.merge or source.classifier)
 
 
-def adapter_loading(folder: str, source: ModelSource | None = None) -> str:
+def adapter_loading(folder: str, source: ModelSource) -> str:
     """Python that loads a saved adapter. On their own, PEFT and transformers give it the base model's stop tokens."""
     # The class for causal models would load some families without their tower, and so under other names.
-    loader = "AutoPeftModel" if source and _is_multimodal(source) else "AutoPeftModelForCausalLM"
-    method = quantization_of(source.config).get("quant_method") if source else None
-    settings = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}.get(method or "")
+    loader = "AutoPeftModel" if _is_multimodal(source) else "AutoPeftModelForCausalLM"
+    method = quantization_of(source.config).get("quant_method", "")
+    settings = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}.get(method)
     imported, given = (f", {settings}", f", quantization_config={settings}(dequantize=True)") if settings else ("", "")
     return (
         f"from peft import {loader}\n"
