@@ -246,7 +246,7 @@ def _add_factor_gradients(
             d_inputs[rows] = d_logits @ weight
         if d_weight is not None and d_logits.dtype == torch.float32:
             d_weight.addmm_(d_logits.T, inputs[rows])
-        elif d_weight is not None and d_weight.is_cuda:  # which sums into float32 inside the product
+        elif d_weight is not None and d_weight.device.type != "cpu":  # CUDA sums into float32 inside the product
             torch.addmm(d_weight, d_logits.T, inputs[rows], out_dtype=torch.float32, out=d_weight)
         elif d_weight is not None:
             d_weight += d_logits.T @ inputs[rows]

@@ -16,6 +16,7 @@ from framework.model.source import ModelSource
 from framework.parallel.kernels import WIDEST_HEAD
 from framework.parallel.kernels.check import AttentionShape
 from framework.parallel.kernels.flash import FLASH
+from framework.parallel.kernels.totals import fused_combine
 from framework.parallel.mesh import Mesh, on_all
 from framework.system.libraries import install_command
 from framework.training.job import TrainerSpec
@@ -24,6 +25,7 @@ Note = Callable[[str], None]
 
 # Calculated from an H100's data sheet: 67 TFLOP/s in float32, and 989 in bfloat16.
 _TILED = "runs in plain torch, which is exact but ten or more times slower"
+_COMPILERS = "install gcc, g++ and Python's headers"
 _MISSING = "is not installed"
 _WORTH_COMPILING = 2**13  # layers times width, from which a CPU's run wins back the half minute that compiling takes
 
@@ -54,10 +56,10 @@ def choose_kernel(spec: TrainerSpec, mesh: Mesh, note: Note) -> str:
     if mesh.device.type == "cuda" and kernel != "tiled":
         _warn_of_slow_attention(spec, kernel, mesh.device, note)
     if _wants_fusing(spec, mesh.device) and (failure := _compiler_failure(mesh)):
-        remedy = "install gcc, g++ and Python's headers, or set model.fused=false"
+        remedy = f"{_COMPILERS}, or set model.fused=false"
         if config.model.fused is True:
             raise UserError(f"model.fused=true, but torch.compile fails ({failure}); {remedy}")
-        cost = "over twice the bytes outside its products"
+        cost = "twice the bytes or more outside its products"
         note(f"warning: torch.compile fails ({failure}), so each layer stays plain and moves {cost}; {remedy}")
     return kernel
 
@@ -125,6 +127,11 @@ def _warn_of_slow_attention(spec: TrainerSpec, kernel: str, device: torch.device
         note(
             f"warning: no fused kernel takes {reason}, so attention{layers} {_TILED}; task=plan counts that, and "
             "sequence parallelism shares the work"
+        )
+    if isinstance(error := fused_combine(device), Exception):
+        note(
+            f"warning: Triton fails ({first_line(error)}), so attention's partial results are merged in plain torch, "
+            f"which moves several times the bytes; {_COMPILERS}"
         )
     newer = torch.cuda.get_device_capability(device)[0] in FLASH["flash_attn_4"].generations
     if spec.config.sp.kernel == "auto" and kernel in ("torch", "flash_attn_2") and newer and not all(reasons):

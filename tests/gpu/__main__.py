@@ -12,10 +12,10 @@ def parts():
     others = (file for file in sorted(ROOT.glob("tests/**/test_*.py")) if file.parent.name != "gpu")
     elsewhere = [str(file.relative_to(ROOT)) for file in others if "mark.gpu" in file.read_text()]
     return [
-        Part("machine", 40, ["tests/gpu/test_machine.py"], needed=True),
-        Part("kernels", 90, ["tests/gpu/test_kernels.py", *elsewhere]),
-        Part("runs", 120, ["tests/gpu/test_resume.py", "tests/gpu/test_verify.py"]),
-        Part("size", 320, ["tests/gpu/test_size.py"]),
+        Part("machine", 30, ["tests/gpu/test_machine.py"], needed=True),
+        Part("kernels", 130, ["tests/gpu/test_kernels.py", "tests/gpu/test_fused.py", *elsewhere]),
+        Part("runs", 150, ["tests/gpu/test_resume.py", "tests/gpu/test_verify.py"]),
+        Part("size", 260, ["tests/gpu/test_size.py"]),
     ]
 
 

@@ -11,6 +11,7 @@ import torch
 from benchmarks import flops, ours, peer
 from benchmarks.trial import Setup, Work, in_new_process
 from framework import run
+from framework.planning.speed import peak_flops
 from framework.testing import tiny_model
 from tests.gpu import rehearsal
 
@@ -84,13 +85,17 @@ def test_longrein_and_trl_take_the_same_steps(bench, record_property):
     record_property("matrix_tflops", best_rate / 1e12)
     useful, _ = flops.of_dpo_step(bench.setup.model, bench.work.batches[0])
 
+    peak = peak_flops(torch.device("cuda", 0), torch.bfloat16)  # the data sheet's, if the GPU is known
+
     def figures(trial):
         rate = useful / statistics.median(trial.seconds)
-        speed = {"tokens_per_second": trial.rate, "useful_tflops": rate / 1e12, "mfu": rate / best_rate}
-        return speed | {"peak_bytes": trial.peak_memory}
+        speed = {"tokens_per_second": trial.rate, "useful_tflops": rate / 1e12, "of_matrix_rate": rate / best_rate}
+        return speed | {"mfu": peak and rate / peak, "peak_bytes": trial.peak_memory}
 
     mine = bench.alone(ours.train, bench.setup, bench.work, "launcher.nproc=1")
     record_property("longrein", figures(mine))
+    plain = bench.alone(ours.train, bench.setup, bench.work, "launcher.nproc=1", "model.fused=false")
+    record_property("longrein_unfused", figures(plain))
     tried = bench.trl()
     record_property("trl", {f"micro-batch {n}": figures(one) if one else "out of memory" for n, one in tried.items()})
     theirs = max(filter(None, tried.values()), key=lambda trial: trial.rate, default=None)

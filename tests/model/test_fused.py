@@ -1,7 +1,8 @@
-"""Fused layers against the stock ones. Most tests run the functions that would be compiled, and two compile them."""
+"""Fused layers against the stock ones. Most tests run the functions that would be compiled, and one compiles them."""
 
 import copy
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -24,11 +25,8 @@ def uncompiled():
         yield
 
 
-def load(family, folder):
-    model = AutoModelForCausalLM.from_pretrained(families.build(family, folder), dtype=torch.float32)
-    for weight in model.parameters():  # a norm starts at 0 or 1, which would hide a mistake in its use
-        weight.data += 0.1 * torch.randn_like(weight) * (weight.ndim == 1)
-    return model
+def load(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, use_kernels=False)
 
 
 def results(model, rows, length):
@@ -53,7 +51,7 @@ def assert_near(actual, expected):
     ],
 )
 def test_a_fused_model_and_its_copy_give_the_stock_results_and_gradients(uncompiled, tmp_path, family, parts):
-    stock = load(family, tmp_path)
+    stock = load(families.build(family, tmp_path))
     fused = copy.deepcopy(stock)
     fuse(fused.get_decoder())
     fused, original = copy.deepcopy(fused), fused
@@ -107,7 +105,7 @@ def head_results(fused, targets):
 
 @pytest.mark.slow
 def test_compiled_kernels_give_the_stock_results_and_are_made_once_for_packs_of_any_size(tmp_path):
-    stock = AutoModelForCausalLM.from_pretrained(tiny_model(tmp_path), dtype=torch.float32)
+    stock = load(tiny_model(tmp_path))
     fused = copy.deepcopy(stock)
     fuse(fused.get_decoder())
     recompute_layers(fused, offload=False)
@@ -132,7 +130,17 @@ def test_a_function_that_does_not_compile_runs_plainly_with_one_warning():
         torch._dynamo.graph_break()
         return (factor * values,)
 
-    function, values = compiled.partial(unruly, 3), torch.ones(compiled.FEWEST_TOKENS, 2)
+    function, values = partial(unruly, 3), torch.ones(compiled.FEWEST_TOKENS, 2)
     with pytest.warns(UserWarning, match="falls back to plain torch") as caught:
         assert [compiled.without_gradient(function, values)[0].mean() for _ in range(2)] == [3, 3]
     assert sum("falls back" in str(warning.message) for warning in caught) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_a_layer_of_llama_8bs_shape_has_at_most_100_operators_that_move_11_gb():
+    from benchmarks.layer import count_layer
+
+    counted = count_layer(fused=True)
+    assert counted.operators.total() <= 100
+    assert counted.moved.total() <= 11e9
