@@ -246,13 +246,13 @@ def _given_to_experts(policy: "ModelRunner", stream: Tensor | None) -> list[tupl
     def note(_: nn.Module, arguments: Any, keywords: dict[str, Any]) -> None:
         given = [value for value in (*arguments, *keywords.values()) if isinstance(value, Tensor)]
         if len(given) == 3 and not given[1].is_floating_point():
-            calls.append((given[1].flatten(0, -2).cpu(), given[2].flatten(0, -2).float().cpu()))
+            calls.append((given[1].flatten(0, -2), given[2].flatten(0, -2)))
 
     with policy.frozen(), ExitStack() as hooks:
         for _, experts in routed_layers(policy.source.family.body(policy.model)).values():
             hooks.enter_context(experts.register_forward_pre_hook(note, with_kwargs=True))
         policy.read(Shard.of(pack, Variant(kernel=policy.kernel), Mesh(policy.mesh.device)), ReadOut())
-    return calls
+    return [(indices.cpu(), weights.float().cpu()) for indices, weights in calls]
 
 
 def replays(

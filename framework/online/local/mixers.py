@@ -30,7 +30,8 @@ from framework.online.local.cache import Cache, Slots, States, shared_length
 from framework.online.local.draft import Draft
 from framework.parallel.forest import ROOT, Forest, Segment
 from framework.parallel.kernels import DEFAULT_KERNEL, HIDDEN, KEYS_MULTIPLE, kernel_for, masked_attention
-from framework.parallel.kernels.base import Merged, Qkv, Reach, Scoring
+from framework.parallel.kernels.base import Qkv, Reach, Scoring
+from framework.parallel.kernels.totals import Merged
 from framework.parallel.mesh import to_device
 from framework.parallel.plan import Plan, plan
 from framework.parallel.recurrence import Recurrence, State
@@ -82,9 +83,9 @@ class Prefill:
         stored = self._cache.write(layer, self.new_slots, qkv.k, qkv.v)
         if len(self._queries) < self._forest.size:
             qkv = Qkv(qkv.q, *(part.index_select(0, self._all_slots) for part in stored))
-        merged = Merged.start(qkv.q, qkv.v, sinks)
+        merged = Merged(qkv.q, qkv.v, sinks)
         kernel_for(qkv.q, qkv.v, scoring, self._kernel).forward(qkv, self._plan(scoring.reach), scoring, merged)
-        return merged.out.to(qkv.q.dtype)
+        return merged.result(qkv.q.dtype)
 
     def scan(
         self, layer: Hashable, recurrence: Recurrence, inputs: Sequence[Tensor], weights: Sequence[Tensor]
