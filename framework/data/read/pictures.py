@@ -18,16 +18,20 @@ _REMOTE = ("http://", "https://")
 _TIMEOUT = 60  # seconds
 # Where a value holds its picture: datasets, verl, TRL, OpenAI and Anthropic. Bytes come before their former path.
 _HOLDERS = ("bytes", "image", "image_url", "url", "source", "path")
+_SCALING = ("min_pixels", "max_pixels", "resized_height", "resized_width")  # which Qwen's own tools read there
+_IN_BASE64 = ("iVBORw0KGgo", "/9j/")  # how a PNG and a JPEG start, which ms-swift's rows may give with no URL around
 _ORIENTATION, _SIDEWAYS = 0x0112, (5, 6, 7, 8)  # in EXIF
 
 
 def held(value: Any) -> Any:
     """The path, URL, bytes or PIL image inside a content part or a column's item. None if it has none."""
     while isinstance(value, Mapping):
+        if key := next((key for key in _SCALING if value.get(key) is not None), None):
+            raise BadRow(f"a picture has its own {key}, which is not applied; remove it, and see data.processor_kwargs")
         if isinstance(encoded := value.get("base64") or value.get("data"), str):  # Anthropic's and MCP's
             return encoded if encoded.startswith("data:") else f"data:;base64,{encoded}"
         value = next((value[key] for key in _HOLDERS if value.get(key) not in (None, "", b"")), None)
-    return value
+    return f"data:;base64,{value}" if isinstance(value, str) and value.startswith(_IN_BASE64) else value
 
 
 def file_of(value: Any, folder: Path) -> Path | None:

@@ -46,6 +46,11 @@ def marks_in(messages: Iterable[dict[str, Any]]) -> Iterator[tuple[int, tuple[in
             yield from ((int(key), (int(width), int(height))) for key, width, height in _MARK.findall(content))
 
 
+def texts_in(content: str) -> list[str]:
+    """The pieces of a message's content between its pictures."""
+    return _MARK.split(content)[::4]
+
+
 def as_parts(content: str, part: Callable[[int], dict[str, Any]]) -> list[dict[str, Any]]:
     """A message's content as a list of parts. `part` makes a picture's from its key."""
     pieces = _MARK.split(content)
@@ -154,6 +159,6 @@ def _holds_media(fields: Fields, role: str) -> bool:
         return False
     if role not in _AMBIGUOUS or not isinstance(value, str):
         return role not in _AMBIGUOUS or isinstance(value, bytes | dict | list)
-    kind, word = mimetypes.guess_type(value)[0] or "", role.partition("_")[0]
-    named = kind.startswith(("image/", "audio/", "video/")) or value.lower().endswith(".webp")
-    return named or value.startswith(("http://", "https://", "data:")) or f"<{word}>" in str(fields.values)
+    kind, word = mimetypes.guess_type(value := value.strip())[0] or "", role.partition("_")[0]
+    named = kind.startswith(("image/", "audio/", "video/")) or value.lower().endswith((".webp", ".jfif", ".avif"))
+    return named or held(value).startswith(("http://", "https://", "data:")) or f"<{word}>" in str(fields.values)

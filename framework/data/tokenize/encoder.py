@@ -17,7 +17,7 @@ from typing import Any, Literal
 import numpy as np
 
 from framework.config.data import DataConfig
-from framework.data.example import Continuation, Example, Ids, RowKind
+from framework.data.example import Continuation, Example, Ids, Inputs, RowKind
 from framework.data.picture import PICTURE
 from framework.data.read.raw_row import BLANK, TOO_LONG, BadRow, Dropped, RawRow, folded, quoted
 from framework.data.rows.fields import Fields
@@ -227,7 +227,7 @@ class RowEncoder:
         if has_pictures:  # which the example has, and whose bytes would lie in every copy of its columns
             held = set(map(fields.name, picture_columns(fields).values()))
             values = {name: without_pictures(value) for name, value in values.items() if name not in held}
-            prompt = list(map(with_parts, prompt)) if row.form == "chat" else prompt
+            prompt = list(map(with_parts, row.prompt)) if row.form == "chat" else prompt
         others = {name.strip(): value for name, value in values.items() if name not in asked}
         # A reward's argument may be spelt as the file has it, or as Python would.
         columns = {folded(name): value for name, value in others.items()} | others
@@ -345,7 +345,7 @@ class RowEncoder:
         """`example` within the length limit: as it is, in pieces, or truncated. Otherwise it is dropped."""
         settings, length = self.settings, sequence_length(example)
         if (limit := self._limit) is not None and length > limit:
-            if any(part.inputs.keys() - {PICTURE} for part in (example, *example.continuations)):
+            if any(inputs.keys() - {PICTURE} for inputs in _inputs(example)):
                 raise Dropped(TOO_LONG)  # what such a stream stands for may not bear a cut
             lead = self._text.lead if row.form == "plain" else []  # nothing is added to a row of ids
             if self._may_split(row) and not example.pictures and limit > len(lead) + 1:
@@ -367,11 +367,15 @@ class RowEncoder:
         return [example]
 
 
+def _inputs(example: Example) -> list[Inputs]:
+    return [example.inputs, *(c.inputs for c in example.continuations)]
+
+
 def _with_shown_pictures(example: Example) -> Example:
     """The example without the pictures of a side that the objective does not take, or of turns that were cut off."""
     if not example.pictures:
         return example
-    streams = (part.inputs[PICTURE] for part in (example, *example.continuations) if PICTURE in part.inputs)
+    streams = (inputs[PICTURE] for inputs in _inputs(example) if PICTURE in inputs)
     shown = {key for stream in streams for key in np.unique(stream[:, 0]).tolist()}
     return replace(example, pictures={key: picture for key, picture in example.pictures.items() if key in shown})
 

@@ -39,6 +39,8 @@ __all__ = ["Album", "PictureProcessor"]
 
 # SmolVLM's processor is Idefics3's with video added, for which alone it needs another package.
 _SAME_FOR_PICTURES = {"SmolVLMProcessor": "Idefics3Processor"}
+# For a picture's tokens alone: no costly arithmetic, and no torch, whose threads a forked worker lacks.
+_CHEAPLY: dict[str, Any] = {"do_rescale": False, "do_normalize": False, "resample": 0, "return_tensors": "np"}
 _OF_THE_TEXT = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 
 
@@ -109,14 +111,14 @@ class PictureProcessor:
         return {PICTURE: stream}
 
     def expansion(self, size: tuple[int, int]) -> Expansion:
-        """What a picture of this size becomes. The processor is asked once, with a blank and no costly arithmetic."""
+        """What a picture of this size becomes. The processor is asked once, with a blank."""
         from PIL import Image
 
         if size not in self._expansions and size[0] * size[1] > self.max_pixels:
             raise BadRow(f"a picture has {size[0]} x {size[1]} pixels, over data.max_pixels={self.max_pixels}")
         if size not in self._expansions:
             try:
-                made = self.in_a_text(Image.new("RGB", size), do_rescale=False, do_normalize=False, resample=0)
+                made = self.in_a_text(Image.new("RGB", size), **_CHEAPLY)
             except (ValueError, ArithmeticError) as error:
                 raise BadRow(
                     f"the model takes no picture of {size[0]} x {size[1]} pixels ({first_line(error)})"
@@ -147,13 +149,10 @@ class PictureProcessor:
 
     def in_a_text(self, image: Any, before: str = "", after: str = "", **options: Any) -> "Mapping[str, Tensor]":
         """All that the processor itself makes of a PIL image between two texts."""
-        options = {key: value for key, value in self.overrides.items() if key in self._image_keys} | options
-        return self.processor(  # type: ignore[no-any-return]
-            text=[before + self.token + after],
-            images=[[image]],
-            add_special_tokens=False,
-            return_tensors="pt",
-            **options,
+        of_images = {key: value for key, value in self.overrides.items() if key in self._image_keys}
+        options = of_images | {"return_tensors": "pt"} | options
+        return self.processor(
+            text=[before + self.token + after], images=[[image]], add_special_tokens=False, **options
         )
 
     def save_changes(self, folder: Path) -> None:
@@ -246,7 +245,7 @@ class Album:
     def attached(self, example: Example, row: Row) -> Example:
         """The example of `row`, with its pictures and their input stream."""
         given = [{"content": row.pictures}] if row.form == "ids" else row.prompt
-        sides = [side if row.form == "chat" else [] for side in row.sides]
+        sides: list[list[Message]] = [side if row.form == "chat" else [] for side in row.sides]
         pairs = zip(example.continuations, itertools.cycle(sides))  # one side may have become several sequences
         streams = [self.inputs(np.concatenate([example.prompt, c.ids]), [*given, *side]) for c, side in pairs]
         streams = streams or [self.inputs(example.prompt, given)]

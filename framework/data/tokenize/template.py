@@ -68,7 +68,10 @@ class Template:
         self._read_keys: dict[tuple[str, str], bool] = {}
         self._only_parts = False  # whether it takes a message's text only as a list of parts
         if pictures and (tokenizer.chat_template or self._of_processor):
-            self._only_parts = MARK not in self.attempt([QUESTION | {"content": MARK}])
+            trial = [QUESTION | {"content": MARK}]
+            if MARK not in self.attempt(trial):
+                self._only_parts = True
+                self._only_parts = MARK in self.attempt(trial)  # if not, it refuses the trial for another reason
 
     def render(
         self,

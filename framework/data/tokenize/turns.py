@@ -22,6 +22,7 @@ from framework.data.rows.messages import (
     is_trained,
     starts_with_thought,
 )
+from framework.data.rows.pictures import texts_in
 from framework.data.rows.shapes import Row
 from framework.data.tokenize.template import ANSWER, MARK, TAG, Markers, Template, any_of, learn_markers
 from framework.data.tokenize.text import Letters, without_stops
@@ -125,7 +126,7 @@ class Turns:
                 names = [call["function"]["name"] for call in message["tool_calls"]]  # which the schemas hold too
                 if len(names) > self._template.most_earlier_calls or not all(name in prompt for name in names):
                     raise _left_out(context, index)
-            elif not (isinstance(message["content"], str) and message["content"].strip() in prompt):
+            elif not (isinstance(said := message["content"], str) and all(t.strip() in prompt for t in texts_in(said))):
                 trial = [*context[:index], _marked(message), *context[index + 1 :]]
                 if MARK not in render(trial, True):
                     raise _left_out(context, index)

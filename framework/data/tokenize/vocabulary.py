@@ -9,6 +9,7 @@ import hashlib
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
@@ -89,10 +90,11 @@ def load_vocabulary(model_path: str, data: DataConfig, key: str = "model.path") 
 def _picture_processor(tokenizer: Any, homes: list[str], data: DataConfig, key: str) -> PictureProcessor | None:
     """What a model's files say of its pictures. Only JSON is read, so that a run on text pays nothing."""
     config = _first_json(homes, "config.json", key)
-    ids = [config.get(f"{name}_token_id", config.get(f"{name}_token_index")) for name in _RESERVED]
+    ids: list[Any] = [config.get(f"{name}_token_id", config.get(f"{name}_token_index")) for name in _RESERVED]
     for home in homes if isinstance(ids[0], int) and ids[0] < len(tokenizer) else ():
-        if settings := _json(home, "preprocessor_config.json", key) | _json(home, "processor_config.json", key):
-            template = None if data.chat_template else _json(home, "chat_template.json", key).get("chat_template")
+        read = partial(_first_json, [home], key=key)
+        if settings := read("preprocessor_config.json") | read("processor_config.json"):
+            template = None if data.chat_template else read("chat_template.json").get("chat_template")
             return PictureProcessor(
                 home,
                 tokenizer,
