@@ -1,6 +1,7 @@
 """A raw row of any shape to a `Row`: a prompt and its sides, which are the answers that follow it.
 
 - `fields`: a row's columns, by the role that each plays.
+- `pictures`: the marks that stand for pictures in a message's text.
 - `messages`: conversations and tools in any format, to the one that chat templates read.
 - `shapes`: recognises the shape, builds the `Row`, and refuses one that would lose a part of itself.
 """

@@ -151,9 +151,7 @@ class PictureProcessor:
         """All that the processor itself makes of a PIL image between two texts."""
         of_images = {key: value for key, value in self.overrides.items() if key in self._image_keys}
         options = of_images | {"return_tensors": "pt"} | options
-        return self.processor(
-            text=[before + self.token + after], images=[[image]], add_special_tokens=False, **options
-        )
+        return self.processor(text=[before + self.token + after], images=[[image]], add_special_tokens=False, **options)
 
     def save_changes(self, folder: Path) -> None:
         """Writes into a folder with copies of the processor's files what makes it do as this one does."""
