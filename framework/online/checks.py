@@ -5,6 +5,7 @@ Before any weights load, the settings of the back end, the rewards and the agent
 """
 
 import difflib
+import importlib.util
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -12,22 +13,26 @@ import numpy as np
 import torch
 
 from framework.config import Config, registry
+from framework.config.options import option_file
 from framework.config.registry import HOOKS, check_hooks
 from framework.config.section import bind_options
+from framework.config.training import GenerationConfig
 from framework.data.example import Continuation, Example, Logps
 from framework.data.tokenize.vocabulary import Vocabulary
 from framework.errors import UserError, agreed
 from framework.model.runner import ModelRunner
 from framework.online.episodes.agents import AgentSpec
 from framework.online.episodes.chat import ChatFormat
-from framework.online.generation import Generator, Sample, Sampling
+from framework.online.generation import Generator, Sample, Sampling, Unsuitable
 from framework.online.rewards import SampleReward
 from framework.online.rewards.function import RowId, reward_specs
 from framework.online.rollouts import ENV_REWARD, RolloutGroup, Solved
+from framework.system.libraries import install_command
 from framework.system.terminal import printable, say
 
-_OPTIONAL_METHODS = ("configure", "release", "device_bytes", "submit", "end_episodes")
-_OPTIONAL_MEMBERS = (*_OPTIONAL_METHODS, "whole_groups", "max_logp_gap", "sampling_options", *HOOKS)
+_OPTIONAL_METHODS = ("configure", "release", "wake", "device_bytes", "submit", "raise_fault", "end_episodes")
+_OPTIONAL_VALUES = ("whole_groups", "max_logp_gap", "sampling_options", "takes_pictures", "reports_routing")
+_OPTIONAL_MEMBERS = (*_OPTIONAL_METHODS, *_OPTIONAL_VALUES, *HOOKS)
 _ENOUGH_TOKENS = 64  # over fewer, one unlucky rounding could decide a group's mean gap in log-probs
 _PROBE_TOKENS = 16
 _IDLE_STEPS = 8
@@ -65,16 +70,50 @@ def check_agent(config: Config, vocabulary: Vocabulary) -> None:
         spec.plugin.check(ChatFormat(vocabulary, config.data), spec.options)
 
 
-def configured_generator(config: Config) -> Callable[[ModelRunner, int], Generator]:
-    """A function that builds the run's back end from `policy` and `longest`. Its options are checked at once."""
-    backend = registry.load("generation", config.generation.name, "generation")
+def start_generator(config: Config, policy: ModelRunner, longest: int, note: Callable[[str], None]) -> Generator:
+    """Builds the run's back end. On GPUs, `generation=auto` takes vLLM if it can, and says so. Collective."""
+    if config.generation.name == "auto" and policy.mesh.device.type == "cuda":
+        try:
+            generator = configured_generator(config, vllm_for_auto(config))(policy, longest)
+        except Unsuitable as obstacle:
+            note(
+                "generation: local\nwarning: local decoding has no CUDA graphs, so each token waits for the host to "
+                f"launch about 50 operators a layer (generation=local silences this). vLLM is not used: {obstacle}"
+            )
+        else:
+            note("generation: vllm")
+            return generator
+    return configured_generator(config)(policy, longest)
+
+
+def vllm_for_auto(config: Config) -> GenerationConfig:
+    """The settings with which `generation=auto` tries vLLM. Raises Unsuitable if the run's own rule that out."""
+    if importlib.util.find_spec("vllm") is None:
+        raise Unsuitable(f"it is not installed; run `{install_command('vllm')}`")
+    options = dict(config.generation.options)
+    shared = {"max_logp_gap": options.pop("max_logp_gap", None)}
+    for name, value in options.items():
+        if value != option_file("generation", "local").get(f"generation.{name}"):
+            raise Unsuitable(f"generation.{name} is set, which only local decoding has; remove it")
+    return replace(config.generation, name="vllm", options=shared)
+
+
+def configured_generator(
+    config: Config, generation: GenerationConfig | None = None
+) -> Callable[[ModelRunner, int], Generator]:
+    """A function that builds a back end from `policy` and `longest`. Its options are checked at once.
+
+    `generation` chooses another back end than the config's.
+    """
+    generation = generation or config.generation
+    backend = registry.load("generation", generation.name, "generation")
     for name in ("top_k", "min_p"):
-        if getattr(config.generation, name) and name not in getattr(backend, "sampling_options", ()):
+        if getattr(generation, name) and name not in getattr(backend, "sampling_options", ()):
             raise UserError(
-                f"generation.{name} is set, but generation={config.generation.name} does not say that it applies that; "
+                f"generation.{name} is set, but generation={generation.name} does not say that it applies that; "
                 f"remove it, or list it in the back end's `sampling_options`"
             )
-    options = bind_options(backend, config.generation.options, "generation", skip=2)
+    options = bind_options(backend, generation.options, "generation", skip=2)
     if hasattr(backend, "configure"):
         options = backend.configure(config, options)
 
@@ -104,21 +143,23 @@ def _misspelt_members(generator: Generator) -> list[tuple[str, str]]:
 class LogpCheck:
     """The comparison of a generator's log-probs with the trainer's, on the first weights that it is given.
 
-    A new adapter is zero, and so shows nothing of how adapters arrive. Under LoRA the comparison is therefore made once
-    more, on the first weights that differ from those.
+    Those show nothing of how a new adapter arrives, which is zero, nor of an update that leaves frozen weights out. If
+    any are frozen, the comparison is therefore made once more, on the first weights that differ.
     """
 
     logprobs: Callable[[Sequence[Example]], list[list[Logps]]]  # collective; the trainer's
     temperature: float  # of those
     limit: float
     policy: ModelRunner
-    _compared: list[list[float]] = field(default_factory=list, init=False)  # the adapter's norms at each comparison
+    _compared: list[list[float]] = field(default_factory=list, init=False)  # the trained norms at each comparison
 
     def is_due(self) -> bool:
         """Whether to compare on the weights that the generator has just been given. Collective."""
-        if len(self._compared) == (1 if self.policy.adapter is None else 2):
+        partly = len({part.requires_grad for part in self.policy.model.parameters()}) == 2
+        again = partly or self.policy.adapter is not None
+        if len(self._compared) > again:
             return False
-        norms = [] if self.policy.adapter is None else _trained_norms(self.policy)
+        norms = _trained_norms(self.policy) if again else []
         if norms in self._compared:
             return False
         self._compared.append(norms)

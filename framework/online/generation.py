@@ -1,7 +1,7 @@
 """The interface of a generation back end. Token ids go in and come out; text is never involved."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
@@ -11,11 +11,11 @@ import numpy as np
 import torch
 
 from framework.data.example import Ids, Inputs, Logps
-from framework.data.picture import Picture
+from framework.data.picture import PICTURE, Picture
 from framework.errors import UserError
 from framework.model.runner import ModelRunner
 
-__all__ = ["Generator", "Request", "Sample", "Sampling", "StopStrings"]
+__all__ = ["Generator", "Request", "Sample", "Sampling", "StopStrings", "Unsuitable"]
 
 _BROKEN = "\ufffd"  # what a part of a character decodes to
 _CHARACTER_BYTES = 4
@@ -96,6 +96,10 @@ class Sample:
     inputs: Inputs = field(default_factory=dict, kw_only=True)
 
 
+class Unsuitable(UserError):
+    """A back end cannot run this policy. Its constructor raises this on all ranks, before it has taken any memory."""
+
+
 class Generator(Protocol):
     """A generation back end: it draws samples from the policy's current weights.
 
@@ -106,8 +110,13 @@ class Generator(Protocol):
     - `release()`, to free its memory before training goes on. `generate` may follow it without an `update`;
     - `submit(request, sampling)`, which gives a `concurrent.futures.Future` of one request's samples at once. Any
       thread of any rank may call it alone, also while the policy trains. A request that fails there goes to `generate`;
+    - `wake()`, which precedes each batch that no `update` does. A back end that has it shares the trainer's device,
+      and so gets no request while the policy trains;
+    - `raise_fault()`, which is called each second while requests are in flight, and raises if none can be served;
     - `end_episodes(episodes)`, which tells it that these of `Request.episodes` will not ask again;
     - `sampling_options`, those of `top_k` and `min_p` that it applies. A run that sets another is refused;
+    - `takes_pictures = True` and `reports_routing = True`, if it heeds `Request.pictures` with `Sampling.banned_ids`,
+      and `Sampling.routing`. A run that needs one of these is refused otherwise;
     - `whole_groups = True`, so that a group is not split even where there are more ranks than prompts;
     - `max_logp_gap`, to stop the run if its first log-probs are further than that from the trainer's, on average;
     - `device_bytes(options, sizes)`, a static method that tells `task=plan` what it holds on a rank's GPU;
@@ -127,6 +136,15 @@ def allowed_gap(policy: ModelRunner, exact_engines: bool) -> float:
     """The default `max_logp_gap`: a mean difference in log-probs that rounding cannot explain."""
     quantized = getattr(policy.model, "is_loaded_in_4bit", False)
     return 0.01 if exact_engines and policy.dtype == torch.float32 and not quantized else 0.2
+
+
+def check_requests(generator: Generator, requests: Iterable[Request]) -> None:
+    """Raises UserError if the back end would pass over a prompt's pictures."""
+    if not getattr(generator, "takes_pictures", False) and any(PICTURE in request.inputs for request in requests):
+        raise UserError(
+            "a prompt has pictures, but the generation back end does not say that it takes them, by `takes_pictures`; "
+            "use generation=local, or generation=vllm without engine_args.language_model_only"
+        )
 
 
 def check_samples(requests: Sequence[Request], groups: Sequence[Sequence[Sample]]) -> None:

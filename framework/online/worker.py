@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
@@ -16,8 +16,9 @@ from framework.config import Config, registry
 from framework.data.example import Example, Logps
 from framework.data.tokenize.vocabulary import Vocabulary
 from framework.errors import Stopped
+from framework.model.routers import replays
 from framework.model.runner import ModelRunner
-from framework.online.checks import FailureAlarm, LogpCheck, configured_generator
+from framework.online.checks import FailureAlarm, LogpCheck, start_generator
 from framework.online.episodes.agents import AgentHost, AgentSpec
 from framework.online.episodes.chat import ChatFormat
 from framework.online.episodes.driver import Driver, SampleRequest
@@ -88,9 +89,10 @@ class RolloutWorker:
         limits: Limits,
         world: RankGroup,
         check: LogpCheck | None = None,
+        routing: bool = False,
     ) -> None:
         self._generator, self._host, self._scorer, self._limits, self._world = generator, host, scorer, limits, world
-        self._check = check
+        self._check, self._routing = check, routing
         self._weights_of_step: int | None = None
         self._failures = FailureAlarm(host.note)
         self.timings = Timings()
@@ -98,7 +100,7 @@ class RolloutWorker:
     @property
     def overlaps(self) -> bool:
         """Whether a batch can run beside the trainer."""
-        return hasattr(self._generator, "submit")
+        return _overlaps(self._generator)
 
     def sample(
         self, examples: Sequence[Example], seeds: Sequence[int], count: int, sampling: Sampling, state: TrainerState
@@ -111,7 +113,7 @@ class RolloutWorker:
     ) -> Pending:
         """Begins `sample` with the policy's present weights. Collective.
 
-        The work goes on in the background if the back end serves calls singly, and is done at once otherwise. So is
+        The work goes on in the background if the back end `overlaps`, and is done at once otherwise. So is
         a batch whose log-probs are compared with the policy's before that moves.
         """
         pending = self._begin(examples, seeds, count, sampling, state)
@@ -163,11 +165,15 @@ class RolloutWorker:
                 self._generator.update()
             self._weights_of_step = state.global_step
             check = self._check if self._check is not None and self._check.is_due() else None
+        elif hasattr(self._generator, "wake"):
+            with self.timings.phase("weight_sync"):
+                self._generator.wake()
         whole = getattr(self._generator, "whole_groups", False)
         shares = _shares([len(example.prompt) for example in examples], count, self._world.size, whole)
         starts = [(examples[i], seeds[i] + n) for i, numbers in shares[self._world.index] for n in numbers]
         agent = None if one_turn else self._host.agent
         limits = Limits(self._limits.context) if agent is None else self._limits
+        sampling = replace(sampling, routing=self._routing and not one_turn)
         driver = Driver(self._host, agent, self._generator, starts, sampling, limits)
         return Pending(examples, seeds, count, state, shares, driver, check)
 
@@ -187,6 +193,8 @@ class RolloutWorker:
         def advance() -> tuple[int | None, int | None]:
             """How many requests this rank has for the next round, once that is known; and any signal."""
             nonlocal requests
+            if hasattr(self._generator, "raise_fault"):
+                self._generator.raise_fault()
             if pending.background is None:
                 requests = driver.next_round(_MEETING_SECONDS) if requests is None else requests
             elif wait([pending.background], _MEETING_SECONDS).done:
@@ -205,8 +213,10 @@ class RolloutWorker:
                     stop_if_signalled(self._world)  # after a signal, a generator may have left its work unfinished
                     on_all(self._world, partial(driver.answer, requests, groups))
                     requests = None
-        except BaseException:
+        except BaseException as error:
             driver.abandon()
+            if isinstance(error, Stopped):  # all ranks are here, and a checkpoint comes next
+                self.release()
             raise
 
     def _score(self, pending: Pending) -> Scored:
@@ -244,6 +254,7 @@ def sampling_of(config: Config, vocabulary: Vocabulary) -> Sampling:
         top_k=generation.top_k or 0,
         min_p=generation.min_p or 0.0,
         stop=StopStrings(generation.stop_strings, vocabulary.tokenizer.decode) if generation.stop_strings else None,
+        banned_ids=vocabulary.pictures.reserved_ids if vocabulary.pictures else (),
     )
 
 
@@ -261,18 +272,26 @@ def open_worker(
     `logprobs` gives the trainer's, with which the generator's are compared.
     """
     env, backend = config.env, registry.load("generation", config.generation.name, "generation")
-    overlapping = config.algo.rollout_lag > 0 and hasattr(backend, "submit")
+    overlapping = config.algo.rollout_lag > 0 and _overlaps(backend)
     with (
         closing(AgentHost(vocabulary, config.data, note)) as host,
         closing(Rewards(config.reward, host.loop, apart=overlapping)) as rewards,
     ):
         if (spec := AgentSpec.of(env)) is not None:
             on_all(policy.mesh.world, lambda: host.start(spec, env.timeout_seconds))
-        with closing(configured_generator(config)(policy, longest)) as generator:
+        with closing(start_generator(config, policy, longest, note)) as generator:
             gap = getattr(generator, "max_logp_gap", None)
             check = None if gap is None else LogpCheck(logprobs, config.generation.temperature, gap, policy)
             limits = Limits(longest, config.rollout_tokens, env.timeout_seconds, env.concurrency)
-            yield RolloutWorker(generator, host, EpisodeScorer(rewards, vocabulary), limits, policy.mesh.world, check)
+            reported = getattr(generator, "reports_routing", False)
+            routing = config.task.trains and replays(policy, config.algo.routing_replay, reported, note)
+            scorer = EpisodeScorer(rewards, vocabulary)
+            yield RolloutWorker(generator, host, scorer, limits, policy.mesh.world, check, routing)
+
+
+def _overlaps(backend: object) -> bool:
+    """Whether a back end serves calls singly, and on other devices than the trainer's."""
+    return hasattr(backend, "submit") and not hasattr(backend, "wake")
 
 
 def _regrouped(shares: Shares, results: Sequence[Sequence[T]], examples: int, count: int) -> list[tuple[T, ...]]:

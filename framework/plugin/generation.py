@@ -6,12 +6,14 @@ The interface that it implements is in `framework.online.generation`. Both vLLM 
 import copy
 import hashlib
 import math
+import re
 from pathlib import Path
 from typing import Any
 
 from framework.config import Config
-from framework.model.adapter import TRAINED, lora_layers
+from framework.model.adapter import TRAINED, lora_layers, stock_modules, stock_parameters
 from framework.model.export import checkpoint_weights, save_adapter, write_weights
+from framework.model.routers import ROUTING
 from framework.model.runner import ModelRunner
 from framework.model.source import ModelSource
 from framework.model.zero3 import full_shape
@@ -25,10 +27,12 @@ from framework.system.signals import requested as pending_signal
 from framework.training.optimizer import state_bytes
 
 __all__ = [
+    "ROUTING",
     "GenerationSizes",
     "ModelRunner",
     "allowed_gap",
     "base_model",
+    "changing_weights",
     "checkpoint_weights",
     "config_folder",
     "later_bytes_per_parameter",
@@ -61,7 +65,8 @@ def policy_config(policy: ModelRunner) -> Any:
     config, model = copy.deepcopy(policy.source.config), policy.model
     config.architectures = [type(model).__name__]
     config.get_text_config().vocab_size = model.config.get_text_config().vocab_size
-    vars(config).pop("quantization_config", None)
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
     return config
 
 
@@ -73,6 +78,25 @@ def config_folder(policy: ModelRunner) -> Path:
         with writing(file):
             replace_text(file, text)
     return file.parent
+
+
+def changing_weights(policy: ModelRunner) -> set[str]:
+    """The stock names of the parameters that an engine needs again after an update, for `checkpoint_weights`.
+
+    An engine fuses weights, such as those of queries, keys and values, and replaces only a fused one as a whole. So
+    these are whole blocks, such as a layer's attention or its MLP: each that has a trained or adapted weight, or a
+    buffer, since buffers always come.
+    """
+
+    def block(name: str) -> str:
+        found = re.match(r".*?\.\d+\.\w+(?=\.)", name)
+        return found.group() if found else name.rpartition(".")[0]
+
+    parameters = list(stock_parameters(policy.model))
+    changing = {block(name) for name, parameter, adapters in parameters if parameter.requires_grad or adapters}
+    for prefix, module, _ in stock_modules(policy.model):
+        changing |= {block(prefix + name) for name in module._buffers.keys() - module._non_persistent_buffers_set}
+    return {name for name, *_ in parameters if block(name) in changing}
 
 
 def plain_lora(policy: ModelRunner) -> int | str:

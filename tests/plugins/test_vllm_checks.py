@@ -25,6 +25,11 @@ def test_a_share_that_fits_only_before_the_first_update_is_lowered():
     assert THREE_BILLION.engine_share(0.4, weights=6 * GIB) == (51 - 23 - 2) / 80
 
 
+def test_an_engine_with_no_share_takes_what_its_samples_can_fill_and_leaves_a_tenth():
+    gpu = GpuMemory(total=80 * GIB, free=70 * GIB, later=4 * GIB)
+    assert [gpu.share_for(size * GIB) for size in (8, 40, 400)] == [0.4, 0.5, (70 - 4 - 2 - 8) / 80]
+
+
 def test_an_engine_that_cannot_fit_later_is_refused():
     with pytest.raises(UserError, match=r"at least 27.0 GiB.* 51.0 GiB that are free.* take 23.0.*offload_optimizer"):
         THREE_BILLION.engine_share(0.4, weights=26 * GIB)
@@ -56,16 +61,15 @@ def test_the_engine_is_started_with_the_share_that_will_be_free(llama, capsys):
         mock.patch("torch.cuda.mem_get_info", return_value=(51 * GIB, 80 * GIB)),
         mock.patch.object(engine, "start_engine") as start,
     ):
-        engine.VllmEngine(policy, 50, later_bytes_per_parameter=later)
+        engine.VllmEngine(policy, 50, 0.4, later_bytes_per_parameter=later)
     assert start.call_args.args[1]["gpu_memory_utilization"] == 0.325
+    assert start.call_args.args[1]["max_num_seqs"] == 64
     assert "not generation.gpu_memory_utilization=0.4" in capsys.readouterr().err
 
 
-def test_gpt_oss_is_refused_wherever_its_experts_would_have_to_be_replaced(tmp_path, monkeypatch):
-    monkeypatch.setattr(engine, "require", lambda *_: None)
-    common = ["algo=grpo", f"model.path={families.build('gpt_oss', tmp_path)}"]
-    for settings in ("generation=vllm", "generation=vllm peft=lora", "generation=vllm_server"):
-        with pytest.raises(UserError, match=r"cannot replace the experts and attention sinks.*generation=local"):
-            configured_generator(compose([*common, *settings.split()]))
+def test_a_server_is_refused_where_gpt_oss_would_train_its_sinks(tmp_path):
+    common = ["algo=grpo", f"model.path={families.build('gpt_oss', tmp_path)}", "generation=vllm_server"]
+    with pytest.raises(UserError, match=r"drops new attention sinks.*generation=vllm,"):
+        configured_generator(compose(common))
     for settings in ("peft=lora", "task=eval"):
-        assert configured_generator(compose([*common, "generation=vllm_server", settings]))
+        assert configured_generator(compose([*common, settings]))

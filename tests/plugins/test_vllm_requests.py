@@ -5,9 +5,11 @@ import queue
 import threading
 from concurrent.futures import wait
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.torch import load_file
 
 from framework.cli.compose import compose
 from framework.config.model import ModelConfig
@@ -137,6 +139,26 @@ def test_a_call_takes_its_key_and_proxy_from_the_environment(llama, monkeypatch,
             monkeypatch.setenv(name, value)
         asyncio.run(Server(url.replace("//", f"//{user}"), SECONDS).get("/weight_info"))
     assert (seen, bool(directly), bool(through_proxy)) == ([expected], not proxied, proxied)
+
+
+class Listing(Held):
+    """Keeps the names of the weights that it was last given."""
+
+    def collective_rpc(self, method, kwargs):
+        self.names = load_file(Path(kwargs["weights_path"], "model.safetensors")).keys()
+        super().collective_rpc(method, kwargs)
+
+
+def test_frozen_weights_are_sent_again_only_to_a_server_that_has_restarted(connect, llama):
+    server = Listing(llama)
+    generator = connect([server])
+    whole = set(server.names)
+    generator._weights._policy.model.model.layers[0].requires_grad_(False)
+    generator.update()
+    assert set(server.names) == {name for name in whole if "layers.0" not in name} != whole
+    server.__init__(llama)
+    generator.update()
+    assert set(server.names) == whole
 
 
 class Uncached(Held):

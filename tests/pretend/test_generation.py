@@ -1,5 +1,7 @@
 """Generation's back ends and the reward model, on the pretended device."""
 
+import re
+import sys
 from unittest import mock
 
 import numpy as np
@@ -8,7 +10,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
+from framework.cli.compose import compose
 from framework.config.model import ModelConfig
+from framework.online.checks import start_generator
 from framework.online.generation import Request, Sampling
 from framework.online.local.generator import LocalGenerator
 from framework.testing.tiny import tiny_model, tiny_tokenizer
@@ -117,11 +121,35 @@ def beside_vllm(ranks, url=None):
     return mock.Mock(run=lambda *call: ranks.run(with_stand_in, url, *call))
 
 
-@pytest.mark.parametrize(("count", "layout"), [(1, "peft=lora"), pytest.param(2, "zero=stage3 sp=zigzag", marks=slow)])
+@pytest.mark.parametrize(
+    ("count", "layout"), [(1, "peft=lora"), pytest.param(2, "generation=vllm zero=stage3 sp=zigzag", marks=slow)]
+)
 def test_an_engine_in_the_rank_gets_each_steps_weights(watched, llama, tmp_path, count, layout):
-    run = Run(llama, tmp_path / "run", (*ONLINE, "generation=vllm", "model.dtype=float32", *layout.split()))
+    run = Run(llama, tmp_path / "run", (*ONLINE, "model.dtype=float32", *layout.split()))
     run.train(beside_vllm(watched(count)))
     assert max(gaps(run)) < 1e-4
+
+
+def choices(cases):
+    found = []
+    for model, installed, *overrides in cases:
+        config, notes = compose(["algo=grpo", f"model.path='{model}'", *overrides]), []
+        with vllm_stand_in.importable() if installed else mock.patch.dict(sys.modules, vllm=None):
+            generator = start_generator(config, plain_policy(config.model, "cuda"), 50, notes.append)
+        found.append(f"{type(generator).__name__} {''.join(notes)}")
+    return found
+
+
+def test_auto_takes_vllm_on_a_gpu_or_says_why_not(pretended, llama, tmp_path):
+    cases = {
+        (llama, True): "VllmEngine generation: vllm",
+        (llama, True, "generation=local"): "LocalGenerator $",
+        (llama, False): "LocalGenerator .*no CUDA graphs.*not installed; run .*vllm",
+        (llama, True, "generation.max_batch_tokens=99"): "LocalGenerator .*generation.max_batch_tokens is set",
+        (tiny_model(tmp_path, "qwen2"), True): "LocalGenerator .*it has no Qwen2ForCausalLM",
+    }
+    for found, expected in zip(pretended(1).observe(choices, list(cases))[0].result, cases.values(), strict=True):
+        assert re.match(expected, found, re.DOTALL), found
 
 
 @pytest.mark.parametrize(

@@ -56,8 +56,10 @@ class Engine:
 
     def __init__(self, model, dtype, enable_sleep_mode, **_):
         assert enable_sleep_mode
-        self.llm_engine = self.engine_core = self
-        self.model_config = SimpleNamespace(dtype=dtype, quantization=None)
+        self.llm_engine = self.engine_core = self.renderer = self
+        model_config = SimpleNamespace(dtype=dtype, quantization=None)
+        routing = {"enable_return_routed_experts": False}
+        self.vllm_config = SimpleNamespace(model_config=model_config, aux_output_config=SimpleNamespace(**routing))
         self._sampler, self._waiting, self._awake = Sampler(model, "cuda"), [], {"weights", "kv_cache"}
 
     def sleep(self, level):
@@ -77,14 +79,15 @@ class Engine:
     def reset_prefix_cache(self):
         return True
 
+    reset_encoder_cache = reset_prefix_cache
+
     def add_request(self, name, prompt, settings):
         self._waiting.append((name, prompt["prompt_token_ids"], settings))
 
-    def has_unfinished_requests(self):
-        return bool(self._waiting)
-
     def step(self):
         assert self._awake == {"weights", "kv_cache"}
+        if not self._waiting:
+            return []
         (name, prompt, settings), outputs = self._waiting.pop(), []
         for index, (ids, logps) in enumerate(self._sampler.sample(prompt, **settings)):
             logprobs = [{token: SimpleNamespace(logprob=logp)} for token, logp in zip(ids, logps, strict=True)]
@@ -116,7 +119,7 @@ def importable(url=None):
     """Inside, `vllm` is the stand-in. `url` is the server that its NCCL group reaches."""
     group = SimpleNamespace(stateless_init_process_group=lambda *arguments: Communicator(url, arguments[-1]))
     contents = {
-        "vllm": {"LLM": Engine},
+        "vllm": {"LLM": Engine, "ModelRegistry": SimpleNamespace(get_supported_archs=lambda: ["LlamaForCausalLM"])},
         "vllm.sampling_params": {"SamplingParams": dict, "RequestOutputKind": SimpleNamespace(FINAL_ONLY=2)},
         "vllm.model_executor.layers.logits_processor": {"LogitsProcessor": LogitsProcessor},
         "vllm.distributed": {"get_tp_group": None},

@@ -5,7 +5,8 @@ import json
 import os
 import signal
 from collections import defaultdict
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from unittest import mock
 
@@ -16,13 +17,23 @@ from framework_plugins.generation.vllm.server import VllmServer
 from tests.vllm import faults
 
 
+def write(kind, *values):
+    with Path(os.environ["RECORD"], f"{torch.distributed.get_rank()}.{kind}").open("a") as file:
+        file.write("".join(json.dumps(value) + "\n" for value in values))
+
+
 def record(call, requests, groups):
     rank = torch.distributed.get_rank()
-    with Path(os.environ["RECORD"], f"{rank}.record").open("a") as file:
-        for request, group in zip(requests, groups, strict=False):
-            samples = [(s.ids.tolist(), None if s.logps is None else s.logps.tolist(), s.finished) for s in group]
-            line = {"call": call, "rank": rank, "prompt": request.prompt.tolist(), "samples": samples}
-            file.write(json.dumps(line) + "\n")
+    for request, group in zip(requests, groups, strict=False):
+        samples = [(s.ids.tolist(), None if s.logps is None else s.logps.tolist(), s.finished) for s in group]
+        routing = [s.inputs["routing"].tolist() for s in group if s.inputs]
+        line = {"call": call, "rank": rank, "prompt": request.prompt.tolist(), "samples": samples, "routing": routing}
+        write("record", line)
+
+
+def when_served(future, action):
+    future.add_done_callback(lambda _: future.cancelled() or future.exception() or action(future.result()))
+    return future
 
 
 class Engine(VllmEngine):
@@ -34,11 +45,51 @@ class Engine(VllmEngine):
         record(self.calls, requests, groups)
         return groups
 
+    def submit(self, request, sampling):
+        return when_served(super().submit(request, sampling), lambda group: record(0, [request], [group]))
+
     def release(self):
-        """On a GPU, sleep discards the weights. On the CPU it does nothing, which would hide a missing update."""
-        super().release()
-        if self._engine.llm_engine.is_sleeping():
+        """On a GPU, deep sleep discards the weights. On the CPU it does nothing, which would hide a missing update."""
+        with mock.patch.object(self._engine, "sleep", wraps=self._engine.sleep) as sleep:
+            super().release()
+        if sleep.call_args == mock.call(level=2):
             self._engine.apply_model(lambda model: [weight.data.fill_(torch.nan) for weight in model.parameters()])
+
+    def _weights(self, sinks):
+        names = []
+        for name, value in super()._weights(sinks):
+            names.append(name)
+            yield name, value
+        write("sent", names)
+
+
+class Routed(Engine):
+    def __init__(self, *arguments, **options):
+        from tests.vllm import cpu_routing
+
+        with cpu_routing.allowed():
+            super().__init__(*arguments, **options)
+
+    __init__.__wrapped__ = Engine.__init__  # whose signature names the options
+
+
+class Uneven(Engine):
+    """Draws no stop token, and writes each batch's forward passes. The first batch goes in rounds."""
+
+    batches = 0
+
+    def update(self):
+        super().update()
+        self.batches += 1
+        if self.batches == 1:
+            self._engine.apply_model(lambda model: model.register_forward_hook(lambda *_: write("steps", self.batches)))
+
+    def generate(self, requests, sampling):
+        return super().generate(requests, replace(sampling, banned_ids=sampling.stop_ids))
+
+    def submit(self, request, sampling):
+        request = replace(request, episodes=()) if self.batches == 1 else request
+        return super().submit(request, replace(sampling, banned_ids=sampling.stop_ids))
 
 
 class Forgetful(Engine):
@@ -52,21 +103,19 @@ class Forgetful(Engine):
 class Counting(Engine):
     """Writes how many tokens of each prompt were in the prefix cache."""
 
-    def generate(self, requests, sampling):
-        engine, cached = self._engine.llm_engine, {}
-        step = engine.step
+    def update(self):
+        engine, seen = self._engine.llm_engine, set()
 
-        def counting():
-            results = step()
-            for result in results:
-                cached.setdefault(result.request_id, (len(result.prompt_token_ids), result.num_cached_tokens))
+        def step():
+            results = type(engine).step(engine)
+            write(
+                "cached", *((len(r.prompt_token_ids), r.num_cached_tokens) for r in results if r.request_id not in seen)
+            )
+            seen.update(result.request_id for result in results)
             return results
 
-        with mock.patch.object(engine, "step", counting):
-            groups = super().generate(requests, sampling)
-        with Path(os.environ["RECORD"], f"{torch.distributed.get_rank()}.cached").open("a") as file:
-            file.writelines(json.dumps(counts) + "\n" for counts in cached.values())
-        return groups
+        engine.step = step
+        super().update()
 
 
 class Signalled(Engine):
@@ -92,13 +141,7 @@ class Server(VllmServer):
         super().update()
 
     def submit(self, request, sampling):
-        def done(future):
-            if not future.cancelled() and not future.exception():
-                self.note(request, future.result())
-
-        future = super().submit(request, sampling)
-        future.add_done_callback(done)
-        return future
+        return when_served(super().submit(request, sampling), partial(self.note, request))
 
     def generate(self, requests, sampling):
         groups = super().generate(requests, sampling)

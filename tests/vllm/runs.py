@@ -19,6 +19,8 @@ RECORDING = Path(__file__).with_name("recording.py")
 GROUP, STOPS = 4, (1, 9)
 # The longer ones fill a block of the prefix cache, which has 128 tokens.
 ROWS = [{"prompt_ids": random.Random(n).choices(range(10, 44), k=n)} for n in (150, 270, 7, 131)]
+MIXTURE = {"head_dim": 32, "num_hidden_layers": 3, "mlp_only_layers": [1], "moe_intermediate_size": 32}
+MIXTURE |= {"num_experts": 4, "num_experts_per_tok": 2}
 
 
 class Unanimous:
@@ -57,6 +59,11 @@ def generated(folder):
     return [[line for line in lines if line["call"] == call] for call in sorted({line["call"] for line in lines})]
 
 
+def written(folder, kind):
+    """What the back end of rank 0 has written."""
+    return [json.loads(line) for line in (folder / f"0.{kind}").read_text().splitlines()]
+
+
 def largest_gap(stock, requests, temperature):
     with torch.no_grad():
         return max(
@@ -86,6 +93,18 @@ def assert_rollouts_follow_the_policy(update, model, folder):
     assert old > 0.5
     for metrics in update.metrics:
         assert 0 < metrics["sampling/sampling_logp_difference/mean"] < 1e-3
+
+
+@torch.no_grad()
+def assert_routing_is_stock(stock, requests):
+    """Each token but a sample's last has the experts that transformers' own routers choose."""
+    for request in requests:
+        for (ids, *_), routing in zip(request["samples"], request["routing"], strict=True):
+            output = stock(torch.tensor([request["prompt"] + ids]), output_router_logits=True)
+            logits, routing = torch.stack(output.router_logits, 1)[:-1], torch.tensor(routing)
+            chosen = logits.gather(2, routing[:-1] - 1).sort(descending=True).values
+            torch.testing.assert_close(chosen, logits.topk(routing.shape[2]).values, atol=1e-4, rtol=0)  # ties are free
+            assert not routing[-1].any()
 
 
 def lines(folder, name):

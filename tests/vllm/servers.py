@@ -22,8 +22,10 @@ class ServerProcess:
         with socket.create_server(("127.0.0.1", 0)) as listener:
             port = listener.getsockname()[1]
         self.url, self.log = f"http://127.0.0.1:{port}", log
+        routing = "--enable-return-routed-experts" in flags
         self.command = [
-            *("vllm", "serve", str(model), "--host", "127.0.0.1", "--port", str(port)),
+            *("python", "-m", "tests.vllm.cpu_routing") * routing or ["vllm"],
+            *("serve", str(model), "--host", "127.0.0.1", "--port", str(port)),
             *("--logprobs-mode", "processed_logprobs", "--dtype", "float32", "--max-model-len", "400"),
             *("--enforce-eager", "--kv-cache-memory-bytes", str(2**28), "--max-num-seqs", "32"),
             *("--worker-extension-cls", "tests.vllm.gloo_transfer.Worker"),

@@ -7,43 +7,83 @@ from framework.errors import UserError
 from framework.testing import tiny_model
 from tests.runs import Run, assert_identical
 from tests.vllm.runs import (
+    MIXTURE,
     RECORDING,
     assert_groups_are_drawn_once_and_differ,
     assert_rollouts_follow_the_policy,
+    assert_routing_is_stock,
     generated,
     largest_gap,
+    loaded,
     run,
+    written,
 )
 
+ATTENTION = [f"model.layers.{n}.self_attn.{part}_proj.weight" for n in range(2) for part in "qkvo"]
+# Overrides, the temperature, and which weights are sent after the first time.
 CASES = {
-    "sp-zero3": ("sp=zigzag zero=stage3", 0.7),
-    "lora-sp-zero3": ("sp=zigzag zero=stage3 peft=lora", 0.7),
-    "awake": ("generation.sleep=false", 1.5),
-    "tensor-parallel": ("zero=stage3 generation.tensor_parallel_size=2", 0.7),
+    "tensor-parallel": ("zero=stage3 generation.tensor_parallel_size=2", 0.7, lambda name: True),
+    "lora-on-host": (
+        "sp=zigzag zero=stage3 peft=lora peft.target_modules=[q_proj,v_proj] generation.sleep=host",
+        0.7,
+        ATTENTION.__contains__,
+    ),
+    "frozen-awake": (
+        "generation.sleep=false model.freeze=[layers.0,up_proj]",
+        1.5,
+        lambda name: "layers.0" not in name,
+    ),
 }
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_after_a_large_update_the_engine_samples_from_the_new_weights(ranks, model, tmp_path, case):
-    overrides, temperature = CASES[case]
+    overrides, temperature, is_resent = CASES[case]
     update = run(ranks(2), model, tmp_path, "Engine", overrides, temperature=temperature)
     assert_rollouts_follow_the_policy(update, model, tmp_path)
     assert_groups_are_drawn_once_and_differ(tmp_path)
     assert all(update.metrics[1][f"time/{phase}"] > 0 for phase in ("weight_sync", "generation", "rewards"))
+    first, *later = written(tmp_path, "sent")
+    assert {tuple(names) for names in later} == {tuple(filter(is_resent, first))}
 
 
-def test_config_overrides_and_added_tokens_reach_the_engine(ranks, model, tmp_path):
+def test_config_overrides_and_added_tokens_reach_the_engines_that_share_a_lone_group(ranks, model, tmp_path):
     overrides = "model.config_overrides.rope_parameters.rope_theta=50.0 data.special_tokens=[extra]"
-    run(ranks(2), model, tmp_path, "Engine", overrides)
-    trained = AutoModelForCausalLM.from_pretrained(tmp_path / "run" / "final")
+    run(ranks(2), model, tmp_path, "Engine", f"{overrides} sp=zigzag zero=stage3 train.batch_size=1")
+    trained, last = AutoModelForCausalLM.from_pretrained(tmp_path / "run" / "final"), generated(tmp_path)[-1]
     assert (trained.config.vocab_size, trained.config.rope_parameters["rope_theta"]) == (45, 50)
-    assert largest_gap(trained, generated(tmp_path)[-1], 0.7) < 1e-3
+    assert largest_gap(trained, last, 0.7) < 1e-3
+    assert [(request["rank"], len(request["samples"])) for request in last] == [(0, 2), (1, 2)]
 
 
-def test_fused_experts_reach_the_engine(ranks, tmp_path):
-    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-    model = tiny_model(tmp_path / "model", "qwen3_moe", head_dim=32, **experts)
-    update = run(ranks(2), model, tmp_path, "Engine", "zero=stage3")
+def test_a_mixture_gets_its_adapted_experts_and_reports_its_routing_also_from_the_prefix_cache(ranks, tmp_path):
+    """A group's later samples find their prompt in the cache, and some samples end at a stop string."""
+    model = tiny_model(tmp_path / "model", "qwen3_moe", **MIXTURE)
+    update = run(
+        ranks(2), model, tmp_path, "Routed", "zero=stage3 peft=lora generation.stop=[a,b] generation.sleep=host"
+    )
+    assert_rollouts_follow_the_policy(update, model, tmp_path)
+    assert any(".experts." in name for name in written(tmp_path, "sent")[-1])
+    assert_routing_is_stock(loaded(model, tmp_path / "run" / "final"), generated(tmp_path)[-1])
+
+
+FAMILIES = {
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 64, "sliding_window": 16},
+    "falcon_h1": {
+        "mamba_n_heads": 2,
+        "mamba_d_head": 32,
+        "mamba_d_ssm": 64,
+        "mamba_d_state": 16,
+        "mamba_chunk_size": 16,
+    },
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_model_with_sinks_or_recurrent_layers_trains(ranks, tmp_path, family):
+    model = tiny_model(tmp_path / "model", family, head_dim=32, **FAMILIES[family])
+    # The CPU build's scan gives no states for the prefix cache.
+    update = run(ranks(1), model, tmp_path, "Engine", "generation.engine_args.enable_prefix_caching=false")
     assert_rollouts_follow_the_policy(update, model, tmp_path)
 
 

@@ -9,10 +9,13 @@ from framework.errors import UserError
 from framework.testing import tiny_model
 from tests.vllm import faults
 from tests.vllm.runs import (
+    MIXTURE,
     ROWS,
     assert_groups_are_drawn_once_and_differ,
     assert_rollouts_follow_the_policy,
+    assert_routing_is_stock,
     generated,
+    loaded,
     run,
 )
 from tests.vllm.servers import Proxy, count, urls
@@ -40,6 +43,15 @@ def test_with_lora_only_the_adapter_is_sent(ranks, servers, model, tmp_path):
     assert count(server, "/v1/load_lora_adapter") - before == 3
     assert server.get("/weight_info")["weight_version"] == "default"
     assert len(server.get("/v1/models")["data"]) == 1
+
+
+@pytest.mark.long
+def test_a_server_reports_its_routing_and_gets_adapted_experts_merged(ranks, serve, tmp_path):
+    model = tiny_model(tmp_path / "model", "qwen3_moe", **MIXTURE)
+    server = serve(model, "--enable-return-routed-experts").ready()
+    update = run(ranks(2), model, tmp_path, "Server", f"peft=lora generation.stop=[a,b] {urls(server)}")
+    assert_rollouts_follow_the_policy(update, model, tmp_path)
+    assert_routing_is_stock(loaded(model, tmp_path / "run" / "final"), generated(tmp_path)[-1])
 
 
 def test_a_server_that_takes_no_adapters_gets_merged_weights(ranks, servers, model, tmp_path):

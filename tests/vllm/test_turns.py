@@ -1,11 +1,10 @@
 """Episodes of several turns through each real back end, on two real ranks."""
 
-import json
 from pathlib import Path
 
 from framework.testing.tiny import tiny_tokenizer
 from tests.vllm.agent import TURNS
-from tests.vllm.runs import GROUP, STOPS, assert_samples_are_from_their_policy_step, lines, run, turns
+from tests.vllm.runs import GROUP, STOPS, assert_samples_are_from_their_policy_step, lines, run, turns, written
 from tests.vllm.servers import count, urls
 
 EPISODES = (
@@ -31,10 +30,24 @@ def test_a_tensor_parallel_engine_that_sleeps_plays_episodes_on_its_prefix_cache
     settings = f"{EPISODES} generation.tensor_parallel_size=2 generation.top_k=20 generation.min_p=0.01"
     update = run(ranks(2), model, tmp_path, "Counting", settings, steps=STEPS)
     assert_whole_episodes_were_trained(update, model, tmp_path)
-    prompts = [json.loads(line) for line in (tmp_path / "0.cached").read_text().splitlines()]
+    prompts = written(tmp_path, "cached")
     later = [cached for length, cached in prompts if length > 258]  # all but the first turns
     # Those that miss are the group of the row of 270 tokens, which the comparison of log-probs draws.
     assert len(later) - GROUP == STEPS * 2 * GROUP * (TURNS - 1) <= later.count(256)
+
+
+def test_uneven_episodes_take_few_more_decoding_steps_than_the_longest_has_tokens(ranks, model, tmp_path):
+    agent = f"env=agent env.function='{Path(__file__).with_name('agent.py')}:uneven' reward.functions=[]"
+    settings = f"{agent} data.max_length=512 generation.max_new_tokens=100 data.eval_path=null train.batch_size=4"
+    update = run(ranks(1), model, tmp_path, "Uneven", f"{settings} optim.lr=0.01")
+    assert all(0 < metrics["sampling/sampling_logp_difference/mean"] < 1e-3 for metrics in update.metrics)
+    ratios = []
+    for batch in (1, 2):
+        least = max(len(line["completion_ids"]) for line in lines(tmp_path, "rollouts") if line["step"] == batch)
+        steps = written(tmp_path, "steps").count(batch) - 16 * (batch == 1)  # those compare log-probs
+        print(f"{steps} steps, where the longest episode has {least} tokens")
+        ratios.append(steps / least)
+    assert ratios[1] <= 1.25 < ratios[0]
 
 
 def test_each_episode_stays_on_one_server_and_they_share_the_work(ranks, servers, model, tmp_path):

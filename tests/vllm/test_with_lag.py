@@ -65,6 +65,7 @@ def test_weights_that_went_by_nccl_and_are_gone_stop_the_run_until_it_resumes(
     assert_each_prompt_is_trained_once_an_epoch(model, tmp_path, [0, 0, 2])
 
 
+@pytest.mark.long
 def test_killing_the_server_ends_the_run_and_the_same_command_resumes_it(ranks, servers, model, tmp_path):
     server, unbroken = servers[1], tmp_path / "unbroken"
     settings = f"{urls(server)} {LAGGED} algo.rollout_lag=1 generation.wait_seconds=1 checkpoint.every=1"

@@ -3,6 +3,9 @@
 The calls are coroutines for the process's `network_loop`. The trainer's thread uses `start` and `results` on them.
 """
 
+import asyncio
+import base64
+import io
 import ipaddress
 import json
 import math
@@ -21,6 +24,7 @@ from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
+import numpy as np
 import tenacity
 from huggingface_hub import try_to_load_from_cache
 from transformers import AutoConfig
@@ -28,6 +32,7 @@ from transformers import AutoConfig
 from framework.errors import UserError
 from framework.online.generation import Request, Sample, Sampling, StopStrings
 from framework.plugin.generation import ModelRunner, base_model, network_loop, pending_signal, plain_lora, policy_config
+from framework_plugins.generation.vllm.pictures import check_expanded, content_part, folded
 from framework_plugins.generation.vllm.sampling import (
     distinct_seeds,
     for_each_seed,
@@ -46,6 +51,7 @@ _BRIEF_SECONDS = 10  # to connect, and for calls that a working server answers a
 _MOST_STOP_STRINGS = 4  # that a server takes
 # A server or proxy that is starting, overloaded or dying.
 _PASSING = (408, 429, 500, 502, 503, 504)
+_WITH_PICTURES = "/inference/v1/generate"  # the only route that takes both token ids and pictures
 _SWITCHES = {"/v1/load_lora_adapter": "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1", "/v1/models": None, "/v1/completions": None}
 # Keys of a config that have no say in the log-probs.
 _HARMLESS = re.compile(
@@ -132,8 +138,10 @@ class Server:
         """The error for an HTTP status, with the remedy where the status shows it."""
         found = f"{self} answered {route} with {status} {' '.join(text.split())[:300]!r}"
         # A server that has restarted no longer knows the adapter that a completion names.
-        if status in _PASSING or (status, route) == (404, "/v1/completions"):
+        if status in _PASSING or (status == 404 and route in ("/v1/completions", _WITH_PICTURES)):
             return ServerFault(found)
+        if (status, route) == (403, _WITH_PICTURES):
+            return UserError(f"{found}; for pictures, start it with `--enable-scale-out`")
         if status == 401:
             return UserError(f"{found}; put its key in VLLM_API_KEY")
         if status == 404 and route == "/health":
@@ -179,8 +187,10 @@ class ServerInfo:
     revision: str | None  # of that, if it is a hub model
     version: str  # the label of its weights
     exact: bool  # it computes in float32
+    quantized: bool
     logprobs_mode: str
     prefix_cache: bool
+    routing: bool  # it reports the experts that tokens chose
     workers: int
     transfer: str | None  # the back end of its weight-transfer protocol
     lora_rank: int | None  # the largest that it takes; None if it takes no adapters
@@ -201,8 +211,10 @@ class ServerInfo:
                 revision=model.get("revision"),
                 version=(await server.get("/weight_info"))["weight_version"],
                 exact=is_exact(model["dtype"], model["quantization"]),
+                quantized=bool(model["quantization"]),
                 logprobs_mode=model["logprobs_mode"],
                 prefix_cache=settings.get("cache_config", {}).get("enable_prefix_caching", True),
+                routing=settings.get("aux_output_config", {}).get("enable_return_routed_experts", False),
                 workers=(await server.get("/get_world_size"))["world_size"],
                 transfer=(settings["weight_transfer_config"] or {}).get("backend"),
                 lora_rank=(settings["lora_config"] or {}).get("max_lora_rank"),
@@ -288,6 +300,7 @@ class ServedModel:
     had it throughout.
     """
 
+    policy: ModelRunner
     server: Server
     logprobs_mode: str
     version: str
@@ -303,22 +316,27 @@ class ServedModel:
             choices = await self._choices(request, sampling, {})
         await self.server.check_label(self.label)
         right = has_right_logps(self.logprobs_mode, sampling)
-        samples = [read_sample(c.ids, c.logps if right else None, request, sampling, c.end) for c in choices]
+        samples = [
+            read_sample(self.policy, c.ids, c.logps if right else None, c.experts, request, sampling, c.end)
+            for c in choices
+        ]
         return for_each_seed(samples, request)
 
     async def _choices(self, request: Request, sampling: Sampling, more: dict[str, Any]) -> list["_Choice"]:
         seeds = distinct_seeds(request, sampling)
-        body = {
-            "model": self.name,
-            "prompt": request.prompt.tolist(),
-            "n": len(seeds),
-            "seed": seeds[0],  # sample i gets this plus i
-            "cache_salt": self.version,  # also a cache outside the server, which no reset reaches, keeps versions apart
-            "return_token_ids": True,
-            "return_tokens_as_token_ids": True,
-        }
-        arguments = body | sampling_arguments(request, sampling) | more
-        answer = await self.server.post("/v1/completions", **arguments)
+        # Sample i gets the first seed plus i.
+        settings = sampling_arguments(request, sampling) | more | {"n": len(seeds), "seed": seeds[0]}
+        # With the salt, even a cache outside the server, which no reset reaches, keeps versions apart.
+        body = {"model": self.name, "cache_salt": self.version, "return_token_ids": True}
+        ids, pictures = folded(self.policy, request)
+        if pictures:
+            parts = await asyncio.to_thread(list, map(content_part, pictures))
+            body |= {"token_ids": ids, "content_parts": parts, "sampling_params": settings}
+            answer = await self.server.post(_WITH_PICTURES, **body)
+            check_expanded(request, answer.get("prompt_token_ids") or ())
+        else:
+            body |= {"prompt": ids, "return_tokens_as_token_ids": True}
+            answer = await self.server.post("/v1/completions", **body, **settings)
         try:
             choices = sorted(answer["choices"], key=lambda choice: choice["index"])
             if [choice["finish_reason"] in ("stop", "length") for choice in choices] != [True] * len(seeds):
@@ -334,13 +352,16 @@ class _Choice:
 
     ids: list[int]
     logps: list[float]
+    experts: np.ndarray | None
     at_stop_string: bool  # as the server sees it
     end: int | None  # where a stop string ends it, as we see it
 
     @classmethod
     def read(cls, choice: dict[str, Any], stop: StopStrings | None) -> "_Choice":
-        ids, logps = list(choice["token_ids"]), choice["logprobs"]["token_logprobs"]
-        return cls(ids, logps, isinstance(choice.get("stop_reason"), str), stop.end(ids) if stop else None)
+        ids, given = list(choice["token_ids"]), choice["logprobs"]
+        logps = given.get("token_logprobs") or [entry["logprob"] for entry in given["content"]]
+        experts = np.load(io.BytesIO(base64.b64decode(text))) if (text := choice.get("routed_experts")) else None
+        return cls(ids, logps, experts, isinstance(choice.get("stop_reason"), str), stop.end(ids) if stop else None)
 
 
 def _stop_hint(sampling: Sampling) -> dict[str, Any]:

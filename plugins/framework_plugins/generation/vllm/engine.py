@@ -1,23 +1,23 @@
 """Generation with a vLLM engine inside each training rank, or inside each tensor-parallel group of them."""
 
-import itertools
 import math
 import os
 import random
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from typing import Any
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, Literal
 from unittest import mock
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from framework.errors import Stopped, UserError, first_line
-from framework.online.generation import Request, Sample, Sampling, StopStrings
+from framework.online.generation import Request, Sample, Sampling, Unsuitable
 from framework.plugin import Config, NonNegative, Positive, PositiveInt, Share, require, say
 from framework.plugin.generation import (
     GenerationSizes,
@@ -29,25 +29,20 @@ from framework.plugin.generation import (
     later_bytes_per_parameter,
     on_all,
     parameter_counts,
-    pending_signal,
 )
-from framework_plugins.generation.vllm.sampling import (
-    RAW,
-    check_reloadable,
-    distinct_seeds,
-    for_each_seed,
-    is_exact,
-    quiet_vllm,
-    read_sample,
-    sampling_arguments,
-)
+from framework_plugins.generation.vllm.batching import Batcher
+from framework_plugins.generation.vllm.sampling import RAW, engine_weights, is_exact, quiet_vllm
 
 GIB = 2**30
 # For a layer's weights on their way into the engine, and for the buffers that NCCL and cuBLAS add in the first step.
 _SPARE = 2 * GIB
 # The least that an engine needs beside its weights, for activations and a cache.
 _LEAST_CACHE = GIB
-_STEPS_BETWEEN_SIGNAL_CHECKS = 32
+# An engine that is given no share takes the first, or more if its samples need it and the second would stay free.
+_USUAL_SHARE, _FREE_SHARE = 0.4, 0.1
+_FEWEST_SEQUENCES, _MOST_SEQUENCES = 64, 1024  # a script, or an agent's parallel calls, may ask for more than planned
+# vLLM refuses a hybrid model whose cache has no recurrent state for each sequence. This many tokens stand for one.
+_TOKENS_FOR_A_STATE = 512
 # Engine arguments that are not the user's to give, and the keys to use instead where there are some.
 _RESERVED = {
     "model": "model.path",
@@ -62,13 +57,31 @@ _RESERVED = {
 }
 
 
+@dataclass(frozen=True)
+class EngineNeeds:
+    """The settings outside the back end's own options that bear on `generation=vllm`."""
+
+    samples: int = 1  # that a rank draws at once
+    routing: bool = False  # whether a mixture's is wanted
+    chosen: bool = True  # by the user, and not by generation=auto
+
+    @classmethod
+    def of(cls, config: Config, ranks: int) -> "EngineNeeds":
+        algo, rows, evaluation = config.algo, config.train.batch_size, config.eval
+        evaluated = (evaluation.batch_size or rows) * (evaluation.num_generations or algo.num_generations)
+        samples = math.ceil(max(rows * algo.steps_per_generation * algo.num_generations, evaluated) / ranks)
+        samples = min(samples + algo.num_generations, config.env.concurrency if config.env.episodes else math.inf)
+        routing = config.task.trains and algo.routing_replay is not False
+        return cls(int(samples), routing, config.generation.name != "auto")
+
+
 class VllmEngine:
     """The back end that shares each rank's device with a vLLM engine, which sleeps during the update.
 
-    Asleep it holds no weights, so whatever wakes it streams them in again. An adapter arrives merged.
+    Asleep it holds no weights, unless on the host, so whatever wakes it streams them in again. An engine that has kept
+    them gets only those that change. An adapter arrives merged.
     """
 
-    whole_groups = True
     sampling_options = ("top_k", "min_p")
     memory_options = ("gpu_memory_utilization",)
 
@@ -76,44 +89,51 @@ class VllmEngine:
         self,
         policy: ModelRunner,
         longest: int,
-        gpu_memory_utilization: Share = 0.4,
+        gpu_memory_utilization: Share | None = None,
         max_model_len: PositiveInt | None = None,
         tensor_parallel_size: PositiveInt = 1,
-        sleep: bool = True,
+        sleep: bool | Literal["host"] = True,
         max_logp_gap: Positive | None = None,
         engine_args: dict[str, Any] | None = None,
         later_bytes_per_parameter: NonNegative | None = None,  # configure() works it out, unless it is given
+        needs: EngineNeeds | None = None,  # and this
     ) -> None:
         if max_model_len is not None and max_model_len < longest:
             raise UserError(
                 f"generation.max_model_len={max_model_len} is less than the longest prompt and its sample, {longest} "
                 "tokens; raise it, or lower data.max_length"
             )
-        if policy.adapter is not None:
-            policy.adapter.check_mergeable()
-        self._policy, self._group_size, self._sleeps = policy, tensor_parallel_size, sleep
+        self._policy, self._group_size, self._sleep = policy, tensor_parallel_size, sleep
+        needs, cuda, given = needs or EngineNeeds(), policy.mesh.device.type == "cuda", engine_args or {}
         arguments = {
-            "gpu_memory_utilization": gpu_memory_utilization,
+            "gpu_memory_utilization": gpu_memory_utilization or _USUAL_SHARE,
             "max_model_len": max_model_len or longest,
+            "max_num_seqs": min(max(needs.samples * tensor_parallel_size, _FEWEST_SEQUENCES), _MOST_SEQUENCES),
             "tensor_parallel_size": tensor_parallel_size,
-            "enable_sleep_mode": sleep and policy.mesh.device.type == "cuda",
+            "enable_sleep_mode": bool(sleep) and cuda,
         }
         self._return_cached_memory()
-        if policy.mesh.device.type == "cuda":
-            share = self._fitting_share(gpu_memory_utilization, later_bytes_per_parameter or 0, engine_args or {})
-            arguments["gpu_memory_utilization"] = share
-        self._engine = start_engine(policy, arguments | (engine_args or {}))
-        self._tempering = _Tempering()
-        self._engine.apply_model(self._tempering.attach)
-        model = self._engine.llm_engine.model_config
+        try:
+            _check_policy(policy, needs)
+            if cuda:
+                arguments |= self._fitting(gpu_memory_utilization, later_bytes_per_parameter or 0, arguments | given)
+        except UserError as error:
+            raise error if needs.chosen else Unsuitable(str(error)) from None
+        # Of an engine's ranks only the first would get the routing, and the others' schedulers fail without it.
+        routing = needs.routing and policy.routers is not None and tensor_parallel_size == 1
+        self._engine = start_engine(policy, arguments | given, routing)
+        self._batcher = Batcher(self._engine, policy, tensor_parallel_size)
+        settings = self._engine.llm_engine.vllm_config
+        model = settings.model_config
+        self.reports_routing = settings.aux_output_config.enable_return_routed_experts
+        self.takes_pictures = policy.tower is not None and not given.get("language_model_only")
         self.max_logp_gap = max_logp_gap or allowed_gap(policy, is_exact(str(model.dtype), model.quantization))
-        self._asleep, self._calls = False, 0
+        self._asleep = self._has_weights = False
         self.release()
 
     @staticmethod
     def configure(config: Config, options: dict[str, Any]) -> dict[str, Any]:
         require("vllm", "vllm", "generation=vllm")
-        check_reloadable(config, "use generation=local, or peft=lora with generation=vllm_server")
         size = options["tensor_parallel_size"]
         ranks = int(os.environ.get("WORLD_SIZE", size))  # unknown until the ranks have started
         if ranks % size:
@@ -124,120 +144,116 @@ class VllmEngine:
         if name := min(_RESERVED.keys() & (options["engine_args"] or {}).keys(), default=None):
             remedy = f"set {_RESERVED[name]} instead" if _RESERVED[name] else "remove it"
             raise UserError(f"generation.engine_args.{name} is set by the framework; {remedy}")
-        if options["later_bytes_per_parameter"] is not None or not dist.is_initialized():
+        if not dist.is_initialized():
             return options
-        later = later_bytes_per_parameter(config, dist.get_world_size(), options["sleep"])
-        return options | {"later_bytes_per_parameter": later}
+        ranks, later = dist.get_world_size(), options["later_bytes_per_parameter"]
+        later = later_bytes_per_parameter(config, ranks, bool(options["sleep"])) if later is None else later
+        return options | {"later_bytes_per_parameter": later, "needs": EngineNeeds.of(config, ranks)}
 
     @staticmethod
     def device_bytes(options: Mapping[str, Any], sizes: GenerationSizes) -> tuple[float, float]:
         """The engine's share of the GPU; or, if that would not hold its weights and one sequence, what would."""
         sequence = (options["max_model_len"] or sizes.prompt_tokens + sizes.new_tokens) * sizes.kv_bytes
         least = (sizes.weight_bytes + sequence) / options["tensor_parallel_size"]
-        share = options["gpu_memory_utilization"] * sizes.gpu_bytes
+        share = (options["gpu_memory_utilization"] or _USUAL_SHARE) * sizes.gpu_bytes
+        if options["gpu_memory_utilization"] is None and options["sleep"] and least > share:
+            share = least + _FREE_SHARE * sizes.gpu_bytes
         # An engine that cannot start in its share is counted as a whole GPU more, so that no layout is said to fit.
         awake = share if least <= share else least + sizes.gpu_bytes
         return awake, 0.0 if options["sleep"] else awake
 
     def update(self) -> None:
-        engine = self._engine
-        # The cache is woken last, so that it never shares the device with a gathered layer.
-        if self._asleep:
-            self._return_cached_memory()
-            engine.wake_up(tags=["weights"])
-        weights = (pair for bucket in checkpoint_weights(self._policy) for pair in bucket.items())
-        engine.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
-        if self._asleep:
-            self._return_cached_memory()
-            engine.wake_up()
-            self._asleep = False
-        if not engine.reset_prefix_cache():
-            raise RuntimeError("vLLM did not clear its prefix cache, which holds keys and values of the old weights")
+        self._wake(reload=True)
+
+    def wake(self) -> None:
+        self._wake(reload=not self._has_weights)
+
+    def submit(self, request: Request, sampling: Sampling) -> Future[list[Sample]]:
+        if request.episodes and not self._asleep:
+            return self._batcher.submit(request, sampling)
+        # Single turns all come at once. In `generate` they make the same batches, and so round alike, in every run.
+        declined: Future[list[Sample]] = Future()
+        declined.cancel()
+        return declined
+
+    def raise_fault(self) -> None:
+        self._batcher.raise_fault()
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
         if self._asleep:
-            self.update()
-        if self._group_size == 1:
-            return self._complete(requests, sampling)
-        # The ranks of one engine must be given the same requests in the same order.
-        world = self._policy.mesh.world
-        first = world.index - world.index % self._group_size
-        shares = world.gather_objects(requests)[first : first + self._group_size]
-        groups = self._complete([request for share in shares for request in share], sampling)
-        start = sum(map(len, shares[: world.index - first]))
-        return groups[start : start + len(requests)]
+            self.wake()
+        return self._batcher.complete(requests, sampling)
 
     def release(self) -> None:
-        if self._sleeps and not self._asleep:
-            self._engine.sleep(level=2)
+        self._batcher.stop()
+        if self._sleep and not self._asleep:
+            self._has_weights &= self._sleep == "host"
+            self._engine.sleep(level=1 if self._has_weights else 2)
             self._asleep = True
 
     def close(self) -> None:
         core, destroy = self._engine.llm_engine.engine_core, dist.destroy_process_group
-        if isinstance(sys.exception(), Stopped | None) or self._policy.mesh.world.size == 1:
+        together = isinstance(sys.exception(), Stopped | None) or self._policy.mesh.world.size == 1
+        with suppress(Exception):  # which has been raised before, or no longer matters
+            self._batcher.stop(wait=together or self._group_size == 1)
+        if together:
             # The default process group is the trainer's, and must outlive the engine.
             with mock.patch.object(dist, "destroy_process_group", lambda group=None: group and destroy(group)):
                 core.shutdown()
         else:  # closing its process groups, now or at exit, could wait for ranks that are gone
             core._finalizer.detach()
 
-    def _complete(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
-        """Steps the engine until all requests are done; gives nothing if a signal comes first."""
-        engine = self._engine.llm_engine
-        self._calls += 1
-        self._tempering.temperature = sampling.temperature or 1.0
-        with _own_randomness(self._policy.mesh.device):
-            groups = [self._add(f"{self._calls}-{n}", request, sampling) for n, request in enumerate(requests)]
-            drawn = {name: _Drawn() for names in groups for name in names}
-            for step in itertools.count():
-                if not engine.has_unfinished_requests():
-                    break
-                if step % _STEPS_BETWEEN_SIGNAL_CHECKS == 0 and self._asked_to_stop():
-                    engine.abort_request(list(drawn))
-                    self.release()  # a checkpoint comes next
-                    return []
-                for result in engine.step():
-                    drawn[result.request_id].extend(result.outputs[0], sampling.stop)
-                    if drawn[result.request_id].end is not None and not result.finished:
-                        engine.abort_request([result.request_id])
-        return [
-            for_each_seed([drawn[name].sample(request, sampling) for name in names], request)
-            for names, request in zip(groups, requests, strict=True)
-        ]
+    def _wake(self, reload: bool) -> None:
+        """Makes the engine ready for requests, with the policy's present weights if `reload`."""
+        engine = self._engine
+        self._batcher.stop()
+        # The cache is woken last, so that it never shares the device with a gathered layer.
+        if self._asleep:
+            self._return_cached_memory()
+            engine.wake_up(tags=["weights"])
+        if reload:
+            (sinks,) = engine.apply_model(_sinks)
+            engine.collective_rpc("reload_weights", kwargs={"weights_iterator": self._weights(sinks)})
+            self._has_weights = True
+        if self._asleep:
+            self._return_cached_memory()
+            engine.wake_up()
+            self._asleep = False
+        if reload:
+            engine.llm_engine.reset_encoder_cache()
+            if not engine.reset_prefix_cache():
+                raise RuntimeError(
+                    "vLLM did not clear its prefix cache, which holds keys and values of the old weights"
+                )
+        self._batcher.serve()
 
-    def _add(self, group: str, request: Request, sampling: Sampling) -> list[str]:
-        """Gives the engine each sample under a name of its own, so that a stop string can end it alone."""
-        from vllm.sampling_params import RequestOutputKind, SamplingParams
+    def _weights(self, sinks: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """The weights that the engine lacks. gpt-oss's `sinks` are written as they pass, since a reload drops them."""
+        part = self._policy.mesh.rank % self._group_size
+        for bucket in engine_weights(self._policy, whole=not self._has_weights):
+            for name in bucket.keys() & sinks.keys():
+                sinks[name].copy_(bucket[name].chunk(self._group_size)[part])
+            yield from bucket.items()
 
-        prompt = {"type": "token", "prompt_token_ids": request.prompt.tolist()}
-        arguments = sampling_arguments(request, replace(sampling, temperature=1.0 if sampling.temperature else 0.0))
-        kind = RequestOutputKind.DELTA if sampling.stop else RequestOutputKind.FINAL_ONLY
-        seeds = {f"{group}-{n}": seed for n, seed in enumerate(distinct_seeds(request, sampling))}
-        for name, seed in seeds.items():
-            settings = SamplingParams(**arguments, seed=seed, detokenize=False, output_kind=kind)
-            self._engine.llm_engine.add_request(name, prompt, settings)
-        return list(seeds)
-
-    def _asked_to_stop(self) -> bool:
-        """Whether a signal has come. The ranks of one engine get one answer, so that they leave together."""
-        from vllm.distributed import get_tp_group
-
-        signal = pending_signal()
-        return (signal if self._group_size == 1 else get_tp_group().broadcast_object(signal)) is not None
-
-    def _fitting_share(self, wanted: float, later: float, engine_args: dict[str, Any]) -> float:
-        """The share of each GPU, up to `wanted`, that the engine will still find after an update. Collective."""
+    def _fitting(self, wanted: float | None, later: float, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The share of each GPU that the engine will still find after an update, and its sequences. Collective."""
         policy, mesh = self._policy, self._policy.mesh
         # A lower bound where weights are quantized, on either side: then vLLM itself refuses what is too little.
         stored, trained = parameter_counts(policy)
-        weights = int(stored * (0.5 if engine_args.get("quantization") else policy.dtype.itemsize) / self._group_size)
+        weights = int(stored * (0.5 if arguments.get("quantization") else policy.dtype.itemsize) / self._group_size)
+        token, sequences = _token_bytes(policy) // self._group_size, arguments["max_num_seqs"]
         free, total = torch.cuda.mem_get_info(mesh.device)
-        gpu, cache = GpuMemory(total, free, int(trained * later)), engine_args.get("kv_cache_memory_bytes")
-        found = on_all(mesh.world, lambda: (gpu.engine_share(wanted, weights, cache), str(gpu)))
+        gpu, cache = GpuMemory(total, free, int(trained * later)), arguments.get("kv_cache_memory_bytes")
+        # An engine that stays awake must leave room for the trainer's activations, whose size is not known here.
+        useful = weights + _SPARE + sequences * arguments["max_model_len"] * token if self._sleep else 0
+        found = on_all(
+            mesh.world, lambda: (gpu.engine_share(wanted or gpu.share_for(useful), weights, cache), str(gpu))
+        )
         share, reason = min(found)
-        if share < wanted and cache is None and mesh.rank == 0:
+        if wanted is not None and share < wanted and cache is None and mesh.rank == 0:
             say(f"warning: vLLM gets {share:g} of each GPU, not generation.gpu_memory_utilization={wanted:g}: {reason}")
-        return share
+        states = int(cache or share * total - weights - _SPARE) // (_TOKENS_FOR_A_STATE * token)
+        return {"gpu_memory_utilization": share, "max_num_seqs": min(sequences, max(states, 8))}
 
     def _return_cached_memory(self) -> None:
         """Gives torch's reserve back to the driver, from which vLLM allocates."""
@@ -245,46 +261,33 @@ class VllmEngine:
             torch.cuda.empty_cache()
 
 
-@dataclass
-class _Drawn:
-    """One sample so far."""
+def _check_policy(policy: ModelRunner, needs: EngineNeeds) -> None:
+    """Raises UserError if no engine could hold the policy's weights."""
+    if policy.adapter is not None:
+        policy.adapter.check_mergeable()
+    checkpoint_weights(policy)
+    if not needs.chosen:  # a user may try vLLM's fallback to transformers' own classes
+        quiet_vllm()
+        with _own_environment():
+            from vllm import ModelRegistry
 
-    ids: list[int] = field(default_factory=list)
-    logps: list[float] = field(default_factory=list)
-    end: int | None = None  # where a stop string ends it
-
-    def extend(self, output: Any, stop: StopStrings | None) -> None:
-        """Adds the tokens of one of vLLM's outputs."""
-        checked = len(self.ids)
-        self.ids += output.token_ids
-        self.logps += (found[token].logprob for token, found in zip(output.token_ids, output.logprobs, strict=True))
-        self.end = stop.end(self.ids, checked) if stop else None
-
-    def sample(self, request: Request, sampling: Sampling) -> Sample:
-        return read_sample(self.ids, self.logps, request, sampling, self.end)
+        if (name := type(policy.model).__name__) not in ModelRegistry.get_supported_archs():
+            raise UserError(f"it has no {name}; see if a newer release does")
 
 
-class _Tempering:
-    """A hook that divides a vLLM model's logits by the temperature, after which the engine samples at 1.
+def _sinks(model: torch.nn.Module) -> dict[str, Tensor]:
+    """gpt-oss's attention sinks in vLLM's model, under the names of its files."""
+    named = ((name, part) for name, part in model.named_parameters() if name.endswith(".attn.sinks"))
+    return {name.replace(".attn.", ".self_attn."): part.data for name, part in named}
 
-    vLLM takes raw log-probs before its own temperature, and processed ones after top_k, top_p and min_p. This gives
-    what neither does: log-probs at the temperature, over the whole vocabulary.
-    """
 
-    def __init__(self) -> None:
-        self.temperature = 1.0
-
-    def attach(self, model: nn.Module) -> None:
-        from vllm.model_executor.layers.logits_processor import LogitsProcessor
-
-        heads = [module for module in model.modules() if isinstance(module, LogitsProcessor)]
-        if not heads:
-            raise RuntimeError(f"vLLM's {type(model).__name__} has no LogitsProcessor to apply the temperature in")
-        for head in heads:
-            head.register_forward_hook(self._divide)
-
-    def _divide(self, _module: nn.Module, _inputs: Any, logits: Tensor | None) -> Tensor | None:
-        return logits if logits is None or self.temperature == 1 else logits.float().div_(self.temperature)
+def _token_bytes(policy: ModelRunner) -> int:
+    """About what a token takes in the cache, if every layer attends."""
+    config = policy.source.layer_configs[-1]
+    queries = getattr(config, "num_attention_heads", 1)
+    heads = getattr(config, "num_key_value_heads", None) or queries
+    width = getattr(config, "head_dim", None) or config.hidden_size // queries
+    return int(2 * config.num_hidden_layers * heads * width * policy.dtype.itemsize)
 
 
 @dataclass(frozen=True)
@@ -298,6 +301,11 @@ class GpuMemory:
     total: int
     free: int
     later: int  # what the trainer will add, and hold while the engine has its memory
+
+    def share_for(self, useful: int) -> float:
+        """The share of an engine that could fill so many bytes, if the user has given none."""
+        plenty = (self.free - self.later - _SPARE) / self.total - _FREE_SHARE
+        return max(_USUAL_SHARE, round(min(useful / self.total, plenty), 3))
 
     def engine_share(self, wanted: float, weights: int, cache: int | None = None) -> float:
         """The largest `gpu_memory_utilization` up to `wanted` that will still fit later. Raises UserError if none does.
@@ -324,16 +332,22 @@ class GpuMemory:
         )
 
 
-def start_engine(policy: ModelRunner, arguments: dict[str, Any]) -> Any:
-    """Starts an engine with the policy's shape and random weights. Collective."""
+def start_engine(policy: ModelRunner, arguments: dict[str, Any], routing: bool) -> Any:
+    """Starts an engine with the policy's shape and random weights, which reports `routing` if it can. Collective."""
     quiet_vllm()
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     defaults: dict[str, Any] = {"dtype": str(policy.dtype).removeprefix("torch."), "skip_tokenizer_init": True}
+    defaults |= {"model": str(config_folder(policy)), "load_format": "dummy", "generation_config": "vllm"}
+    defaults |= {"distributed_executor_backend": "external_launcher", "logprobs_mode": RAW}
     if policy.source.config is not policy.source.text_config:
         # vLLM's classes for multimodal checkpoints read the tokenizer even when only their text part runs.
         name, revision = base_model(policy)
         defaults |= {"language_model_only": True, "skip_tokenizer_init": False}
         defaults |= {"tokenizer": name, "tokenizer_revision": revision}
+    if policy.tower is not None:  # it reads the processor's files from `model`
+        defaults |= {"model": name, "revision": revision, "hf_config_path": defaults["model"]}
+        defaults |= {"language_model_only": False, "limit_mm_per_prompt": {"video": 0, "audio": 0}}
+        defaults |= {"mm_processor_kwargs": dict(policy.tower.processor.overrides)}
     if policy.mesh.device.type == "cpu":
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
         defaults |= _cpu_defaults(policy, arguments["max_model_len"])
@@ -342,14 +356,12 @@ def start_engine(policy: ModelRunner, arguments: dict[str, Any]) -> Any:
         from vllm import LLM
 
         try:
-            return LLM(
-                model=str(config_folder(policy)),
-                load_format="dummy",
-                distributed_executor_backend="external_launcher",
-                generation_config="vllm",
-                logprobs_mode=RAW,
-                **(defaults | arguments),
-            )
+            try:
+                return LLM(**{"enable_return_routed_experts": routing} | defaults | arguments)
+            except ValueError as error:  # from its check of the settings, so nothing has been loaded
+                if "AuxOutput Connector" not in str(error):
+                    raise
+            return LLM(**defaults | arguments)
         except (TypeError, ValueError) as error:  # how it reports arguments, models and memory that do not fit
             reason = " ".join(str(error).split())[:600] or first_line(error)
             raise UserError(
@@ -360,10 +372,7 @@ def start_engine(policy: ModelRunner, arguments: dict[str, Any]) -> Any:
 
 def _cpu_defaults(policy: ModelRunner, longest: int) -> dict[str, Any]:
     """Engine arguments for a CPU, where compiling takes minutes and each rank would take its share of all memory."""
-    config = policy.source.layer_configs[-1]
-    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    sequence_bytes = 2 * config.num_hidden_layers * heads * width * policy.dtype.itemsize * (longest + 128)
+    sequence_bytes = _token_bytes(policy) * (longest + _TOKENS_FOR_A_STATE)
     return {
         "enforce_eager": True,
         "kv_cache_memory_bytes": max(2 * sequence_bytes, min(64 * sequence_bytes, 2**30)),

@@ -1,23 +1,31 @@
-"""What both vLLM back ends ask of the engine, and how they read its answers."""
+"""What both vLLM back ends give the engine and ask of it, and how they read its answers."""
 
 import os
+import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from framework.errors import UserError
 from framework.online.generation import Request, Sample, Sampling
-from framework.plugin import Config
-from framework.plugin.generation import model_type
+from framework.plugin.generation import ROUTING, ModelRunner, changing_weights, checkpoint_weights
 
 # vLLM's two kinds of log-probs. Raw ones ignore the temperature. Processed ones follow it, but are renormalised over
 # the tokens that top_k, top_p and min_p keep.
 RAW, PROCESSED = "raw_logprobs", "processed_logprobs"
-# During a reload vLLM's parameters are on the meta device, and only what goes through their `weight_loader` arrives.
-# For these parts the family's loader copies straight into the parameter, and no error is raised.
-_NEVER_RELOADED = {"gpt_oss": "experts and attention sinks"}
+_BAN = -100.0  # added to a banned token's logit, after raw log-probs are taken; a server allows no less
+# vLLM replaces gpt-oss's experts only if each comes alone, under these names. Their stacks it drops with no error.
+_GPT_OSS_EXPERTS = {
+    "gate_up_proj": "w13_weight",
+    "gate_up_proj_bias": "w13_bias",
+    "down_proj": "w2_weight",
+    "down_proj_bias": "w2_bias",
+}
+# vLLM knows these towers only by their published names, and transformers 5 saves them without `vision_model`.
+_NESTED_TOWERS, _UNNESTED = ("clip_vision_model", "siglip_vision_model"), re.compile(r"vision_tower\.(?!vision_model)")
 
 
 def is_exact(dtype: str, quantization: str | None) -> bool:
@@ -54,13 +62,20 @@ def sampling_arguments(request: Request, sampling: Sampling) -> dict[str, Any]:
         "repetition_penalty": 1.0,
         "presence_penalty": 0.0,
         "frequency_penalty": 0.0,
+        "logit_bias": dict.fromkeys(sampling.banned_ids, _BAN) or None,
     }
 
 
 def read_sample(
-    ids: Sequence[int], logps: Sequence[float] | None, request: Request, sampling: Sampling, end: int | None
+    policy: ModelRunner,
+    ids: Sequence[int],
+    logps: Sequence[float] | None,
+    experts: np.ndarray | None,  # [tokens that were run, all layers, k], if `sampling.routing`
+    request: Request,
+    sampling: Sampling,
+    end: int | None,
 ) -> Sample:
-    """A sample from the token ids and log-probs that vLLM gave. `end` is where a stop string ends it, if one does."""
+    """A sample from what vLLM gave. `end` is where a stop string ends it, if one does."""
     limit = _token_limit(request, sampling)
     finished = end is not None or (bool(ids) and ids[-1] in sampling.stop_ids)
     if not finished and len(ids) != limit:
@@ -69,7 +84,22 @@ def read_sample(
             "its own; start a server with `--generation-config vllm`"
         )
     kept = np.array(ids[:end], np.int32)
-    return Sample(kept, None if logps is None else np.array(logps[: len(kept)], np.float32), finished)
+    inputs = {ROUTING: _routing(policy, experts, len(request.prompt) + len(kept))} if sampling.routing else {}
+    return Sample(kept, None if logps is None else np.array(logps[: len(kept)], np.float32), finished, inputs=inputs)
+
+
+def _routing(policy: ModelRunner, experts: np.ndarray | None, tokens: int) -> np.ndarray:
+    """The routing stream of a prompt with its sample, whose last token was never run."""
+    routers = policy.routers
+    assert routers is not None
+    if experts is None or len(experts) < tokens - 1 or experts.shape[2] != routers.k:
+        raise UserError(
+            f"vLLM gave routing of shape {np.shape(experts)} for {tokens - 1} tokens of {routers.k} experts each; set "
+            "algo.routing_replay=false"
+        )
+    stream = np.zeros((tokens, len(routers.layers), routers.k), routers.dtype)
+    stream[:-1] = np.sort(experts[: tokens - 1, list(routers.layers)]).astype(routers.dtype) + 1
+    return stream
 
 
 def for_each_seed(samples: list[Sample], request: Request) -> list[Sample]:
@@ -81,14 +111,25 @@ def _token_limit(request: Request, sampling: Sampling) -> int:
     return min(sampling.max_new_tokens, request.max_new_tokens or sampling.max_new_tokens)
 
 
-def check_reloadable(config: Config, remedy: str) -> None:
-    """Raises UserError if an update would leave some of the engine's weights as they were."""
-    family = model_type(config)
-    if family in _NEVER_RELOADED:
-        raise UserError(
-            f"generation={config.generation.name}: vLLM cannot replace the {_NEVER_RELOADED[family]} of `{family}`, "
-            f"so it would not run the policy; {remedy}"
-        )
+def engine_weights(policy: ModelRunner, whole: bool) -> Iterator[dict[str, Tensor]]:
+    """The policy's weights as vLLM reloads them, a layer at a time: the `whole` model, or what may change."""
+    buckets = checkpoint_weights(policy, None if whole else changing_weights(policy))
+    if policy.source.text_config.model_type == "gpt_oss":
+        return map(_each_expert_alone, buckets)
+    if getattr(getattr(policy.source.config, "vision_config", None), "model_type", None) in _NESTED_TOWERS:
+        return ({_UNNESTED.sub(r"\g<0>vision_model.", name): own for name, own in some.items()} for some in buckets)
+    return buckets
+
+
+def _each_expert_alone(bucket: dict[str, Tensor]) -> dict[str, Tensor]:
+    renamed = {}
+    for name, value in bucket.items():
+        module, _, part = name.rpartition(".")
+        if part in _GPT_OSS_EXPERTS:
+            renamed |= {f"{module}.{number}.{_GPT_OSS_EXPERTS[part]}": own for number, own in enumerate(value)}
+        else:
+            renamed[name] = value
+    return renamed
 
 
 def quiet_vllm() -> None:

@@ -15,9 +15,9 @@ from urllib.parse import urlsplit
 from framework.errors import UserError
 from framework.online.generation import Request, Sample, Sampling
 from framework.plugin import Config, NonNegative, NonNegativeInt, Positive, PositiveInt, require, say
-from framework.plugin.generation import ModelRunner, allowed_gap, network_loop, on_all, stop_if_signalled
+from framework.plugin.generation import ModelRunner, allowed_gap, model_type, network_loop, on_all, stop_if_signalled
 from framework_plugins.generation.vllm.client import ServedModel, Server, ServerFault, ServerInfo, results, start
-from framework_plugins.generation.vllm.sampling import PROCESSED, RAW, check_reloadable
+from framework_plugins.generation.vllm.sampling import PROCESSED, RAW
 from framework_plugins.generation.vllm.transfer import ServerWeights
 
 
@@ -46,7 +46,6 @@ class VllmServer:
     meets, all ranks retry together or fail together.
     """
 
-    whole_groups = True
     sampling_options = ("top_k", "min_p")
 
     def __init__(
@@ -83,6 +82,9 @@ class VllmServer:
             if needs.episodes and not info.prefix_cache and self._world.index == 0:
                 say(f"warning: {server} reads an episode anew at each turn; start it with `--enable-prefix-caching`")
         self.max_logp_gap = max_logp_gap or allowed_gap(policy, all(info.exact for info in self._weights.infos))
+        self.whole_groups = len(servers) == 1  # otherwise a few prompts should reach them all
+        self.reports_routing = all(info.routing for info in self._weights.infos)
+        self.takes_pictures = policy.tower is not None
         self._placement = _Placement(len(servers), first=self._world.index)
         # An episode holds no place between its calls.
         self._group_places = asyncio.Semaphore(max_requests)
@@ -96,8 +98,11 @@ class VllmServer:
             require("vllm", "vllm", "generation.sync=nccl")
         if options["sync"] == "adapter" and config.peft.name == "none":
             raise UserError("generation.sync=adapter, but the run trains no adapter; set peft=lora, or remove it")
-        if config.peft.name == "none" and config.task.trains:  # otherwise the server's own are still right
-            check_reloadable(config, "use generation=local, or peft=lora, which leaves them as they are")
+        if config.peft.name == "none" and config.task.trains and model_type(config) == "gpt_oss":
+            raise UserError(
+                "generation=vllm_server: a server drops new attention sinks of `gpt_oss`, so it would not run the "
+                "policy; use generation=vllm, or peft=lora, which leaves them as they are"
+            )
         run = config.run_dir.resolve()
         # A folder of this run's own, which can be emptied without a look at what else is there.
         own = f"weights-for-servers-{hashlib.sha256(bytes(run)).hexdigest()[:8]}"

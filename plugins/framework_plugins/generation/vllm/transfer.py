@@ -18,7 +18,7 @@ from torch import Tensor
 
 from framework.errors import UserError, first_line
 from framework.plugin import in_background
-from framework.plugin.generation import ModelRunner, checkpoint_weights, on_all, on_first, save_adapter, write_weights
+from framework.plugin.generation import ModelRunner, on_all, on_first, save_adapter, write_weights
 from framework_plugins.generation.vllm.client import (
     AS_LOADED,
     INCOMPLETE,
@@ -29,7 +29,7 @@ from framework_plugins.generation.vllm.client import (
     results,
     start,
 )
-from framework_plugins.generation.vllm.sampling import quiet_vllm
+from framework_plugins.generation.vllm.sampling import engine_weights, quiet_vllm
 
 Buckets = Iterator[dict[str, Tensor]]
 
@@ -37,8 +37,8 @@ Buckets = Iterator[dict[str, Tensor]]
 class ServerWeights:
     """The weights that the servers should hold, and the way there. All ranks call each method together.
 
-    After a fault they are sent again from the policy. If the run is `lagged`, the policy has moved on since the update,
-    so they come from the files that the update left.
+    Servers that still hold the last update get only the weights that change. After a fault all are sent again from the
+    policy. If the run is `lagged`, the policy has moved on since the update, so they come from the files that it left.
     """
 
     def __init__(
@@ -57,6 +57,7 @@ class ServerWeights:
         self.served: list[ServedModel] | None = None  # None unless the servers are thought to hold the weights
         self._connected = False
         self._transfer: _Transfer | None = None
+        self._version: str | None = None  # the last that all servers took
         self._outlived: str | None = None  # the last update's version, if the policy may have moved since
 
     def connect(self) -> None:
@@ -84,13 +85,15 @@ class ServerWeights:
         if self._outlived is None:
             version = self._publish(self._transfer.send)
         elif isinstance(self._transfer, _FolderTransfer):
-            version = self._publish(self._transfer.resend)
+            resend = self._transfer.resend
+            version = self._publish(lambda version, _: resend(version))
         else:
             version = self._still_held(self._outlived)
         self._outlived = version if self._lagged else None
+        label = AS_LOADED if self._as_adapter else version
         names = [version if self._as_adapter else info.name for info in self.infos]
         self.served = [
-            ServedModel(server, info.logprobs_mode, version, name, AS_LOADED if self._as_adapter else version)
+            ServedModel(self._policy, server, info.logprobs_mode, version, name, label)
             for server, info, name in zip(self._servers, self.infos, names, strict=True)
         ]
 
@@ -115,6 +118,12 @@ class ServerWeights:
             return _AdapterTransfer(policy, self._servers, self._folder, keep=True)
         if policy.adapter is not None:
             policy.adapter.check_mergeable()
+        for server, info in pairs:
+            if info.quantized and getattr(policy.source.stored_config, "quantization_config", None):
+                raise UserError(
+                    f"{server} has loaded quantized files, and cannot take the policy's plain weights; serve a plain "
+                    "copy, such as the final/ of a run with train.steps=1 optim.lr=0, or use generation=vllm"
+                )
 
         without_nccl = [server for server, info in pairs if info.transfer != "nccl"]
         if self._sync == "nccl" and without_nccl:
@@ -136,18 +145,20 @@ class ServerWeights:
                 )
         return version
 
-    def _publish(self, send: Callable[[str], None]) -> str:
+    def _publish(self, send: Callable[[str, bool], None]) -> str:
         """Sends weights while the servers are paused, and gives their new version."""
-        version = on_first(self._world, self._begin_update)
-        on_all(self._world, partial(send, version))
+        version, whole = on_first(self._world, self._begin_update)
+        on_all(self._world, partial(send, version, whole))
         on_first(self._world, partial(self._end_update, version))
+        self._version = version
         return version
 
-    def _begin_update(self) -> str:
-        """Pauses the servers and marks their weights as incomplete. Gives the new version."""
+    def _begin_update(self) -> tuple[str, bool]:
+        """Pauses the servers and marks their weights as incomplete. Gives the new version, and if they need all."""
         _post_to_all(self._servers, "/pause")
+        held = results(start(server.get("/weight_info") for server in self._servers))
         self._label(INCOMPLETE)
-        return f"longrein-{uuid.uuid4().hex}"
+        return f"longrein-{uuid.uuid4().hex}", any(info["weight_version"] != self._version for info in held)
 
     def _end_update(self, version: str) -> None:
         for server, answer in zip(self._servers, _post_to_all(self._servers, "/reset_prefix_cache"), strict=True):
@@ -175,26 +186,26 @@ class _Transfer(Protocol):
     `send` is collective, because under ZeRO-3 every rank takes part in gathering each layer.
     """
 
-    def send(self, version: str) -> None:
-        """Sends the weights. It raises on rank 0 alone, and only once the other ranks have nothing left to wait for."""
+    def send(self, version: str, whole: bool) -> None:
+        """Sends all weights, or those that change. Only rank 0 raises, once the others have nothing to wait for."""
 
     def close(self) -> None:
         """Frees what the transfer holds, on rank 0. It never raises, since the servers may be gone."""
 
 
 class _FolderTransfer:
-    """Writes all the weights to a folder and has the servers reload from it. `keep` spares it until the next update."""
+    """Writes weights to a folder and has the servers reload from it. With `keep`, all stay until the next update."""
 
     def __init__(self, policy: ModelRunner, servers: Sequence[Server], folder: Path, keep: bool) -> None:
         self._policy, self._servers, self._folder, self._keep = policy, servers, folder, keep
         self._path: Path | None = None  # of the last weights, on rank 0
 
-    def send(self, version: str) -> None:
+    def send(self, version: str, whole: bool) -> None:
         path = self._folder / version  # never the same twice, or a network file system could serve an old file
         if self._policy.mesh.rank == 0:
             self.close()
             self._path = path
-        self._write(path)
+        self._write(path, whole or self._keep)
         self.resend(version)
         if not self._keep:
             self.close()
@@ -214,13 +225,13 @@ class _FolderTransfer:
             shutil.rmtree(self._path, ignore_errors=True)
             self._path = None
 
-    def _write(self, path: Path) -> None:
+    def _write(self, path: Path, whole: bool) -> None:
         def write(buckets: Buckets) -> None:
             with _writing(path):
                 path.mkdir(parents=True)
                 write_weights(buckets, path)
 
-        _stream(self._policy, write)
+        _stream(self._policy, whole, write)
 
     def _load(self, path: Path, version: str) -> None:
         _post_to_all(self._servers, "/collective_rpc", method="reload_weights", kwargs={"weights_path": str(path)})
@@ -235,7 +246,7 @@ class _AdapterTransfer(_FolderTransfer):
         self._unload()
         super().close()
 
-    def _write(self, path: Path) -> None:
+    def _write(self, path: Path, whole: bool) -> None:
         with _writing(path):
             save_adapter(self._policy, path)
 
@@ -261,8 +272,8 @@ class _NcclTransfer:
         self._unfinished = [server for server, info in zip(servers, infos, strict=True) if info.version == INCOMPLETE]
         self._group: Any = None
 
-    def send(self, version: str) -> None:
-        _stream(self._policy, self._broadcast)
+    def send(self, version: str, whole: bool) -> None:
+        _stream(self._policy, whole, self._broadcast)
 
     def close(self) -> None:
         if self._group is not None:
@@ -341,9 +352,9 @@ class _NcclTransfer:
             ) from error
 
 
-def _stream(policy: ModelRunner, consume: Callable[[Buckets], None]) -> None:
+def _stream(policy: ModelRunner, whole: bool, consume: Callable[[Buckets], None]) -> None:
     """Gives rank 0's `consume` the weights a layer at a time, while the other ranks help to gather them."""
-    buckets, failure = checkpoint_weights(policy), None
+    buckets, failure = engine_weights(policy, whole), None
     try:
         if policy.mesh.rank == 0:
             consume(buckets)
