@@ -24,7 +24,7 @@ class ServerProcess:
         self.url, self.log = f"http://127.0.0.1:{port}", log
         routing = "--enable-return-routed-experts" in flags
         self.command = [
-            *("python", "-m", "tests.vllm.cpu_routing") * routing or ["vllm"],
+            *(["python", "-m", "tests.vllm.cpu_routing"] if routing else ["vllm"]),
             *("serve", str(model), "--host", "127.0.0.1", "--port", str(port)),
             *("--logprobs-mode", "processed_logprobs", "--dtype", "float32", "--max-model-len", "400"),
             *("--enforce-eager", "--kv-cache-memory-bytes", str(2**28), "--max-num-seqs", "32"),
