@@ -3,7 +3,7 @@ name: lora
 r: 16
 alpha: 32
 dropout: 0.0
-target_modules: all-linear  # or a list of module names, or a regular expression
+target_modules: all-linear  # with routed experts, but no router or vision tower; or names, or a regular expression
 modules_to_save: []  # modules to train whole beside the adapter
 use_rslora: false  # scale by alpha / sqrt(r) instead of alpha / r
 merge: false  # save merged weights instead of the adapter

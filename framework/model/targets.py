@@ -98,18 +98,19 @@ class Targets:
         return found & self._language or found
 
     def _as_resumed(self, asked: set[str], resumed: Collection[str], frozen: Collection[str]) -> set[str]:
-        """The places that a checkpoint with these parameters has adapted, and those that `model.freeze` kept out of it.
+        """The places of the adapter that a checkpoint with these parameters began with. `frozen` is `model.freeze`.
 
-        A run keeps the adapter that it began with, though a later release may find other places for the same entries.
+        Earlier releases read the same entries otherwise: they took some routers, and left out towers and some experts.
         """
         held = {name.partition(".lora_")[0].removeprefix("model.").replace(".base_layer", "") for name in resumed}
-        held |= {
-            name
-            for name in (*self._layers, *map(_owner, self._stacks))
-            if any(fnmatchcase(f".{name}.lora_A.default.weight.", f"*.{pattern}.*") for pattern in frozen)
-            and _inside(asked, [name])
-        }
-        return held & self._layers | {stack for stack in asked & self._stacks if _owner(stack) in held}
+
+        def was_adapted(place: str) -> bool:
+            module = _owner(place) if place in self._stacks else place
+            factor = f".{module}.lora_A.default.weight."  # a checkpoint has none that is frozen
+            return module in held or any(fnmatchcase(factor, f"*.{pattern}.*") for pattern in frozen)
+
+        absent = [kind for kind in (asked & self._stacks, asked - self._language) if not any(map(was_adapted, kind))]
+        return asked.difference(*absent) | held & self._layers
 
 
 def _check_halves(words: set[str]) -> None:
