@@ -91,7 +91,7 @@ def check_pictures(model: ModelRunner, policy: ModelRunner) -> None:
             f"{_name(model)} gives other logits for a picture in a pack than on its own (off by {difference:.2g} of "
             f"their spread), so it can only be trained on text; {_REMEDY}"
         )
-    tower.checked, tower.pictures_taken = True, 0  # the trial picture is none of the step's
+    tower.checked = True
 
 
 def _compare_seeing(model: ModelRunner, picture: Picture, given: Mapping[str, Tensor]) -> float:

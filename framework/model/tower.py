@@ -95,7 +95,7 @@ class Tower(nn.Module):
         self.parts = tuple(part for part in tower_parts(model, family) if isinstance(part, nn.Module))
         self.processor, self.both_ways, self._dtype = processor, bool(both_ways(family)), dtype
         self.remembered: Remembered | None = None  # given if no weight of it is trained
-        self.pictures_taken = 0  # by this rank, from all packs so far
+        self.pictures_trained = 0  # that this rank has taken in passes with gradient
         self.checked = False  # against the stock model, which is put off until the first picture comes
         self._stock = _seeing(model), family.body(model), model.get_input_embeddings()  # a tuple is no child
         text, vision = model.config.get_text_config(), getattr(model.config, "vision_config", None)
@@ -136,7 +136,7 @@ class Tower(nn.Module):
 
     def features(self, share: PictureShare) -> Features:
         """The features at this rank's placeholders. Collective."""
-        self.pictures_taken += len(share.own)
+        self.pictures_trained += len(share.own) * torch.is_grad_enabled()
         # ZeRO-3 reduces such a module's gradients on the way to its input.
         trains = torch.is_grad_enabled() and any(weight.requires_grad for weight in self.weights)
         anchor = torch.zeros((), device=share.rows.device, requires_grad=trains)

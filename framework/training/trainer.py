@@ -165,13 +165,13 @@ class Trainer:
 
         sent, stopwatch = self.mesh.sp_bytes_sent, _Stopwatch(self.mesh.device)
         if (tower := self.policy.tower) is not None:
-            tower.pictures_taken = 0
+            tower.pictures_trained = 0
         with self._passing(), self._own_noise() if self.config.has_dropout else nullcontext():
             own = self.passes(objective, examples).train(examples, statistic, backward, self.balancing)
         self._backwards += 1
         costs = {"sp_bytes_sent": self.mesh.sp_bytes_sent - sent, f"seconds/{self.rank}": stopwatch.seconds()}
         if tower is not None:
-            costs["images"] = tower.pictures_taken
+            costs["images"] = tower.pictures_trained
         if self.count_flops is not None and self.mesh.sp.index == 0:
             costs["flops"] = self.count_flops(own.packs)
         try:
