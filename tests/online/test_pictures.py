@@ -145,8 +145,8 @@ def test_pictures_sent_over_http_are_told_apart_and_wait_in_a_checkpoint_once(ra
     assert [stored.count(tiny_picture(seed)) for seed in (0, 1, 100, 101)] == [1] * 4
     run.train(ranks(1))
     assert [run.lines()[-1][name] for name in ("images", "episodes/paths", "episodes/urls")] == [4, 1, 1]
-    assert "base64" not in (run.folder / "rollouts.jsonl").read_text()
     for line in run.lines("rollouts.jsonl"):
+        assert "base64" not in str(line | {"thumbnails": None})  # the report's, of which a step has a few
         shown = line["row"], 100 + int(line["rewards"]["env"])
         assert line["extra"]["corners"] == list(map(corner, shown))
         assert line["completion_ids"] == [corner(seed)[0] for seed in shown]
