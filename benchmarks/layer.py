@@ -63,7 +63,7 @@ class _Counter(TorchDispatchMode):
         """Stands in for `compiled._kernels`."""
 
         def call(function: Any, wanted: Any, tokens: list[Tensor], weights: list[Tensor]) -> Any:
-            with _disable_current_modes(), mock.patch.object(torch.compiler, "is_compiling", lambda: True):
+            with _disable_current_modes(), mock.patch.object(torch.compiler, "is_compiling", return_value=True):
                 if (step, variant) not in _SCHEDULED:
                     _SCHEDULED[step, variant] = _kernels(lambda t, w: step(function, wanted, t, w), tokens, weights)
                 self.operators["compiled"] += len(_SCHEDULED[step, variant])
@@ -103,10 +103,10 @@ def _kernels(function: Any, tokens: list[Tensor], weights: list[Tensor]) -> list
     options |= {"use_joint_graph_passes": False, "use_post_grad_passes": False}  # these need a build for CUDA
     with (
         config.patch(options),
-        mock.patch.object(scheduler, "has_triton", lambda: True),
+        mock.patch.object(scheduler, "has_triton", return_value=True),
         mock.patch.object(compile_fx, "_check_triton_bf16_support"),
-        mock.patch.object(DeviceProperties, "create", lambda _: _H100),
-        mock.patch.object(torch.cuda, "get_device_properties", lambda *_: SimpleNamespace(**_H100._asdict(), minor=0)),
+        mock.patch.object(DeviceProperties, "create", return_value=_H100),
+        mock.patch.object(torch.cuda, "get_device_properties", return_value=SimpleNamespace(**_H100._asdict())),
     ):
         try:
             compile_fx.compile_fx(graph, inputs)
@@ -130,7 +130,7 @@ def count_layer(fused: bool) -> _Counter:
     ids = torch.arange(_TOKENS)
     mixer = Shard.of(Pack(ids, ids, Forest((Segment(0, _TOKENS),)), ids, ids), Variant(), Mesh(_META)).mixer
     hidden, rotary = _empty(1, _TOKENS, _HIDDEN).requires_grad_(), (_empty(1, _TOKENS, 128), _empty(1, _TOKENS, 128))
-    with mock.patch.object(exchanges, "kernel_for", lambda *_: TorchVarlen()):
+    with mock.patch.object(exchanges, "kernel_for", return_value=TorchVarlen()):
         return _second_pass(lambda: layer(hidden, position_embeddings=rotary, mixer=mixer), hidden, layer)
 
 

@@ -27,7 +27,8 @@ Note = Callable[[str], None]
 _TILED = "runs in plain torch, which is exact but ten or more times slower"
 _COMPILERS = "install gcc, g++ and Python's headers"
 _MISSING = "is not installed"
-_WORTH_COMPILING = 2**13  # layers times width, from which a CPU's run wins back the half minute that compiling takes
+# On a CPU, compiling takes half a minute and saves a few percent. `auto` asks for such layers x width, and steps.
+_LARGE_MODEL, _LONG_RUN = 2**13, 50
 
 
 class _Objection(NamedTuple):
@@ -146,7 +147,8 @@ def _wants_fusing(spec: TrainerSpec, device: torch.device) -> bool:
     if config.model.fused != "auto" or device.type == "cuda":
         return bool(config.model.fused)
     size = getattr(text, "num_hidden_layers", 0) * getattr(text, "hidden_size", 0)
-    return config.task.trains and config.data.path is not None and size >= _WORTH_COMPILING
+    lasts = config.task.trains and config.data.path is not None and (config.train.steps or _LONG_RUN) >= _LONG_RUN
+    return lasts and size >= _LARGE_MODEL
 
 
 def _compiler_failure(mesh: Mesh) -> str | None:
