@@ -19,6 +19,7 @@ from tests.model.policies import plain_policy
 from tests.vision_models import VISION_FAMILIES, tiny_picture, tiny_vision_model
 
 _DEFAULT = "smolvlm", "qwen3_vl", "gemma3"
+_LONG = pytest.mark.slow, pytest.mark.long
 
 
 def seeing(folder, family):
@@ -45,7 +46,7 @@ def stock_logps(stock, processor, prompt, shown, sample):
 
 
 @pytest.mark.parametrize(
-    "family", [pytest.param(name, marks=[] if name in _DEFAULT else pytest.mark.slow) for name in VISION_FAMILIES]
+    "family", [pytest.param(name, marks=[] if name in _DEFAULT else _LONG) for name in VISION_FAMILIES]
 )
 def test_episodes_have_the_stock_log_probs_and_each_picture_is_encoded_once(tmp_path, family):
     (policy, processor), stock = seeing(tmp_path, family), reference.load(tmp_path, AutoModelForImageTextToText)
