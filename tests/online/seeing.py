@@ -79,6 +79,8 @@ def corners(completions, images, log_extra, **_):
 class Naming(InRounds):
     """Answers with a token for each picture that the request shows: the red of its corner."""
 
+    takes_pictures = True
+
     def generate(self, requests, sampling):
         def named(request):
             keys = [key for key, row in request.inputs["picture"].tolist() if key and not row]

@@ -48,6 +48,8 @@ def scripted(folder, scripts):
 
 
 class Scripted:
+    takes_pictures = True
+
     def __init__(self, policy, longest, scripts, max_batch_tokens, gather_weights, max_logp_gap):
         self.tokenizer = AutoTokenizer.from_pretrained(policy.source.path)
         self.scripts, self.chosen = json.loads(Path(scripts).read_text()), {}

@@ -30,7 +30,7 @@ from framework.errors import UserError
 from framework.online.episodes.agents import LLM, Agent, AgentHost
 from framework.online.episodes.endpoint import without_address
 from framework.online.episodes.episode import Call, EpisodeOver, Limits, LiveEpisode
-from framework.online.generation import Generator, Request, Sample, Sampling, check_samples
+from framework.online.generation import Generator, Request, Sample, Sampling, check_requests, check_samples
 from framework.online.rewards.function import RowId
 from framework.online.user_code import described, innermost
 from framework.system import signals
@@ -297,7 +297,9 @@ class Driver:
                 except EpisodeOver as over:
                     self._refuse([call], over)
         queue.clear()
-        return _requests_for(rooms, self.sampling, named=self._agent is not None, together=together)
+        requests = _requests_for(rooms, self.sampling, named=self._agent is not None, together=together)
+        check_requests(self._generator, (request for request, _ in requests))
+        return requests
 
     def _sorted(self, calls: Iterable[Call]) -> list[Call]:
         return sorted(calls, key=lambda call: (self._place[call.episode], call.order))
