@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from framework.data.example import Continuation, Example
+from framework.data.picture import PICTURE
 from framework.data.trie import WORTH_A_SEGMENT, common_length
 from framework.errors import UserError
 from framework.packing.collator import Arrangement, collate
@@ -282,3 +283,22 @@ def test_a_streams_values_are_hashed_once_to_pack_a_step_and_once_to_collate_it(
     for pack in packs:
         collate(pack.examples, collator)
     assert sum(hashed) == 2 * tokens + 30 * (sum(len(pack.pieces) for pack in packs) - 20)  # and each repeated prompt
+
+
+@seeded
+@given(seeds)
+def test_a_picture_lies_in_one_segment_and_is_shared_whole_or_not_at_all(seed):
+    """Rows have one of two pictures of one size, and the routing of some differs from a placeholder in its middle."""
+    draw, examples, kinds = np.random.default_rng(seed), [], set()
+    for number in range(draw.integers(2, 6)):
+        key, detour = draw.integers(1, 3), draw.choice([0, 0, 25, 59])
+        picture, routing = np.zeros((70, 2), np.int64), np.ones((70, 3, 2), np.uint8)
+        picture[20:60] = [(key, place) for place in range(40)]
+        routing[detour, 2, 1] += bool(detour)
+        prompt = ids((1, 20), (2, 40), (3 + number, 10))
+        examples.append(row(number, prompt, ids((9, 4)), inputs={PICTURE: picture, "routing": routing}))
+        kinds.add((key, detour))
+    pack = collate(examples, Tree(1))
+    keys, places = pack.inputs[PICTURE].T
+    held = [places[start:end][keys[start:end] > 0].tolist() for start, end, _ in pack.forest.segments]
+    assert [own for own in held if own] == [list(range(40))] * len(kinds)
