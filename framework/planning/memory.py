@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 from framework.config import registry
 from framework.config.section import option_parameters
-from framework.model.activations import chunk_tokens
 from framework.planning.shape import LayerShape
 from framework.planning.workload import Setup
 from framework.training.engine import working_elements
@@ -77,6 +76,8 @@ def peak_memory(setup: Setup) -> Memory:
     if model.keep_attention is True:
         return _peak_memory(setup, tuple(wanted))
     without = _peak_memory(setup, ())
+    if setup.workload.streamed:  # a later row may be far longer than those that the estimate goes by
+        return without
     room = max(_KEEPING_SHARE * setup.hardware.gpu_bytes - without.peak, 0)
     memory = _peak_memory(setup, tuple(wanted[: int(room // _kept_bytes(setup))]))
     return replace(memory, optional=memory.peak - without.peak)
@@ -115,7 +116,7 @@ def _zero_memory(setup: Setup) -> _ZeroMemory:
     zero, shape, itemsize, ranks = setup.config.zero, setup.shape, setup.itemsize, setup.hardware.gpus
     # A lone rank in float32 has nothing to shard, and runs stages 1 and 2 as stage 0.
     stage = 0 if ranks == 1 and itemsize == 4 and zero.stage < 3 and not zero.offload_optimizer else zero.stage
-    trained, largest, weights = sum(shape.trained), max(shape.trained), shape.weight_bytes(itemsize)
+    trained, largest, weights = shape.trained_parameters, max(shape.trained), shape.weight_bytes(itemsize)
     share, moments = trained / ranks, state_bytes(setup.config.optim)
     optimizer = moments * trained if stage == 0 else (4 + moments) * share  # stage 0 needs no master weights
     resting = {
@@ -128,11 +129,14 @@ def _zero_memory(setup: Setup) -> _ZeroMemory:
 
     held = update = 0.0  # the elements that the stage holds until a backward pass ends; the bytes of the update
     if stage == 2:  # its buckets, and its share of the gradients that fit none
-        large = sum(size for size in shape.trained if size > zero.bucket_size) / ranks
+        large = sum(size * count for size, count in shape.trained.items() if size > zero.bucket_size) / ranks
         held = zero.bucket_size * (1 + zero.overlap_comm) + large + largest * zero.offload_optimizer
         update = 8 * min(largest, share)
     elif stage == 3:  # whole weights: the head's, those prefetched, and those kept for the backward pass
-        held = min(shape.head + zero.bucket_size * zero.overlap_comm + working_elements(zero) / 2, shape.parameters)
+        working = max(
+            [working_elements(zero) / 2, *(layer.idle + layer.active for layer in shape.kinds if layer.routes)]
+        )
+        held = min(shape.head + zero.bucket_size * zero.overlap_comm + working, shape.parameters)
         update = 4 * min(share, working_elements(zero) + largest / ranks)
     matrix = max((size for size in shape.trained if size != shape.head), default=0)
     reduction = held * itemsize + largest * (4 + itemsize * {0: 0, 1: 1, 2: 1, 3: 2}[stage])
@@ -157,28 +161,31 @@ def _training_moments(setup: Setup, zero: _ZeroMemory, attention: float) -> Iter
     """What comes on top of the resting memory, at each moment of a step that could be its peak."""
     shape, model, itemsize = setup.shape, setup.config.model, setup.itemsize
     tokens, hidden = setup.rank_tokens, shape.hidden
-    saved = [tokens * _saved_per_token(setup, layer) for layer in shape.layers]
+    saved = {layer: tokens * _saved_per_token(setup, layer) for layer in shape.kinds}
     if model.gradient_checkpointing:
-        on_device = min(2 / len(saved), 1) if model.offload_activations else 1  # one layer's, and the next to return
+        on_device = min(2 / len(shape.layers), 1) if model.offload_activations else 1  # a layer's, and the next
         kept = _layer_inputs(setup) * on_device + attention
     else:
-        kept = sum(saved)
-    rotary = tokens * (2 * shape.head_size * itemsize + 16)  # and the ids and positions
-    final_norm = tokens * hidden * (4 + itemsize * shape.norms_trained)
+        kept = sum(size * shape.kinds[layer] for layer, size in saved.items())
+    pictures, tower = _tower(setup)
+    kept += pictures
+    yield tower
+    # The rotary tables, and in 8 bytes each the ids, the positions and the routing.
+    rotary = tokens * (2 * shape.head_size * itemsize + 8 * (2 + setup.replayed_routes))
+    final_norm = tokens * hidden * (itemsize if setup.fused else 4 + itemsize * shape.norms_trained)
 
     head = _head(setup) + _teacher_factors(setup)
     yield {"activations": kept + rotary + final_norm, "head": head, "buffers": zero.head}
 
     # A tied head's gradient waits for the embedding's.
     head_gradient = shape.head * itemsize * (shape.tied and shape.head_trained)
-    most, index = max((size, index) for index, size in enumerate(saved))
-    widest = shape.layers[index]
-    # In float32, and in chunks, the first norm keeps the very tensor that the checkpoint does.
-    same_input = itemsize == 4 or _chunked_norms(setup, widest) > 0
+    widest, most = max(saved.items(), key=lambda kind: kind[1])
+    # In float32, and if it is lean, the first norm keeps the very tensor that the checkpoint does.
+    same_input = itemsize == 4 or _lean_norms(setup, widest) > 0
     again = most - tokens * hidden * itemsize * same_input if model.gradient_checkpointing else 0
     again -= _kept_bytes(setup) * bool(attention)  # the layer's own is what was kept
     layer = again + tokens * _backward_per_token(setup, widest)
-    if _chunk_share(setup, widest) < 1:  # its weights' gradients are summed in float32
+    if setup.chunk_share(widest) < 1:  # its weights' gradients are summed in float32
         layer += widest.mlp_width * hidden * (4 + itemsize) * shape.norms_trained
     yield {"activations": kept + rotary + layer, "head": head_gradient, "buffers": zero.layer}
     # The head's gradient is summed while all layers still wait, unless it is tied.
@@ -187,36 +194,49 @@ def _training_moments(setup: Setup, zero: _ZeroMemory, attention: float) -> Iter
     yield {"buffers": zero.update}
 
 
+def _tower(setup: Setup) -> tuple[float, Parts]:
+    """What a vision tower keeps during the decoder's passes; and its own peak, as it takes a picture at a time."""
+    tower, itemsize, pictures = setup.shape.tower, setup.itemsize, setup.step.most_pictures
+    if tower is None:
+        return 0.0, {}
+    patch, saved = tower.patches * itemsize, tower.layer_parameters / tower.hidden + 4 * tower.hidden
+    each = tower.hidden if setup.config.model.gradient_checkpointing else saved
+    kept = sum(pictures) * patch * (tower.layers * each + 3 * tower.hidden) * bool(tower.trained)
+    whole = tower.parameters * itemsize * (setup.config.zero.stage == 3) + tower.trained * (4 + itemsize)
+    return kept, {"activations": kept + max(pictures, default=0) * patch * 1.5 * saved, "buffers": whole}
+
+
 def _layer_inputs(setup: Setup) -> float:
     """What checkpointing keeps: each layer's input."""
     return setup.rank_tokens * len(setup.shape.layers) * setup.shape.hidden * setup.itemsize
 
 
-def _chunk_share(setup: Setup, layer: LayerShape) -> float:
-    """The share of a rank's tokens that is in a layer's MLP at a time."""
-    config, tokens = setup.config, setup.rank_tokens
-    chunk = chunk_tokens(config.model.mlp_chunk_tokens, tokens, config.has_dropout)
-    return min(chunk / tokens, 1) if chunk and layer.chunkable else 1
+def _lean_norms(setup: Setup, layer: LayerShape) -> int:
+    """The width of the norms that keep only their input, since they are fused or run in chunks."""
+    if setup.fused:
+        return layer.norm_width
+    return layer.chunkable_norm_width if setup.chunk_share(layer) < 1 else 0
 
 
-def _chunked_norms(setup: Setup, layer: LayerShape) -> int:
-    """The width of the norms that run in chunks, and so keep only their input."""
-    return layer.chunkable_norm_width if _chunk_share(setup, layer) < 1 else 0
+def _mlp_saved(setup: Setup, layer: LayerShape) -> float:
+    """A gated MLP's three matrices leave four tensors; three if it is fused, and none in chunks."""
+    return layer.mlp_width * (1 if setup.fused else 4 / 3) * (setup.chunk_share(layer) == 1)
 
 
 def _saved_per_token(setup: Setup, layer: LayerShape) -> float:
     """What a layer's forward pass leaves for its backward pass."""
     shape, itemsize = setup.shape, setup.itemsize
     # A norm keeps its input in float32, and its result before and after the weight.
-    chunked = _chunked_norms(setup, layer)
-    norms = (layer.norm_width - chunked) * (4 + itemsize * shape.norms_trained)
-    norms += (chunked + 2 * shape.hidden) * itemsize
+    lean = _lean_norms(setup, layer)
+    norms = (layer.norm_width - lean) * (4 + itemsize * shape.norms_trained)
+    norms += (lean + 2 * shape.hidden) * itemsize
     mixer = layer.mixer_width * (1 if layer.attends else 3)
     if layer.attends and setup.ulysses_degree > 1:  # the output is kept both before and after it is traded back
         mixer += shape.query_width + shape.kv_width(setup.ulysses_degree) - shape.kv_width()
-    # A gated MLP's three matrices leave four tensors. Experts also copy each token in and out.
-    mlp = 4 / 3 * layer.mlp_width * (_chunk_share(setup, layer) == 1) + 2 * layer.routes * shape.hidden
-    lora = 7 * setup.config.peft.r * (setup.config.peft.name != "none")
+    if layer.attends and setup.fused:  # RoPE keeps its inputs
+        mixer += shape.query_width + shape.kv_width() // 2
+    mlp = _mlp_saved(setup, layer) + 2 * layer.routes * shape.hidden  # experts copy each token in and out
+    lora = (7 + 2 * layer.routes) * setup.config.peft.r * (setup.config.peft.name != "none")
     return norms + (mixer + mlp + lora) * itemsize
 
 
@@ -224,7 +244,7 @@ def _backward_per_token(setup: Setup, layer: LayerShape) -> float:
     """What a layer's backward pass needs beyond that: in the MLP, or in attention once the MLP's share is free."""
     shape, itemsize = setup.shape, setup.itemsize
     residual, queries, keys = shape.hidden * itemsize, shape.query_width, shape.kv_width(setup.ulysses_degree)
-    share = _chunk_share(setup, layer)
+    share = setup.chunk_share(layer)
     mlp = (2 / 3 * layer.mlp_width if share == 1 else 2 * layer.mlp_width * share + shape.hidden) * itemsize
     # Gradients are summed in float32, and the kernel has a float32 buffer and its own results beside them.
     attention = queries * (8 + 5 * itemsize) + keys * (4 + itemsize)
@@ -232,8 +252,8 @@ def _backward_per_token(setup: Setup, layer: LayerShape) -> float:
         attention += setup.degree * 2 * setup.config.sp.heads_k_stride * shape.head_size * (8 + 4 * itemsize)
     elif setup.degree > setup.ulysses_degree:  # a block of keys and one of their gradient are on their way in and out
         attention += keys * (8 + 2 * itemsize)
-    norm = shape.hidden * (2 * itemsize + (0 if _chunked_norms(setup, layer) else 4))
-    freed = 4 / 3 * layer.mlp_width * itemsize * (share == 1) + norm
+    norm = shape.hidden * (2 * itemsize + (0 if _lean_norms(setup, layer) else 4))
+    freed = _mlp_saved(setup, layer) * itemsize + norm
     return residual + max(mlp, attention - freed)
 
 
@@ -242,18 +262,13 @@ def _head(setup: Setup) -> float:
     shape, itemsize = setup.shape, setup.itemsize
     targets = setup.rank_targets
     chunk = min(targets, setup.config.model.head_chunk_tokens) * shape.vocabulary
-    several, narrow = targets > setup.config.model.head_chunk_tokens, itemsize if itemsize < 4 else 0
-    inputs = targets * shape.hidden
-    # While a chunk's logits are made, the last chunk's two float32 tensors are still there.
-    forward = inputs * (itemsize + itemsize * setup.step.largest.tokens / max(setup.step.largest.targets, 1))
-    forward += chunk * (12 + narrow if several else 8)
+    inputs, narrow, entropy = targets * shape.hidden, itemsize if itemsize < 4 else 0, setup.workload.objective.entropy
+    # The bytes for each logit of a chunk: in forward, in backward, and beside those for a teacher's.
+    summary, gradient, taught = (4, 4 + itemsize, 8) if setup.fused else (8 + 4 * entropy, 4 + 4 * entropy + narrow, 16)
+    forward = inputs * (itemsize + itemsize * setup.step.most_tokens / max(setup.step.most_targets, 1))
     weight = shape.head * shape.head_trained
-    held = 8 if setup.workload.objective.entropy else 4
-    backward = chunk * (held + (4 + narrow) * several) if several else 0
-    backward = max(backward, chunk * (held + narrow) + weight * narrow)
-    # A divergence works on four more chunks.
-    taught = 16 * chunk * bool(setup.teachers)
-    return max(forward, inputs * (itemsize + 4) + weight * 4 + backward) + taught
+    backward = inputs * (itemsize + 4) + weight * 4 + max(chunk * gradient, weight * narrow)
+    return max(forward + chunk * summary, backward) + chunk * taught * bool(setup.teachers)
 
 
 def _teacher_factors(setup: Setup) -> float:
@@ -277,7 +292,7 @@ def _generation(setup: Setup) -> tuple[float, float]:
         weight_bytes=shape.parameters * itemsize,
         gathered_bytes=shape.weight_bytes(itemsize) * (config.zero.stage == 3),
         kv_bytes=sum(layer.attends for layer in shape.layers) * shape.kv_width() * itemsize,
-        layer_bytes=max(layer.mlp_width for layer in shape.layers) * itemsize + 4 * shape.hidden * itemsize,
+        layer_bytes=max(layer.mlp_width for layer in shape.kinds) * itemsize + 4 * shape.hidden * itemsize,
         vocabulary=shape.vocabulary,
         prompts=-(-prompts // ranks),
         prompt_tokens=max(len(example.prompt) for example in setup.workload.heaviest),

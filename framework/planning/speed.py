@@ -3,23 +3,26 @@
 `training_flops` and `peak_flops` serve the metrics of a real run.
 """
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from framework.planning.shape import ModelShape
+from framework.planning.shape import LayerShape, ModelShape
 from framework.planning.workload import PackSize, Setup
 
-_MATRIX_FLOPS, _ATTENTION_FLOPS = 450e12, 300e12
-_INSIDE_NODE, _BETWEEN_NODES, _TO_HOST = 200e9, 40e9, 20e9  # bytes a second, for one GPU
+Each = NDArray[np.float64]  # [sampled packs]
+
+# An H100's FLOP/s. A layer's include the time of all that lies between its products, which fusing cuts to a third.
+_LAYER_FLOPS, _FUSED_LAYER_FLOPS = 430e12, 540e12
+_ATTENTION_FLOPS, _TILED_FLOPS = 400e12, 20e12
+_ON_DEVICE, _INSIDE_NODE, _TO_HOST = 2500e9, 200e9, 20e9  # bytes a second, for one GPU
+_NETWORK_BYTES = 0.1e9  # a second, for each gigabit that the cards are rated at
 _HOST_UPDATES = 0.5e9  # parameters a second, for one rank's optimizer on the CPU
 _MESSAGE_SECONDS = 50e-6
-ASSUMPTIONS = (
-    f"{_MATRIX_FLOPS / 1e12:.0f} TFLOP/s in matrix products and {_ATTENTION_FLOPS / 1e12:.0f} in attention; "
-    f"{_INSIDE_NODE / 1e9:.0f} GB/s for a GPU inside a node, {_BETWEEN_NODES / 1e9:.0f} between nodes and "
-    f"{_TO_HOST / 1e9:.0f} to the host; rings hide behind attention, and ZeRO-3 behind all computation"
-)
 # Dense bfloat16 FLOP/s from NVIDIA's data sheets, by a part of the device's name. The first that matches counts.
 _PEAKS = {
     "GB200": 2500e12,
@@ -42,62 +45,109 @@ class Speed(NamedTuple):
     seconds: float
 
 
+def assumptions(setup: Setup) -> str:
+    """The rates behind a step's time, in words."""
+    tiled = sum(layer.tiled for layer in setup.shape.layers if layer.attends)
+    slow = f", but {_TILED_FLOPS / 1e12:.0f} in the {tiled} layers that take the tiled kernel" * bool(tiled)
+    return (
+        f"{_layer_flops(setup) / 1e12:.0f} TFLOP/s in {'fused' if setup.fused else 'plain'} layers and "
+        f"{_ATTENTION_FLOPS / 1e12:.0f} in attention{slow}; {_INSIDE_NODE / 1e9:.0f} GB/s for a GPU inside a node, "
+        f"{setup.hardware.network_gbps * _NETWORK_BYTES / 1e9:.3g} for a node to the others (task.network_gbps) and "
+        f"{_TO_HOST / 1e9:.0f} to the host; rings hide behind attention, and ZeRO-3 behind all computation"
+    )
+
+
 def step_speed(setup: Setup, keeping: Collection[int] = ()) -> Speed:
     """`keeping` has the layers whose attention is not repeated."""
-    packs = [_pack_speed(setup, pack, keeping) for pack in setup.step.packs]
-    columns = zip(_update_speed(setup), *packs, strict=True)
-    return Speed(*(once + setup.step.repeats * sum(each) for once, *each in columns))
-
-
-def _pack_speed(setup: Setup, pack: PackSize, keeping: Collection[int]) -> Speed:
-    shape, zero, itemsize = setup.shape, setup.config.zero, setup.itemsize
-    tokens, trained = pack.tokens / setup.degree, sum(shape.trained)
+    shape, zero, itemsize, step = setup.shape, setup.config.zero, setup.itemsize, setup.step
+    tokens, targets = step.each("size", lambda pack: (pack.tokens, pack.targets)) / setup.degree
+    kept, trained = Counter(shape.layers[number] for number in keeping), shape.trained_parameters
     forwards = 1 + setup.config.model.gradient_checkpointing + setup.scoring_passes
-    backwards = 2 if shape.norms_trained else 1  # frozen weights need no gradient of their own
-    products = tokens * sum(layer.active for layer in shape.layers) + pack.targets / setup.degree * shape.head
-    matrices = 2 * products * (forwards + backwards) / _MATRIX_FLOPS
-    windows = [layer.window for layer in shape.layers if layer.attends]
-    pairs = {window: pack.pairs(window) / setup.degree for window in set(windows)}
-    every, spared = sum(pairs[window] for window in windows), sum(pairs[shape.layers[n].window] for n in keeping)
-    attention = 4 * ((forwards + 2.5) * every - spared) * shape.query_width / _ATTENTION_FLOPS
 
-    # Keys and values go round in each pass, and their gradient once, in float32, all the way back to its owner.
-    ring, kv = setup.degree // setup.ulysses_degree, shape.kv_width(setup.ulysses_degree) * tokens * len(windows)
-    laps = forwards + 1 - len(keeping) / max(len(windows), 1)
-    ring_bytes = kv * (laps * (ring - 1) * itemsize + 4 * ring) if ring > 1 else 0.0
-    ring_seconds = ring_bytes / _rate(setup, setup.degree) + (laps + 1) * (ring - 1) * len(windows) * _MESSAGE_SECONDS
+    # Each pass reads all weights, a mixture's idle experts too, and each pack adds to the gradients in float32.
+    weights = ((forwards + 1) * shape.weight_bytes(itemsize) + (8 + 2 * itemsize) * trained) / _ON_DEVICE
+    head = 2 * targets * shape.head * (3 + setup.scoring_passes + shape.head_trained) / _layer_flops(setup)
+    computing, sp_bytes = weights + head + _tower_seconds(setup, forwards), np.zeros_like(tokens)
+    for layer, count in shape.kinds.items():
+        seconds, sent = _layer_speed(setup, layer, tokens, forwards, kept[layer] / count)
+        computing, sp_bytes = computing + count * seconds, sp_bytes + count * sent
 
-    # Ulysses trades tokens for heads in attention layers; recurrent layers do so over the whole group.
-    traded = (2 * shape.query_width * tokens * len(windows) + kv) * (1 - 1 / setup.ulysses_degree)
-    scanned = sum(layer.mixer_width for layer in shape.layers if not layer.attends) * tokens * (1 - 1 / setup.degree)
-    traded, scanned = ((forwards + 1) * itemsize * numbers for numbers in (traded, scanned))
-    trading = traded / _rate(setup, setup.ulysses_degree) + scanned / _rate(setup, setup.degree)
-
-    others = 1 - 1 / setup.hardware.gpus
     gathers = (2 + setup.scoring_passes) * shape.weight_bytes(itemsize)
-    zero_bytes = others * {2: 8 * trained, 3: gathers + 4 * trained}.get(zero.stage, 0)
+    zero_bytes = (1 - 1 / setup.hardware.gpus) * {2: 8 * trained, 3: gathers + 4 * trained}.get(zero.stage, 0)
     parked = setup.config.model.offload_activations * 2 * len(shape.layers) * shape.hidden * tokens * itemsize
     copied = (zero.offload_params * gathers + zero.offload_optimizer * 8 * trained) / setup.hardware.gpus
+    sending, parking = zero_bytes / _collective_rate(setup), parked / _TO_HOST
+    longest = np.maximum(np.maximum(computing, sending), parking)
+    seconds = 0.9 * longest + 0.1 * (computing + sending + parking) + copied / _TO_HOST  # no overlap is perfect
 
-    computing = matrices + max(attention, ring_seconds) + trading
-    at_once = computing, zero_bytes / _rate(setup), parked / _TO_HOST
-    seconds = 0.9 * max(at_once) + 0.1 * sum(at_once)  # no overlap is perfect
-    return Speed(ring_bytes + traded + scanned, zero_bytes, seconds + copied / _TO_HOST)
+    sums = sp_bytes.sum(), zero_bytes * len(tokens), seconds.sum()
+    return Speed(*(float(once + step.repeats * each) for once, each in zip(_update_speed(setup), sums, strict=True)))
+
+
+def _layer_speed(setup: Setup, layer: LayerShape, tokens: Each, forwards: float, kept: float) -> tuple[Each, Each]:
+    """A layer's seconds, and the bytes that it sends. `kept` is the share of such layers that keep their attention."""
+    shape, itemsize, degree, ulysses = setup.shape, setup.itemsize, setup.degree, setup.ulysses_degree
+    products = layer.active * (forwards + 1) + layer.active_trained  # a frozen weight needs no gradient of its own
+    if setup.chunk_share(layer) < 1 and not setup.config.model.gradient_checkpointing:  # backward runs each chunk again
+        products += layer.mlp_width * shape.hidden
+    matrices = 2 * tokens * products / _layer_flops(setup)
+    if not layer.attends:  # a recurrence trades tokens for heads over the whole group
+        scanned = (forwards + 1) * itemsize * layer.mixer_width * tokens * (1 - 1 / degree)
+        return matrices + scanned / _rate(setup, degree), scanned
+
+    window, laps = layer.window, forwards + 1 - kept
+    pairs = setup.step.each(("pairs", window), lambda pack: pack.pairs(window).sum()) / degree
+    width = layer.query_width * (1 + -shape.heads % ulysses / shape.heads)  # Ulysses adds empty heads, to divide them
+    attention = 4 * (laps + 1.5) * pairs * width / (_TILED_FLOPS if layer.tiled else _ATTENTION_FLOPS)
+
+    # Keys and values travel in each pass, and their gradient once, in float32. A ring's goes all the way round.
+    ring, kv = degree // ulysses, shape.kv_width(ulysses)
+    keys, hops, gradients = tokens * (ring - 1), ring - 1, tokens * ring * (ring > 1)
+    if setup.config.sp.name == "adaptive":
+        keys, hops = setup.step.each(("fetched", window), lambda pack: pack.fetched(window, degree, 6 * shape.hidden))
+        gradients = keys
+    passed = kv * (laps * itemsize * keys + 4 * gradients)
+    passing = passed / _rate(setup, degree) + (laps + 1) * hops * _MESSAGE_SECONDS
+    traded = (forwards + 1) * itemsize * (2 * width + kv) * tokens * (1 - 1 / ulysses)
+    return matrices + np.maximum(attention, passing) + traded / _rate(setup, ulysses), passed + traded
+
+
+def _tower_seconds(setup: Setup, forwards: float) -> Each | float:
+    """The busiest rank's time on its pictures. A frozen tower runs once, and other passes take its features."""
+    if (tower := setup.shape.tower) is None:
+        return 0.0
+
+    def seconds(pack: PackSize) -> float:
+        patches = np.array(pack.pictures) * tower.patches
+        attention = 4 * tower.hidden * patches @ np.minimum(patches, tower.tile) / _ATTENTION_FLOPS
+        return float(2 * tower.layer_parameters * patches.sum() / _LAYER_FLOPS + attention)
+
+    return setup.step.each("tower", seconds) * tower.layers * (forwards + 2 if tower.trained else 1)
+
+
+def _layer_flops(setup: Setup) -> float:
+    return _FUSED_LAYER_FLOPS if setup.fused else _LAYER_FLOPS
 
 
 def _update_speed(setup: Setup) -> Speed:
     """What happens once a step: stage 1's all-reduce, the optimizer, and the gathering of the new weights."""
-    zero, trained, ranks = setup.config.zero, sum(setup.shape.trained), setup.hardware.gpus
+    zero, trained, ranks = setup.config.zero, setup.shape.trained_parameters, setup.hardware.gpus
     sent = (1 - 1 / ranks) * trained * {0: 8, 1: 8 + setup.itemsize, 2: setup.itemsize, 3: 0}[zero.stage]
-    return Speed(0.0, sent, sent / _rate(setup) + zero.offload_optimizer * trained / ranks / _HOST_UPDATES)
+    return Speed(0.0, sent, sent / _collective_rate(setup) + zero.offload_optimizer * trained / ranks / _HOST_UPDATES)
 
 
-def _rate(setup: Setup, ranks: int | None = None) -> float:
-    """Bytes a second among this many consecutive ranks, by default all."""
+def _rate(setup: Setup, ranks: int) -> float:
+    """Bytes a second from one GPU to another, among this many consecutive ranks."""
     hardware = setup.hardware
-    ranks = ranks or hardware.gpus
-    inside = hardware.gpus <= hardware.gpus_per_node or hardware.gpus_per_node % ranks == 0
-    return _INSIDE_NODE if inside else _BETWEEN_NODES
+    if hardware.nodes == 1 or hardware.gpus_per_node % ranks == 0:
+        return _INSIDE_NODE
+    return min(hardware.network_gbps * _NETWORK_BYTES / hardware.gpus_per_node, _INSIDE_NODE)
+
+
+def _collective_rate(setup: Setup) -> float:
+    """Bytes a second in a collective of all ranks. Each byte leaves a node once, over whichever of its cards."""
+    hardware = setup.hardware
+    return _INSIDE_NODE if hardware.nodes == 1 else min(hardware.network_gbps * _NETWORK_BYTES, _INSIDE_NODE)
 
 
 def training_flops(shape: ModelShape, packs: Sequence[PackSize], adapter: bool) -> float:
@@ -105,11 +155,13 @@ def training_flops(shape: ModelShape, packs: Sequence[PackSize], adapter: bool) 
 
     Backward costs two forward passes, or one for a frozen weight, which needs no gradient of its own.
     """
-    windows = [layer.window for layer in shape.layers if layer.attends]
-    weights = sum(layer.active for layer in shape.layers)
-    products = sum(pack.tokens * weights + pack.targets * shape.head for pack in packs)
-    pairs = sum(windows.count(window) * pack.pairs(window) for window in set(windows) for pack in packs)
-    return 2 * products * (2 if adapter else 3) + 12 * pairs * shape.query_width
+    tokens, targets = sum(pack.tokens for pack in packs), sum(pack.targets for pack in packs)
+    flops = 2.0 * targets * shape.head * (2 + (shape.head_trained and not adapter))
+    for layer, count in shape.kinds.items():
+        pairs = sum(float(pack.pairs(layer.window).sum()) for pack in packs if layer.attends)
+        products = 2 * layer.active + (0 if adapter else layer.active_trained)
+        flops += count * (2 * tokens * products + 12 * pairs * layer.query_width)
+    return flops
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:

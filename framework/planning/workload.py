@@ -6,13 +6,14 @@ packer in the same way for `task=inspect`.
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from transformers import AutoConfig, AutoModel
 
 from framework.config import Config
@@ -22,51 +23,82 @@ from framework.data.dataset import Dataset
 from framework.data.example import Continuation, Example
 from framework.data.order import RowOrder
 from framework.errors import UserError
+from framework.model.activations import chunk_tokens
 from framework.model.source import ModelSource
 from framework.packing.collator import PAD, Collator, with_prompts
 from framework.packing.packer import Packer, pack_budget
 from framework.parallel.forest import Forest, Segment
-from framework.planning.shape import ModelShape
+from framework.planning.shape import LayerShape, ModelShape
 from framework.training.job import Job, teacher_sources
+from framework.training.kernel_choice import tiled_reasons
 from framework.training.objective import Objective
 
-_SAMPLED_STEPS = 4
+_SAMPLED_STEPS, _SAMPLED_SEQUENCES = 4, 256  # whichever is reached first
 # A large step is packed in proportion: to about this many groups, and with rows for at most this many packs each.
 _SAMPLED_GROUPS, _SAMPLED_PACKS = 4, 8
 MOST_ROWS, _MOST_TOKENS = 10_000, 200_000_000  # of a larger epoch, about this much is counted
 USABLE_SHARE = 0.9  # of a GPU; the rest goes to CUDA's context, NCCL's buffers and the gaps in the allocator's pool
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class PackSize:
     """One pack, over all ranks of its SP group."""
 
     tokens: int
     targets: int
-    spans: tuple[tuple[int, int], ...]  # for each segment, its first position and the one past its last
+    spans: NDArray[np.int64]  # [2, segments]: each one's first position, and the one past its last
+    trees: NDArray[np.int64] | None  # [segments]: the number of each one's tree; None for padded rows
+    pictures: tuple[int, ...] = ()  # the placeholders of each that its busiest rank encodes, the largest first
 
     @classmethod
-    def of(cls, forest: Forest, targets: int) -> "PackSize":
-        start, end, _, first = forest.table
-        return cls(forest.size, targets, tuple(zip(first.tolist(), (first + end - start).tolist(), strict=True)))
+    def of(cls, forest: Forest, targets: int, rows: int = 1) -> "PackSize":
+        start, end, _, first = forest.table.numpy()
+        trees = forest.trees.numpy() if rows == 1 else None
+        return cls(forest.size, targets, np.stack([first, first + end - start]), trees)
 
-    def pairs(self, window: int | None) -> float:
-        """The query-key pairs of one attention layer."""
+    def pairs(self, window: int | None) -> NDArray[np.float64]:
+        """Each segment's query-key pairs in one attention layer."""
+        growing = np.minimum(self.spans, window or self.spans)
+        before = growing * (self.spans - growing / 2)
+        return before[1] - before[0]
 
-        def before(position: int) -> float:
-            growing = min(position, window or position)
-            return growing * growing / 2 + (position - growing) * growing
+    def fetched(self, window: int | None, degree: int, pairs_per_token: float) -> tuple[float, float]:
+        """Under `sp=adaptive`, about how many keys the busiest rank is sent in a layer, and by how many ranks.
 
-        return sum(before(end) - before(start) for start, end in self.spans)
+        A tree is taken to be spread until its parts cost half of a rank's work, so that the rest can even them out.
+        Under a window, a rank needs only the keys before each of its two pieces of a segment.
+        """
+        if self.trees is None:  # they keep zigzag's layout
+            return self.tokens * (1 - 1 / degree), degree - 1
+        tokens = np.bincount(self.trees, self.spans[1] - self.spans[0])
+        costs = pairs_per_token * tokens + np.bincount(self.trees, self.pairs(None))
+        ranks = np.clip(2 ** np.ceil(np.log2(2 * degree * costs / costs.sum())), 1, degree)
+        keys = np.minimum(tokens * (ranks - 1), 2 * ranks * np.bincount(self.trees) * (window or math.inf))
+        return max(keys.sum() / degree, (keys / ranks).max()), ranks.max() - 1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class PackedStep:
     """The packs that one SP group runs in a step."""
 
-    largest: PackSize  # the most tokens, and the most targets, of any pack
+    most_tokens: int  # that a pack of the run may have
+    most_targets: int
+    most_pictures: tuple[int, ...]
     packs: tuple[PackSize, ...]  # the slowest pack of each round, over the sampled steps
     repeats: float  # how many times those packs make one step
+    one_round: bool  # is enough for any step, so a higher budget would change nothing
+    _columns: dict[Hashable, NDArray[np.float64]] = field(default_factory=dict)
+
+    @property
+    def outline(self) -> Hashable:
+        """What differs between two ways to pack the same steps."""
+        return self.most_tokens, len(self.packs), self.repeats
+
+    def each(self, key: Hashable, measure: Callable[[PackSize], Any]) -> NDArray[np.float64]:
+        """A measure of every pack, [..., packs]. It is kept under `key`, since thousands of layouts ask for it."""
+        if key not in self._columns:
+            self._columns[key] = np.array([measure(pack) for pack in self.packs], float).T
+        return self._columns[key]
 
 
 @dataclass(frozen=True)
@@ -80,15 +112,19 @@ class Workload:
     description: str
     collator: Callable[[int], Collator]
     streamed: bool  # its rows are not all known ahead
+    uneven: bool  # its steps differ in size
+    sees: bool = False  # pictures may come, so a vision tower is trained
     _packed: dict[tuple[int, ...], PackedStep] = field(default_factory=dict)
 
     @classmethod
     def of_data(cls, job: Job, sample_tokens: int | None = None) -> "Workload":
         """The job's own rows. Online, a sample has `sample_tokens`, or as many as a rollout may have."""
         config, train, order = job.config, job.splits.train, job.order()
-        steps = [order.batch(number) for number in range(min(_SAMPLED_STEPS, order.batches_per_epoch))]
-        longest = np.argsort(-train.measure("distinct"), kind="stable")[: config.train.batch_size]
-        heaviest = [train[int(index)] for index in longest]
+        sequences = config.train.batch_size * (config.algo.num_generations if job.objective.online else 1)
+        count = min(_SAMPLED_STEPS, order.batches_per_epoch, math.ceil(_SAMPLED_SEQUENCES / sequences))
+        steps = [_keyed(order.batch(number)) for number in range(count)]
+        longest = np.argsort(-(sizes := train.measure("distinct")), kind="stable")[: config.train.batch_size]
+        heaviest = _keyed(train[int(index)] for index in longest)
         streamed, collator = bool(job.splits.streamed), job.plugin("collator", "collators", 1)
         rows = "the stream's first rows" if streamed else "the data's rows"
         description = f"{rows}, of which the largest has {train.longest:,} distinct tokens"
@@ -99,7 +135,8 @@ class Workload:
                 for step in (heaviest, *steps)
             )
             description += f", each with {len(lengths)} samples of {lengths[0]:,}"
-        return cls(job.objective, steps, heaviest, train.longest, description, collator, streamed)
+        uneven = streamed or job.objective.online or bool(sizes.min() < sizes.max())
+        return cls(job.objective, steps, heaviest, train.longest, description, collator, streamed, uneven, job.may_see)
 
     @classmethod
     def of_length(
@@ -122,43 +159,72 @@ class Workload:
             raise UserError(f"task.tokens={tokens} leaves no room for a prompt beside {room}; raise it")
         rows = [Example(n, _filled(n, prompt), _continuations(lengths, n)) for n in range(config.train.batch_size)]
         longest = prompt + sum(lengths) * (not objective.online)
-        return cls(objective, [rows], rows, longest, description, collator, config.data.streaming is True)
+        return cls(
+            objective, [rows], rows, longest, description, collator, config.data.streaming is True, objective.online
+        )
+
+    @cached_property
+    def heaviest_tokens(self) -> list[int]:
+        """The tokens of each row of the heaviest step, with its prompt counted once."""
+        return [len(e.prompt) + sum(len(c.ids) for c in e.continuations) for e in self.heaviest]
 
     def has_live_reference(self, config: Config) -> bool:
         """Whether a reference scores each step as it comes."""
         return self.objective.reference and config.reference_is_live(self.objective.online or self.streamed)
 
-    def packed(self, config: Config, degree: int, groups: int, hidden: int) -> PackedStep:
+    def packed(self, budget: int, degree: int, groups: int, hidden: int) -> PackedStep:
         """The work of one of `groups` SP groups of `degree` ranks."""
-        budget = pack_budget(config, self.longest_example, self.objective.online, degree, "cuda")
         if (key := (budget, degree, groups)) not in self._packed:
             rows = len(self.heaviest)
             sampled_groups = min(groups, max(_SAMPLED_GROUPS, min(math.ceil(groups / rows), 32)))
             packer = Packer(self.collator(degree), budget, sampled_groups, 6 * hidden)
-            (worst, _), *sampled = (self._rounds(step, packer, groups) for step in (self.heaviest, *self.steps))
+            worst = self._rounds(self.heaviest, packer, degree, groups)
+            sampled = [
+                worst if step is self.heaviest else self._rounds(step, packer, degree, groups) for step in self.steps
+            ]
             rounds = [packs for its_rounds, _ in sampled for packs in its_rounds]
-            every = [pack for packs in (*worst, *rounds) for pack in packs]
+            every = [pack for packs in (*worst[0], *rounds) for pack in packs]
+            one_round = all(len(its_rounds) * repeats <= 1 for its_rounds, repeats in (worst, *sampled))
+            tokens = max(pack.tokens for pack in every)
+            # A step that is a little lighter than these may do with one round fewer, and fill its packs to the brim.
+            most = max(tokens, budget) if self.uneven and not one_round else tokens
             self._packed[key] = PackedStep(
-                largest=PackSize(max(pack.tokens for pack in every), max(pack.targets for pack in every), ()),
+                most_tokens=most,
+                most_targets=max(pack.targets for pack in every) * most // tokens,
+                most_pictures=max((pack.pictures for pack in every), key=sum),
                 packs=tuple(max(packs, key=lambda pack: pack.tokens) for packs in rounds),
                 repeats=float(np.mean([repeats for _, repeats in sampled])) / len(sampled),
+                one_round=one_round,
             )
         return self._packed[key]
 
-    def _rounds(self, step: Sequence[Example], packer: Packer, groups: int) -> tuple[list[list[PackSize]], float]:
+    def _rounds(
+        self, step: Sequence[Example], packer: Packer, degree: int, groups: int
+    ) -> tuple[list[list[PackSize]], float]:
         """The rounds of a step's first rows, and how many times over the whole step has that work for a group."""
         share = step[: math.ceil(len(step) * packer.groups / groups)]
-        sizes = itertools.accumulate(packer.collator.size([example]) for example in share)
-        count = 1 + sum(size < _SAMPLED_PACKS * packer.groups * packer.budget for size in sizes)
+        sizes = itertools.accumulate(min(packer.collator.size([example]), packer.budget) for example in share)
+        room = _SAMPLED_PACKS * packer.groups * packer.budget
+        count = len(list(itertools.takewhile(lambda size: size <= room, sizes)))
         rounds = packer.packs(share[:count], self.objective.keep_whole, self.objective.prompt)
-        sized = [[self._size(pack.examples, packer.collator) for pack in packs if pack.pieces] for packs in rounds]
+        sized = [
+            [self._size(pack.examples, packer.collator, degree) for pack in packs if pack.pieces] for packs in rounds
+        ]
         return sized, len(share) / len(share[:count])
 
-    def _size(self, examples: Sequence[Example], collator: Collator) -> PackSize:
-        forest = Forest(tuple(Segment(*segment) for segment in collator.arrange(with_prompts(examples)).segments))
+    def _size(self, examples: Sequence[Example], collator: Collator, degree: int) -> PackSize:
+        arranged = collator.arrange(with_prompts(examples))
+        forest = Forest(tuple(Segment(*segment) for segment in arranged.segments))
         targets = sum(int(np.count_nonzero(c.trained)) for e in examples for c in e.continuations)
         targets += self.objective.prompt * sum(example.prompt_targets for example in examples)
-        return PackSize.of(forest, targets)
+        distinct = {key: picture.tokens for example in examples for key, picture in example.pictures.items()}
+        dealt = tuple(sorted(distinct.values(), reverse=True)[::degree])
+        return replace(PackSize.of(forest, targets, arranged.rows), pictures=dealt)
+
+
+def _keyed(examples: Iterable[Example]) -> list[Example]:
+    """The examples as a collator gets them, so that their streams are hashed once however often they are packed."""
+    return [example.keyed() for example in examples]
 
 
 def _continuations(lengths: Sequence[int], row: int) -> tuple[Continuation, ...]:
@@ -182,6 +248,8 @@ class Hardware:
     gpus: int
     gpus_per_node: int
     gpu_bytes: float
+    network_gbps: float  # from one node to the others
+    usable_share: float = USABLE_SHARE
 
     def __str__(self) -> str:
         return f"{self.gpus} GPU{'s' * (self.gpus > 1)} of {self.gpu_bytes / 2**30:.3g} GiB"
@@ -189,7 +257,7 @@ class Hardware:
     @property
     def usable_bytes(self) -> float:
         """What a rank's tensors may take."""
-        return USABLE_SHARE * self.gpu_bytes
+        return self.usable_share * self.gpu_bytes
 
     @property
     def nodes(self) -> int:
@@ -221,29 +289,34 @@ class Setup:
     ) -> "Setup":
         """With `added_tokens`, an adapter trains the embeddings too."""
         objective, path = workload.objective, config.reference.path
-        shape, reference = ModelShape.of(source, config.peft, added_tokens), None
+        shape, reference = ModelShape.of(source, config.peft, added_tokens, config.model.freeze, workload.sees), None
         if workload.has_live_reference(config) and path is not None:
             reference = ModelShape.of(ModelSource.describe(config.model, path, "reference.path"), PeftConfig())
         elif workload.has_live_reference(config) and not config.reference_in_policy:
             reference = shape
         others = sum(map(_parameters, plugin_models(config).values())) if objective.online else 0
         teachers = tuple(ModelShape.of(teacher, PeftConfig()) for teacher in teacher_sources(config).values())
+        shape = shape.with_tiled(tiled_reasons(source, config, dtype))
         return cls(config, hardware, workload, shape, reference, others, dtype.itemsize, teachers)
+
+    @property
+    def fused(self) -> bool:
+        return self.config.model.fused is not False
 
     @property
     def teacher_itemsize(self) -> int:
         dtype = self.config.teacher.dtype
         return self.itemsize if dtype == "auto" else int(getattr(torch, dtype).itemsize)
 
-    @property
+    @cached_property
     def degree(self) -> int:
         return self.config.sp.degrees(self.hardware.gpus)[0]
 
-    @property
+    @cached_property
     def ulysses_degree(self) -> int:
         return self.config.sp.degrees(self.hardware.gpus)[1]
 
-    @property
+    @cached_property
     def scoring_passes(self) -> float:
         """Forward passes without gradient over each step's rows: the reference's, the old policy's and a teacher's."""
         algo, objective = self.config.algo, self.workload.objective
@@ -251,18 +324,43 @@ class Setup:
         taught = max((teacher.parameters / self.shape.parameters for teacher in self.teachers), default=0)
         return self.workload.has_live_reference(self.config) + rescored + taught
 
+    @cached_property
+    def replayed_routes(self) -> int:
+        """The numbers that the routing stream has for each token, if the run may replay one."""
+        replays = self.workload.objective.online and self.config.algo.routing_replay is not False
+        return sum(layer.routes * count for layer, count in self.shape.kinds.items()) * replays
+
+    @cached_property
+    def budget(self) -> int:
+        """The tokens that a pack may have."""
+        return pack_budget(
+            self.config, self.workload.longest_example, self.workload.objective.online, self.degree, "cuda"
+        )
+
     @property
+    def share(self) -> int:
+        """A rank's share of the budget."""
+        return self.budget // self.degree
+
+    @cached_property
     def rank_tokens(self) -> int:
-        """A rank's share of the largest pack's tokens."""
-        return -(-self.step.largest.tokens // self.degree)
+        """The most tokens that a rank holds. Under `sp=adaptive`, one with short rows may fill all of its share."""
+        adapts = self.config.sp.name == "adaptive" and self.workload.uneven
+        return max(-(-self.step.most_tokens // self.degree), min(self.share, self.step.most_tokens) * adapts)
 
     @property
     def rank_targets(self) -> int:
-        return -(-self.step.largest.targets // self.degree)
+        return -(-self.step.most_targets * self.rank_tokens // self.step.most_tokens)
+
+    def chunk_share(self, layer: LayerShape) -> float:
+        """The share of a rank's tokens that is in a layer's MLP at a time."""
+        share = max(self.share, self.rank_tokens)
+        chunk = chunk_tokens(self.config.model.mlp_chunk_tokens, share, self.config.has_dropout)
+        return min(chunk / self.rank_tokens, 1) if chunk and layer.chunkable else 1
 
     @cached_property
     def step(self) -> PackedStep:
-        return self.workload.packed(self.config, self.degree, self.hardware.gpus // self.degree, self.shape.hidden)
+        return self.workload.packed(self.budget, self.degree, self.hardware.gpus // self.degree, self.shape.hidden)
 
 
 def _parameters(path: str) -> int:
@@ -293,7 +391,7 @@ def epoch_tokens(dataset: Dataset, order: RowOrder, packer: Packer, objective: O
 
     computed = 0
     for step in counted.tolist():
-        for packs in packer.packs(order.batch(step), objective.keep_whole, objective.prompt):
+        for packs in packer.packs(_keyed(order.batch(step)), objective.keep_whole, objective.prompt):
             arranged = (packer.collator.arrange(with_prompts(pack.examples)) for pack in packs if pack.pieces)
             computed += sum(int(np.count_nonzero(arrangement.ids != PAD)) for arrangement in arranged)
     total = int(unshared.sum())

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from framework.config import Config, registry
@@ -15,14 +16,12 @@ from framework.config.section import bind_options
 from framework.errors import UserError
 from framework.planning.layouts import Layout, best, layouts, on_more_gpus
 from framework.planning.memory import PARTS, STATE, gib
-from framework.planning.speed import ASSUMPTIONS
+from framework.planning.speed import assumptions
 from framework.planning.workload import USABLE_SHARE, Hardware, Setup, Workload
 from framework.report.run_folder import RunFolder
 from framework.system.terminal import printable, say
 from framework.training.job import load_job, policy_source
 from framework.training.objective import Objective
-
-_MOST_LINES = 16  # of the table
 
 
 def run(config: Config) -> dict[str, Any]:
@@ -44,7 +43,7 @@ def planned_setup(config: Config) -> Setup:
     gpus = task.gpus or task.gpus_per_node
     if gpus > task.gpus_per_node and gpus % task.gpus_per_node:
         raise UserError(f"task.gpus={gpus} is no whole number of nodes of {task.gpus_per_node}; set task.gpus_per_node")
-    hardware = Hardware(gpus, task.gpus_per_node, task.gpu_memory_gib * 2**30)
+    hardware = Hardware(gpus, task.gpus_per_node, task.gpu_memory_gib * 2**30, task.network_gbps)
     dtype = torch.float32 if config.model.dtype == "float32" else torch.bfloat16
     if tokens is None:
         if config.data.path is None:
@@ -61,27 +60,33 @@ def planned_setup(config: Config) -> Setup:
 
 
 def _describe(setup: Setup, found: Sequence[Layout], chosen: Layout | None) -> Iterator[str]:
-    """The lines to print. Layouts that fit come first, the fastest on top; the others follow, the smallest first."""
+    """The lines to print. Each SP variant and ZeRO stage gets its fastest layout that fits, or else its smallest."""
     config, hardware, shape = setup.config, setup.hardware, setup.shape
     dtype = "bfloat16" if setup.itemsize < 4 else "float32"
+    active = f" ({shape.active / 1e9:.3g}B active)" * (shape.active < shape.parameters)
     yield (
-        f"{config.algo.loss or config.algo.name} on {config.model.path}: {shape.parameters / 1e9:.3g}B parameters, "
-        f"{sum(shape.trained) / shape.parameters:.2%} of them trained, in {dtype}"
+        f"{config.algo.loss or config.algo.name} on {config.model.path}: {shape.parameters / 1e9:.3g}B parameters"
+        f"{active}, {shape.trained_parameters / shape.parameters:.2%} of them trained, in {dtype}"
     )
     yield f"A step has a batch of {config.train.batch_size}: {setup.workload.description}."
+    if routes := setup.replayed_routes:
+        size = routes * np.min_scalar_type(max(layer.experts for layer in shape.kinds)).itemsize
+        step = gib(size * sum(setup.workload.heaviest_tokens))
+        yield f"Replayed routing takes {size:,} bytes a token: {step} GiB a step, in each rank's host memory."
     yield (
         f"On {hardware}, a rank's tensors may take {gib(hardware.usable_bytes)}. "
         "Sizes are GiB for one rank, and all figures are calculated."
     )
     yield ""
     ordered = sorted(found, key=lambda x: (x is not chosen, not x.fits, x.speed.seconds if x.fits else x.memory.peak))
-    yield from _aligned(ordered[:_MOST_LINES], chosen)
-    if len(ordered) > _MOST_LINES:
-        yield f"  and {len(ordered) - _MOST_LINES} more, of which {sum(x.fits for x in ordered[_MOST_LINES:])} fit"
+    shown: dict[tuple[str, ...], Layout] = {}
+    for layout in ordered:
+        shown.setdefault(layout.overrides[:2], layout)
+    yield from _aligned(list(shown.values()), chosen)
     yield ""
     yield "`state` is weights, gradients and optimizer; `host` is offloaded; `SP` and `ZeRO` are sent in a step."
     generation = " They leave out generation." * setup.workload.objective.online
-    yield textwrap.fill(f"Step times assume {ASSUMPTIONS}.{generation}", 110)
+    yield textwrap.fill(f"Step times assume {assumptions(setup)}.{generation}", 110)
 
 
 def _aligned(found: Sequence[Layout], chosen: Layout | None) -> Iterator[str]:

@@ -4,6 +4,7 @@ import json
 import random
 
 from framework.testing import tiny, tiny_model
+from tests.vision_models import tiny_picture, tiny_vision_model
 
 SHAPE = {
     "hidden_size": 128,
@@ -47,10 +48,17 @@ CASES = [
     ("llama", 1, 3000, "algo=sft zero=stage3 model.mlp_chunk_tokens=128 model.offload_activations=true"),
     ("tied", 2, 500, "algo=sft zero=stage3"),
     ("experts", 2, 500, "algo=sft zero=stage2 sp=zigzag"),
+    ("experts", 2, 500, f"{_GRPO} zero=stage3 peft=lora peft.r=8"),
+    ("llama", 2, 900, "algo=dpo zero=stage3 sp=adaptive model.fused=false"),
+    ("seeing", 2, 20, "algo=dpo zero=stage3 sp=zigzag"),
+    ("seeing", 1, 10, "algo=sft zero=stage1 model.gradient_checkpointing=false"),
 ]
 
 
 def build(name, folder):
+    if name == "seeing":  # a picture has 36 patches
+        tower = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 4}
+        return tiny_vision_model(folder / name, "gemma3", vision_config=tower, **SHAPE | {"num_hidden_layers": 2})
     model_type, settings = MODELS[name]
     return tiny_model(folder / name, model_type, **(SHAPE | settings))
 
@@ -64,6 +72,12 @@ def arguments(model, prompt, settings, folder):
 
     sides = ["chosen_ids", "rejected_ids"] if "dpo" in settings else [] if "grpo" in settings else ["completion_ids"]
     rows = [{"prompt_ids": ids(prompt)} | {side: ids(prompt // 4) for side in sides} for _ in range(4)]
+    if model.name == "seeing":  # its prompts are pictures
+        names = [f"{number}.png" for number in range(4 * prompt)]
+        for number, name in enumerate(names):
+            (folder / name).write_bytes(tiny_picture(number))
+        answers = {side.removesuffix("_ids"): side[:4] for side in sides}
+        rows = [{"prompt": "<image>" * prompt, "images": names[row::4]} | answers for row in range(4)]
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     paths = f"model.path='{model}' data.path='{folder / 'rows.jsonl'}' run.dir='{folder / 'run'}'"
     return list({text.partition("=")[0]: text for text in f"{_SMALL} {_QUICK} {paths} {settings}".split()}.values())

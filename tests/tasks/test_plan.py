@@ -1,21 +1,33 @@
 """`task=plan` on the published shapes of real models, against figures worked out by hand."""
 
+import inspect
 import json
 import shlex
 import subprocess
 import sys
+from dataclasses import replace
 
+import numpy as np
 import pytest
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForImageTextToText
 
+from benchmarks.layouts import fastest_of_all, setup_of
 from framework.cli import run as run_task
 from framework.cli.compose import compose
+from framework.data.tokenize.vocabulary import load_vocabulary
 from framework.errors import UserError
+from framework.model.source import ModelSource
+from framework.parallel.forest import Forest, Segment
+from framework.parallel.layout import adaptive_layout
+from framework.parallel.plan import plan as rectangles
+from framework.planning.layouts import best, layouts
 from framework.planning.memory import peak_memory
-from framework.planning.workload import Workload
+from framework.planning.shape import ModelShape
+from framework.planning.workload import PackSize, Workload
 from framework.tasks.plan import planned_setup
 from framework.testing import tiny_rows
 from framework.training.job import load_job
+from tests.vision_models import VISION_FAMILIES, tiny_picture, tiny_vision_model
 
 GIB = 2**30
 LLAMA = {"num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 131072}
@@ -28,6 +40,7 @@ CONFIGS = {
     ),
     "windowed": ("mistral", LLAMA_8B | {"sliding_window": 4096}),
     "mixtral": ("mixtral", {}),
+    "wide": ("llama", LLAMA_8B | {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 512}),
 }
 PARAMETERS = {"8b": 8_030_261_248, "70b": 70_553_706_496, "mixtral": 46_702_792_704}  # from their model cards
 # Rank 16 on q, k, v, o, gate, up and down: 16 times the sum of each one's inputs and outputs, in 32 layers.
@@ -87,7 +100,9 @@ def test_a_window_shortens_a_long_step_and_only_a_tokens_own_experts_take_time(p
         return find(plan(model, f"algo=sft task.tokens={tokens} task.gpus=1"), "zero=stage1")["step_seconds"]
 
     assert seconds("windowed", 65536) < 0.5 * seconds("8b", 65536)
-    assert 1.5 < seconds("mixtral", 512) / seconds("8b", 512) < 1.9  # 12.7B parameters meet a token, against 7.5B
+    (empty, full), (dense_empty, dense_full) = ([seconds(model, n) for n in (2, 512)] for model in ("mixtral", "8b"))
+    assert 1.5 < (full - empty) / (dense_full - dense_empty) < 1.9  # 12.7B parameters meet a token, against 7.5B
+    assert empty / dense_empty == pytest.approx(PARAMETERS["mixtral"] / PARAMETERS["8b"], rel=0.05)  # but all are read
 
 
 @pytest.mark.parametrize(("keep", "laps"), [("false", 3), ("auto", 2)])
@@ -96,6 +111,79 @@ def test_a_rings_traffic_is_a_lap_of_keys_and_values_for_each_pass_and_one_of_th
     block = 131072 / 8 * 2 * 8 * 128  # numbers that a rank holds in one layer
     sent = find(planned, "sp=zigzag", "sp.degree=8", "zero=stage3")["sp_bytes_sent"]
     assert sent == pytest.approx(32 * block * (laps * 7 * 2 + 8 * 4))
+
+
+@pytest.mark.parametrize(
+    ("lengths", "window"), [([8000], None), ([8000], 256), ([100] * 80, None), ([4000] + [125] * 32, None)]
+)
+def test_the_keys_that_adaptive_is_planned_to_fetch_are_about_those_of_its_busiest_rank(lengths, window):
+    ends = np.cumsum(lengths).tolist()
+    forest = Forest(tuple(map(Segment, [0, *ends], ends)))
+    ranks = adaptive_layout(forest, 4, None, 6000, 2000).tokens
+    most = max(
+        sum(len(rectangles(forest, own, its, window).keys()) for its in ranks if its is not own) for own in ranks
+    )
+    assert PackSize.of(forest, 0).fetched(window, 4, 6000)[0] == pytest.approx(most, rel=0.1)
+
+
+def test_the_choice_is_within_a_tenth_of_the_fastest_layout_of_an_exhaustive_search():
+    """ZeRO's traffic decides, and a pack has room for six rows: fewer than the step has, and no power of two."""
+    hardware = "task.gpus=2 task.gpus_per_node=1 task.network_gbps=100 task.gpu_memory_gib=56"
+    setup = setup_of("Qwen3-30B-A3B", False, f"algo=sft peft=lora task.tokens=8192 train.batch_size=24 {hardware}")
+    found, (least, _) = layouts(setup), fastest_of_all(setup)
+    assert least <= best(found).speed.seconds <= 1.1 * least
+    assert all(layout.speed.seconds > 1.5 * least for layout in found if layout.fits and layout.setup.share <= 8192)
+
+
+def test_checkpointing_is_turned_off_where_there_is_room_and_on_where_there_is_none(plan):
+    assert "model.gradient_checkpointing=false" in plan("8b", "algo=sft task.tokens=2048")["chosen"]["overrides"]
+    long = "algo=sft task.tokens=131072 task.gpus=4 model.gradient_checkpointing=false"
+    assert "model.gradient_checkpointing=true" in plan("8b", long)["chosen"]["overrides"]
+
+
+def test_rows_of_mixed_lengths_under_a_window_on_a_slow_network_get_adaptive():
+    settings = "algo=sft peft=lora task.gpus=4 task.gpus_per_node=1 task.network_gbps=25 task.tokens=131072"
+    assert best(layouts(setup_of("Mistral-7B", True, settings))).overrides[0] == "sp=adaptive"
+
+
+def test_steps_that_differ_are_planned_with_full_packs():
+    """Three rows of 3,000 tokens make two packs of at most 6,000, but shorter samples could make one of 8,192."""
+    settings = "task.gpus=1 task.tokens=3000 train.batch_size=3 generation=vllm_server algo=grpo algo.num_generations=2"
+    assert setup_of("Llama-3.1-8B", False, settings).rank_tokens == 8192
+
+
+def test_zeros_traffic_leaves_a_node_at_the_rate_of_all_its_cards(plan):
+    settings = "algo=sft task.tokens=64 task.gpus=16 train.batch_size=16 task.network_gbps=100"
+    layout = find(plan("8b", settings), "sp=none", "zero=stage3")
+    assert layout["zero_bytes_sent"] == pytest.approx(
+        15 / 16 * 8 * PARAMETERS["8b"]
+    )  # gathered twice; summed in float32
+    assert layout["step_seconds"] == pytest.approx(layout["zero_bytes_sent"] / (0.8 * 100e9 / 8), rel=0.01)
+
+
+def test_heads_that_no_flash_kernel_takes_are_priced_as_tiles(plan, capsys):
+    flash, tiles = (
+        plan(model, "algo=sft task.tokens=32768 task.gpus=1 peft=lora")["chosen"] for model in ("8b", "wide")
+    )
+    assert tiles["step_seconds"] > 5 * flash["step_seconds"]
+    assert "the 32 layers that take the tiled kernel" in " ".join(capsys.readouterr().out.split())
+
+
+def test_frozen_weights_have_no_state_and_no_gradient_to_compute(plan):
+    settings = "algo=sft task.tokens=512 task.gpus=1"
+    full, frozen = (find(plan("8b", settings, own), "zero=stage1") for own in ("", "model.freeze=[mlp]"))
+    assert full["state_bytes"] - frozen["state_bytes"] == pytest.approx(16 * 32 * 3 * 4096 * 14336)
+    assert 0.75 < frozen["step_seconds"] / full["step_seconds"] < 0.85  # a pass in four, for 3/4 of the weights
+
+
+def test_a_mixture_has_adapters_on_all_of_its_experts_and_its_routing_takes_memory(plan, capsys):
+    settings = "algo=grpo generation=vllm_server peft=lora task.tokens=1024 task.gpus=1 algo.routing_replay="
+    replayed, free = (find(plan("mixtral", settings + value), "zero=stage1") for value in ("auto", "false"))
+    adapter = 32 * 16 * (2 * 8192 + 2 * 5120 + 8 * (4096 + 2 * 14336 + 14336 + 4096))
+    assert free["state_bytes"] == pytest.approx(2 * PARAMETERS["mixtral"] + 18 * adapter, rel=1e-3)
+    assert replayed["peak_bytes"] - free["peak_bytes"] == 8192 * 32 * 2 * 8
+    said = capsys.readouterr().out
+    assert (said.count("routing takes 64 bytes a token"), said.count("(13.1B active)")) == (1, 2)
 
 
 def test_an_engine_inside_the_ranks_takes_its_share_beside_the_optimizers_state(plan):
@@ -109,7 +197,7 @@ def test_an_engine_inside_the_ranks_takes_its_share_beside_the_optimizers_state(
 def test_an_episode_is_planned_at_its_whole_length_and_not_at_one_calls(plan):
     settings = "generation=vllm_server algo=grpo algo.num_generations=2 task.tokens=40001 generation.max_new_tokens="
     episodes, samples = (
-        find(plan("8b", own), "sp=none", "zero=stage3")
+        find(plan("8b", own, "task.gpus=1 train.micro_tokens=40001"), "sp=none", "zero=stage3")
         for own in (f"{settings}512 env=agent env.function=agent.py:agent", f"{settings}40000")
     )
     assert episodes["parts"] == samples["parts"]
@@ -131,21 +219,22 @@ def test_a_streams_reference_stays_in_memory(llama, tmp_path):
 
 
 def test_every_layout_composes_over_the_users_own_layout_and_leaves_peft_alone(plan):
-    own = "peft=qlora sp=hybrid sp.degree=4 sp.ulysses_degree=2 zero.offload_optimizer=true"
-    planned = plan("8b", own, "algo=sft task.tokens=300000 task.gpus=4")
-    stages = set()
+    own = "peft=qlora sp=hybrid sp.degree=4 sp.ulysses_degree=2 zero.offload_optimizer=true train.micro_tokens=9"
+    planned = plan("8b", own, run := "algo=sft task.tokens=300000 task.gpus=4")
+    stages, setup = set(), planned_setup(compose(f"task=plan model.path=8b {own} {run}".split()))
     for layout in planned["layouts"]:
         merged = {text.partition("=")[0]: text for text in (*own.split(), *layout["overrides"])}
-        config = compose(["data.path=rows.jsonl", *merged.values()])
+        config = compose(["algo=sft", "data.path=rows.jsonl", *merged.values()])
         config.sp.degrees(config.launcher.nproc)
         assert config.peft.name == "qlora"
+        assert layout["peak_bytes"] == round(peak_memory(replace(setup, config=config)).peak)
         assert (layout["host_bytes"] > 0) == (config.zero.offload_optimizer or config.model.offload_activations)
         stages.add(config.zero.stage)
     assert stages == {1, 2}  # stage 0 has no bfloat16, and stage 3 no four-bit weights
 
 
 def test_a_layout_that_must_offload_takes_no_saving_that_it_can_do_without(plan):
-    chosen = plan("8b", "algo=sft task.tokens=200 task.gpus=1 train.batch_size=128")["chosen"]
+    chosen = plan("8b", "algo=sft task.tokens=200 task.gpus=1 train.batch_size=32")["chosen"]
     assert chosen["overrides"][2:] == ["zero.offload_optimizer=true", "launcher.nproc=1"]
 
 
@@ -184,3 +273,25 @@ def test_the_plan_ends_with_a_command_that_trains(llama, tmp_path):
     said = command("-m", "framework", "mine.yaml", "task=plan", "task.gpus=1", f"model.path={llama}", "run.dir=run")
     command(*shlex.split(said.splitlines()[-1])[1:])
     assert (tmp_path / "run/final/model.safetensors").exists()
+
+
+@pytest.mark.parametrize("family", VISION_FAMILIES)
+def test_a_tower_is_planned_with_the_patches_that_it_makes_of_a_picture(tmp_path, family):
+    folder = tiny_vision_model(tmp_path, family)
+    config = compose([f"model.path={folder}", "data.path=rows.jsonl"])
+    tower = ModelShape.of(ModelSource.describe(config.model), config.peft, sees=True).tower
+    processor, model = (
+        load_vocabulary(str(folder), config.data).pictures,
+        AutoModelForImageTextToText.from_pretrained(folder),
+    )
+    picture, seen = processor.read(tiny_picture(0)), []
+    for name, module in model.named_modules():
+        if name.endswith((".0.mlp", ".0.feed_forward")):
+            module.register_forward_hook(lambda _, __, out: seen.append(out.shape))
+    taken = inspect.signature(model.model.get_image_features).parameters
+    model.model.get_image_features(
+        **{name: value for name, value in processor.pixels(picture).items() if name in taken}
+    )
+    ((*patches, width),) = seen
+    assert (tower.layers, tower.hidden) == (2, width)
+    assert tower.patches * picture.tokens == pytest.approx(np.prod(patches), rel=0.2)  # a class token, or padding
