@@ -179,8 +179,9 @@ def test_frozen_weights_have_no_state_and_no_gradient_to_compute(plan):
 def test_a_mixture_has_adapters_on_all_of_its_experts_and_its_routing_takes_memory(plan, capsys):
     settings = "algo=grpo generation=vllm_server peft=lora task.tokens=1024 task.gpus=1 algo.routing_replay="
     replayed, free = (find(plan("mixtral", settings + value), "zero=stage1") for value in ("auto", "false"))
-    adapter = 32 * 16 * (2 * 8192 + 2 * 5120 + 8 * (4096 + 2 * 14336 + 14336 + 4096))
-    assert free["state_bytes"] == pytest.approx(2 * PARAMETERS["mixtral"] + 18 * adapter, rel=1e-3)
+    # An expert's gate and up are one matrix, which gets twice the rank.
+    adapter = 32 * 16 * (2 * 8192 + 2 * 5120 + 8 * (2 * (4096 + 2 * 14336) + 14336 + 4096))
+    assert free["state_bytes"] == pytest.approx(2 * PARAMETERS["mixtral"] + 18 * adapter)
     assert replayed["peak_bytes"] - free["peak_bytes"] == 8192 * 32 * 2 * 8
     said = capsys.readouterr().out
     assert (said.count("routing takes 64 bytes a token"), said.count("(13.1B active)")) == (1, 2)
