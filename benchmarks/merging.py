@@ -4,11 +4,12 @@
 
 One rank's forward and backward passes run on tensors without values, at Llama 3 8B's shape. An operator counts each
 tensor that it reads or writes once, and an indexed one only the rows that it names. The flash-attention calls and the
-messages between ranks are left out.
+messages between ranks are left out, and `combine` is one operator, as it is with Triton. Tiles are those that the calls
+launch for a head: of queries in forward, and of keys in backward.
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 from unittest import mock
 
@@ -42,6 +43,7 @@ class _Counter(TorchDispatchMode):
             self.tiles += (len(args[3]) - 1) * -(-args[5] // _TILE)
         elif name == "_flash_attention_backward":
             self.calls += 1
+            self.tiles += (len(args[7]) - 1) * -(-args[9] // _TILE)
         elif name in ("index", "index_select"):
             self.moved += 2 * _bytes(result)
         elif name in ("index_put_", "index_add_"):
@@ -59,7 +61,8 @@ def _bytes(values: Any) -> int:
     return sum(value.nbytes for value in tree_leaves(values) if isinstance(value, Tensor) and value.is_meta)
 
 
-def _count(forest: Forest, variant: str, degree: int, rank: int) -> _Counter:
+def count(forest: Forest, variant: str, degree: int) -> _Counter:
+    rank = min(1, degree - 1)
     group = RankGroup(tuple(range(degree)), rank)
     mesh = Mesh(_META, group, sp=group, **{"ulysses" if variant == "ulysses" else "ring": group})
     layout = Variant(variant).layout(forest, mesh)
@@ -89,37 +92,31 @@ def _groups(count: int, prompt: tuple[int, int], samples: int, sample: tuple[int
     return _forest(shape)
 
 
-def _episodes(count: int, turns: int) -> Forest:
-    """Each is a trunk of history, and then a twig for each turn's reply with its reasoning, the latest first."""
-    draw, shape = np.random.default_rng(0), [(4000, ROOT)]
-    for _ in range(count):
-        trunk = range(len(shape), len(shape) + turns)
-        shape += [(int(draw.integers(200, 1000)), parent) for parent in (0, *trunk[:-1])]
-        shape += [(int(draw.integers(500, 1500)), parent) for parent in reversed(trunk)]
-    return _forest(shape)
+def _episode(turns: int) -> Forest:
+    """A trunk of history, and then a twig for each turn's reply with its reasoning, the latest first."""
+    draw = np.random.default_rng(0)
+    trunk = [(int(draw.integers(200, 1000)), parent) for parent in range(turns)]
+    twigs = [(int(draw.integers(500, 1500)), parent) for parent in range(turns, 0, -1)]
+    return _forest([(4000, ROOT), *trunk, *twigs])
 
 
-def report() -> Iterator[str]:
+GROUPS = _groups(4, (4000, 12000), 8, (500, 4000))
+
+
+def report() -> str:
     packs = {
-        "4 prompts of 4k to 12k, each with 8 samples of 500 to 4k": _groups(4, (4000, 12000), 8, (500, 4000)),
+        "4 prompts of 4k to 12k, each with 8 samples of 500 to 4k": GROUPS,
         "8 prompts of 4k to 20k, each with a pair of 500 to 2k": _groups(8, (4000, 20000), 2, (500, 2000)),
-        "A prompt of 4k, with 4 episodes of 8 turns": _episodes(4, 8),
+        "A prompt of 4k, and an episode of 64 turns": _episode(64),
     }
     lines = []
-    for (name, forest), (variant, degree) in itertools.product(
-        packs.items(), [("zigzag", 8), ("zigzag", 4), ("ulysses", 8)]
-    ):
-        counted = _count(forest, variant, degree, 1)
-        figures = (
-            f"{forest.size:,}",
-            f"{variant} {degree}",
-            str(counted.calls),
-            f"{counted.moved / 1e9:.1f}",
-            str(counted.tiles),
+    for (name, forest), variant in itertools.product(packs.items(), ("zigzag", "ulysses")):
+        found = count(forest, variant, 8)
+        lines.append(
+            (name, f"{forest.size:,}", variant, str(found.calls), f"{found.moved / 1e9:.1f}", f"{found.tiles:,}")
         )
-        lines.append((name, *figures))
-    yield table(("Pack", "Tokens", "Layout", "Calls", "GB moved", "Tiles"), lines)
+    return table(("Pack", "Tokens", "On 8 ranks", "Calls", "GB moved", "Tiles"), lines)
 
 
 if __name__ == "__main__":
-    print(*report())
+    print(report())

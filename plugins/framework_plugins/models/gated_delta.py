@@ -12,7 +12,6 @@ a value for each row of S, and so the shape of k.
 import importlib
 import importlib.util
 from collections.abc import Sequence
-from types import ModuleType
 from typing import Any, ClassVar
 
 import torch
@@ -122,11 +121,12 @@ def run(
 ) -> tuple[Tensor, Tensor]:
     """The outputs and the last matrix, in float32. With no `matrix`, it starts from zeros."""
     decoding, kimi = q.shape[1] == 1 and not torch.is_grad_enabled(), log_decay.ndim == 4
-    library = _KIMI_KERNELS if kimi else _KERNELS
-    if q.device.type == "cuda" and isinstance(kernels := rerouting.load(library), ModuleType):
-        rule = getattr(kernels, ("fused_recurrent_" if decoding else "chunk_") + library.rpartition(".")[2])
+    if kernels := rerouting.kernels_for(q, _KIMI_KERNELS if kimi else _KERNELS):
+        name = ("fused_recurrent_" if decoding else "chunk_") + ("kda" if kimi else "gated_delta_rule")
+        given = {"q": q, "k": k, "v": v, "g": log_decay, "beta": write}
         how = {"initial_state": matrix, "output_final_state": True, "use_qk_l2norm_in_kernel": True}
-        return rule(q, k, v, g=log_decay, beta=write, **how)
+        out, matrix = getattr(kernels, name)(**(given if decoding else _in_one_row(given, kimi)), **how)
+        return out.reshape(v.shape), matrix
     if matrix is None:
         matrix = q.new_zeros(len(q), q.shape[2], q.shape[3], v.shape[3], dtype=torch.float32)
     gates = log_decay.float().reshape(*write.shape, -1), write.float()[..., None]
@@ -134,6 +134,18 @@ def run(
     arguments = [part.transpose(1, 2) for part in parts] + [matrix]
     out, matrix = (_one_token if decoding else _by_chunks)(*arguments)
     return out.transpose(1, 2).to(v.dtype, memory_format=torch.contiguous_format), matrix
+
+
+def _in_one_row(given: dict[str, Tensor], kimi: bool) -> dict[str, Any]:
+    """A batch as the sequences of a batch of one, since the kernels are compiled and tuned again for each batch size.
+
+    Left to itself, the library would read the offsets from the device to list the chunks, which stops the host.
+    """
+    (batch, length), device = given["q"].shape[:2], given["q"].device
+    offsets, chunks = torch.arange(batch + 1, device=device), torch.arange(-(-length // _CHUNK), device=device)
+    listed = {"use_graph": True} if kimi else {"chunk_indices": torch.cartesian_prod(offsets[:-1], chunks)}
+    joined = {name: part.flatten(0, 1)[None] for name, part in given.items()}
+    return {**joined, **listed, "cu_seqlens": offsets * length, "chunk_size": _CHUNK}
 
 
 def _unit(vectors: Tensor) -> Tensor:

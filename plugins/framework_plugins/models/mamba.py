@@ -10,7 +10,6 @@ q, k and v are [batch, length, heads, size], where q and k may have fewer heads,
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -78,7 +77,7 @@ class Rule:
     ) -> tuple[Tensor, State]:
         (q, k, v, step), (rate,) = inputs, weights
         (matrix,) = state or (v.new_zeros(len(v), *v.shape[2:], k.shape[3], dtype=torch.float32),)
-        if v.device.type == "cuda" and v.shape[1] > 1 and isinstance(kernels := rerouting.load(_KERNELS), ModuleType):
+        if v.shape[1] > 1 and (kernels := rerouting.kernels_for(v, _KERNELS)):
             out, matrix = kernels.mamba_chunk_scan_combined(
                 v, step[..., 0], rate[:, 0], k, q, self.kernel_chunk, initial_states=matrix, return_final_states=True
             )

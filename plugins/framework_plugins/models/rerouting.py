@@ -58,6 +58,11 @@ def load(module: str) -> ModuleType | Exception:
         return error
 
 
+def kernels_for(tensor: Tensor, module: str) -> ModuleType | None:
+    """A library of Triton kernels, if the tensor is on a GPU and the library imports."""
+    return found if tensor.device.type == "cuda" and isinstance(found := load(module), ModuleType) else None
+
+
 def slow_without(what: str, library: str, error: Exception, extra: str) -> str:
     """The warning for a GPU on which a recurrence's library of kernels does not import."""
     return (
