@@ -2,10 +2,10 @@
 
     python -m benchmarks.merging
 
-One rank's forward and backward passes run on tensors without values, at Llama 3 8B's shape. An operator counts each
-tensor that it reads or writes once, and an indexed one only the rows that it names. The flash-attention calls and the
-messages between ranks are left out, and `combine` is one operator, as it is with Triton. Tiles are those that the calls
-launch for a head: of queries in forward, and of keys in backward.
+Forward and backward run on tensors without values, at Llama 3 8B's shape, and the busiest rank is shown. An operator
+counts each tensor that it reads or writes once, and an indexed one only the rows that it names. The flash-attention
+calls and the messages between ranks are left out, and `combine` is one operator, as it is with Triton. Tiles are those
+that the calls launch for a head: of queries in forward, and of keys in backward.
 """
 
 import itertools
@@ -61,8 +61,7 @@ def _bytes(values: Any) -> int:
     return sum(value.nbytes for value in tree_leaves(values) if isinstance(value, Tensor) and value.is_meta)
 
 
-def count(forest: Forest, variant: str, degree: int) -> _Counter:
-    rank = min(1, degree - 1)
+def count(forest: Forest, variant: str, degree: int, rank: int = 0) -> _Counter:
     group = RankGroup(tuple(range(degree)), rank)
     mesh = Mesh(_META, group, sp=group, **{"ulysses" if variant == "ulysses" else "ring": group})
     layout = Variant(variant).layout(forest, mesh)
@@ -111,7 +110,8 @@ def report() -> str:
     }
     lines = []
     for (name, forest), variant in itertools.product(packs.items(), ("zigzag", "ulysses")):
-        found = count(forest, variant, 8)
+        ranks = range(8 if variant == "zigzag" else 1)  # those of Ulysses all have one plan
+        found = max((count(forest, variant, 8, rank) for rank in ranks), key=lambda found: found.moved)
         lines.append(
             (name, f"{forest.size:,}", variant, str(found.calls), f"{found.moved / 1e9:.1f}", f"{found.tiles:,}")
         )

@@ -16,9 +16,7 @@ from framework.parallel.rectangles import K_END, K_START, Cover, Rectangle, cove
 class Plan:
     """The visible query-key pairs. `rectangles` and `tables` each cover every one of them exactly once."""
 
-    covers: tuple[
-        Cover, ...
-    ]  # of the queries' own chains, of later keys, and of each depth of ancestors up to the roots
+    covers: tuple[Cover, ...]  # of each depth of ancestors from the roots down, of later keys, and of own chains
     among: tuple[Forest, Tensor] | None = field(default=None, compare=False)  # the forest, and the keys' indices in it
     counts: tuple[int, int] = (0, 0)  # of queries and of keys
     # What a kernel derives from the plan, kept here so that all layers share it.
@@ -82,6 +80,7 @@ def plan(
 
     # In its own chain, and then in each that it descends from, a query sees one unbroken range of the keys.
     chain, high = torch.searchsorted(chains.end, queries, right=True), torch.searchsorted(keys, queries, right=True)
+    # Own chains go apart, since the queries that see them vary with the keys' rank, and those of ancestors seldom do.
     covers = [cover(first_seen(chain), high, chain)]
     if both_ways and forest.both_ways:
         # Apart from the earlier keys, so that pictures do not cut a sequence's one causal square into a staircase.
@@ -92,4 +91,4 @@ def plan(
         chain, high = torch.where(here, chains.parent[chain], chain), fork_high[chain]
         low = first_seen(chain)
         covers.append(cover(low, torch.where(here, high, low), chain))
-    return Plan(tuple(found for found in covers if found), (forest, keys), (len(queries), len(keys)))
+    return Plan(tuple(found for found in reversed(covers) if found), (forest, keys), (len(queries), len(keys)))

@@ -113,16 +113,16 @@ def _operands(
 ) -> Iterator[tuple[VarlenCall, Qkv, list[Tensor]]]:
     """Each call with its queries, keys and values, and with its queries' rows of `others`.
 
-    A plan's last call is that of the roots' keys. Its queries are mostly the same at each step of a ring, so their copy
-    stays with `total`.
+    A plan's first full call is for the keys of the roots. Its queries are mostly the same at each step of a ring, so
+    their copy stays with `total`.
     """
     calls = varlen_calls(plan, qkv.q.device)
+    kept = next((call.q for call in calls if not call.causal), None)
+    total.gathered = {name: own for name, own in total.gathered.items() if kept and name == kept.name}
     for call in calls:
-        if call is calls[-1] and call.q.name not in total.gathered:
-            total.gathered = {}
         q, *rest = own = total.gathered.get(call.q.name) or [call.q.select(part) for part in (qkv.q, *others)]
-        if call is calls[-1]:
-            total.gathered[call.q.name] = own
+        if call.q is kept:
+            total.gathered[kept.name] = own
         parts = Qkv(q, call.k.select(qkv.k), call.k.select(qkv.v)).of_one_size()
         yield call, Qkv(*(part if part.stride(-1) == 1 else part.contiguous() for part in parts)), rest
 
