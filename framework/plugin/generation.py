@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from framework.config import Config
+from framework.data.picture import PICTURE, Picture
 from framework.model.adapter import TRAINED, lora_layers, stock_modules, stock_parameters
 from framework.model.export import checkpoint_weights, save_adapter, write_weights
 from framework.model.routers import ROUTING
@@ -27,9 +28,11 @@ from framework.system.signals import requested as pending_signal
 from framework.training.optimizer import state_bytes
 
 __all__ = [
+    "PICTURE",
     "ROUTING",
     "GenerationSizes",
     "ModelRunner",
+    "Picture",
     "allowed_gap",
     "base_model",
     "changing_weights",

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import operator
 import os
 import signal
 from collections import defaultdict
@@ -13,8 +14,13 @@ from unittest import mock
 import torch
 
 from framework_plugins.generation.vllm.engine import VllmEngine
+from framework_plugins.generation.vllm.sampling import quiet_vllm
 from framework_plugins.generation.vllm.server import VllmServer
 from tests.vllm import faults
+
+# vLLM would start a process for each new architecture, to read its class without touching a GPU.
+quiet_vllm()
+mock.patch("vllm.model_executor.models.registry._run_in_subprocess", operator.call).start()
 
 
 def write(kind, *values):

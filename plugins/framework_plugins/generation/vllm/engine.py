@@ -347,7 +347,8 @@ def start_engine(policy: ModelRunner, arguments: dict[str, Any], routing: bool) 
     if policy.tower is not None:  # it reads the processor's files from `model`
         defaults |= {"model": name, "revision": revision, "hf_config_path": defaults["model"]}
         defaults |= {"language_model_only": False, "limit_mm_per_prompt": {"video": 0, "audio": 0}}
-        defaults |= {"mm_processor_kwargs": dict(policy.tower.processor.overrides)}
+        # On the device, pixels would be normalised by buffers that the dummy loader fills with noise.
+        defaults |= {"mm_processor_kwargs": dict(policy.tower.processor.overrides), "mm_device_do_normalize": False}
     if policy.mesh.device.type == "cpu":
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
         defaults |= _cpu_defaults(policy, arguments["max_model_len"])

@@ -12,10 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from framework.data.picture import PICTURE, Picture
 from framework.errors import UserError
 from framework.online.generation import Request
-from framework.plugin.generation import ModelRunner
+from framework.plugin.generation import PICTURE, ModelRunner, Picture
 
 
 def folded(policy: ModelRunner, request: Request) -> tuple[list[int], list[Picture]]:
