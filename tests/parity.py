@@ -33,6 +33,7 @@ def check(ranks, model, folder, algo, layout="", options=None, rows=None, lr=0.0
     overrides = [*_choosing(algo, options), f"optim.lr={lr}", "checkpoint.at_end=false"]
     if _is_online(algo):
         overrides += [f"algo.num_generations={GROUP}", "algo.num_iterations=2", "generation.temperature=0.8"]
+        overrides.append("algo.routing_replay=false")  # the reference's routers choose afresh in the second pass
     if lora:
         overrides.append("peft=lora")
     eval_rows = rows[1:] if evaluate and not _is_online(algo) else None

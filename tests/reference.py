@@ -277,6 +277,7 @@ class Online:
     max_new_tokens: int = 13
     lagged: bool = False  # whether all samples are the starting model's, and not the old policy's
     old: object = None  # the policy as it was when its samples were last renewed
+    first: object = None  # and as it began
 
     def __post_init__(self):
         if self.beta is None:
@@ -302,7 +303,8 @@ class Online:
             bounded = pooled.exp().clamp(1 - self.epsilon, 1 + self.epsilon_high) * advantages[i]
             gap = ref[i].logp - now[i].logp
             kl = (gap.exp() - gap - 1) * (log_ratio.exp() if self.use_bias_correction_kl else 1)
-            weight = (old[i].logp - ref[i].logp).exp().clamp(max=3) if self.lagged else 1
+            sampler = score_sample(self.first, rows[i], self.temperature) if self.lagged else old[i]
+            weight = (old[i].logp - sampler.logp).exp().clamp(max=3)
             losses.append(-weight * torch.minimum(plain, bounded) + (0 if self.name == "rloo" else self.beta * kl))
             clips.append(bounded < plain)
             kls.append(old[i].logp - ref[i].logp if self.name == "rloo" else kl)
@@ -523,6 +525,7 @@ def train(
     for step, rows in enumerate(batches, 1):
         if isinstance(own := getattr(loss, "loss", loss), Online) and (generates is None or step in generates):
             own.old = copy.deepcopy(model).requires_grad_(False)
+            own.first = own.first or own.old
         optimizer.zero_grad()
         value, logged = loss(model, reference, rows)
         value.backward()

@@ -221,6 +221,7 @@ class Trainer:
             wanted = self.config.generation.temperature if temperature is None else temperature
             objective = Objective(Completions, sums_tokens=True, temperature=call_argument("temperature", wanted, 1e-6))
             examples = self._rows.for_logprobs(rows)
+            self.policy.routers.check(examples)
             return (objective, examples), (objective.temperature, digest(examples))
 
         objective, examples = self._agreed("logprobs", prepare)
@@ -475,6 +476,7 @@ class Trainer:
             objective = checked_loss(Objective.for_call(self.config, loss, options))
             refuse_own_parameters(objective)
             examples = self._rows.for_loss(rows, objective)
+            self.policy.routers.check(examples)
             check_objective(self.spec, objective, len(examples), loaded=vars(self).keys())
             plain = {name: value for name, value in options.items() if isinstance(value, str | int | float | None)}
             return (objective, examples), (

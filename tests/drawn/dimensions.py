@@ -11,9 +11,9 @@ from tests.model.long_families import LONG_FAMILIES
 from tests.vision_models import VISION_FAMILIES
 
 _PROBES, _TOYS = Path(__file__).with_name("probes.py"), Path(__file__).with_name("toys.py")
-_STREAMS = Path(__file__).with_name("streams.py")
+_STREAMS, _ROUTING = Path(__file__).with_name("streams.py"), Path(__file__).with_name("routing.py")
 _SCORED = f"reward.functions=['{_TOYS}:reward']"
-_SAMPLING = "algo.num_generations=3 generation.max_new_tokens=6 generation.temperature=0.8"
+_SAMPLING = "algo.num_generations=3 generation.max_new_tokens=6 generation.temperature=0.8 algo.routing_replay=false"
 _ADAM = "optim.eps=1e-3 optim.weight_decay=0.1"
 _CHECKPOINTED = "model.gradient_checkpointing=true model.keep_attention"
 _LORA = "peft=lora peft.r=4 peft.alpha=8"
@@ -116,6 +116,7 @@ DIMENSIONS = {
     "decoding": {"roomy": "", "cramped": "generation.max_batch_tokens=200 generation.gather_weights=false"},
     "reading": {"prepared": "", "streamed": "data.streaming=true"},
     "inputs": {"ids": "", "gains": f"model.family='{_STREAMS}:Amplified'"},
+    "routing": {"own": "", "replayed": f"algo.routing_replay=auto generation.name='{_ROUTING}:Skewed'"},
     # Who takes the steps: the command's loop, or a script that calls the trainer.
     "caller": {"loop": "", "script": ""},
     # How the run ends after its first step; a script just saves. It then resumes in another layout.
@@ -156,6 +157,7 @@ _WITH_A_REFERENCE = {"dpo", "ipo", "kto", "pairs_probe", "grpo", "rloo", "online
 _PER_TOKEN = {"grpo", "dr_grpo", "gspo", "dapo"}
 _NO_CLASSIFIER = {"bamba", "lfm2", "deepseek_v32", "llama4_text", "gemma4_text", "balanced_mixtral", "granite", "olmo2"}
 _NO_CLASSIFIER |= LONG_FAMILIES.keys() | set(SEEING) - {"gemma3+pictures", "qwen3_5+pictures"}
+_REPLAYED = {"gpt_oss", "balanced_mixtral", "mixtral", "qwen3_moe", "qwen3_next", "deepseek_v32", "granitemoehybrid"}
 _NO_DENSE_MLP = {"gpt_oss", "balanced_mixtral", "mixtral", "qwen3_moe", "lfm2", "lfm2_moe", "granitemoehybrid"}
 
 # Each rule names the dimensions that it reads, and says whether their values go together.
@@ -185,7 +187,8 @@ RULES = [
     lambda objective, rollouts: rollouts != "episodes" or objective != "rollouts_probe",
     lambda family, rollouts: (family, rollouts) != ("balanced_mixtral", "episodes"),
     lambda family, rollouts: family not in SEEING or rollouts != "episodes",
-    lambda reference, rollouts: (reference, rollouts) != ("another", "lagged"),
+    lambda routing, family: routing == "own" or family in _REPLAYED,
+    lambda routing, objective: routing == "own" or (objective in ONLINE and objective != "rollouts_probe"),
     # A few tokens give a gradient of low rank, and Muon makes the rounding in its other directions into an update.
     lambda optimizer, rows: (optimizer, rows) != ("muon", "crumbs"),
     lambda optimizer, family: optimizer != "muon" or not family.startswith("qwen4"),  # whose decay has such a gradient

@@ -24,7 +24,7 @@ from framework.testing import Update, assert_close, tiny_model
 from framework.testing.parity import comparing_collectives, update_of
 from framework_plugins.optimizers import AdamW8bit
 from tests import reference
-from tests.drawn import streams
+from tests.drawn import routing, streams
 from tests.drawn.dimensions import OFFLINE, SEEING, SHRUNK, count_of_ranks, words_of
 from tests.drawn.drawing import in_another_layout
 from tests.drawn.pictures import with_pictures
@@ -73,13 +73,16 @@ class Judge:
         merged = adapted and (case["adapter"] == "lora_merged" or case["objective"] == "reward")
         actual, start = update_of(model, folder / "run"), _adapter_weights(stock) if adapted and not merged else {}
         batches = [rows[:4], rows[4:]] if offline else _samples(case, folder / "run", rows)
+        frozen = reference.load(teacher) if case["reference"] == "another" else None
+        if case["routing"] == "replayed":  # the reference routes for itself
+            frozen, stock = frozen or copy.deepcopy(stock), routing.skew(stock)
         expected = reference.train(
             stock,
             loss,
             batches[: len(actual.metrics)] if case["dtype"] == "bfloat16" else batches,
             generates={1, 2} if case["rollouts"] in ("fresh", "lagged") else {1},
             eval_rows=held_out if offline and case["evaluation"] == "on" else None,
-            reference=reference.load(teacher) if case["reference"] == "another" else None,
+            reference=frozen,
             merge=merged,
             always=[p for name, p in stock.named_parameters() if sees and p.requires_grad and _IN_TOWER.match(name)],
             **_optimizing(case, stock, lr),
