@@ -38,7 +38,7 @@ def test_verify_passes_on_pictures(tmp_path, capfd, record_property):
     answers = {side: [{"role": "assistant", "content": text}] for side, text in (("chosen", "3"), ("rejected", "4 5"))}
     rows = [{"prompt": [{"role": "user", "content": "<image>1 2"}], "images": [f"{n}.png"]} | answers for n in range(4)]
     for number in range(4):
-        tiny_picture(number).save(tmp_path / f"{number}.png")
+        (tmp_path / f"{number}.png").write_bytes(tiny_picture(number))
     verify(tmp_path, capfd, record_property, tiny_vision_model(tmp_path / "model", "qwen3_vl"), rows, "dpo", "")
 
 
