@@ -1,19 +1,25 @@
 """How far a mixture's trainer is from its sampler, with routing replay and without, on one set of samples.
 
 python -m benchmarks.replay [generation=vllm] [other settings]
+
+vLLM's CPU build reports routing only with `generation.name=tests/vllm/recording.py:Routed`, and a folder in $RECORD.
 """
 
 import argparse
 import time
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
 
 import framework
 from framework.model.routers import ROUTING
+from framework.training.trainer import Completion, Trainer
 
 _SETTINGS = "model.path=ibm-granite/granite-3.1-1b-a400m-instruct model.dtype=bfloat16 algo=grpo generation=local"
 # Nothing is trained, so a small adapter spares the memory of a full optimizer. It starts at zero.
-_SETTINGS += " algo.routing_replay=true peft=lora peft.r=1 peft.target_modules=[q_proj] data.max_length=1024"
+_SETTINGS += " algo.routing_replay=true peft=lora peft.r=1 peft.target_modules=[q_proj] data.max_length=512"
 _TOPICS = "why the sky is blue", "how to multiply 17 by 23", "how to sort a list in Python", "how bread rises"
 
 
@@ -43,13 +49,15 @@ def main() -> None:
     print(f"\n{time.perf_counter() - began:.0f} s")
 
 
-def _compare(trainer, sample, replay):
+def _compare(trainer: Trainer, sample: Completion, replay: bool) -> tuple[NDArray[Any], NDArray[Any]]:
     """Where the trainer took other experts, as [sampled tokens, layers], and its absolute gaps in log-prob."""
-    row, taken = {name: value for name, value in sample.row().items() if replay or name != ROUTING}, []
+    row = {name: value for name, value in sample.row().items() if replay or name != ROUTING}
+    taken: list[Tensor] = []
     with trainer.policy.routers.recording(taken.append):
         ((logps,),) = trainer.logprobs([row])
     predictors = len(sample.prompt_ids) - 1 + np.arange(len(sample.ids))
     differs = (taken[0].cpu().numpy()[predictors] != sample.inputs[ROUTING][predictors]).any(2)
+    assert sample.logps is not None
     return differs, np.abs(logps - sample.logps)
 
 

@@ -101,7 +101,8 @@ class Routers:
     def check(self, examples: Sequence[Example]) -> None:
         """Raises UserError unless these routers can follow the streams of a script's examples."""
         for example in examples:
-            for stream in (own.inputs[ROUTING] for own in (example, *example.continuations) if ROUTING in own.inputs):
+            parts = example.inputs, *(c.inputs for c in example.continuations)
+            for stream in (inputs[ROUTING] for inputs in parts if ROUTING in inputs):
                 if self.refusal:
                     raise UserError(f"row {example.row} has `{ROUTING}`, but the model {self.refusal}; leave it out")
                 fits = stream.shape[1:] == (len(self.layers), self.k)
