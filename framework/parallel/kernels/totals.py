@@ -104,14 +104,6 @@ class Merged(Total):
         out = self.result(dtype)
         return out, next((part.lse for part in self._parts if part.lse is not None), self._lse)  # a lone part stays
 
-    @classmethod
-    def start(cls, q: Tensor, v: Tensor, sinks: Tensor | None) -> "Merged":
-        return cls(q, v, sinks)
-
-    @property
-    def out(self) -> Tensor:
-        return self.result(torch.float32)
-
     def _is_one_part(self) -> bool:
         return super()._is_one_part() and not self._sinks
 
