@@ -172,7 +172,7 @@ class Ring(_KernelExchange):
             grads = Grads.of(visiting, grads.q)
             kernel.backward(visiting, self._plan(source, scoring.reach), scoring, upstream, grads)
             if self._group.size > 1:
-                d_kv = _kv_gradient(grads, visiting, following and following.wait())
+                d_kv = _kv_gradient(grads, visiting, following.wait() if following else None)
                 following = _Transfer(d_kv, self._sizes[source - 1], self._group, _GRADIENT)
         if following is None:
             return Qkv(*(total.result(qkv.q.dtype) for total in grads))
