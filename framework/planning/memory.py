@@ -7,11 +7,14 @@ and the tests hold them to within 10% of the tensors that real runs create.
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from framework.config import registry
 from framework.config.section import option_parameters
+from framework.online.checks import vllm_for_auto
+from framework.online.generation import Unsuitable
 from framework.planning.shape import LayerShape
 from framework.planning.workload import Setup
 from framework.training.engine import working_elements
@@ -282,7 +285,10 @@ def _generation(setup: Setup) -> tuple[float, float]:
     config, shape, itemsize = setup.config, setup.shape, setup.itemsize
     if not setup.workload.objective.online:
         return 0.0, 0.0
-    generator = registry.load("generation", config.generation.name, "generation")
+    generation = config.generation
+    with suppress(Unsuitable):
+        generation = vllm_for_auto(config) if generation.name == "auto" else generation
+    generator = registry.load("generation", generation.name, "generation")
     if not hasattr(generator, "device_bytes"):
         return 0.0, 0.0
     prompts, ranks = config.train.batch_size * config.algo.steps_per_generation, setup.hardware.gpus
@@ -300,7 +306,7 @@ def _generation(setup: Setup) -> tuple[float, float]:
         new_tokens=len(setup.workload.heaviest[0].continuations[0].ids),
     )
     defaults = {name: parameter.default for name, parameter in option_parameters(generator, 2).items()}
-    return generator.device_bytes(defaults | config.generation.options, sizes)
+    return generator.device_bytes(defaults | generation.options, sizes)
 
 
 def gib(size: float) -> str:
