@@ -12,7 +12,7 @@ MINUTES ?= 60
 PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal --durations 20
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install demo test test-slow soak lint test-vllm test-slurm test-wheel test-large test-gpu
+.PHONY: install demo test test-slow soak lint test-vllm test-slurm test-triton test-wheel test-large test-gpu
 
 install: $(INSTALLED)
 
@@ -47,6 +47,9 @@ test-vllm:
 
 test-slurm: install
 	tests/slurm/run.sh
+
+test-triton: install
+	tests/triton/run.sh
 
 test-wheel: install
 	PYTHON=$(PYTHON) tests/wheel/run.sh
