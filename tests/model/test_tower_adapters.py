@@ -70,7 +70,8 @@ def test_an_adapted_tower_is_trained_and_both_exports_load_with_the_runs_process
     results = []
     for model, folder in zip(models, (kept, kept, merged), strict=True):
         processor = AutoProcessor.from_pretrained(folder)
-        assert (text := processor.apply_chat_template([asked, answer])) == "<image>1 23<eos>"
+        text = processor.apply_chat_template([asked, answer])
+        assert text == "<image>1 23<eos>"
         inputs = processor(text=text, images=Image.open(io.BytesIO(tiny_picture(0))), return_tensors="pt")
         results.append(model(**inputs).logits.detach())
     torch.testing.assert_close(results[:2], [results[2]] * 2, atol=1e-4, rtol=0)
