@@ -78,15 +78,10 @@ def test_on_ranks_it_trains_and_is_saved_as_its_stock_class(ranks, family, tmp_p
 @pytest.mark.long
 @slow
 @pytest.mark.parametrize(
-    ("name", "stock_targets"),
-    [
-        ("falcon_h1", r".*\.(in|[qkvo]|gate|up|down)_proj"),
-        ("qwen4_moe_text", None),
-        ("llama4_text", r".*_proj"),
-    ],
+    ("name", "lora"), [("falcon_h1", {"exclude_modules": ["out_proj"]}), ("qwen4_moe_text", {}), ("llama4_text", {})]
 )
-def test_rollouts_train_an_adapter_under_zero3(ranks, family, tmp_path, name, stock_targets):
-    stock = reference.with_lora(reference.load(family(name)), target_modules=stock_targets or "all-linear")
+def test_rollouts_train_an_adapter_under_zero3(ranks, family, tmp_path, name, lora):
+    stock = reference.with_lora(reference.load(family(name)), **lora)
     layout = "sp=zigzag zero=stage3 peft=lora model.gradient_checkpointing=true"
     actual, _ = check(ranks(2), family(name), tmp_path, "grpo", layout, stock=stock)
     assert actual.metrics[0]["sampling/sampling_logp_difference/mean"] < 1e-5
