@@ -8,6 +8,7 @@ before each update. Collectives can be listed too, which `task=verify` and the t
 
 import hashlib
 import itertools
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -63,7 +64,7 @@ class Lockstep:
 
     @contextmanager
     def with_collectives(self) -> Iterator[None]:
-        """Inside, collectives are listed too, whoever calls them and on whichever thread."""
+        """Inside, collectives are listed too, whoever calls them and on whichever thread but a generator's."""
         with torch.library._scoped_library("c10d", "IMPL") as library:
             for name in _COLLECTIVES:
                 library.impl(name, partial(self._collective, name), "BackendSelect", with_keyset=True)
@@ -102,7 +103,8 @@ class Lockstep:
         shapes = [(tensor.dtype, list(tensor.shape[name == "alltoall_base_" :])) for tensor in tensors]
         ranks = dist.get_process_group_ranks(dist.ProcessGroup.unbox(handle))
         evenly_spaced = range(ranks[0], ranks[-1] + 1, ranks[1] - ranks[0] if len(ranks) > 1 else 1)
-        self._events.append(Event(evenly_spaced, f"calls {name.strip('_')} on {shapes}"))
+        if threading.current_thread().name != "generator":  # an engine's, which has process groups of its own
+            self._events.append(Event(evenly_spaced, f"calls {name.strip('_')} on {shapes}"))
         return getattr(torch.ops.c10d, name).default.redispatch(
             keys.remove(torch.DispatchKey.BackendSelect), *arguments
         )
