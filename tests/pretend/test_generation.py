@@ -144,7 +144,7 @@ def test_auto_takes_vllm_on_a_gpu_or_says_why_not(pretended, llama, tmp_path):
     cases = {
         (llama, True): "VllmEngine generation: vllm",
         (llama, True, "generation=local"): "LocalGenerator $",
-        (llama, False): "LocalGenerator .*no CUDA graphs.*not installed; run .*vllm",
+        (llama, False): "LocalGenerator .*no CUDA graphs.*not installed; run .*fast",
         (llama, True, "generation.max_batch_tokens=99"): "LocalGenerator .*generation.max_batch_tokens is set",
         (tiny_model(tmp_path, "qwen2"), True): "LocalGenerator .*it has no Qwen2ForCausalLM",
     }

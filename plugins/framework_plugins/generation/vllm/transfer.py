@@ -122,7 +122,8 @@ class ServerWeights:
             if info.quantized and getattr(policy.source.stored_config, "quantization_config", None):
                 raise UserError(
                     f"{server} has loaded quantized files, and cannot take the policy's plain weights; serve a plain "
-                    "copy, such as the final/ of a run with train.steps=1 optim.lr=0, or use generation=vllm"
+                    "copy, such as the final/ of a run with train.steps=1 optim.lr=0, or use generation=vllm, or "
+                    "peft=lora with peft.target_modules that leave out the experts"
                 )
 
         without_nccl = [server for server, info in pairs if info.transfer != "nccl"]
