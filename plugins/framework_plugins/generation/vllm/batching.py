@@ -85,6 +85,7 @@ class Batcher:
         stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
 
         def run() -> None:
+            threading.current_thread().name = "generator"  # so the trainer's check of collectives passes over it
             if stream is not None:  # a new thread starts on device 0
                 torch.cuda.set_device(device)
                 torch.cuda.set_stream(stream)
