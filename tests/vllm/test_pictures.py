@@ -83,7 +83,7 @@ def assert_sees_as_stock(generator, policy, model):
 
 
 def test_an_agent_whose_tool_shows_pictures_trains_the_tower_through_an_engine_that_stays_awake(ranks, tmp_path):
-    model, agent = seeing(tmp_path / "model", "llava"), Path(__file__).with_name("agent.py")
+    model, agent = seeing(tmp_path / "model", "idefics3"), Path(__file__).with_name("agent.py")
     settings = f"env=agent env.function='{agent}:looking' reward.functions=[] generation.sleep=false zero=stage3"
     update = run(ranks(2), model, tmp_path, "Engine", f"{settings} data.eval_path=null train.batch_size=2")
     for metrics in update.metrics:
@@ -101,14 +101,14 @@ def see_in_engine(model):
 @pytest.mark.long
 @pytest.mark.parametrize("family", ["qwen3_vl", "qwen2_5_vl", "idefics3", "llava", "gemma3", "mistral3"])
 def test_the_engine_sees_each_picture_with_the_towers_present_weights(ranks, tmp_path, family):
-    if family not in ("llava", "idefics3"):
+    if family != "idefics3":
         pytest.importorskip("torchvision", reason="vLLM's class imports it")
     ranks(1).run(see_in_engine, seeing(tmp_path, family))
 
 
 @pytest.mark.long
 def test_a_server_does_so_too(serve, tmp_path):
-    model = seeing(tmp_path / "model", "llava")
+    model = seeing(tmp_path / "model", "idefics3")
     server, policy = serve(model, "--enable-scale-out", "--logprobs-mode", "raw_logprobs").ready(), policy_of(model)
     options = {"folder": str(tmp_path / "weights"), "needs": RunNeeds(logprobs_modes=("raw_logprobs",))}
     with closing(VllmServer(policy, 300, server.url, **options)) as generator:
