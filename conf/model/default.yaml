@@ -5,8 +5,8 @@ dtype: auto  # float32 or bfloat16; auto is bfloat16 on GPUs that have it
 gradient_checkpointing: ${demo:false,true}  # run each layer again in backward, and keep only its input
 keep_attention: auto  # checkpointing also keeps attention's result: true, false, or auto where there is room
 offload_activations: false  # keep each checkpointed layer's input in host memory
-fused: ${model.liger}  # compiled norms, RoPE, MLPs and head: true, false, or auto for GPUs and larger CPU runs
-liger: auto  # the default of fused, under the name that TRL has for fused layers
+fused: auto  # compiled norms, RoPE, MLPs and head: true, false, or auto for GPUs and larger CPU runs
+liger: false  # true is the same as fused=true
 freeze: []  # parameters that are not trained, by pattern, as in [embed_tokens, 'layers.[0-7]', routers]
 disable_dropout: true  # with dropout on, the update depends on the layout
 startup_check: true  # compare a tiny pack with the stock forward pass

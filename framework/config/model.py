@@ -24,7 +24,7 @@ class ModelConfig:
     keep_attention: Annotated[Literal["auto"] | bool, Role.LAYOUT] = "auto"
     offload_activations: Annotated[bool, Role.LAYOUT] = False
     fused: Annotated[Literal["auto"] | bool, Role.LAYOUT] = "auto"
-    liger: Annotated[Literal["auto"] | bool, Role.LAYOUT] = "auto"  # only conf/ reads it, as the default of `fused`
+    liger: Annotated[bool, Role.LAYOUT] = False
     freeze: list[str] = field(default_factory=list)
     disable_dropout: bool = True
     startup_check: Annotated[bool, Role.LAYOUT] = True
@@ -35,6 +35,8 @@ class ModelConfig:
     def __post_init__(self) -> None:
         if self.offload_activations and not self.gradient_checkpointing:
             raise UserError("model.offload_activations needs model.gradient_checkpointing=true")
+        if self.liger and not self.fused:
+            raise UserError("model.liger=true asks for fused layers, and model.fused=false for none; remove one")
 
     @property
     def pinned_path(self) -> str:

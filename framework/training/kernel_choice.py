@@ -58,7 +58,7 @@ def choose_kernel(spec: TrainerSpec, mesh: Mesh, note: Note) -> str:
         _warn_of_slow_attention(spec, kernel, mesh.device, note)
     if _wants_fusing(spec, mesh.device) and (failure := _compiler_failure(mesh)):
         remedy = f"{_COMPILERS}, or set model.fused=false"
-        if config.model.fused is True:
+        if config.model.fused is True or config.model.liger:
             raise UserError(f"model.fused=true, but torch.compile fails ({failure}); {remedy}")
         cost = "twice the bytes or more outside its products"
         note(f"warning: torch.compile fails ({failure}), so each layer stays plain and moves {cost}; {remedy}")
@@ -144,7 +144,7 @@ def _warn_of_slow_attention(spec: TrainerSpec, kernel: str, device: torch.device
 
 def _wants_fusing(spec: TrainerSpec, device: torch.device) -> bool:
     config, text = spec.config, spec.source.text_config
-    if config.model.fused != "auto" or device.type == "cuda":
+    if config.model.fused != "auto" or config.model.liger or device.type == "cuda":
         return bool(config.model.fused)
     size = getattr(text, "num_hidden_layers", 0) * getattr(text, "hidden_size", 0)
     lasts = config.task.trains and config.data.path is not None and (config.train.steps or _LONG_RUN) >= _LONG_RUN

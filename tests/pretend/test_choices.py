@@ -42,7 +42,7 @@ def test_attention_in_tiles_is_told_with_its_cost(pretended, tmp_path, family, s
     assert tiled == planned == ("times slower" in said) == bool(warning)
     assert (warning or "pip install") in said
     assert "attention kernel: torch" in said
-    assert "norms, RoPE, the head" in said
+    assert "MLPs, norms, " in said
 
 
 def _without_a_compiler(model):
