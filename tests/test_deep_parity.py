@@ -24,16 +24,18 @@ PAIRS, CONVERSATIONS = 10, 2  # in a step
 WINDOWED, RECURRENT = "qwen2", "qwen3_5_text"
 
 # (family, ranks, layout, whether a step's trees are cut across packs)
-CASES = [
-    ("llama", 1, "zero=stage0", False),
+ON_FORESTS = [
     ("llama", 2, "sp=zigzag zero=stage3 model.gradient_checkpointing=true", False),
-    ("llama", 2, "zero=stage3 train.micro_tokens=200", True),
     (WINDOWED, 2, "sp=ring zero=stage2", False),
     (WINDOWED, 3, "sp=zigzag zero=stage3 train.micro_tokens=70", True),
-    (RECURRENT, 2, "sp=zigzag zero=stage3 train.micro_tokens=120", True),
     (WINDOWED, 4, "sp=adaptive zero=stage3 model.gradient_checkpointing=true model.mlp_chunk_tokens=20", False),
     pytest.param(RECURRENT, 3, "sp=adaptive train.micro_tokens=70 model.gradient_checkpointing=true", True, marks=slow),
     pytest.param(WINDOWED, 4, "sp=hybrid zero=stage3", False, marks=slow),
+]
+ON_CHATS = [
+    ("llama", 1, "zero=stage0", False),
+    ("llama", 2, "zero=stage3 train.micro_tokens=200", True),
+    (RECURRENT, 2, "sp=zigzag zero=stage3 train.micro_tokens=120", True),
 ]
 
 
@@ -163,7 +165,7 @@ def chats(tmp_path_factory):
     return of
 
 
-@pytest.mark.parametrize(("family", "count", "layout", "is_cut"), CASES)
+@pytest.mark.parametrize(("family", "count", "layout", "is_cut"), ON_FORESTS)
 def test_the_update_on_a_deep_forest_is_the_references(ranks, forests, tmp_path, family, count, layout, is_cut):
     model, steps, expected = forests(family)
     settings = *PROBE, f"train.batch_size={PAIRS}", "checkpoint.at_end=false", *layout.split()
@@ -173,7 +175,7 @@ def test_the_update_on_a_deep_forest_is_the_references(ranks, forests, tmp_path,
     assert_shared(actual.metrics[0]["tokens"], sequences, is_cut)
 
 
-@pytest.mark.parametrize(("family", "count", "layout", "is_cut"), CASES)
+@pytest.mark.parametrize(("family", "count", "layout", "is_cut"), ON_CHATS)
 def test_the_update_on_rewritten_turns_is_the_references(ranks, chats, tmp_path, family, count, layout, is_cut):
     model, rows, turns, expected = chats(family)
     settings = "algo=sft", f"train.batch_size={CONVERSATIONS}", "checkpoint.at_end=false", *layout.split()

@@ -8,8 +8,7 @@ from tests.parity import check, rows_for
 @pytest.mark.parametrize(
     ("count", "layout"),
     [
-        (1, "sp=zigzag zero=stage3 collator=packed train.micro_tokens=1"),
-        (2, "sp=zigzag zero=stage3 model.gradient_checkpointing=true model.offload_activations=true"),
+        (1, "sp=zigzag zero=stage3 model.gradient_checkpointing=true model.offload_activations=true"),
         (4, "sp=ring sp.degree=1 zero=stage3 train.micro_tokens=40"),
         (4, "sp=ulysses zero=stage0 collator=padded"),
     ],
@@ -18,11 +17,10 @@ def test_the_update_on_pairs_and_their_prompts_is_the_references(ranks, llama, t
     check(ranks(count), llama, tmp_path, "pairs_probe", layout, evaluate=True)
 
 
-@pytest.mark.parametrize(("count", "layout"), [(2, "zero=stage3 train.micro_tokens=40"), (3, "sp=zigzag")])
-def test_several_ranks_clip_and_mask_samples_as_the_reference(ranks, llama, tmp_path, count, layout):
-    _, expected = check(ranks(count), llama, tmp_path, "dapo", layout)
+def test_several_ranks_clip_and_mask_samples_as_the_reference(ranks, llama, tmp_path):
+    _, expected = check(ranks(2), llama, tmp_path, "dapo", "zero=stage3 train.micro_tokens=40")
     assert expected.metrics[1]["clip_ratio/region_mean"] > 0
 
 
 def test_kto_unpairs_paired_rows(ranks, llama, tmp_path):
-    check(ranks(4), llama, tmp_path, "kto", "sp=zigzag sp.degree=2 train.micro_tokens=10", rows=rows_for("dpo"))
+    check(ranks(1), llama, tmp_path, "kto", "train.micro_tokens=10", rows=rows_for("dpo"))

@@ -36,8 +36,8 @@ def _empty_cache(cache):
     """Reference log-probs from another layout differ by rounding, which would break the first step's tied rewards."""
 
 
-def our_update(ranks, model, rows, folder, algo, *overrides):
-    count, layout = (2, "sp=zigzag") if algo in ("dpo", "grpo") else (1, "train.micro_tokens=40")
+def our_update(ranks, model, rows, folder, algo, *overrides, parallel=False):
+    count, layout = (2, "sp=zigzag") if parallel else (1, "train.micro_tokens=40")
     return train(ranks(count), model, rows, folder, f"algo={algo}", layout, "checkpoint.at_end=false", *overrides)
 
 
@@ -66,7 +66,7 @@ def our_update(ranks, model, rows, folder, algo, *overrides):
 def test_offline_objectives(ranks, model, tmp_path, monkeypatch, algo, trainer, config, rows, ours, theirs):
     monkeypatch.setattr(Dataset, "shuffle", lambda self, **_: self)  # TRL's KTO shuffles once, whatever its sampler
     options = (f"algo.{key}={value}" for key, value in ours.items())
-    actual = our_update(ranks, model, rows, tmp_path, algo, "train.batch_size=3", *options)
+    actual = our_update(ranks, model, rows, tmp_path, algo, "train.batch_size=3", *options, parallel=algo == "dpo")
     assert_same(actual, *trl_update(trainer, config, model, rows, tmp_path, ours if theirs is None else theirs))
 
 
@@ -93,7 +93,7 @@ def test_online_objectives_on_the_same_rollouts(ranks, model, tmp_path, algo, bo
     both = both | {"num_generations": 4, "num_iterations": 2}
     options = [f"algo.{key}={value}" for key, value in both.items()]
     plain = "algo.soft_punish_cache=0", "algo.dynamic_sampling_rounds=0", "generation.temperature=0.8"
-    actual = our_update(ranks, model, PROMPTS, tmp_path, algo, *plain, *options)
+    actual = our_update(ranks, model, PROMPTS, tmp_path, algo, *plain, *options, parallel=algo == "grpo")
 
     trainer, config = (RLOOTrainer, trl.RLOOConfig) if algo == "rloo" else (GRPOTrainer, trl.GRPOConfig)
     trainer = replaying(trainer, reference.read_rollouts(tmp_path / "run", 4)[1])

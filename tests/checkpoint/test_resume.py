@@ -62,11 +62,10 @@ def test_a_signal_to_one_rank_in_the_second_epoch_saves_a_run_that_resumes_exact
     assert run.status()["state"] == "finished"
 
 
-@pytest.mark.parametrize("algo", [(), CYCLES], ids=["dpo", "grpo"])
-def test_a_run_moves_from_two_ranks_at_stage_3_to_one_at_stage_0_and_back(ranks, llama, tmp_path, algo):
+def test_a_run_moves_from_two_ranks_at_stage_3_to_one_at_stage_0_and_back(ranks, llama, tmp_path):
     sharded = "zero=stage3", "sp=zigzag"
     # Adam divides by the gradient's size, which turns the rounding of a gradient near 0 into a whole step.
-    overrides = (*algo, "train.steps=6", "optim.eps=1e-3")
+    overrides = (*CYCLES, "train.steps=6", "optim.eps=1e-3")
     unbroken, run = (Run(llama, tmp_path / name, overrides) for name in ("unbroken", "run"))
     unbroken.train(ranks(2), *sharded)
     run.stop(ranks(2), 2, *sharded)

@@ -37,9 +37,9 @@ def call_by_call(model, calls, _, temperature, score=reference.score):
     [
         ("grpo", {"beta": 0.1}, 1, ""),
         ("gspo", {"epsilon": 0.1, "epsilon_high": 0.1}, 2, "sp=zigzag zero=stage3 train.micro_tokens=24"),
-        ("dapo", {}, 4, "sp=ulysses sp.degree=2 train.micro_tokens=40"),
-        ("dr_grpo", {}, 2, "collator=packed train.micro_tokens=50"),
-        ("rloo", {}, 2, "sp=stripe collator=padded"),
+        ("dapo", {}, 1, "train.micro_tokens=40"),
+        ("dr_grpo", {}, 1, "collator=packed train.micro_tokens=50"),
+        ("rloo", {}, 1, "collator=padded"),
     ],
 )
 def test_the_update_is_that_of_the_agents_own_calls(ranks, llama, tmp_path, monkeypatch, algo, options, count, layout):

@@ -66,7 +66,7 @@ def test_own_ranks_share_no_folder_save_on_a_signal_to_the_launcher_and_resume(r
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("victim", ["rank", "launcher"])
+@pytest.mark.parametrize("victim", ["rank", pytest.param("launcher", marks=pytest.mark.long)])
 def test_no_rank_outlives_one_that_is_killed_or_its_launcher(llama, tmp_path, victim):
     run = held_run(llama, tmp_path, "run")
     (tmp_path / "hold").touch()

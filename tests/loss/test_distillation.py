@@ -11,12 +11,11 @@ from framework.errors import UserError
 from framework.tasks.rank import checked_job
 from framework.testing import assert_close, tiny_model, tiny_rows, train
 from tests import reference
-from tests.episodes.test_updates import agent, lines
+from tests.episodes.test_updates import lines
 from tests.model.families import FAMILIES
 from tests.runs import Run, assert_identical
 from tests.trl_runs import PROMPTS, assert_same, replaying, trl_update
 
-slow = pytest.mark.slow
 ROWS = tiny_rows("prompts", n=list(range(6)), teacher_id=["wide", "wide", "hybrid"])
 WIDER = {"hidden_size": 48, "num_attention_heads": 6, "num_hidden_layers": 2}
 
@@ -38,8 +37,8 @@ def by_step(folder):
 
 @pytest.mark.parametrize("beta", [0.0, 0.3, 1.0])
 def test_the_update_is_trls(ranks, llama, teachers, tmp_path, beta):
-    own = f"teacher.path='{teachers['plain']}'", f"algo.beta={beta}", "generation.temperature=0.8", "sp=zigzag"
-    actual = train(ranks(2), llama, PROMPTS, tmp_path, "algo=distill", "reward.functions=[]", *own)
+    own = f"teacher.path='{teachers['plain']}'", f"algo.beta={beta}", "generation.temperature=0.8"
+    actual = train(ranks(1), llama, PROMPTS, tmp_path, "algo=distill", "reward.functions=[]", *own)
     trainer = replaying(trl.DistillationTrainer, lines(tmp_path)[::-1])
     settings, teacher = (
         {"beta": beta, "temperature": 0.8, "max_completion_length": 13},
@@ -53,7 +52,6 @@ def test_the_update_is_trls(ranks, llama, teachers, tmp_path, beta):
 @pytest.mark.parametrize(
     ("count", "layout", "beta"),
     [
-        (1, "model.head_chunk_tokens=3 collator=packed", 0.5),
         (2, "sp=zigzag zero=stage3 model.gradient_checkpointing=true model.head_chunk_tokens=4", 1),
         (3, "zero=stage3 train.micro_tokens=20", 0),
     ],
@@ -64,23 +62,14 @@ def test_each_row_learns_from_its_own_teacher_in_any_layout(ranks, llama, teache
     actual = train(ranks(count), llama, ROWS, tmp_path, *own, *paths, *layout.split())
     stock, model = {name: reference.load(path) for name, path in teachers.items()}, reference.load(llama)
     loss = reference.jsd(lambda line: stock[ROWS[line["row"]]["teacher_id"]], beta, 0.8)
-    assert_close(
-        actual, reference.train(reference.with_lora(model) if "lora" in layout else model, loss, by_step(tmp_path))
-    )
+    assert_close(actual, reference.train(model, loss, by_step(tmp_path)))
 
 
-@pytest.mark.parametrize(
-    ("more", "sampled"), [(agent("wander"), False), (("algo.sampled_token=true",), True)], ids=["episodes", "sampled"]
-)
-def test_episodes_and_the_sampled_token_form(ranks, llama, teachers, tmp_path, more, sampled):
-    actual = train(
-        ranks(2), llama, ROWS, tmp_path, "algo=distill", f"teacher.path='{teachers['wide']}'", "sp=zigzag", *more
-    )
-    teacher = reference.load(teachers["wide"])
-    assert_close(
-        actual,
-        reference.train(reference.load(llama), reference.jsd(lambda _: teacher, 1, 1.0, sampled), by_step(tmp_path)),
-    )
+def test_the_sampled_token_form(ranks, llama, teachers, tmp_path):
+    own = "algo=distill", f"teacher.path='{teachers['wide']}'", "sp=zigzag", "algo.sampled_token=true"
+    actual, teacher = train(ranks(2), llama, ROWS, tmp_path, *own), reference.load(teachers["wide"])
+    loss = reference.jsd(lambda _: teacher, 1, 1.0, True)
+    assert_close(actual, reference.train(reference.load(llama), loss, by_step(tmp_path)))
 
 
 def test_the_datas_own_completions(ranks, llama, teachers, tmp_path):

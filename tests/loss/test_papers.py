@@ -13,6 +13,7 @@ from tests.parity import check
 
 PACKS = "train.micro_tokens=40"
 FIRST_LOSS = {"dpo": math.log(2), "kto": 0.5, "ipo": 1 / (4 * 0.1**2)}
+DRAWN = "sft", "orpo", "dr_grpo"  # which the drawn array runs at their defaults
 OPTIONS = {
     "sft": {"completion_only_loss": False},
     "dpo": {"beta": 0.3, "label_smoothing": 0.2, "rpo_alpha": 0.7},
@@ -35,7 +36,7 @@ OPTIONS = {
 }
 
 
-@pytest.mark.parametrize("algo", [*reference.OFFLINE, *reference.ONLINE])
+@pytest.mark.parametrize("algo", [name for name in (*reference.OFFLINE, *reference.ONLINE) if name not in DRAWN])
 def test_every_objective_logs_evaluates_and_updates_as_the_reference(ranks, llama, tmp_path, algo):
     lr = {"ipo": 0.002, "rloo": 0.01}.get(algo, 0.05)
     actual, _ = check(ranks(1), llama, tmp_path, algo, PACKS, lr=lr, evaluate=True)

@@ -20,7 +20,6 @@ from tests.model.families import FAMILIES
 from tests.runs import Run, assert_identical, on_rank
 from tests.trl_runs import PAIRS, assert_same, trl_update
 
-slow = pytest.mark.slow
 load = partial(reference.load, model_class=AutoModelForSequenceClassification)
 
 
@@ -39,32 +38,23 @@ def test_the_update_is_trls(ranks, tmp_path, form):
         rows = [
             {"prompt": [user(r["prompt"])], **{s: [assistant(r[s])] for s in ("chosen", "rejected")}} for r in PAIRS
         ]
-    own = "algo=reward", "algo.center_rewards_coefficient=0.1", "train.batch_size=3", "sp=zigzag"
-    actual = train(ranks(2), model, rows, tmp_path, *own)
+    own = "algo=reward", "algo.center_rewards_coefficient=0.1", "train.batch_size=3"
+    actual = train(ranks(1), model, rows, tmp_path, *own)
     settings = {"center_rewards_coefficient": 0.1}
     assert_same(actual, *trl_update(trl.RewardTrainer, trl.RewardConfig, model, rows, tmp_path, settings, load=load))
 
 
-@pytest.mark.parametrize(
-    ("family", "count", "layout"),
-    [
-        ("gemma2", 1, "collator=padded"),
-        ("llama", 3, "sp=zigzag zero=stage3 model.gradient_checkpointing=true"),
-        ("qwen2", 3, "zero=stage2 train.micro_tokens=1"),
-    ],
-)
-def test_the_update_is_the_stock_classifiers_in_any_layout(ranks, tmp_path, family, count, layout):
-    model, rows = classifier(tmp_path, family), tiny_rows("pairs", margin=[0.5, None, 2])
+def test_the_update_with_margins_is_the_stock_classifiers_and_computes_a_prompt_once(ranks, tmp_path):
+    model, rows = classifier(tmp_path), tiny_rows("pairs", margin=[0.5, None, 2])
     rows[1]["rejected_ids"] = [*rows[1]["chosen_ids"], 9]  # one side begins with all of the other
     evaluating = f"data.eval_path='{write_rows(tmp_path / 'eval.jsonl', rows[1:])}'"
     own = "algo=reward", "algo.center_rewards_coefficient=0.1", "optim.lr=0.01", evaluating
-    actual = train(ranks(count), model, rows, tmp_path, *own, *layout.split())
+    actual = train(ranks(2), model, rows, tmp_path, *own, "sp=zigzag")
     assert_close(
         actual, reference.train(load(model), reference.bradley_terry, [rows[:4], rows[4:]], 0.01, eval_rows=rows[1:])
     )
-    if "collator" not in layout:
-        whole = sum(2 * len(row["prompt_ids"]) + len(row["chosen_ids"]) + len(row["rejected_ids"]) for row in rows[:4])
-        assert actual.metrics[0]["tokens"] <= whole - sum(len(row["prompt_ids"]) for row in rows[:4])
+    whole = sum(2 * len(row["prompt_ids"]) + len(row["chosen_ids"]) + len(row["rejected_ids"]) for row in rows[:4])
+    assert actual.metrics[0]["tokens"] <= whole - sum(len(row["prompt_ids"]) for row in rows[:4])
 
 
 def _train_without_reading_a_weight_on_its_way(config):

@@ -1,22 +1,16 @@
 import json
-from datetime import timedelta
 
-import numpy as np
 import pytest
-import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText
 
-from framework.config.model import ModelConfig
-from framework.data.example import Continuation, Example
-from framework.model.head import LOGP, ReadOut
-from framework.packing.collator import collate
-from framework.parallel.mesh import Mesh
-from framework.parallel.shard import Shard, Variant
-from framework_plugins.collators import Packed, Padded, Tree
+from framework.model.export import export
+from framework.training.models import load_policy
 from tests import reference
+from tests.drawn.drawing import COMMON
 from tests.model.families import FAMILIES
-from tests.model.policies import plain_policy
+from tests.model.long_families import LONG_FAMILIES
+from tests.model.test_routes import CPU, job_for
 from tests.parity import check
 
 LAYOUTS = {
@@ -25,11 +19,9 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize(
-    "layout", [name if name == "ulysses" else pytest.param(name, marks=pytest.mark.slow) for name in LAYOUTS]
-)
-@pytest.mark.parametrize("name", FAMILIES)
-def test_each_family_trains_as_its_stock_class_does(ranks, family, tmp_path, name, layout):
+@pytest.mark.parametrize("layout", ["ulysses", pytest.param("zigzag", marks=[pytest.mark.slow, pytest.mark.long])])
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name not in COMMON["family"]])
+def test_a_family_that_the_drawn_array_lacks_trains_as_its_stock_class_does(ranks, family, tmp_path, name, layout):
     count, overrides = LAYOUTS[layout]
     check(ranks(count), family(name), tmp_path, "dpo", overrides)
     saved, given = (
@@ -38,8 +30,15 @@ def test_each_family_trains_as_its_stock_class_does(ranks, family, tmp_path, nam
     assert saved == given, "what is turned off for training, such as dropout, is not saved"
 
 
-@pytest.mark.parametrize("stage", [1, 3])
-@pytest.mark.parametrize("name", ["gemma3", "qwen3_5"])
+@pytest.mark.parametrize("name", [name for name in FAMILIES | LONG_FAMILIES if name in COMMON["family"]])
+def test_a_family_of_the_drawn_array_is_saved_with_the_config_that_it_came_with(family, tmp_path, name):
+    job = job_for(family(name), tmp_path)
+    export(load_policy(job, CPU), job.vocabulary, tmp_path / "saved")
+    saved, given = (json.loads((folder / "config.json").read_text()) for folder in (tmp_path / "saved", family(name)))
+    assert saved == given
+
+
+@pytest.mark.parametrize(("name", "stage"), [("gemma3", 1), ("gemma3", 3), ("qwen3_5", 3)])
 def test_a_multimodal_checkpoint_trains_its_text_part_and_loads_as_before(ranks, family, tmp_path, name, stage):
     stock = reference.load(family(name), AutoModelForImageTextToText)
     actual, _ = check(ranks(2), family(name), tmp_path, "sft", f"sp=zigzag zero=stage{stage}", stock=stock)
@@ -54,49 +53,9 @@ def test_a_multimodal_checkpoint_trains_its_text_part_and_loads_as_before(ranks,
 def test_config_overrides_reach_policy_reference_generator_and_the_saved_model(ranks, llama, tmp_path):
     rope = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64, "rope_theta": 10000.0}
     setting = "model.config_overrides={rope_scaling:{type:yarn,factor:8.0,original_max_position_embeddings:64}}"
+    check(ranks(1), llama, tmp_path / "plain", "dpo")  # fills the reference's cache for the plain model
     for algo, options in (("dpo", {}), ("grpo", {"beta": 0.3})):
-        check(ranks(1), llama, tmp_path / f"plain-{algo}", algo, options=options)  # fills the cache for the plain model
         stock = reference.load(llama, rope_parameters=dict(rope))
-        actual, _ = check(ranks(2), llama, tmp_path / algo, algo, f"sp=zigzag {setting}", options, stock=stock)
+        actual, _ = check(ranks(1), llama, tmp_path / algo, algo, setting, options, stock=stock)
     assert actual.metrics[0]["sampling/sampling_logp_difference/mean"] < 1e-5
     assert json.loads((tmp_path / "grpo/run/final/config.json").read_text())["rope_parameters"] == rope
-
-
-def _examples(seed_of_others):
-    """The continuation that is watched comes after another document and after a sibling, and before one of each."""
-    fixed, others = np.random.default_rng(0), np.random.default_rng(seed_of_others)
-
-    def ids(draw, count):
-        return draw.integers(4, 44, count, dtype=np.int32)
-
-    def continuation(draw, count):
-        return Continuation(ids(draw, count), np.ones(count, bool))
-
-    siblings = continuation(others, 4), continuation(fixed, 7), continuation(others, 3)
-    before, after = (Example(row, ids(others, 6), (continuation(others, 5),)) for row in (0, 2))
-    return [before, Example(1, ids(fixed, 11), siblings), after]
-
-
-def _watched_logps(folder):
-    found = []
-    variants = [("ring", 1), ("zigzag", 1), ("stripe", 1), ("llama3", 1), ("ulysses", 4), ("hybrid", 2)]
-    policy = plain_policy(ModelConfig(path=folder))
-    for index, (name, ulysses_degree) in enumerate(variants):
-        mesh = Mesh.build(torch.device("cpu"), 4, ulysses_degree, timedelta(seconds=60))
-        for collator in (Tree(4), (Packed(4), Padded(4))[index % 2]):
-            with policy.frozen():
-                shards = (Shard.of(collate(_examples(seed), collator), Variant(name), mesh) for seed in (1, 2))
-                found += [policy.read(shard, ReadOut())[9:16, LOGP].numpy() for shard in shards]
-        mesh.close()
-    return found
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["gemma2", "gpt_oss", "qwen3_next"])
-def test_other_documents_and_siblings_leave_a_continuations_log_probs_alone_in_every_variant(ranks, family, name):
-    watched = _examples(1)[1]
-    alone = reference.score(
-        reference.load(family(name)), watched.prompt.tolist(), watched.continuations[1].ids.tolist()
-    )
-    for logps in ranks(4).run(_watched_logps, str(family(name)))[0]:
-        np.testing.assert_allclose(logps, alone.logp.detach(), atol=1e-5, rtol=0)

@@ -1,6 +1,6 @@
 """The families that are built for long context, against their stock classes.
 
-On ranks each family takes one of two layouts in turn. With `EVERY_LAYOUT=1` it takes both.
+On ranks each family that the drawn array lacks takes one of two layouts in turn. With `EVERY_LAYOUT=1` it takes both.
 """
 
 import json
@@ -19,6 +19,7 @@ from framework.model.selfcheck import build_twin
 from framework.parallel.shard import Pack, Shard, Variant
 from framework.testing import tiny_rows, train
 from tests import reference
+from tests.drawn.drawing import COMMON
 from tests.model import in_a_pack
 from tests.model.long_families import LONG_FAMILIES
 from tests.model.policies import plain_policy
@@ -32,6 +33,7 @@ SPARSE = "deepseek_v32", "glm_moe_dsa", "qwen4_text", "qwen4_moe_text", "glm5_ne
 ON_RANKS = [
     (name, layout)
     for number, name in enumerate([*LONG_FAMILIES, "glm5_next"])
+    if name not in COMMON["family"]
     for layout in ((0, 1) if os.environ.get("EVERY_LAYOUT") else (number % 2,))
 ]
 
@@ -68,7 +70,7 @@ def test_on_ranks_it_trains_and_is_saved_as_its_stock_class(ranks, family, tmp_p
         (2, f"sp={'adaptive' if name in SPARSE else 'ulysses'} zero=stage1 train.micro_tokens=90"),
         (2, "sp=zigzag zero=stage3 model.gradient_checkpointing=true"),
     )[layout]
-    overrides += " model.mlp_chunk_tokens=40" * (name in ("llama4_text", "qwen4_moe_text", "falcon_h1"))
+    overrides += " model.mlp_chunk_tokens=40" * (name in ("qwen4_moe_text", "falcon_h1"))
     rows = forest_of_pairs(random.Random(0))[:6]
     check(ranks(count), family(name), tmp_path, "simpo", overrides, rows=rows, lr=0.02, **stock_of(family, name))
     saved, given = (json.loads((at / "config.json").read_text()) for at in (tmp_path / "run/final", family(name)))

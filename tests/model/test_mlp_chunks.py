@@ -1,4 +1,4 @@
-"""MLPs and norms in chunks, in one process. Their updates on ranks are in tests/training/test_costs.py."""
+"""MLPs and norms in chunks, in one process. Their updates on ranks are in tests/drawn."""
 
 import copy
 

@@ -8,7 +8,7 @@ from framework.errors import UserError
 from framework.tasks.rank import checked_job
 from framework.testing import assert_close, tiny_rows, train
 from tests import reference
-from tests.episodes.test_updates import agent, lines
+from tests.episodes.test_updates import lines
 from tests.online import shapes
 from tests.runs import Run, assert_identical
 
@@ -100,18 +100,9 @@ def best_against_worst(policy, frozen, rows):
     return reference.mean(losses), {}
 
 
-@pytest.mark.parametrize(
-    ("count", "settings"),
-    [
-        (1, ("train.micro_tokens=1", f"reward.functions=['{HERE}:sometimes']")),
-        (3, ("zero=stage3", "train.micro_tokens=30")),
-        (2, ("sp=zigzag", "train.micro_tokens=20", *agent("wander"))),
-    ],
-    ids=["unscored", "dp", "episodes"],
-)
-def test_online_dpo_compares_whole_groups_however_small_the_packs(ranks, llama, tmp_path, count, settings):
-    own = "algo=online_dpo", f"algo.num_generations={GROUP}", "algo.num_iterations=2"
-    actual = train(ranks(count), llama, ROWS, tmp_path, *own, *settings)
+def test_online_dpo_compares_a_whole_groups_scored_samples_however_small_the_packs(ranks, llama, tmp_path):
+    own = "algo=online_dpo", f"algo.num_generations={GROUP}", "algo.num_iterations=2", "train.micro_tokens=1"
+    actual = train(ranks(1), llama, ROWS, tmp_path, *own, f"reward.functions=['{HERE}:sometimes']")
     assert_close(actual, reference.train(reference.load(llama), best_against_worst, [lines(tmp_path)] * 2))
 
 

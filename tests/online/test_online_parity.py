@@ -40,18 +40,17 @@ def test_samples_depend_on_the_seed_and_not_on_the_layout(ranks, llama, tmp_path
     assert len(set(longer)) == len(longer) > 40
 
 
-@pytest.mark.parametrize("iterations", [1, 2])
-def test_several_steps_share_one_generation(ranks, llama, tmp_path, iterations):
-    cycle = "algo.steps_per_generation=2", f"algo.num_iterations={iterations}", "train.batch_size=2", "train.steps=null"
+def test_several_steps_and_passes_share_one_generation(ranks, llama, tmp_path):
+    cycle = "algo.steps_per_generation=2", "algo.num_iterations=2", "train.batch_size=2", "train.steps=null"
     actual = train(ranks(2), llama, ROWS, tmp_path, *GRPO, *cycle, "algo.beta=0.1", "sp=zigzag", "optim.lr=0.03")
-    rollouts, third = reference.read_rollouts(tmp_path / "run", GROUP), 2 * iterations + 1
-    assert list(rollouts) == [1, 2, third]
-    batches = [rollouts[1], rollouts[2]] * iterations + [rollouts[third]] * iterations
+    rollouts = reference.read_rollouts(tmp_path / "run", GROUP)
+    assert list(rollouts) == [1, 2, 5]
+    batches = [rollouts[1], rollouts[2]] * 2 + [rollouts[5]] * 2
     loss = reference.Online("grpo", beta=0.1)
-    assert_close(actual, reference.train(reference.load(llama), loss, batches, lr=0.03, generates={1, third}))
+    assert_close(actual, reference.train(reference.load(llama), loss, batches, lr=0.03, generates={1, 5}))
 
 
-@pytest.mark.parametrize(("count", "variant"), [(2, "ring"), (4, "ring"), (4, "zigzag")])
+@pytest.mark.parametrize(("count", "variant"), [(2, "ring"), (4, "zigzag")])
 def test_gspo_clips_by_the_whole_sequence_where_one_shard_alone_would_decide_otherwise(
     ranks, llama, tmp_path, count, variant
 ):

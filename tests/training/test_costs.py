@@ -67,19 +67,9 @@ def test_flops_are_those_that_torch_counts_in_the_stock_model_less_its_masked_pa
     assert "mfu" not in metrics
 
 
-@pytest.mark.parametrize(
-    ("family", "count", "layout", "lora"),
-    [
-        ("gemma2", 2, f"zero=stage3 train.micro_tokens=40 {CHECKPOINTED}", False),
-        ("phi3", 2, "zero=stage3 train.micro_tokens=40", True),
-        ("qwen3_next", 2, f"zero=stage2 sp=ulysses {CHECKPOINTED}", False),
-    ],
-)
-def test_mlp_chunks_give_the_same_update_on_ranks_with_unequal_counts_of_them(
-    ranks, tmp_path, family, count, layout, lora
-):
-    model = tiny_model(tmp_path / "model", family, **FAMILIES[family])
-    check(ranks(count), model, tmp_path, "dpo", f"model.mlp_chunk_tokens=9 {layout}", lora=lora)
+def test_chunks_of_an_mlp_with_one_matrix_for_gate_and_up_give_the_same_update_on_unlike_ranks(ranks, tmp_path):
+    model = tiny_model(tmp_path / "model", "phi3", **FAMILIES["phi3"])
+    check(ranks(2), model, tmp_path, "dpo", "model.mlp_chunk_tokens=9 zero=stage3 train.micro_tokens=40", lora=True)
 
 
 def test_mlp_chunks_are_refused_where_they_would_be_wrong_or_idle(ranks, llama, tmp_path):

@@ -48,8 +48,8 @@ def test_evaluation_runs_before_the_first_step_every_n_steps_and_at_the_end(rank
     for name, part in sets.items():
         (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows[part]))
     paths = [f"data.eval_path.{name}={tmp_path / name}.jsonl" for name in sets]
-    settings = "algo=sft", "train.steps=5", "eval.every=2", "eval.batch_size=2", "sp=zigzag"
-    metrics = train(ranks(2), llama, rows, tmp_path, *settings, *paths).metrics
+    settings = "algo=sft", "train.steps=5", "eval.every=2", "eval.batch_size=2"
+    metrics = train(ranks(1), llama, rows, tmp_path, *settings, *paths).metrics
 
     evaluations = lines(tmp_path / "run/eval.jsonl")
     assert [line["step"] for line in evaluations] == [0, 2, 4, 5]
@@ -79,7 +79,7 @@ def test_ktos_kl_borrows_the_previous_rows_completion_at_any_batch_size(ranks, l
     rows[2]["prompt_ids"] = rows[1]["prompt_ids"]  # neighbours with one prompt
     batches = [rows[first : first + size] for first in range(0, 6, size)] * 2  # at 5, a last batch of one row
     settings = "algo=kto", "algo.beta=0.5", f"train.batch_size={size}", f"train.steps={len(batches)}", "optim.lr=0.03"
-    actual = train(ranks(2), llama, rows, tmp_path, *settings)
+    actual = train(ranks(1), llama, rows, tmp_path, *settings)
     expected = reference.train(reference.load(llama), lambda *a: reference.kto(*a, beta=0.5), batches, lr=0.03)
     parity.assert_close(actual, expected)
     assert any(step["kl"] > 0 for step in expected.metrics)

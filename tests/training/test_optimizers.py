@@ -23,27 +23,15 @@ ADAM = {"lr": 0.01, "eps": 1e-3, "weight_decay": 0.1}
 SETTINGS = "algo=sft", "train.steps=4", *(f"optim.{key}={value}" for key, value in ADAM.items())
 
 
-LAYOUTS = [
-    (1, ""),
-    (2, "zero=stage3 sp=zigzag"),
-    (3, "zero=stage1"),
-]
-
-
-@pytest.mark.parametrize(("count", "layout"), LAYOUTS)
-def test_muon_updates_whole_matrices_under_any_stage(ranks, llama, tmp_path, count, layout):
-    actual, model = (
-        train(ranks(count), llama, ROWS, tmp_path, "optim=muon", *SETTINGS, *layout.split()),
-        reference.load(llama),
-    )
+def test_muon_updates_whole_matrices(ranks, llama, tmp_path):
+    actual, model = train(ranks(1), llama, ROWS, tmp_path, "optim=muon", *SETTINGS), reference.load(llama)
     assert_close(
         actual, reference.train(model, reference.sft, STEPS, optimizer=reference.Muon(model, **ADAM)), tolerance=1e-3
     )
 
 
-@pytest.mark.parametrize(("count", "layout"), LAYOUTS)
-def test_8_bit_adamw_stays_within_its_bound_of_adamw(ranks, llama, tmp_path, count, layout):
-    actual = train(ranks(count), llama, ROWS, tmp_path, "optim=adamw_8bit", *SETTINGS, *layout.split())
+def test_8_bit_adamw_stays_within_its_bound_of_adamw(ranks, llama, tmp_path):
+    actual = train(ranks(1), llama, ROWS, tmp_path, "optim=adamw_8bit", *SETTINGS)
     model = reference.load(llama)
     expected = reference.train(
         model, reference.sft, STEPS, optimizer=torch.optim.AdamW(reference.adam_groups(model.parameters()), **ADAM)
@@ -129,9 +117,7 @@ def test_resuming_holds_no_more_state_than_an_unbroken_run(ranks, llama, tmp_pat
     assert_identical(run, unbroken)
 
 
-@pytest.mark.parametrize(
-    ("count", "layout"), [(1, ""), (2, "zero=stage3 model.gradient_checkpointing=true"), (2, "zero=stage2 sp=zigzag")]
-)
+@pytest.mark.parametrize(("count", "layout"), [(1, ""), (2, "zero=stage3 model.gradient_checkpointing=true")])
 def test_frozen_layers_stay_and_groups_follow_the_schedule_at_their_own_rates(ranks, llama, tmp_path, count, layout):
     groups = "optim.groups=[{pattern:'*_proj.weight',lr:0.2,weight_decay:0.5},{pattern:'layers.1',lr:0.01}]"
     own = "algo=sft", "model.freeze=[lm_head,'layers.0']", groups, "schedule.warmup=2", "optim.lr=0.05"

@@ -12,33 +12,12 @@ from framework.errors import UserError
 from framework.model.source import ModelSource
 from framework.testing import tiny_model, train
 from framework.training.reference import LogpCache, sequence_keys
-from tests import reference
 from tests.parity import check, rows_for
 
 
 @pytest.fixture
 def cache(cache):
     return cache / "reference"
-
-
-@pytest.mark.parametrize(
-    ("algo", "layout"),
-    [
-        ("dpo", "reference=cached zero=stage3"),
-        ("kto", "reference=live zero=stage3 sp=zigzag"),
-        ("grpo", "zero=stage2 sp=ring"),
-    ],
-)
-def test_another_model_can_be_the_reference(ranks, llama, tmp_path, algo, layout):
-    other = tiny_model(tmp_path / "other", "qwen2", seed=1)
-    overrides, options = f"{layout} reference.path={other}", {"beta": 0.05}
-    check(ranks(2), llama, tmp_path, algo, overrides, options, reference=reference.load(other).requires_grad_(False))
-
-
-def test_with_an_adapter_another_reference_is_still_that_model(ranks, llama, tmp_path):
-    other = tiny_model(tmp_path / "other", seed=1)
-    frozen = reference.load(other).requires_grad_(False)
-    check(ranks(1), llama, tmp_path, "dpo", f"reference.path={other}", lora=True, reference=frozen)
 
 
 def test_only_the_rows_that_a_run_uses_are_scored_and_other_layouts_reuse_them(ranks, llama, tmp_path, cache):

@@ -10,6 +10,7 @@ import runpy
 import subprocess
 import sys
 import weakref
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -25,6 +26,7 @@ from framework.loss import Completions, Pairs, Statistic, Terms, needs
 from framework.testing import Update, assert_close, tiny, tiny_rows
 from framework.testing.parity import update_of
 from tests import reference
+from tests.commands import Command, torchrun_like
 from tests.pages import blocks, write_examples
 from tests.runs import Run
 
@@ -374,8 +376,29 @@ def test_an_example_of_the_manual_runs(llama, tmp_path, monkeypatch, script, mos
     assert list((tmp_path / made).glob("*.safetensors"))
 
 
+def _under_torchrun(folder, *arguments):
+    torchrun = sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
+    command = *torchrun, "--nproc-per-node=2", *arguments
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=500)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def _script_instead_of_the_command(*arguments):
+    _run_script(*arguments)
+    sys.exit()
+
+
+def _with_torchruns_variables(folder, *arguments):
+    script = partial(_script_instead_of_the_command, *arguments)
+    with torchrun_like(2) as places:
+        commands = [Command(folder, environment=place, before=script) for place in places]
+        return "".join(command.succeeds().output for command in commands)
+
+
 @pytest.mark.slow
-def test_the_manuals_grpo_makes_the_same_updates_alone_and_under_torchrun(llama, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("launch", [_with_torchruns_variables, pytest.param(_under_torchrun, marks=pytest.mark.long)])
+def test_the_manuals_grpo_makes_the_same_updates_alone_and_on_two_ranks(llama, tmp_path, monkeypatch, capsys, launch):
     (text,) = (block for block in blocks(PAGE, "python") if block.startswith("# grpo.py"))
     assert len(text.splitlines()) < 40
     words = f"model.path={llama}", *SGD
@@ -384,11 +407,8 @@ def test_the_manuals_grpo_makes_the_same_updates_alone_and_under_torchrun(llama,
         (tmp_path / name / "grpo.py").write_text(text)
     monkeypatch.chdir(tmp_path / "alone")
     _run_script("grpo.py", *words)
-    torchrun = sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
-    command = *torchrun, "--nproc-per-node=2", "grpo.py", *words, *SHARDED
-    done = subprocess.run(command, cwd=tmp_path / "ranks", capture_output=True, text=True, timeout=500)
-    assert done.returncode == 0, done.stderr
-    rewards = [re.findall(r"reward (\S+)", out) for out in (capsys.readouterr().out, done.stdout)]
+    printed = launch(tmp_path / "ranks", "grpo.py", *words, *SHARDED)
+    rewards = [re.findall(r"reward (\S+)", out) for out in (capsys.readouterr().out, printed)]
     assert rewards[0] == rewards[1]
     assert len(rewards[0]) == 20
     start = load_file(llama / "model.safetensors")

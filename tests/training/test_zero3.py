@@ -14,7 +14,6 @@ from framework.tasks.rank import checked_job
 from framework.tasks.session import open_session
 from framework.training.engine import deepspeed_config, release_frozen
 from tests import reference
-from tests.parity import check
 from tests.runs import Run
 
 ZERO3 = ("zero=stage3", "zero.persistence_threshold=0", "model.gradient_checkpointing=true")
@@ -49,12 +48,9 @@ def test_the_limits_are_deepspeeds_own_by_default_and_never_larger(bucket_size):
         assert getattr(ours, name) == getattr(theirs, name)
 
 
-@pytest.mark.parametrize("lora", ["", "peft.merge=true"], ids=["full", "merged"])
-def test_an_export_after_an_evaluation_has_the_trained_weights(ranks, llama, tmp_path, lora):
-    if not lora:
-        check(ranks(2), llama, tmp_path, "sft", "zero=stage3 train.micro_tokens=40", evaluate=True)
-        return
-    runs = [Run(llama, tmp_path / f"stage{n}", ("algo=sft", "peft=lora", lora, f"zero=stage{n}")) for n in (0, 3)]
+def test_a_merged_export_after_an_evaluation_has_the_trained_weights(ranks, llama, tmp_path):
+    merging = "algo=sft", "peft=lora", "peft.merge=true"
+    runs = [Run(llama, tmp_path / f"stage{n}", (*merging, f"zero=stage{n}")) for n in (0, 3)]
     for run in runs:
         run.train(ranks(1), "train.steps=3", f"data.eval_path={tmp_path / 'completions.jsonl'}")
     torch.testing.assert_close(runs[1].weights(), runs[0].weights())
@@ -135,8 +131,3 @@ def test_without_overlap_no_fetch_is_under_way_while_the_ring_sends(ranks, llama
     for counts in ranks(2).run(_fetches_beside_the_ring, config):
         assert counts
         assert any(counts) == overlap
-
-
-@pytest.mark.parametrize("stage", [2, 3])
-def test_buckets_of_several_matrices_give_the_same_update(ranks, llama, tmp_path, stage):
-    check(ranks(2), llama, tmp_path, "sft", f"zero=stage{stage} zero.bucket_size=5000 train.micro_tokens=40")
