@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from framework.model import compiled
 from framework.model.activations import recompute_layers
 from framework.model.fused import fuse, fused_parts, unfused
-from framework.model.head import Head, HeadSettings, ReadOut
+from framework.model.head import DeferredLogits, Head, HeadSettings, ReadOut
 from framework.testing import tiny_model
 from tests.model import families
 
@@ -98,8 +98,10 @@ def head_results(fused, targets):
     draw = torch.Generator().manual_seed(targets)
     stock, hidden = nn.Linear(8, 50, bias=False), torch.randn(targets, 8, generator=draw, requires_grad=True)
     stock.weight.data.normal_(generator=draw)
-    head = Head(stock, None, HeadSettings(0.5, 3.0, 64, fused))
-    out = head(hidden, torch.randint(50, (targets,), generator=draw), ReadOut(0.7, entropy=True))
+    how = HeadSettings(0.5, 3.0, 64, fused)
+    teacher = DeferredLogits(torch.randn(targets, 4, generator=draw), torch.randn(50, 4, generator=draw), None, how)
+    read_out = ReadOut(0.7, entropy=True, teacher=teacher, divergence=0.3)
+    out = Head(stock, None, how)(hidden, torch.randint(50, (targets,), generator=draw), read_out)
     return [out, *torch.autograd.grad(out.sin().sum(), [hidden, stock.weight])]
 
 
