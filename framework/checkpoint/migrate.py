@@ -41,7 +41,6 @@ FORMER_DEFAULTS = {
     "sampler.solved_reward": 1.0,
     "generation.name": "local",
     "generation.gpu_memory_utilization": 0.4,
-    "model.liger": False,
 }
 _FORMER_FIELDS = ("ref_logp", "old_logp", "sampler_logp", "token_advantages")
 

@@ -51,7 +51,7 @@ LEFT_OUT = {
     "It gives the optimizer a number, as the drawn `schedule=linear` and `optim.eps` do.": """
         optim.betas schedule=cosine schedule.min_lr_ratio schedule.warmup
     """,
-    "It is only the default of `model.fused`.": "model.liger",
+    "It is the same as `model.fused=true`.": "model.liger",
     "It leaves a check out, or can only end the run.": "callbacks.names callbacks.params model.startup_check",
     "It loads a checkpoint as the resumes of `ending` do. See tests/test_branching.py.": "run.resume_from",
 }
