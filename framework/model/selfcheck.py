@@ -16,6 +16,8 @@ from torch import Tensor, nn
 
 from framework.config.data import DataConfig
 from framework.data.picture import Picture
+from framework.data.read.raw_row import BadRow
+from framework.data.tokenize.pictures import PictureProcessor
 from framework.data.tokenize.vocabulary import load_vocabulary
 from framework.errors import UserError, first_line
 from framework.model.attention import as_stock, register
@@ -29,13 +31,14 @@ from framework.parallel.shard import Pack, Shard, Variant
 # The lengths of the segments of the sequence that is compared. Most of its tokens start one.
 _PIECES = (4, 3, 1, 1, 1, 1, 1, 1, 1, 1)
 _ROUTED_TOKENS = 32
-# A picture's height, width and colours; the text around it; and how many of their tokens are compared.
-_PICTURE, _AROUND, _READ = (56, 112, 3), ("1 2 ", " 3 4 5 6"), 64
+# A picture's height, width and colours; the texts around pictures; and how many of their tokens are compared.
+_PICTURE, _AROUND, _READ = (56, 112, 3), ("1 2 ", "3 4 5 6", " 7 8 9"), 64
 _LENGTHS, _WINDOW = ("sliding_window", "attention_chunk_size", "floor_scale"), 3
 # The root mean square of a token's differences in log-probs, as a share of the spread of the logits.
 _TOLERANCE = {torch.float32: 2e-3, torch.bfloat16: 0.15}
-_OF_SHAPES = re.compile(r"shape|size|dimension", re.IGNORECASE)
+_OF_SHAPES = re.compile(r"shape|size|dimension|dtype", re.IGNORECASE)
 _REMEDY = "use a family listed in docs/parallelism.md, or describe this one in a model plugin"
+_TO_SEE = "use a family listed in docs/pictures.md"
 _IF_ROUNDING = ". If it passes with model.dtype=float32, this is rounding: set model.startup_check=false"
 
 _HEADS, _VOCABULARY, _MOST_PARAMETERS = 2, 256, 1_000_000_000
@@ -62,16 +65,13 @@ def check_against_stock(policy: ModelRunner) -> None:
 def check_pictures(model: ModelRunner, policy: ModelRunner) -> None:
     """Raises UserError unless `model` reads a picture in the policy's packs as its stock class would. Collective."""
     if (tower := model.tower) is None or policy.tower is None:
-        raise UserError(f"{_name(model)} cannot see, and some rows have pictures; use a vision-language model")
+        raise UserError(f"{_name(model)} cannot see in a way that is handled, and some rows have pictures; {_TO_SEE}")
     if tower.checked:
         return
-    from PIL import Image
-
-    image = Image.fromarray(np.random.default_rng(0).integers(256, size=_PICTURE, dtype=np.uint8))
-    picture, given = tower.processor.read(image), tower.processor.in_a_text(image, *_AROUND)
+    pictures, given = _seen(model, tower.processor)
     if model.source.path != policy.source.path:
-        own = load_vocabulary(model.source.path, DataConfig(), model.source.key).pictures
-        theirs = own.in_a_text(image, *_AROUND) if own else {}
+        own = load_vocabulary(model.source.path, DataConfig(max_pixels=tower.processor.max_pixels), model.source.key)
+        theirs = _seen(model, own.pictures)[1] if own.pictures else {}
         alike = theirs.keys() == given.keys() and all(theirs[name].equal(given[name]) for name in given)
         if not alike or (tower.rotary, tower.both_ways) != (policy.tower.rotary, policy.tower.both_ways):
             raise UserError(f"{_name(model)} takes pictures otherwise than the policy; use a model of its family")
@@ -80,29 +80,51 @@ def check_pictures(model: ModelRunner, policy: ModelRunner) -> None:
             f"{_name(model)} cannot be checked with pictures in bfloat16, whose rounding would hide a fault; run it "
             "once with model.dtype=float32, and if that starts, set model.startup_check=false"
         )
-    try:
-        difference = _compare_seeing(model, picture, given)
-    except (UserError, TypeError, AttributeError, ValueError, LookupError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and not _OF_SHAPES.search(str(error)):
-            raise
-        raise UserError(f"{_name(model)} cannot run a pack with a picture ({first_line(error)}); {_REMEDY}") from error
+    with _refusing(model, "a pack with a picture"):
+        difference = _compare_seeing(model, pictures, given)
     if not difference <= _TOLERANCE[model.dtype]:
         raise UserError(
             f"{_name(model)} gives other logits for a picture in a pack than on its own (off by {difference:.2g} of "
-            f"their spread), so it can only be trained on text; {_REMEDY}"
+            f"their spread), so it can only be trained on text; {_TO_SEE}"
         )
     tower.checked = True
 
 
-def _compare_seeing(model: ModelRunner, picture: Picture, given: Mapping[str, Tensor]) -> float:
-    """As `_compare`, for the processor's own sequence around a picture, after a stranger in the pack."""
+def _seen(model: ModelRunner, processor: PictureProcessor) -> tuple[list[Picture], Mapping[str, Tensor]]:
+    """A large picture and a small one, and what the processor itself makes of a text with both."""
+    from PIL import Image
+
+    small = Image.fromarray(np.random.default_rng(0).integers(256, size=_PICTURE, dtype=np.uint8))
+    with _refusing(model, "its processor"):
+        images = [small.resize(processor.large_size, Image.Resampling.NEAREST), small][: 1 + processor.takes_several]
+        text = processor.token.join(_AROUND[: len(images) + 1])
+        if not processor.agrees(images, text):
+            raise UserError(f"its processor changes the text around a picture; {_TO_SEE}")
+        return [processor.read(image) for image in images], processor.in_a_text(images, text)
+
+
+@contextmanager
+def _refusing(model: ModelRunner, what: str, remedy: str = _TO_SEE) -> Iterator[None]:
+    """Inside, the errors of code that was written for other families become a refusal."""
+    try:
+        yield
+    except UserError as refusal:
+        raise UserError(f"{model.source.key}: {refusal}") from refusal
+    except (BadRow, TypeError, AttributeError, ValueError, LookupError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not _OF_SHAPES.search(str(error)):
+            raise  # such as a lack of memory, which is no fault of the family
+        raise UserError(f"{_name(model)} cannot run {what} ({first_line(error)}); {remedy}") from error
+
+
+def _compare_seeing(model: ModelRunner, pictures: list[Picture], given: Mapping[str, Tensor]) -> float:
+    """As `_compare`, for the processor's own sequence with pictures, after a stranger in the pack."""
     assert model.tower is not None
     device, own = model.mesh.device, given["input_ids"][0]
     ids, read = torch.cat([own[-2:], own]), torch.linspace(0, len(own) - 1, _READ).long().unique()
     forest = Forest((Segment(0, 2), Segment(2, len(ids))))
-    streams = {name: torch.from_numpy(x) for name, x in model.tower.processor.inputs(ids.numpy(), [picture]).items()}
+    streams = {name: torch.from_numpy(x) for name, x in model.tower.processor.inputs(ids.numpy(), pictures).items()}
     pack = Pack(ids, forest.positions(torch.arange(len(ids))), forest, read + 2, read)
-    pack = replace(pack, inputs=streams, pictures={picture.key: picture})
+    pack = replace(pack, inputs=streams, pictures={picture.key: picture for picture in pictures})
     shard = model.shard(pack, Variant(kernel=model.kernel), Mesh(device))
     with model.frozen():
         seen = {"inputs": shard.inputs, "features": shard.pictures}
@@ -153,15 +175,9 @@ def _compare(policy: ModelRunner, seed: int) -> float:
     shard = Shard.of(pack, Variant(kernel=policy.kernel), Mesh(device))
 
     with policy.frozen(), _short_windows(policy.model):
-        try:
+        with _refusing(policy, "a pack", _REMEDY):
             ours = policy.forward(shard.ids, shard.positions, shard.mixer, shard.predictors)
-        except UserError as refusal:
-            raise UserError(f"{policy.source.key}: {refusal}") from refusal
-        except (TypeError, AttributeError, ValueError, LookupError, RuntimeError) as error:
-            if isinstance(error, RuntimeError) and not _OF_SHAPES.search(str(error)):
-                raise  # such as a lack of memory, which is no fault of the family
-            raise UserError(f"{_name(policy)} cannot run a pack ({first_line(error)}); {_REMEDY}") from error
-        with as_stock(policy.model):
+        with _refusing(policy, "on text alone", _REMEDY), as_stock(policy.model):
             stock = policy.forward(ids[path][None].to(device), None, None, torch.arange(len(path), device=device))
     return _difference(ours, stock, policy.dtype, routed=bool(getattr(config, "num_experts_per_tok", None)))
 

@@ -147,7 +147,7 @@ class Tower(nn.Module):
         nothing = anchor.new_zeros(0, self._hidden * (1 + self._depth), dtype=self._dtype)
 
         def encode() -> list[Tensor]:
-            with self._parts_unhooked():
+            with self._parts_unhooked(), self._stock[2].register_forward_pre_hook(_refuse_embeddings):
                 return [nothing, *(self._encode(one, pixels.get(one.key), anchor.device) for one in pictures)]
 
         if not anchor.requires_grad:
@@ -237,6 +237,11 @@ class Tower(nn.Module):
             positions, _ = self._stock[0].get_rope_index(kinds * self.processor.placeholder_id, **given)
             self._offsets[picture.grid] = (positions[:, 0] - torch.arange(kinds.shape[1])).T[1:].numpy()
         return self._offsets[picture.grid]
+
+
+def _refuse_embeddings(*_: Any) -> None:
+    """They are none of the tower's weights, so they would get no gradient from it, and its features would go stale."""
+    raise UserError("a picture's features come from the text's embeddings; use a family listed in docs/pictures.md")
 
 
 def _listed(values: Any) -> Sequence[Tensor]:

@@ -12,6 +12,7 @@ import importlib.util
 import inspect
 import itertools
 import json
+import math
 import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -41,6 +42,7 @@ __all__ = ["Album", "PictureProcessor"]
 _SAME_FOR_PICTURES = {"SmolVLMProcessor": "Idefics3Processor"}
 # For a picture's tokens alone: no costly arithmetic, and no torch, whose threads a forked worker lacks.
 _CHEAPLY: dict[str, Any] = {"do_rescale": False, "do_normalize": False, "resample": 0, "return_tensors": "np"}
+_LARGE_WIDTH = 560
 _OF_THE_TEXT = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 
 
@@ -85,7 +87,7 @@ class PictureProcessor:
 
     def pixels(self, picture: Picture) -> "dict[str, Tensor]":
         """What the processor gives the model for this one picture, as a batch of one."""
-        made = self.in_a_text(picture.open())
+        made = self.in_a_text([picture.open()])
         if (tokens := int((made["input_ids"] == self.placeholder_id).sum())) != picture.tokens:
             raise UserError(
                 f"the processor of {self.home} made {tokens} tokens of a picture, and {picture.tokens} of another of "
@@ -103,6 +105,8 @@ class PictureProcessor:
         if not pictures or not len(places):
             return {}
         counts = [picture.tokens for picture in pictures]
+        if len(places) > counts[0] and len(counts) > 1 and not self.takes_several:
+            raise BadRow("this model's processor treats a picture otherwise beside another; give a text only one")
         if len(places) not in np.cumsum(counts):
             raise BadRow(f"the text has {len(places)} placeholders, which do not fit its {len(pictures)} pictures")
         stream = np.zeros((len(ids), 2), np.int64)
@@ -118,11 +122,15 @@ class PictureProcessor:
             raise BadRow(f"a picture has {size[0]} x {size[1]} pixels, over data.max_pixels={self.max_pixels}")
         if size not in self._expansions:
             try:
-                made = self.in_a_text(Image.new("RGB", size), **_CHEAPLY)
+                made = self.in_a_text([Image.new("RGB", size)], **_CHEAPLY)
             except (ValueError, ArithmeticError) as error:
                 raise BadRow(
                     f"the model takes no picture of {size[0]} x {size[1]} pixels ({first_line(error)})"
                 ) from None
+            except (AttributeError, LookupError, TypeError) as error:
+                raise UserError(
+                    f"the processor of {self.home} takes no picture in a text ({first_line(error)})"
+                ) from error
             ids = made["input_ids"][0].tolist()
             text = self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
             if self.placeholder_id not in ids or self.tokenizer.encode(text, add_special_tokens=False) != ids:
@@ -145,13 +153,31 @@ class PictureProcessor:
     @property
     def token(self) -> str:
         """What a chat template writes for a picture, and the processor expands."""
-        return str(self.processor.image_token)
+        return str(getattr(self.processor, "image_token", None) or self.tokenizer.decode([self.placeholder_id]))
 
-    def in_a_text(self, image: Any, before: str = "", after: str = "", **options: Any) -> "Mapping[str, Tensor]":
-        """All that the processor itself makes of a PIL image between two texts."""
+    @cached_property
+    def takes_several(self) -> bool:
+        """Whether a picture is the same beside others as alone. LLaVA-OneVision's has tiles only when it is alone."""
+        from PIL import Image
+
+        return self.agrees([Image.new("RGB", self.large_size)] * 2, self.token * 2)
+
+    def agrees(self, images: Sequence[Any], text: str) -> bool:
+        """Whether `expanded` gives a text with these PIL images the ids that the processor itself does."""
+        ours = self.tokenizer.encode(self.expanded(text, [image.size for image in images]), add_special_tokens=False)
+        return bool(ours == self.in_a_text(images, text, **_CHEAPLY)["input_ids"][0].tolist())
+
+    @property
+    def large_size(self) -> tuple[int, int]:
+        """The size of a picture for checks, which any processor that has tiles cuts into some."""
+        width = min(_LARGE_WIDTH, math.isqrt(self.max_pixels // 2))
+        return width, 2 * width
+
+    def in_a_text(self, images: Sequence[Any], text: str | None = None, **options: Any) -> "Mapping[str, Tensor]":
+        """All that the processor itself makes of PIL images in a text, which by default is one `token`."""
         of_images = {key: value for key, value in self.overrides.items() if key in self._image_keys}
         options = of_images | {"return_tensors": "pt"} | options
-        return self.processor(text=[before + self.token + after], images=[[image]], add_special_tokens=False, **options)
+        return self.processor(text=[text or self.token], images=[list(images)], add_special_tokens=False, **options)
 
     def save_changes(self, folder: Path) -> None:
         """Writes into a folder with copies of the processor's files what makes it do as this one does."""

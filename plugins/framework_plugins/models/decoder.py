@@ -1,5 +1,6 @@
 """Decoders whose tokens meet only in attention: the default family, and those whose attention must be told more."""
 
+import inspect
 from typing import Any, ClassVar
 
 import torch
@@ -37,7 +38,8 @@ class Decoder:
 
     @property
     def logit_scale(self) -> float:
-        return (getattr(self.text, "logit_scale", None) or 1.0) / (getattr(self.text, "logits_scaling", None) or 1.0)
+        factor = getattr(self.text, "logit_scale", None) or getattr(self.text, "output_multiplier", None) or 1.0
+        return factor / (getattr(self.text, "logits_scaling", None) or 1.0)
 
     @property
     def logit_softcap(self) -> float | None:
@@ -72,6 +74,9 @@ class Decoder:
         both_ways = getattr(self.text, "use_bidirectional_attention", None)  # Gemma 4 may have it among images alone
         if getattr(self.config, "is_encoder_decoder", False) or (both_ways and both_ways != "vision"):
             raise UserError(f"{name} is not a causal decoder; {_ELSEWHERE}")
+        pixels = inspect.signature(skeleton.forward).parameters.get("pixel_values")
+        if pixels and pixels.default is pixels.empty:
+            raise UserError(f"{name} cannot run on text alone; {_ELSEWHERE}")
         for kind in getattr(self.text, "layer_types", None) or ():
             if kind not in self.layer_types:
                 raise UserError(f"{name} has `{kind}` layers, which are not handled; {_ELSEWHERE}")
