@@ -6,7 +6,8 @@
 - refused: start-up or the first picture stops with a message;
 - not built: no model and processor can be made of its defaults that the stock classes themselves can run.
 
-Some types have an image processor only for torchvision, and are not built without it.
+Some types have an image processor only for torchvision, and are not built without it. The table in docs/pictures.md
+is made with it.
 """
 
 import inspect
@@ -76,7 +77,8 @@ _HINTS = {
     "qwen2_5_omni_thinker": ({"vision_start_token_id": 0}, {}, {}),
     "video_llava": ({}, {}, {"size": {"shortest_edge": 56}, "crop_size": {"height": 56, "width": 56}}),
     "vipllava": ({"vision_feature_layer": [-2, 0]}, {}, {}),
-    **dict.fromkeys(["glm4v_moe", "qwen3_omni_moe_thinker"], (_WIDE_HEADS, {}, {})),
+    "qwen3_omni_moe_thinker": (_WIDE_HEADS | {"vision_start_token_id": 0}, {}, {}),
+    "glm4v_moe": (_WIDE_HEADS, {}, {}),
     **dict.fromkeys(["glm46v", "glm4v", "glmga"], (_GLM, {}, {})),
 }
 

@@ -9,6 +9,8 @@ from framework.data.tokenize.pictures import PictureProcessor
 from framework.errors import UserError
 from tests.model.survey_pictures import verdict
 
+pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")  # in GLM-4V's processor
+
 
 @pytest.mark.parametrize(
     ("model_type", "note"), [("glm4v", ""), ("llava_next", ""), ("llava_onevision", "one picture in a text")]
@@ -19,9 +21,9 @@ def test_a_tree_with_pictures_is_the_stock_classes(model_type, note):
 
 def test_a_second_picture_is_refused_where_it_would_change_the_first():
     stock = PictureProcessor.inputs
-    with mock.patch.object(PictureProcessor, "inputs", lambda self, ids, own: stock(self, [*ids, *ids], own * 2)):
-        with pytest.raises(UserError, match="otherwise beside another"):
-            verdict("llava_onevision")
+    twice = mock.patch.object(PictureProcessor, "inputs", lambda self, ids, own: stock(self, [*ids, *ids], own * 2))
+    with twice, pytest.raises(UserError, match="otherwise beside another"):
+        verdict("llava_onevision")
 
 
 def test_a_processor_that_changes_the_text_is_refused():

@@ -153,7 +153,7 @@ class PictureProcessor:
     @property
     def token(self) -> str:
         """What a chat template writes for a picture, and the processor expands."""
-        return str(getattr(self.processor, "image_token", None) or self.tokenizer.decode([self.placeholder_id]))
+        return str(self.processor.image_token)
 
     @cached_property
     def takes_several(self) -> bool:

@@ -16,7 +16,12 @@ __all__ = ["Decoder"]
 _ELSEWHERE = "use a family listed in docs/parallelism.md, or describe this one in a model plugin"
 # The types that `python -m tests.model.survey pictures` finds exact.
 _PROVEN_WITH_PICTURES = {
-    *("gemma3", "gemma4", "idefics3", "llava", "mistral3", "qwen2_5_vl", "qwen3_5", "qwen3_vl", "smolvlm"),
+    *("aria", "aya_vision", "cosmos3_omni", "deepseek_vl", "exaone4_5", "gemma3", "gemma4", "glm46v", "glm4v"),
+    *("glm4v_moe", "glm5_next", "glm_ocr", "glmga", "granite_docling", "hyperclovax_vision_v2", "idefics3"),
+    *("internvl", "janus", "kimi_k25", "lfm2_vl", "lfm3_vl", "lighton_ocr", "llama4", "llava", "llava_next"),
+    *("llava_next_video", "llava_onevision", "llava_onevision1_5", "minimax_m3_vl", "mistral3", "muse_glimmer"),
+    *("muse_spark", "paddleocr_vl", "qwen2_5_vl", "qwen2_vl", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe"),
+    *("qwen4", "qwen4_exp", "qwen4_moe", "smolvlm", "video_llama_3", "video_llava", "vipllava"),
 }
 
 
