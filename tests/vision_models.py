@@ -95,6 +95,11 @@ VISION_FAMILIES = {
         {"rope_parameters": _MROPE, "num_hidden_layers": 3},
         {"num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]},
     ),
+    "qwen3_vl_moe": _qwen(
+        "Qwen3VLProcessor",
+        {"rope_parameters": _MROPE, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+        {"num_position_embeddings": 16, "deepstack_visual_indexes": [0]},
+    ),
     "qwen3_5": _qwen(
         "Qwen3VLProcessor",
         _DELTA | {"rope_parameters": _MROPE | {"partial_rotary_factor": 0.5}},
