@@ -89,12 +89,12 @@ def _bare(kind: Any) -> Any:
     return type(kind.__name__, (_Bare,), {name: value for name, value in members.items() if hasattr(value, "__get__")})
 
 
-def _settings(module: nn.Module, training: bool) -> SimpleNamespace:
+def _settings(module: Any, training: bool) -> SimpleNamespace:
     """A module's plain attributes, with bare versions of its children that have no weights, such as an activation."""
     plain = {name: value for name, value in vars(module).items() if name not in _TORCHS_OWN}
     for name, child in module.named_children():
         if not list(child.parameters()):
-            plain[name] = _bare(type(child))(_settings(child, training), {})
+            plain[name] = _bare(child.__class__)(_settings(child, training), {})
     return SimpleNamespace(**plain | {"training": training})
 
 
@@ -115,12 +115,12 @@ def _first(*values: Any) -> Any:
 
 
 def _pure(
-    module: nn.Module, function: Any, arguments: Sequence[Any], widths: Sequence[int], weights: Sequence[Any] = ()
+    module: Any, function: Any, arguments: Sequence[Any], widths: Sequence[int], weights: Sequence[Any] = ()
 ) -> compiled.Function | None:
     """The function for this module, if it treats each token on its own, has a gradient and draws no random numbers."""
     with suppress(Exception), torch.random.fork_rng(devices=[]):  # the module may need anything that a bare one lacks
         torch.default_generator.manual_seed(0)  # all ranks must find the same
-        kind = _bare(type(module))
+        kind = _bare(module.__class__)
         scoring, training = (partial(function, kind, _settings(module, mode), *arguments) for mode in (False, True))
         inputs, own = [torch.randn(*_PROBED, width) for width in widths], [torch.randn(shape) for shape in weights]
         (whole,), backward = torch.func.vjp(training, *inputs, *own)[:2]
@@ -154,12 +154,12 @@ def _norm(module: nn.Module) -> _Fused | None:
         return None
     inputs, width = len(inspect.signature(forward).parameters) - 1, next(iter(shapes.values()), [_ANY_WIDTH])[0]
     function = _pure(module, _method, ("forward", tuple(shapes)), [width] * inputs, list(shapes.values()))
-    return function and _Fused(_fused_method, function, inputs)
+    return _Fused(_fused_method, function, inputs) if function else None
 
 
 def _experts_gate(module: nn.Module) -> _Fused | None:
     function = _pure(module, _method, ("_apply_gate", ()), [_ANY_WIDTH]) if hasattr(module, "_apply_gate") else None
-    return function and _Fused(_fused_method, function, 1)
+    return _Fused(_fused_method, function, 1) if function else None
 
 
 def _fused_method(function: compiled.Function, count: int, module: nn.Module, /, *inputs: Any, **keywords: Any) -> Any:
@@ -173,7 +173,7 @@ def _fused_method(function: compiled.Function, count: int, module: nn.Module, /,
 # MLPs: some projections of the input, an activation of their results, and a last projection.
 
 
-def _mlp(module: nn.Module) -> _Fused | None:
+def _mlp(module: Any) -> _Fused | None:
     widths = {name: child.out_features for name, child in module.named_children() if hasattr(child, "out_features")}
     calls: list[tuple[str, Tensor | None, Tensor]] = []
 
@@ -184,11 +184,13 @@ def _mlp(module: nn.Module) -> _Fused | None:
     if len(widths) < 2:
         return None
     with suppress(Exception), torch.random.fork_rng(devices=[]):  # with no input, all but a projection of it fails
-        result = _bare(type(module))(_settings(module, True), {name: partial(project, name) for name in widths})(None)
+        result = _bare(module.__class__)(_settings(module, True), {name: partial(project, name) for name in widths})(
+            None
+        )
         ups, (down, _, last) = tuple(name for name, given, _ in calls if given is None), calls[-1]
         if result is last and sorted([*ups, down]) == sorted(name for name, *_ in calls) == sorted(widths):
             function = _pure(module, _activation, (ups, down), [widths[name] for name in ups])
-            return function and _Fused(_fused_mlp, function)
+            return _Fused(_fused_mlp, function) if function else None
     return None
 
 
@@ -204,7 +206,7 @@ def _fused_mlp(function: compiled.Function, mlp: nn.Module, /, *inputs: Any, **k
 
 def _attention(module: nn.Module) -> _Fused | None:
     forward = _with_fused_rotations(type(module).forward)
-    return forward and _Fused(forward)
+    return _Fused(forward) if forward else None
 
 
 @functools.cache
@@ -230,7 +232,7 @@ def _rotation(stock: Any) -> Callable[..., Any] | None:
     if isinstance(stock, nn.Module):  # the `kernels` package wraps it in one
         stock = inspect.getclosurevars(type(stock).forward).nonlocals.get("func")
     heads = inspect.signature(stock).parameters.get("unsqueeze_dim") if isinstance(stock, FunctionType) else None
-    return heads and partial(_fused_rotation, stock, unsqueeze_dim=heads.default)
+    return partial(_fused_rotation, stock, unsqueeze_dim=heads.default) if heads else None
 
 
 def _fused_rotation(stock: Callable[..., Any], /, *inputs: Any, unsqueeze_dim: int, **keywords: Any) -> Any:

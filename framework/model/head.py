@@ -197,7 +197,7 @@ def _teachers(read_out: ReadOut, rows: slice, logits: Tensor) -> list[Tensor]:
 
 def _summary(
     wanted: tuple[bool, float | None], logits: Tensor, labels: Tensor, theirs: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     """A chunk's columns, and the log of its softmax's denominator: [targets, 1]. `wanted` is as in `ReadOut`."""
     with_entropy, beta = wanted
     top = logits.amax(1, keepdim=True)
