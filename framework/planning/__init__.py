@@ -4,5 +4,5 @@
 - `workload`: the packs that a step is cut into; and `Setup`, which joins them with a shape, the hardware and a layout.
 - `memory`: a rank's peak memory in one setup.
 - `speed`: its traffic and the step's time; and the FLOPs of a real step, for its metrics.
-- `layouts`: the layouts worth trying on some hardware, the best of them, and advice for a run that does not fit.
+- `layouts`: the search for the fastest layout that fits some hardware, and advice for a run that does not fit.
 """

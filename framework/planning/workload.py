@@ -7,6 +7,7 @@ packer in the same way for `task=inspect`.
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -25,6 +26,8 @@ from framework.data.order import RowOrder
 from framework.errors import UserError
 from framework.model.activations import chunk_tokens
 from framework.model.source import ModelSource
+from framework.online.checks import vllm_for_auto
+from framework.online.generation import Unsuitable
 from framework.packing.collator import PAD, Collator, with_prompts
 from framework.packing.packer import Packer, pack_budget
 from framework.parallel.forest import Forest, Segment
@@ -289,6 +292,9 @@ class Setup:
     ) -> "Setup":
         """With `added_tokens`, an adapter trains the embeddings too."""
         objective, path = workload.objective, config.reference.path
+        if objective.online and config.generation.name == "auto":
+            with suppress(Unsuitable):
+                config = replace(config, generation=vllm_for_auto(config))
         shape, reference = ModelShape.of(source, config.peft, added_tokens, config.model.freeze, workload.sees), None
         if workload.has_live_reference(config) and path is not None:
             reference = ModelShape.of(ModelSource.describe(config.model, path, "reference.path"), PeftConfig())
