@@ -64,7 +64,7 @@ def build_optimizer(module: ModelWithHead, optim: OptimConfig) -> torch.optim.Op
 
 def _hidden_matrices(module: ModelWithHead) -> set[nn.Parameter]:
     """All matrices but the embedding, the head, a vision tower's, and those of one row or column."""
-    ends = nn.ModuleList([module.model.get_input_embeddings(), head_of(module.model), module.tower])
+    ends = nn.ModuleList([module.model.get_input_embeddings(), head_of(module.model), *filter(None, [module.tower])])
     inner = set(module.parameters()) - set(ends.parameters())
     return {parameter for parameter in inner if _is_matrix(parameter) and min(full_shape(parameter)[-2:]) > 1}
 
