@@ -6,11 +6,12 @@
 import itertools
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from transformers import AutoConfig
 
 from framework.cli.compose import compose
@@ -59,7 +60,7 @@ def setup_of(model: str, mixed: bool, settings: str) -> Setup:
     return replace(setup, workload=replace(setup.workload, steps=steps, heaviest=heaviest, uneven=True))
 
 
-def _rows(lengths: Sequence[int]) -> list[Example]:
+def _rows(lengths: NDArray[np.int64]) -> list[Example]:
     ids = [np.broadcast_to(np.int32(row), length) for row, length in enumerate(lengths)]
     return [Example(row, own[:1], (Continuation(own[1:], np.ones(len(own) - 1, bool)),)) for row, own in enumerate(ids)]
 

@@ -100,7 +100,7 @@ def layouts(setup: Setup, keeping: Sequence[str | bool] = ("auto", True)) -> lis
     # Each further pack size is a run of the packer, so only a search that could still win gets any.
     for search in sorted(searches, key=lambda search: search.fastest):
         search.refine(min(other.fastest for other in searches))
-    found = []
+    found: list[Layout] = []
     for search in searches:
         last = search.plain.setup.config.zero.stage == stages[-1]
         found += dict.fromkeys([search.plain, best(search.tried) or (search.frugal if last else search.plain)])
@@ -199,8 +199,8 @@ def _sp_choices(setup: Setup) -> Iterator[Settings]:
         choices += [(name, degree, None) for name in ("zigzag", "adaptive", *["ulysses"] * (degree <= heads))]
         widths = range(2, min(degree - 1, heads, hardware.gpus_per_node) + 1)
         choices += [("hybrid", degree, width) for width in widths if degree % width == 0]
-    for name, degree, width in choices:
-        yield {"sp.name": name, "sp.degree": degree, "sp.ulysses_degree": width, "sp.backend": "native"}
+    for name, ranks, width in choices:
+        yield {"sp.name": name, "sp.degree": ranks, "sp.ulysses_degree": width, "sp.backend": "native"}
 
 
 @contextmanager
