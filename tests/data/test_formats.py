@@ -181,7 +181,10 @@ def test_a_weight_of_zero_leaves_a_message_untrained(model, key):
         ([assistant("<think>U</think>A", reasoning="T")], "both in a key and in <think> tags"),
         ([assistant([{"type": "redacted_thinking", "data": "x"}])], "type 'redacted_thinking'"),
         ([assistant("A", loss=False), {"role": "tool_call", "content": CALL}], "only one is trained"),
-        ([EPISODE[1], user([{"type": "tool_result", "content": [{"type": "image", "source": {}}]}])], "1 places for images"),
+        (
+            [EPISODE[1], user([{"type": "tool_result", "content": [{"type": "image", "source": {}}]}])],
+            "1 places for images",
+        ),
     ],
 )
 def test_what_cannot_be_trained_as_written_makes_a_bad_row(qwen3, messages, cause):

@@ -159,6 +159,8 @@ _NO_CLASSIFIER = {"bamba", "lfm2", "deepseek_v32", "llama4_text", "gemma4_text",
 _NO_CLASSIFIER |= LONG_FAMILIES.keys() | set(SEEING) - {"gemma3+pictures", "qwen3_5+pictures"}
 _REPLAYED = {"gpt_oss", "balanced_mixtral", "mixtral", "qwen3_moe", "qwen3_next", "deepseek_v32", "granitemoehybrid"}
 _NO_DENSE_MLP = {"gpt_oss", "balanced_mixtral", "mixtral", "qwen3_moe", "lfm2", "lfm2_moe", "granitemoehybrid"}
+_REPLAYED.add("qwen3_vl_moe+pictures")
+_NO_DENSE_MLP.add("qwen3_vl_moe+pictures")
 
 # Each rule names the dimensions that it reads, and says whether their values go together.
 RULES = [
@@ -186,7 +188,7 @@ RULES = [
     lambda caller, objective: caller == "loop" or objective not in ("rloo", "rollouts_probe"),
     lambda objective, rollouts: rollouts != "episodes" or objective != "rollouts_probe",
     lambda family, rollouts: (family, rollouts) != ("balanced_mixtral", "episodes"),
-    lambda family, rollouts: family not in SEEING or rollouts != "episodes",
+    lambda family, rollouts: not family.startswith(("smolvlm", "idefics3", "mistral3")) or rollouts != "episodes",
     lambda routing, family: routing == "own" or family in _REPLAYED,
     lambda routing, objective: routing == "own" or (objective in ONLINE and objective != "rollouts_probe"),
     # A few tokens give a gradient of low rank, and Muon makes the rounding in its other directions into an update.

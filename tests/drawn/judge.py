@@ -27,7 +27,7 @@ from tests import reference
 from tests.drawn import routing, streams
 from tests.drawn.dimensions import OFFLINE, SEEING, SHRUNK, count_of_ranks, words_of
 from tests.drawn.drawing import in_another_layout
-from tests.drawn.pictures import with_pictures
+from tests.drawn.pictures import with_pictures, with_shots, with_shots_shown
 from tests.drawn.script import take_steps
 from tests.model import families
 from tests.runs import on_rank, signal_last_rank
@@ -59,6 +59,8 @@ class Judge:
         model = self._model(case["family"], case["objective"] == "reward")
         teacher = self._model(f"{case['family']}+teacher" if sees else "teacher")
         rows = with_pictures(rows, model, folder, random.Random(case["seed"])) if sees else rows
+        looks = sees and case["rollouts"] == "episodes"
+        rows = with_shots(rows, folder) if looks else rows
         held_out = rows[2:4]
         for name, own in (("rows", rows), ("held_out", held_out)):
             (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in own))
@@ -73,6 +75,7 @@ class Judge:
         merged = adapted and (case["adapter"] == "lora_merged" or case["objective"] == "reward")
         actual, start = update_of(model, folder / "run"), _adapter_weights(stock) if adapted and not merged else {}
         batches = [rows[:4], rows[4:]] if offline else _samples(case, folder / "run", rows)
+        batches = [[with_shots_shown(line, model) for line in batch] for batch in batches] if looks else batches
         frozen = reference.load(teacher) if case["reference"] == "another" else None
         if case["routing"] == "replayed":  # the reference routes for itself
             frozen, stock = frozen or copy.deepcopy(stock), routing.skew(stock)

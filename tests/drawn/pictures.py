@@ -2,6 +2,7 @@
 
 import functools
 import io
+import itertools
 
 from PIL import Image
 
@@ -33,6 +34,34 @@ def with_pictures(rows, model, folder, draw):
         ids = [*row["prompt_ids"][:cut], *between, *row["prompt_ids"][cut:]]
         found.append(row | {"prompt_ids": ids} | ({"images": list(map(str, files))} if files else {}))
     return found
+
+
+def with_shots(rows, folder):
+    """The rows with three pictures of one size for their agent."""
+    for seed in range(3):
+        (folder / f"shot-{seed}.png").write_bytes(tiny_picture(10 + seed))
+    return [
+        row | {"shots": [str(folder / f"shot-{(place + n) % 3}.png") for n in range(3)]}
+        for place, row in enumerate(rows)
+    ]
+
+
+def with_shots_shown(line, model):
+    """A logged episode of `toys.agent`, with all of each picture's placeholders, of which the log has the first."""
+    *early, last = line["sequences"]
+    shots = [
+        [own for own in _tokens(_processor(model), Image.open(file)) if isinstance(own, Placeholder)]
+        for file in line["shots"]
+    ]
+
+    def shown(sequence, pictures):
+        waiting = iter(pictures)
+        parts = [next(waiting) if token == shots[0][0] else [token] for token in sequence["ids"]]
+        starts = [0, *itertools.accumulate(map(len, parts))]
+        trained = [[starts[edge] for edge in span] for span in sequence["trained"]]
+        return {"ids": [token for part in parts for token in part], "trained": trained}
+
+    return line | {"sequences": [*(shown(own, shots[:2]) for own in early), shown(last, shots[2:])]}
 
 
 def _tokens(processor, image):

@@ -29,13 +29,14 @@ class Skewed(LocalGenerator):
 
         @contextmanager
         def skewing(gather):
-            def skewed(ids, positions, *more):
+            def skewed(ids, positions, *more, **pictures):
                 places = range(len(routers.layers))
                 stream = [experts_for(ids, positions, place, routers.k, routers.experts) + 1 for place in places]
                 with routers.forcing(torch.stack(stream, dim=1)):
-                    return decode(ids, positions, *more)
+                    return decode(ids, positions, *more, **pictures)
 
             with decoding(gather) as decode:
+                skewed.encode = getattr(decode, "encode", None)
                 yield skewed
 
         with mock.patch.object(self.policy, "decoding", skewing):
@@ -69,7 +70,7 @@ def skew(stock, seen=None):
             seen.append((logits, own, chosen))
         return logits, factor * weights, chosen
 
-    stock.get_decoder().register_forward_pre_hook(note, with_kwargs=True)
+    getattr(stock, "get_base_model", lambda: stock)().base_model.register_forward_pre_hook(note, with_kwargs=True)
     for place, router in enumerate(m for m in stock.modules() if type(m).__name__.endswith("Router")):
         router.place = place
         router.register_forward_hook(replace)

@@ -1,5 +1,7 @@
 """The reward and the agent of drawn runs. They are apart from the tests, so that a reward's process starts fast."""
 
+from pathlib import Path
+
 
 def reward(completion_ids, prompt_length, **_):
     """Arbitrary, and rarely the same for two samples. All samples of some prompts tie, and so have no gradient."""
@@ -8,7 +10,18 @@ def reward(completion_ids, prompt_length, **_):
 
 async def agent(row, llm):
     """Three calls: the second goes on from the first, and the third forks from the prompt."""
+    if "shots" in row:
+        return await _looking(llm, *(Path(file).read_bytes() for file in row["shots"]))
     prompt = row["tokens"]
     first = await llm.generate(prompt)
     await llm.generate([*prompt, *first.ids.tolist(), 9, 8])
     await llm.generate([*prompt[: len(prompt) // 2], 7, 7])
+
+
+async def _looking(llm, *shots):
+    """The same with a new picture in each call. The first and the third differ in nothing else."""
+    first, second, third = (
+        {"role": "user", "content": [llm.picture(shot), {"type": "text", "text": "1"}]} for shot in shots
+    )
+    await llm.chat([first, await llm.chat([first]), second])
+    await llm.chat([third])

@@ -45,6 +45,12 @@ def test_each_family_makes_the_references_update_when_ranks_cut_its_pictures(jud
     judge.check(drawing.parsed(f"family={family} mesh=1x3 sp=zigzag zero=3 checkpointing=keeping".split()), tmp_path)
 
 
+@pytest.mark.parametrize("rollouts", ["two_passes", "episodes"])
+def test_routing_is_replayed_beside_pictures(judge, tmp_path, rollouts):
+    words = f"family=qwen3_vl_moe+pictures routing=replayed objective=grpo rollouts={rollouts} mesh=1x2 sp=zigzag"
+    judge.check(drawing.parsed(words.split()), tmp_path)
+
+
 def _encodings(model, words, step):
     """How often the stock tower ran on this rank in `step(trainer)`, and the metrics."""
     counting = mock.patch.object(Qwen3VLVisionModel, "forward", autospec=True, side_effect=Qwen3VLVisionModel.forward)
