@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import BitsAndBytesConfig, GenerationConfig
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
+from transformers.quantizers.base import get_keys_to_not_convert
 
 from framework.config.model import ModelConfig
 from framework.data.tokenize.vocabulary import Vocabulary
@@ -30,6 +31,7 @@ from framework.model.stored import (
     stored_weights,
     unreadable_weights,
 )
+from framework.model.tower import tower_parts
 from framework.model.zero3 import full_shape, gathered, is_sharded
 from framework.system.model_files import fetch_file, find_file, split_revision
 
@@ -51,7 +53,7 @@ def load_model(
     Under an adapter the vocabulary is the adapter's, and `grow_vocabulary` is left for when that has been merged.
     """
     dtype = resolve_dtype(settings, device)
-    model = _pretrained(source, dtype, _quantization(dtype, device) if quantize else {})
+    model = _pretrained(source, dtype, _quantization(source, dtype, device) if quantize else {})
     # An export reverses the conversions of names and shapes that loading applied. Under ZeRO-3 transformers also
     # keeps those that matched no weight, and reversing them would rename weights.
     model._weight_conversions = [one for one in getattr(model, "_weight_conversions", None) or () if one.was_used()]
@@ -171,10 +173,15 @@ def _unloaded(model: Any, source: ModelSource, stored: Iterable[str]) -> Iterato
             yield name
 
 
-def _quantization(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+def _quantization(source: ModelSource, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
     settings = BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
     )
+    # A vision tower stays as it is. Some, such as SigLIP 2, would cast pixels to the bytes of a quantized weight.
+    skeleton = source.base_skeleton()
+    if parts := set(tower_parts(skeleton, source.family)):
+        towers = [name for name, module in skeleton.named_modules() if module in parts]
+        settings.llm_int8_skip_modules = [*get_keys_to_not_convert(skeleton), *towers]
     return {"quantization_config": settings, "device_map": {"": device}}
 
 

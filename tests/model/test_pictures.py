@@ -150,3 +150,15 @@ def test_verify_passes_on_rows_with_and_without_pictures(ranks, tmp_path, family
     words = f"task=verify algo=orpo model.path={model} data.path={tmp_path}/rows.jsonl run.dir={tmp_path}/run"
     found = ranks(2).run(on_rank, compose([*words.split(), "train.batch_size=3", "sp=zigzag", "zero=stage3"]), {})
     assert found[0]["gradient_difference"] < 1e-4
+
+
+def _quantized(model):
+    with framework.Trainer(f"model.path={model}", "peft=qlora", "model.dtype=bfloat16", "zero=stage1") as trainer:
+        trainer.forward_backward([pair(0)], "simpo")
+        return [name for name, weight in trainer.policy.model.named_parameters() if weight.dtype == torch.uint8]
+
+
+def test_qlora_quantizes_the_language_models_layers_alone(ranks, qwen):
+    (names,) = ranks(1).run(_quantized, qwen)
+    assert names
+    assert all("language_model.layers" in name for name in names)
