@@ -89,7 +89,7 @@ def start_generator(config: Config, policy: ModelRunner, longest: int, note: Cal
 def vllm_for_auto(config: Config) -> GenerationConfig:
     """The settings with which `generation=auto` tries vLLM. Raises Unsuitable if the run's own rule that out."""
     if importlib.util.find_spec("vllm") is None:
-        raise Unsuitable(f"it is not installed; run `{install_command('fast')}`")
+        raise Unsuitable(f"it is not installed; run `{install_command('vllm')}`")
     options = dict(config.generation.options)
     shared = {"max_logp_gap": options.pop("max_logp_gap", None)}
     for name, value in options.items():

@@ -132,21 +132,22 @@ def test_an_engine_in_the_rank_gets_each_steps_weights(watched, llama, tmp_path,
 
 def choices(cases):
     found = []
-    for model, installed, *overrides in cases:
+    for model, installed, longest, *overrides in cases:
         config, notes = compose(["algo=grpo", f"model.path='{model}'", *overrides]), []
         with vllm_stand_in.importable() if installed else mock.patch.dict(sys.modules, vllm=None):
-            generator = start_generator(config, plain_policy(config.model, "cuda"), 50, notes.append)
+            generator = start_generator(config, plain_policy(config.model, "cuda"), longest, notes.append)
         found.append(f"{type(generator).__name__} {''.join(notes)}")
     return found
 
 
 def test_auto_takes_vllm_on_a_gpu_or_says_why_not(pretended, llama, tmp_path):
     cases = {
-        (llama, True): "VllmEngine generation: vllm",
-        (llama, True, "generation=local"): "LocalGenerator $",
-        (llama, False): "LocalGenerator .*no CUDA graphs.*not installed; run .*fast",
-        (llama, True, "generation.max_batch_tokens=99"): "LocalGenerator .*generation.max_batch_tokens is set",
-        (tiny_model(tmp_path, "qwen2"), True): "LocalGenerator .*it has no Qwen2ForCausalLM",
+        (llama, True, 10**9): "LocalGenerator .*would not hold one sequence",
+        (llama, True, 50): "VllmEngine generation: vllm",
+        (llama, True, 50, "generation=local"): "LocalGenerator $",
+        (llama, False, 50): "LocalGenerator .*no CUDA graphs.*not installed; run .*vllm",
+        (llama, True, 50, "generation.max_batch_tokens=99"): "LocalGenerator .*generation.max_batch_tokens is set",
+        (tiny_model(tmp_path, "qwen2"), True, 50): "LocalGenerator .*it has no Qwen2ForCausalLM",
     }
     for found, expected in zip(pretended(1).observe(choices, list(cases))[0].result, cases.values(), strict=True):
         assert re.match(expected, found, re.DOTALL), found

@@ -116,11 +116,13 @@ class VllmEngine:
         try:
             _check_policy(policy, needs)
             if cuda:
-                arguments |= self._fitting(gpu_memory_utilization, later_bytes_per_parameter or 0, arguments | given)
+                arguments |= self._fitting(
+                    gpu_memory_utilization, later_bytes_per_parameter or 0, arguments | given, needs
+                )
         except UserError as error:
             raise error if needs.chosen else Unsuitable(str(error)) from None
         # Of an engine's ranks only the first would get the routing, and the others' schedulers fail without it.
-        routing = needs.routing and policy.routers is not None and tensor_parallel_size == 1
+        routing = needs.routing and policy.routers.refusal is None and tensor_parallel_size == 1
         self._engine = start_engine(policy, arguments | given, routing)
         self._batcher = Batcher(self._engine, policy, tensor_parallel_size)
         settings = self._engine.llm_engine.vllm_config
@@ -235,7 +237,9 @@ class VllmEngine:
                 sinks[name].copy_(bucket[name].chunk(self._group_size)[part])
             yield from bucket.items()
 
-    def _fitting(self, wanted: float | None, later: float, arguments: dict[str, Any]) -> dict[str, Any]:
+    def _fitting(
+        self, wanted: float | None, later: float, arguments: dict[str, Any], needs: EngineNeeds
+    ) -> dict[str, Any]:
         """The share of each GPU that the engine will still find after an update, and its sequences. Collective."""
         policy, mesh = self._policy, self._policy.mesh
         # A lower bound where weights are quantized, on either side: then vLLM itself refuses what is too little.
@@ -252,8 +256,11 @@ class VllmEngine:
         share, reason = min(found)
         if wanted is not None and share < wanted and cache is None and mesh.rank == 0:
             say(f"warning: vLLM gets {share:g} of each GPU, not generation.gpu_memory_utilization={wanted:g}: {reason}")
-        states = int(cache or share * total - weights - _SPARE) // (_TOKENS_FOR_A_STATE * token)
-        return {"gpu_memory_utilization": share, "max_num_seqs": min(sequences, max(states, 8))}
+        tokens, longest = int(cache or share * total - weights - _SPARE) // token, arguments["max_model_len"]
+        kinds = getattr(policy.source.text_config, "layer_types", None) or ["full_attention"]
+        if not needs.chosen and tokens < longest * kinds.count("full_attention") / len(kinds):  # or vLLM is the judge
+            raise UserError(f"its cache would not hold one sequence of {longest} tokens; lower data.max_length")
+        return {"gpu_memory_utilization": share, "max_num_seqs": min(sequences, max(tokens // _TOKENS_FOR_A_STATE, 8))}
 
     def _return_cached_memory(self) -> None:
         """Gives torch's reserve back to the driver, from which vLLM allocates."""
@@ -368,6 +375,8 @@ def start_engine(policy: ModelRunner, arguments: dict[str, Any], routing: bool) 
             raise UserError(
                 f"generation=vllm: the engine did not start ({reason}); check generation.gpu_memory_utilization, "
                 "generation.tensor_parallel_size and generation.engine_args, or use generation=local"
+                + " or algo.routing_replay=false"
+                * routing
             ) from error
 
 

@@ -91,7 +91,6 @@ def read_sample(
 def _routing(policy: ModelRunner, experts: np.ndarray | None, tokens: int) -> np.ndarray:
     """The routing stream of a prompt with its sample, whose last token was never run."""
     routers = policy.routers
-    assert routers is not None
     if experts is None or len(experts) < tokens - 1 or experts.shape[2] != routers.k:
         raise UserError(
             f"vLLM gave routing of shape {np.shape(experts)} for {tokens - 1} tokens of {routers.k} experts each; set "
