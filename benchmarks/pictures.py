@@ -22,10 +22,10 @@ _NEW_TOKENS = 16
 def report(setup: Setup, runs: int) -> Iterator[str]:
     """A step is one row, whose picture is one tile. The tower is trained, as it is by default in both trainers."""
     assert setup.data is not None
-    lines = []
+    file, lines = setup.data / "nlvr/dev.parquet", []
     with tempfile.TemporaryDirectory() as folder:
         setup = replace(setup, model=_with_one_tile(Path(folder)))
-        rows = list(_rows(setup.data / "nlvr/dev.parquet", Path(folder), 1 + setup.steps))
+        rows = list(_rows(file, Path(folder), 1 + setup.steps))
         prompts = [{"prompt": row["prompt"], "images": row["images"]} for row in rows]
         for work in (Work("dpo", [[row] for row in rows]), Work("grpo", [[row] for row in prompts], _NEW_TOKENS)):
             batching = throughput.best_batching(setup, work)
