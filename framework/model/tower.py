@@ -53,7 +53,7 @@ def tower_parts(model: Any, family: Family) -> list[Any]:
 
 
 def tower_parameters(model: Any, family: Family) -> list[nn.Parameter]:
-    found = ([part] if isinstance(part, Tensor) else part.parameters() for part in tower_parts(model, family))
+    found = ([part] if isinstance(part, nn.Parameter) else part.parameters() for part in tower_parts(model, family))
     language = {*family.body(model).parameters(), *head_of(model).parameters()}
     return list(dict.fromkeys(parameter for own in found for parameter in own if parameter not in language))
 
@@ -97,7 +97,8 @@ class Tower(nn.Module):
         self.remembered: Remembered | None = None  # given if no weight of it is trained
         self.pictures_trained = 0  # that this rank has taken in passes with gradient
         self.checked = False  # against the stock model, which is put off until the first picture comes
-        self._stock = _seeing(model), family.body(model), model.get_input_embeddings()  # a tuple is no child
+        # A tuple is no child.
+        self._stock: tuple[Any, Any, Any] = _seeing(model), family.body(model), model.get_input_embeddings()
         text, vision = model.config.get_text_config(), getattr(model.config, "vision_config", None)
         self._hidden, self._pad_id = text.hidden_size, getattr(text, "pad_token_id", None) or 0
         self._depth = len(getattr(vision, "deepstack_visual_indexes", None) or ())
