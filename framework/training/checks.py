@@ -6,7 +6,6 @@ import numpy as np
 import torch
 
 from framework.config import Config
-from framework.config.model import ModelConfig
 from framework.data.example import Continuation, Example
 from framework.data.tokenize.vocabulary import Vocabulary, load_vocabulary
 from framework.errors import UserError
@@ -28,7 +27,7 @@ from framework.training.optimizer import configured_optimizer
 def check_trainer(spec: TrainerSpec) -> None:
     """Raises UserError for a model, a layout or an optimizer that cannot be trained exactly."""
     config = spec.config
-    skeleton = check_model(spec.source, config.model, spec.longest_sequence)
+    skeleton = check_model(spec.source, spec.longest_sequence)
     if config.model.gradient_checkpointing:
         checkpointable(spec.source.family.body(skeleton))
     if config.model.mlp_chunk_tokens and not gated_mlps(spec.source.family.body(skeleton)):
@@ -62,7 +61,7 @@ def check_objective(
             f"{objective.statistic.min_rows} or more"
         )
     if objective.reference and config.reference.path is not None and "reference" not in loaded:
-        check_model(spec.reference_source(), config.model, spec.longest_sequence)
+        check_model(spec.reference_source(), spec.longest_sequence)
         check_reference_vocabulary(config, config.reference.path, spec.vocabulary)
     if objective.teacher and "teachers" not in loaded:
         _check_teachers(spec, name)
@@ -74,7 +73,7 @@ def check_rollouts(spec: TrainerSpec, uses_reference: bool = False, uses_rewards
     check_agent(spec.config, spec.vocabulary)
 
 
-def check_model(source: ModelSource, settings: ModelConfig, longest_sequence: int) -> torch.nn.Module:
+def check_model(source: ModelSource, longest_sequence: int) -> torch.nn.Module:
     """Gives the model's skeleton, or raises UserError if it cannot be trained exactly on sequences of this length."""
     skeleton = source.skeleton()
     check_fit(source.key, source.path, source.base_skeleton() if source.adapter_vocabulary else skeleton)
@@ -104,7 +103,7 @@ def _check_teachers(spec: TrainerSpec, loss: str) -> None:
         raise UserError(f"the loss `{loss}` learns from a teacher; set teacher.path")
     ours, rows = spec.vocabulary.tokenizer.get_vocab(), spec.source.text_config.vocab_size
     for source in sources.values():
-        check_model(source, config.teacher.settings(config.model), spec.longest_sequence)
+        check_model(source, spec.longest_sequence)
         path = source.adapter or source.path
         if load_vocabulary(path, config.data, source.key).tokenizer.get_vocab() != ours:
             raise UserError(

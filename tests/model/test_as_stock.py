@@ -142,9 +142,9 @@ def test_a_family_without_checkpointing_is_refused_with_it_and_trains_without(ra
 def test_a_table_of_positions_is_refused_only_past_its_end(tmp_path, model_type):
     AutoConfig.for_model(model_type, num_hidden_layers=1, max_position_embeddings=40).save_pretrained(tmp_path)
     source = ModelSource.describe(ModelConfig(path=str(tmp_path)))
-    check_model(source, ModelConfig(), 40)
+    check_model(source, 40)
     with pytest.raises(UserError, match=r"set data\.max_length=40"):
-        check_model(source, ModelConfig(), 41)
+        check_model(source, 41)
 
 
 @pytest.mark.parametrize(
@@ -159,7 +159,7 @@ def test_a_table_of_positions_is_refused_only_past_its_end(tmp_path, model_type)
 )
 def test_an_override_that_does_not_fit_is_refused_before_weights_load(llama, override, said):
     with pytest.raises(UserError, match=said):
-        check_model(ModelSource.describe(ModelConfig(path=str(llama), config_overrides=override)), ModelConfig(), 8)
+        check_model(ModelSource.describe(ModelConfig(path=str(llama), config_overrides=override)), 8)
 
 
 @pytest.mark.parametrize(("count", "stage"), [(1, 1), (2, 3)])

@@ -56,9 +56,9 @@ def test_a_model_that_is_not_handled_is_refused_from_its_config_alone(tmp_path, 
 )
 def test_rope_that_depends_on_the_longest_position_is_refused_only_past_its_threshold(llama, rope, limit):
     source = described(llama, config_overrides={"rope_parameters": rope})
-    check_model(source, ModelConfig(), limit)
+    check_model(source, limit)
     with pytest.raises(UserError, match=f"data.max_length={limit}"):
-        check_model(source, ModelConfig(), limit + 1)
+        check_model(source, limit + 1)
 
 
 def test_a_misspelt_config_override_names_the_nearest_key(llama):

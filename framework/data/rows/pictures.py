@@ -103,7 +103,7 @@ def picture_columns(fields: Fields) -> dict[str, str]:
             f"column {quoted(fields.name(role))} holds media that cannot be trained on; "
             f"if the text stands without it, set data.columns.unused={fields.name(role)}"
         )
-    found = {}
+    found: dict[str, str] = {}
     for kind, roles in _COLUMNS.items():
         for role in filter(lambda role: _holds_media(fields, role), fields.among(roles)):
             if found.setdefault(kind, role) != role:
