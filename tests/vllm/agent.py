@@ -1,7 +1,9 @@
 """The agents of these tests."""
 
 import asyncio
+import os
 import random
+from pathlib import Path
 
 from tests.vision_models import tiny_picture
 
@@ -18,13 +20,24 @@ async def agent(row, llm):
     return sum(context) % 17 / 16
 
 
+async def steps(count):
+    """Waits for the engine to take so many steps, or for it to have been idle for a while."""
+    log = Path(os.environ["RECORD"], "0.steps")  # two bytes for each
+    size, idle = log.stat().st_size, 0
+    end = size + 2 * count
+    while size < end and idle < 100:
+        await asyncio.sleep(0.002)
+        size, before = log.stat().st_size, size
+        idle = (idle + 1) * (size == before)
+
+
 async def uneven(row, llm):
-    """Six turns of 8 to 80 tokens, with tools of 2 to 20 ms between them."""
+    """Six turns of 8 to 80 tokens, with tools between them that last for 1 to 10 of the engine's steps."""
     draw, context = random.Random(llm.seed), row["prompt_ids"][:7]
     for _ in range(6):
         sample = await llm.generate(context, max_new_tokens=round(8 * 10 ** draw.random()))
         context = [*context, *sample.ids.tolist(), 20]
-        await asyncio.sleep(0.002 * 10 ** draw.random())
+        await steps(round(10 ** draw.random()))
     return sum(context) % 17 / 16
 
 

@@ -5,6 +5,7 @@ import json
 import operator
 import os
 import signal
+import time
 from collections import defaultdict
 from dataclasses import replace
 from functools import cached_property, partial
@@ -88,7 +89,12 @@ class Uneven(Engine):
         super().update()
         self.batches += 1
         if self.batches == 1:
-            self._engine.apply_model(lambda model: model.register_forward_hook(lambda *_: write("steps", self.batches)))
+            self._engine.apply_model(lambda model: model.register_forward_hook(self.count))
+            write("steps")
+
+    def count(self, *_):
+        write("steps", self.batches)
+        time.sleep(0.005 * (self.batches > 1))  # a real model's step outlasts the hand-over of a call
 
     def generate(self, requests, sampling):
         return super().generate(requests, replace(sampling, banned_ids=sampling.stop_ids))

@@ -121,8 +121,8 @@ class Batcher:
         while True:
             self._news.clear()
             # Drops are read first, so that none is exchanged before its order.
-            dropped, orders = list(_emptied(self._dropped)), list(_emptied(self._ordered))
-            orders, dropped, done = zip(*self._exchanged((orders, dropped, is_done())), strict=True)
+            mine = list(_emptied(self._dropped)), list(_emptied(self._ordered)), is_done()
+            dropped, orders, done = zip(*self._exchanged(mine), strict=True)
             for order in itertools.chain(*orders):
                 self._add(order)
             self._abort(self._running if all(done) else self._running.intersection(itertools.chain(*dropped)))

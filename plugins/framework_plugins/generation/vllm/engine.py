@@ -70,9 +70,10 @@ class EngineNeeds:
         algo, rows, evaluation = config.algo, config.train.batch_size, config.eval
         evaluated = (evaluation.batch_size or rows) * (evaluation.num_generations or algo.num_generations)
         samples = math.ceil(max(rows * algo.steps_per_generation * algo.num_generations, evaluated) / ranks)
-        samples = min(samples + algo.num_generations, config.env.concurrency if config.env.episodes else math.inf)
+        samples += algo.num_generations  # since ranks get whole groups
+        samples = min(samples, config.env.concurrency) if config.env.episodes else samples
         routing = config.task.trains and algo.routing_replay is not False
-        return cls(int(samples), routing, config.generation.name != "auto")
+        return cls(samples, routing, config.generation.name != "auto")
 
 
 class VllmEngine:

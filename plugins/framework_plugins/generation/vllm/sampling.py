@@ -92,8 +92,9 @@ def _routing(policy: ModelRunner, experts: np.ndarray | None, tokens: int) -> np
     """The routing stream of a prompt with its sample, whose last token was never run."""
     routers = policy.routers
     if experts is None or len(experts) < tokens - 1 or experts.shape[2] != routers.k:
+        shape = None if experts is None else experts.shape
         raise UserError(
-            f"vLLM gave routing of shape {np.shape(experts)} for {tokens - 1} tokens of {routers.k} experts each; set "
+            f"vLLM gave routing of shape {shape} for {tokens - 1} tokens of {routers.k} experts each; set "
             "algo.routing_replay=false"
         )
     stream = np.zeros((tokens, len(routers.layers), routers.k), routers.dtype)
@@ -121,7 +122,7 @@ def engine_weights(policy: ModelRunner, whole: bool) -> Iterator[dict[str, Tenso
 
 
 def _each_expert_alone(bucket: dict[str, Tensor]) -> dict[str, Tensor]:
-    renamed = {}
+    renamed: dict[str, Tensor] = {}
     for name, value in bucket.items():
         module, _, part = name.rpartition(".")
         if part in _GPT_OSS_EXPERTS:
