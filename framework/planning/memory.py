@@ -249,8 +249,10 @@ def _backward_per_token(setup: Setup, layer: LayerShape) -> float:
     residual, queries, keys = shape.hidden * itemsize, shape.query_width, shape.kv_width(setup.ulysses_degree)
     share = setup.chunk_share(layer)
     mlp = (2 / 3 * layer.mlp_width if share == 1 else 2 * layer.mlp_width * share + shape.hidden) * itemsize
-    # Gradients are summed in float32, and the kernel has a float32 buffer and its own results beside them.
-    attention = queries * (8 + 5 * itemsize) + keys * (4 + itemsize)
+    # The kernel has a float32 buffer and its own results. The calls of a ring or a tree are summed in float32 too.
+    attention = queries * (4 + 5 * itemsize) + keys * itemsize
+    if setup.degree > setup.ulysses_degree or setup.step.each("forks", lambda pack: pack.forks).any():
+        attention += 4 * (queries + keys)
     if setup.config.sp.name == "llama3":
         attention += setup.degree * 2 * setup.config.sp.heads_k_stride * shape.head_size * (8 + 4 * itemsize)
     elif setup.degree > setup.ulysses_degree:  # a block of keys and one of their gradient are on their way in and out

@@ -116,7 +116,7 @@ class ModelShape:
         layers = max((m for m in body.modules() if isinstance(m, nn.ModuleList)), key=_count)
         _freeze(model, freeze if peft.name == "none" else ["*"])
         shapes = tuple(_layer_shape(layer, n, configs[n % len(configs)], hidden) for n, layer in enumerate(layers))
-        linear = sum(m.weight.numel() for m in model.modules() if isinstance(m, nn.Linear) and m is not head)
+        linear = sum(m.weight.numel() for m in body.modules() if isinstance(m, nn.Linear) and m is not head)
 
         tower = tower_parameters(model, source.family) if sees else []
         used = {*body.parameters(), *head.parameters(), *tower}

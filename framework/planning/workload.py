@@ -51,13 +51,14 @@ class PackSize:
     targets: int
     spans: NDArray[np.int64]  # [2, segments]: each one's first position, and the one past its last
     trees: NDArray[np.int64] | None  # [segments]: the number of each one's tree; None for padded rows
+    forks: bool
     pictures: tuple[int, ...] = ()  # the placeholders of each that its busiest rank encodes, the largest first
 
     @classmethod
     def of(cls, forest: Forest, targets: int, rows: int = 1) -> "PackSize":
-        start, end, _, first = forest.table.numpy()
-        trees = forest.trees.numpy() if rows == 1 else None
-        return cls(forest.size, targets, np.stack([first, first + end - start]), trees)
+        start, end, parent, first = forest.table.numpy()
+        trees, forks = forest.trees.numpy() if rows == 1 else None, int(forest.leaves.sum()) > int((parent < 0).sum())
+        return cls(forest.size, targets, np.stack([first, first + end - start]), trees, forks)
 
     def pairs(self, window: int | None) -> NDArray[np.float64]:
         """Each segment's query-key pairs in one attention layer."""
