@@ -14,8 +14,6 @@ from framework.errors import UserError
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-__all__ = ["PICTURE", "Picture"]
-
 # The input stream that marks placeholders, [tokens, 2]: the picture's key, and which row of its features goes there.
 PICTURE = "picture"
 

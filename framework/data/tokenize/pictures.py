@@ -36,8 +36,6 @@ from framework.system.model_files import split_revision
 if TYPE_CHECKING:
     from torch import Tensor
 
-__all__ = ["Album", "PictureProcessor"]
-
 # SmolVLM's processor is Idefics3's with video added, for which alone it needs another package.
 _SAME_FOR_PICTURES = {"SmolVLMProcessor": "Idefics3Processor"}
 # For a picture's tokens alone: no costly arithmetic, and no torch, whose threads a forked worker lacks.
