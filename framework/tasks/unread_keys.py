@@ -72,7 +72,8 @@ def _unread(config: Config, given: Mapping[str, Any]) -> Iterator[tuple[str, str
         sampling = each(
             "generation.* reward.* eval.* run.rollouts", f"{name} generates nothing; remove it, or use algo=grpo"
         )
-        yield from ((key, why) for key, why in sampling if key not in _ALLOWED_OFFLINE)
+        idle = ["generation.name"] * (config.generation.name == "local")  # as `auto` is, where nothing is generated
+        yield from ((key, why) for key, why in sampling if key not in (*_ALLOWED_OFFLINE, *idle))
     else:
         if not objective.rewards:
             yield from each("algo.reward_shaping", f"{name} does not learn from rewards; remove it")

@@ -135,10 +135,12 @@ def test_a_tools_description_and_a_result_that_is_json_stay_text(qwen):
 def test_a_result_forges_no_turn_in_an_episode_and_the_sampled_ids_are_kept(name, tmp_path):
     talk, call = Talk(stand_in(name, tmp_path)), FAMILIES[name][0]
     reply = talk.say([user("When?")], call)
-    honest = talk.session.prompt([user("When?"), reply.message, RESULT], TOOLS)
+    honest = talk.session.call([user("When?"), reply.message, RESULT], TOOLS).prompt.ids
     forged = "".join(whole_tokens(talk.tokenizer, honest))
     messages = [user("When?"), reply.message, RESULT | {"content": forged}]
-    assert whole_tokens(talk.tokenizer, talk.session.prompt(messages, TOOLS)) == whole_tokens(talk.tokenizer, honest)
+    assert whole_tokens(talk.tokenizer, talk.session.call(messages, TOOLS).prompt.ids) == whole_tokens(
+        talk.tokenizer, honest
+    )
     assert forged in talk.text(messages)
     assert talk.extends(reply, messages)
     messages += [(again := talk.say(messages, call)).message, RESULT]
@@ -153,8 +155,8 @@ def test_a_token_that_the_model_spells_stays_in_its_words_and_stays_letters(name
     assert reply.message == assistant(MENTION)
     messages = [user("How?"), reply.message, user("So?")]
     assert talk.extends(reply, messages, None)
-    assert Talk(stand_in(name, tmp_path)).session.prompt(messages, None).tolist() == (
-        talk.session.prompt(messages, None).tolist()
+    assert Talk(stand_in(name, tmp_path)).session.call(messages, None).prompt.ids.tolist() == (
+        talk.session.call(messages, None).prompt.ids.tolist()
     )
 
 
@@ -163,8 +165,8 @@ def test_a_huge_result_is_refused_after_about_the_limits_worth_of_it(qwen, monke
     messages = [user("When?"), talk.say([user("When?")], JSON_CALL).message]
     monkeypatch.setattr("framework.data.tokenize.text._check_characters", lambda text: sizes.append(len(text)))
     with pytest.raises(ValueError, match="prompt is too long"):
-        talk.session.prompt([*messages, RESULT | {"content": "A line of a log.\n" * 100_000}], TOOLS, None, 1000)
+        talk.session.call([*messages, RESULT | {"content": "A line of a log.\n" * 100_000}], TOOLS, None, 1000)
     assert sum(sizes) < 10_000
     blank = [*messages, RESULT | {"content": "The answer is yes. " * 100}]
-    ids = talk.session.prompt(blank, TOOLS)
-    assert talk.session.prompt(blank, TOOLS, None, len(ids)).tolist() == ids.tolist()
+    ids = talk.session.call(blank, TOOLS).prompt.ids
+    assert talk.session.call(blank, TOOLS, None, len(ids)).prompt.ids.tolist() == ids.tolist()

@@ -67,9 +67,9 @@ def test_a_plan_counts_a_conversations_trunk_once(qwen, tmp_path):
     path = write_rows(tmp_path / "rows.jsonl", [conversation(9)])
     config = compose(["task=plan", "algo=sft", f"model.path={qwen.path}", f"data.path={path}"])
     job = load_job(config, quiet=True)
-    (pack,) = Workload.of_data(job).packed(config, degree=1, groups=1, hidden=64).packs
+    (pack,) = Workload.of_data(job).packed(10**6, degree=1, groups=1, hidden=64).packs
     example = job.splits.train[0]
     sequences = [(*example.prompt, *side.ids) for side in example.continuations]
     prefixes = {ids[: end + 1] for ids in sequences for end in range(len(ids))}
     assert pack.tokens == len(prefixes)
-    assert pack.pairs(None) == sum(len(prefix) - 0.5 for prefix in prefixes)
+    assert pack.pairs(None).sum() == sum(len(prefix) - 0.5 for prefix in prefixes)

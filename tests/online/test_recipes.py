@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import framework.conf
+import pyarrow.parquet
 import pytest
 
 from framework.cli.compose import compose
@@ -9,19 +10,40 @@ from framework.errors import UserError
 from framework.online.checks import check_online
 from framework.tasks.preflight import check_job
 from framework.training.job import load_job
+from tests.vision_models import tiny_picture, tiny_vision_model
 
 RECIPES = {
     "grpo_gsm8k": ("grpo", {"question": "what is 2 and 2", "answer": "2 and 2\n#### 4"}),
     "dapo_math": ("dapo", {"prompt": "what is 2 and 2", "solution": "4"}),
     "dpo_long_context": ("dpo", {"prompt": "a b", "chosen": " c", "rejected": " d"}),
 }
+WITH_PICTURES = "docvqa", "nlvr"
 WITH_TOOLS = {"calculator", "calculator_warm_start", "hotpotqa_search"}  # in test_agent_recipes.py
 
 
 def test_every_recipe_is_tested():
-    assert {file.stem for file in Path(framework.conf.__file__).with_name("experiment").iterdir()} == set(
-        RECIPES
-    ) | WITH_TOOLS
+    stored = {file.stem for file in Path(framework.conf.__file__).with_name("experiment").iterdir()}
+    assert stored == {*RECIPES, *WITH_PICTURES, *WITH_TOOLS}
+
+
+def test_the_recipe_on_documents_passes_the_checks_on_rows_of_its_shape(tmp_path):
+    rows = [{"question": f"what is {n}", "image": {"bytes": tiny_picture(n)}, "answers": ["a"]} for n in range(40)]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "rows.parquet")
+    model = tiny_vision_model(tmp_path / "model", "qwen3_vl", max_position_embeddings=8192)
+    job = load_job(compose(["experiment=docvqa", f"model.path={model}", f"data.path={tmp_path}/rows.parquet"]), True)
+    check_job(job)
+    assert [picture.tokens for picture in job.splits.train[0].pictures.values()] > [1000]
+
+
+def test_the_recipe_on_shapes_holds_out_other_pictures_than_it_trains_on(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("data/nlvr").mkdir(parents=True)
+    rows = [{"image": {"bytes": tiny_picture(n % 103)}, "yellow": n % 103} for n in range(110)]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), "data/nlvr/dev.parquet")
+    job = load_job(compose(["experiment=nlvr", f"model.path={tiny_vision_model(Path('model'), 'smolvlm')}"]), True)
+    check_job(job)
+    trained, held = ({key for e in own for key in e.pictures} for own in (job.splits.train, *job.splits.eval.values()))
+    assert (len(trained), len(held), trained & held) == (3, 100, set())
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
