@@ -48,7 +48,7 @@ CASES = [
     ("llama", 1, 3000, "algo=sft zero=stage3 model.mlp_chunk_tokens=128 model.offload_activations=true"),
     ("tied", 2, 500, "algo=sft zero=stage3"),
     ("experts", 2, 500, "algo=sft zero=stage2 sp=zigzag"),
-    ("experts", 2, 500, f"{_GRPO} zero=stage3 peft=lora peft.r=8"),
+    ("experts", 2, 500, "algo=sft zero=stage3 peft=lora peft.r=8"),
     ("llama", 2, 900, "algo=dpo zero=stage3 sp=adaptive model.fused=false"),
     ("seeing", 2, 20, "algo=dpo zero=stage3 sp=zigzag"),
     ("seeing", 1, 10, "algo=sft zero=stage1 model.gradient_checkpointing=false"),

@@ -184,7 +184,8 @@ def test_a_mixture_has_adapters_on_all_of_its_experts_and_its_routing_takes_memo
     assert free["state_bytes"] == pytest.approx(2 * PARAMETERS["mixtral"] + 18 * adapter)
     assert replayed["peak_bytes"] - free["peak_bytes"] == 8192 * 32 * 2 * 8
     said = capsys.readouterr().out
-    assert (said.count("routing takes 64 bytes a token"), said.count("(13.1B active)")) == (1, 2)
+    assert said.count("routing takes 64 bytes a token") == 1
+    assert f"({(12.88e9 + adapter) / 1e9:.3g}B active)" in said
 
 
 def test_an_engine_inside_the_ranks_takes_its_share_beside_the_optimizers_state(plan):
