@@ -57,7 +57,8 @@ def open_trainer(
         rows = "streamed" if job.splits.streamed else len(job.splits.train)
         display.note(f"{what} on {config.model.path}: {rows} rows\n{trainer.summary()}")
         with suppress(Exception):  # a family that the estimate does not understand may still train
-            shape, adapter = ModelShape.of(job.source, PeftConfig()), trainer.policy.adapter is not None
+            adapter = trainer.policy.adapter is not None
+            shape = ModelShape.of(job.source, PeftConfig(), freeze=() if adapter else config.model.freeze)
             trainer.count_flops = lambda packs: training_flops(shape, [PackSize.of(*pack) for pack in packs], adapter)
         resume_full_collections()
         yield trainer
