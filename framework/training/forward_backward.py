@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from framework.data.example import Example, Logps
+from framework.data.picture import PICTURE
+from framework.errors import UserError
 from framework.loss import Rollouts
 from framework.model.head import COLUMNS, ENTROPY, LOGP, ReadOut
 from framework.model.routers import balancing_loss
@@ -149,6 +151,15 @@ class ForwardBackward:
         return whole
 
     def _check_sight(self, model: ModelRunner, examples: Sequence[Example]) -> None:
+        """Raises UserError unless these examples' pictures will be seen as the stock model would see them."""
+        tower = self.policy.tower
+        for example in examples if tower else ():
+            shown = PICTURE in example.inputs and example.pictures
+            if tower and not shown and tower.processor.placeholder_id in example.prompt:
+                raise UserError(
+                    f"row {example.row} has a picture's placeholders, but no picture; give the row its `images`, and "
+                    "make one Example from another with dataclasses.replace, which keeps its `inputs` and `pictures`"
+                )
         if any(example.pictures for example in examples):
             for own in (self.policy, model):
                 check_pictures(own, self.policy)

@@ -4,10 +4,12 @@ A loss never sees ranks, so a layout that is exact for these is exact for any lo
 each input only has to show in the gradient. `tests/reference.py` has its own version of each.
 """
 
+from dataclasses import replace
+
 import torch
 from torch.nn.functional import logsigmoid
 
-from framework.data.example import Continuation, Example
+from framework.data.example import Continuation
 from framework.loss import Mean, Pairs, Rollouts, Statistic, Term, Terms, Weight, needs
 
 
@@ -15,7 +17,7 @@ def _borrowed(examples, _max_length):
     """Each prompt with the previous row's first continuation."""
     firsts = [example.continuations[0] for example in examples]
     return [
-        Example(example.row, example.prompt, (Continuation(firsts[index - 1].ids, firsts[index - 1].trained),))
+        replace(example, continuations=(Continuation(firsts[index - 1].ids, firsts[index - 1].trained),))
         for index, example in enumerate(examples)
     ]
 

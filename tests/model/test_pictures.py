@@ -118,6 +118,17 @@ def test_a_reference_must_take_pictures_as_the_policy_does(ranks, qwen, tmp_path
     assert "otherwise than the policy" in ranks(1).run(_refusal, qwen, f"reference.path={other}")[0]
 
 
+def _without_its_picture(trainer):
+    processor = trainer.spec.vocabulary.pictures
+    ids = np.array(processor.sequence(processor.read(tiny_picture(0))), np.int32)
+    with pytest.raises(UserError, match="placeholders, but no picture"):
+        trainer.forward_backward([Example(0, ids, (Continuation(ids[-1:], np.ones(1, bool)),))])
+
+
+def test_placeholders_that_have_lost_their_picture_are_refused(ranks, qwen):
+    assert ranks(1).run(_encodings, qwen, [], _without_its_picture)[0][0] == 0
+
+
 def _carried_on(model, run, folder):
     with framework.Trainer(f"model.path={model}", "optim=sgd", "optim.lr=0.1") as trainer:
         trainer.load(run)
