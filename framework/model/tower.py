@@ -138,8 +138,9 @@ class Tower(nn.Module):
     def features(self, share: PictureShare) -> Features:
         """The features at this rank's placeholders. Collective."""
         self.pictures_trained += len(share.own) * torch.is_grad_enabled()
+        # Not `self.weights`: ZeRO-3 would gather each weight that is looked up here, and keep it for the whole pass.
+        trains = torch.is_grad_enabled() and any(weight.requires_grad for weight in self.parameters())
         # ZeRO-3 reduces such a module's gradients on the way to its input.
-        trains = torch.is_grad_enabled() and any(weight.requires_grad for weight in self.weights)
         anchor = torch.zeros((), device=share.rows.device, requires_grad=trains)
         return Features(share.places, share.deliver(self(anchor, share.own, share.pixels)))
 
@@ -154,7 +155,7 @@ class Tower(nn.Module):
         if not anchor.requires_grad:
             with torch.no_grad():
                 return torch.cat(encode())
-        return _AsOneNode.apply(encode, anchor, *(weight for weight in self.weights if weight.requires_grad))
+        return _AsOneNode.apply(encode, anchor, *(weight for weight in self.parameters() if weight.requires_grad))
 
     @contextmanager
     def showing(self, ids: Tensor, features: Features) -> Iterator[Tensor]:

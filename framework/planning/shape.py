@@ -62,7 +62,8 @@ class TowerShape(NamedTuple):
     def of(cls, model: Any, family: Family) -> "TowerShape":
         parameters, parts = tower_parameters(model, family), tower_parts(model, family)
         inside = (m for part in parts if isinstance(part, nn.Module) for m in part.modules())
-        layers = max((m for m in inside if isinstance(m, nn.ModuleList)), key=_count, default=nn.ModuleList())
+        lists = (m for m in inside if isinstance(m, nn.ModuleList))
+        layers = max(lists, key=lambda own: (len(own), _count(own)), default=nn.ModuleList())
         vision = model.config.vision_config
         given = vision.to_dict() | model.config.to_dict()
         side = given.get("image_size")

@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -40,10 +39,6 @@ def checked_job(config: Config, ranks: int, quiet: bool = False) -> Job:
     config.sp.degrees(ranks)
     begun = _begun_with(config)
     _check_demo(config, begun)
-    if config.generation.name == "auto" and begun and begun.config["generation"]["name"] == "local":
-        # Another back end would draw other samples, so a run keeps the one that it began with.
-        run = replace(config.run, dir=str(config.run_dir))
-        config = replace(config, generation=replace(config.generation, name="local"), run=run)
     task, carried_on = task_module(config), begun or origin_identity(config)
     # A run goes on with the tokens that it began with, even if a later release reads its rows otherwise.
     examples = carried_on.contents.get("data.") if carried_on else None

@@ -82,6 +82,17 @@ def test_all_ranks_together_encode_a_groups_picture_once_and_an_episodes_ten(ran
     assert [own["images"] for own in metrics[0]] == [1, 10]
 
 
+def _tower_weights_of_other_modules(trainer):
+    trainer.forward_backward([pair(0)], "simpo")
+    borrowed = {key for module in trainer.policy.module.modules() for key in getattr(module, "_external_params", ())}
+    return len(borrowed & set(map(id, trainer.policy.tower.parameters())))
+
+
+def test_zero3_holds_the_towers_weights_only_while_it_runs(ranks, qwen):
+    words = "zero=stage3", "zero.persistence_threshold=0", "zero.bucket_size=200"
+    assert [count for _, count in ranks(2).run(_encodings, qwen, words, _tower_weights_of_other_modules)] == [0, 0]
+
+
 def _two_pairs(trainer):
     return trainer.forward_backward([pair(0), pair(1)], "dpo")
 
