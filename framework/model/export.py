@@ -22,6 +22,7 @@ from framework.model.loading import unloaded_weights
 from framework.model.quantized import drop_quantization, quantization_of
 from framework.model.runner import ModelRunner
 from framework.model.source import ModelSource
+from framework.model.zero3 import converting_by_full_shapes
 from framework.system.disk import share_like_folder
 from framework.system.model_files import fetch_file, split_revision
 
@@ -129,7 +130,9 @@ def _file_weights(policy: ModelRunner, only: Container[str] | None = None) -> It
     """The weights under the names and in the shapes of the model's files: experts are fused only in memory."""
     model = policy.model
     for bucket in policy.weights(only):
-        yield revert_weight_conversion(model, bucket)
+        with converting_by_full_shapes():
+            stored = revert_weight_conversion(model, bucket)
+        yield stored
     buffers = {
         prefix + name: buffer
         for prefix, module, _ in stock_modules(model)

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
+from transformers.core_model_loading import Transpose
 
 _RELEASE_ALL = "longrein_release_all"
 
@@ -64,6 +67,20 @@ def loading_sharded(deepspeed_config: dict[str, Any] | None) -> Iterator[None]:
 
     _held = HfDeepSpeedConfig(deepspeed_config)  # transformers keeps only a weak reference
     try:
-        yield
+        with converting_by_full_shapes():
+            yield
     finally:
         unset_hf_deepspeed_config()
+
+
+@contextmanager
+def converting_by_full_shapes() -> Iterator[None]:
+    """Inside, transformers decides whether to transpose a stored weight by its parameter's shape, not its shard's."""
+    convert = Transpose.convert
+
+    def by_full_shape(operation: Any, *inputs: Any, model: Any = None, **keywords: Any) -> Any:
+        whole = SimpleNamespace(get_parameter=lambda name: SimpleNamespace(shape=full_shape(model.get_parameter(name))))
+        return convert(operation, *inputs, model=whole, **keywords)
+
+    with mock.patch.object(Transpose, "convert", by_full_shape):
+        yield

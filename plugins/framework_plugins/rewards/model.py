@@ -75,10 +75,8 @@ class RewardModel:
 
     @torch.no_grad()
     def __call__(self, prompts: list[Any], completions: list[Any], **columns: Any) -> list[float | None]:
-        if (read := [list(map(_without_pictures, given)) for given in (prompts, completions)]) != [
-            prompts,
-            completions,
-        ]:
+        read = [list(map(_without_pictures, given)) for given in (prompts, completions)]
+        if read != [list(prompts), list(completions)]:
             if not self._omits_pictures:
                 raise UserError(
                     "a sample has pictures, and a reward model reads only text; set its `pictures` to omit, to score "
