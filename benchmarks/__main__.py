@@ -5,6 +5,7 @@ import os
 import platform
 import shutil
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from itertools import chain
 from pathlib import Path
@@ -15,7 +16,8 @@ from framework.errors import UserError
 from framework.system.libraries import quiet_libraries
 
 _WORKS = ("dpo", "grpo-long", "grpo-short", "sft")
-_PARTS = (*_WORKS, "pictures", "sharing", "sp", "memory", "planning", "overlap", "savings")
+_PICTURES = ("dpo-pictures", "grpo-pictures")
+_PARTS = (*_WORKS, *_PICTURES, "sharing", "sp", "memory", "planning", "overlap", "savings")
 _AGAINST_BASELINE = ("episodes", "stories", "unshared")
 
 
@@ -32,11 +34,11 @@ def main() -> None:
     parser.add_argument("--checkpointing", nargs="+", choices=("on", "off"), default=("on", "off"))
     parser.add_argument("--micro-batch", type=int, help="TRL's; without it, each size is tried")
     given = parser.parse_args()
-    parts = [part for part in _PARTS if given.data or part != "pictures"]
+    parts = [part for part in _PARTS if given.data or part not in _PICTURES]
     given.only = given.only or (*parts, *(_AGAINST_BASELINE if given.baseline_python else ()))
     if set(given.only) & set(_AGAINST_BASELINE) and not shutil.which(given.baseline_python or ""):
         parser.error(f"{', '.join(_AGAINST_BASELINE)} need --baseline-python to name an interpreter")
-    if set(given.only) & {"episodes", "stories", "pictures"} and given.data is None:
+    if set(given.only) & {"episodes", "stories", *_PICTURES} and given.data is None:
         parser.error("episodes, stories and pictures need --data")
     if min(given.steps, given.runs) < 1:
         parser.error("--steps and --runs must be 1 or more")
@@ -58,7 +60,7 @@ def main() -> None:
     works = [name for name in _WORKS if name in given.only]
     others = {"sp": scaling.step_time, "memory": scaling.memory, "planning": planning.report, "overlap": overlap.report}
     others |= {"savings": savings.report, "sharing": throughput.sharing}
-    others |= {"pictures": lambda setup: pictures.report(setup, given.runs)}
+    others |= {name: partial(pictures.report, algos=name.split("-")[:1], runs=given.runs) for name in _PICTURES}
     others |= {"episodes": tries.episodes, "stories": tries.stories, "unshared": tries.unshared}
     summaries = [throughput.report(setup, works, given.runs)] * bool(works) + [
         others[n](setup) for n in others if n in given.only

@@ -4,7 +4,7 @@ import json
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _NEW_TOKENS = 16
 
 
-def report(setup: Setup, runs: int) -> Iterator[str]:
+def report(setup: Setup, algos: Sequence[str], runs: int) -> Iterator[str]:
     """A step is one row, whose picture is one tile. The tower is trained, as it is by default in both trainers."""
     assert setup.data is not None
     file, lines = setup.data / "nlvr/dev.parquet", []
@@ -27,7 +27,8 @@ def report(setup: Setup, runs: int) -> Iterator[str]:
         setup = replace(setup, model=_with_one_tile(Path(folder)))
         rows = list(_rows(file, Path(folder), 1 + setup.steps))
         prompts = [{"prompt": row["prompt"], "images": row["images"]} for row in rows]
-        for work in (Work("dpo", [[row] for row in rows]), Work("grpo", [[row] for row in prompts], _NEW_TOKENS)):
+        works = Work("dpo", [[row] for row in rows]), Work("grpo", [[row] for row in prompts], _NEW_TOKENS)
+        for work in (work for work in works if work.algo in algos):
             batching = throughput.best_batching(setup, work)
             taken = [throughput.side_by_side(setup, work, batching, checkpointing=True) for _ in range(runs)]
             mine, theirs = ([sum(s.seconds for s in run[side]) / setup.steps for run in taken] for side in taken[0])
