@@ -39,6 +39,15 @@ def _cached_composition():
         yield
 
 
+@pytest.fixture(autouse=True)
+def _forget_users_files():
+    """Hydra keeps each file that has been composed, and copies them all many times in each later call."""
+    yield
+    from hydra.core.config_store import ConfigStore
+
+    ConfigStore.instance().repo.pop("experiment", None)
+
+
 @pytest.fixture(scope="session")
 def ranks():
     """`ranks(n)` is n gloo ranks that all tests share."""

@@ -80,7 +80,8 @@ def test_an_object_that_cannot_serve_is_refused():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("torchrun", [False, pytest.param(True, marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("torchrun", [False, True])
 def test_a_notebooks_objects_train_on_two_ranks_and_a_second_call_finds_the_run(llama, tmp_path, torchrun):
     words = [*WORDS, f"model.path={llama}", "launcher.nproc=2"]
     code = f"{CELLS}\nopen('result', 'w').write(json.dumps(framework.run(*{words}, **objects)))"

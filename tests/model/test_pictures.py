@@ -39,7 +39,11 @@ def pair(seed):
     }
 
 
-@pytest.mark.parametrize("family", SEEING)
+_LONG = {"idefics3", "gemma3", "qwen2_5_vl", "qwen3_vl"}  # the array has these, or another here is much alike
+_MARKS = {family: [pytest.mark.slow, pytest.mark.long] * (family.partition("+")[0] in _LONG) for family in SEEING}
+
+
+@pytest.mark.parametrize("family", [pytest.param(family, marks=marks) for family, marks in _MARKS.items()])
 def test_each_family_makes_the_references_update_when_ranks_cut_its_pictures(judge, tmp_path, family):
     """The first step has two pictures of one size under the same text. In the second, two ranks or all have none."""
     judge.check(drawing.parsed(f"family={family} mesh=1x3 sp=zigzag zero=3 checkpointing=keeping".split()), tmp_path)
