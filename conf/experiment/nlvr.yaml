@@ -24,7 +24,7 @@ optim:
   lr: 1.0e-5
 train:
   batch_size: 4
-  steps: 25
+  steps: 20
 eval:
   num_generations: 1
   temperature: 0
