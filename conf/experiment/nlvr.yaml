@@ -1,5 +1,5 @@
 # @package _global_
-# GRPO teaches a 256M vision-language model to count the yellow shapes in a picture, on two CPU cores.
+# GRPO on a 256M vision-language model that counts the yellow shapes in a picture: a trial for two CPU cores, and not tuned.
 # It reads data/nlvr/dev.parquet. eval/reward is the accuracy on 100 held-out pictures.
 defaults:
   - override /algo: grpo
