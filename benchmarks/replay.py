@@ -15,7 +15,8 @@ from torch import Tensor
 
 import framework
 from framework.model.routers import ROUTING
-from framework.training.trainer import Completion, Trainer
+from framework.training.completion import Completion
+from framework.training.trainer import Trainer
 
 _SETTINGS = "model.path=ibm-granite/granite-3.1-1b-a400m-instruct model.dtype=bfloat16 algo=grpo generation=local"
 # Nothing is trained, so a small adapter spares the memory of a full optimizer. It starts at zero.

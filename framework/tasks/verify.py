@@ -16,6 +16,7 @@ from framework.errors import RankError, UserError
 from framework.model.attention import as_stock
 from framework.model.head import LOGP, divergence
 from framework.model.runner import ModelRunner
+from framework.online.episodes.episode import joined_inputs
 from framework.parallel.layout import TokenLayout
 from framework.parallel.mesh import Mesh
 from framework.parallel.pictures import PictureShare
@@ -88,7 +89,8 @@ class StockStep:
 
     def _given(self, unit: Example, continuation: Continuation) -> dict[str, Any]:
         """A whole sequence's inputs. Its pictures go through our tower, which keeps ZeRO's ranks in step."""
-        device, streams, pictures = self.policy.mesh.device, _inputs(unit, continuation), None
+        device, pictures = self.policy.mesh.device, None
+        streams = dict(joined_inputs((unit.inputs, len(unit.prompt)), (continuation.inputs, len(continuation.ids))))
         stream = streams.pop(PICTURE, np.zeros((0, 2), np.int64))
         inputs = {name: own[None] for name, own in streams.items()}
         if self.policy.tower is not None:
@@ -117,16 +119,6 @@ class StockStep:
 def _stock_logits(model: ModelRunner, ids: Tensor, places: Tensor, given: dict[str, Any]) -> Tensor:
     with model.frozen(), as_stock(model.model):
         return model.forward(ids[None], None, None, places - 1, **given)
-
-
-def _inputs(example: Example, continuation: Continuation) -> dict[str, np.ndarray]:
-    """The input streams of a whole sequence."""
-    parts = (example.inputs, len(example.prompt)), (continuation.inputs, len(continuation.ids))
-    shapes = {name: values.shape[1:] for own, _ in parts for name, values in own.items()}
-    return {
-        name: np.concatenate([own.get(name, np.zeros((size, *shape), int)) for own, size in parts])
-        for name, shape in shapes.items()
-    }
 
 
 def _units(examples: Sequence[Example], paired: bool, grouped: bool) -> Iterator[Example]:

@@ -2,7 +2,7 @@
 
 - `trainer`: the object that every loop calls. Start here.
 - `job`, `checks`: what it is built from, and the mistakes that can be found before any weights load.
-- `rows`: a script's rows as examples.
+- `rows`, `completion`: a script's rows as examples, and the samples that it gets back.
 - `objective`, `loss_check`, `advantages`: a loss with its options, the trial that it must pass, and rewards' way to it.
 - `forward_backward`: runs examples through the model, a pack at a time.
 - `records`, `accumulator`: the loss's argument for each pack, and the sums that its terms go into.

@@ -153,9 +153,9 @@ class ForwardBackward:
     def _check_sight(self, model: ModelRunner, examples: Sequence[Example]) -> None:
         """Raises UserError unless these examples' pictures will be seen as the stock model would see them."""
         tower = self.policy.tower
-        for example in examples if tower else ():
+        for example in examples:
             shown = PICTURE in example.inputs and example.pictures
-            if tower and not shown and tower.processor.placeholder_id in example.prompt:
+            if tower is not None and not shown and tower.processor.placeholder_id in example.prompt:
                 raise UserError(
                     f"row {example.row} has a picture's placeholders, but no picture; give the row its `images`, and "
                     "make one Example from another with dataclasses.replace, which keeps its `inputs` and `pictures`"

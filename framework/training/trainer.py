@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -19,18 +19,14 @@ from framework.checkpoint.state import StoredState, read_state
 from framework.checkpoint.store import Checkpoint
 from framework.checkpoint.tensors import StoredTensors, describe, shapes_of, write_share
 from framework.config.registry import plain_state
-from framework.data.example import Example, Ids, Logps, with_stream
-from framework.data.picture import Picture
+from framework.data.example import Example, Logps, with_stream
 from framework.errors import UserError, agreed, first_line
 from framework.loss import Completions, Rollouts, Term, Terms
 from framework.model.export import export
-from framework.model.routers import ROUTING, balancing_weight, check_routers
+from framework.model.routers import balancing_weight, check_routers
 from framework.model.runner import ModelRunner
 from framework.model.selfcheck import check_against_stock, check_balancing_loss, check_pictures
-from framework.online.episodes.episode import joined_inputs, pictures_shown
-from framework.online.generation import Sample
 from framework.online.rewards import TrainerState
-from framework.online.rollouts import Rollout, RolloutGroup
 from framework.online.worker import RolloutWorker, open_worker, sampling_of
 from framework.packing.packer import PackingCache
 from framework.parallel.forest import Forest
@@ -40,6 +36,7 @@ from framework.system.disk import replace_text, writing
 from framework.system.seeds import first_seed
 from framework.training.accumulator import LossAccumulator, Sums
 from framework.training.checks import check_objective, check_rollouts
+from framework.training.completion import Completion
 from framework.training.engine import Engine, release_frozen, serve_frozen, start_deepspeed
 from framework.training.forward_backward import ForwardBackward, Teachers
 from framework.training.job import TrainerSpec
@@ -53,37 +50,6 @@ from framework.training.rows import RowReader, Rows, digest
 
 T = TypeVar("T")
 Place = str | os.PathLike[str]
-
-
-@dataclass(frozen=True, eq=False)
-class Completion(Sample):
-    """A sample as `Trainer.sample` gives it: with its prompt, its text and, if the settings name rewards, their sum."""
-
-    prompt_ids: Ids
-    text: str
-    reward: float | None
-    pictures: Sequence[Picture] = ()  # the prompt's, in order
-
-    @classmethod
-    def of(cls, group: RolloutGroup, rollout: Rollout) -> "Completion":
-        """A single turn of a group. Its prompt has the routing of the group's first, and so is still computed once."""
-        example, (turn,) = group.opened, rollout.episode.branches
-        return cls(
-            ids=turn.ids,
-            logps=turn.streams.get("sampler_logp"),
-            finished=not rollout.episode.truncated,
-            inputs=joined_inputs((example.inputs, len(example.prompt)), (turn.inputs, len(turn.ids))),
-            prompt_ids=example.prompt,
-            text=rollout.text,
-            reward=rollout.score.reward,
-            pictures=pictures_shown(example),
-        )
-
-    def row(self, **columns: Any) -> dict[str, Any]:
-        """The sample as a row for `forward_backward` or `logprobs`, with further columns, such as its `advantage`."""
-        given = {"images": list(self.pictures) or None, ROUTING: self.inputs.get(ROUTING)}
-        given = {name: value for name, value in given.items() if value is not None}
-        return {"prompt_ids": self.prompt_ids, "completion_ids": self.ids} | given | columns
 
 
 class Trainer:
