@@ -1,6 +1,8 @@
 """The ways in which a run ends early."""
 
 import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 __all__ = ["RankError", "Stopped", "UserError", "first_line"]
@@ -46,3 +48,15 @@ def first_line(error: BaseException) -> str:
     """A library's exception, short enough to quote inside one of our messages."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
+
+
+@contextmanager
+def users_code(failure: str, remedy: str | None = None) -> Iterator[None]:
+    """Turns what a user's code raises inside into a UserError, whose message begins with `failure`."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        cause = first_line(error)
+        raise UserError(f"{failure} ({cause}); {remedy}" if remedy else f"{failure}: {cause}") from error
