@@ -1,5 +1,6 @@
 """A session knows its own replies however a client spells them, and only those."""
 
+import asyncio
 import copy
 import json
 from collections import Counter
@@ -48,10 +49,9 @@ def through_a_client(message):
     return {"role": "assistant", "tool_calls": calls, "annotations": [], **nulls}
 
 
-@pytest.mark.parametrize("more", [{}, {"reasoning": "Hmm"}])
-def test_a_reply_that_comes_back_through_a_client_is_the_sampled_turn(qwen, more):
+def test_a_reply_that_comes_back_through_a_client_is_the_sampled_turn(qwen):
     talk, messages = Talk(qwen), [user([{"type": "text", "text": "When?"}])]
-    for _ in range(3):
+    for more in ({}, {"reasoning": "Hmm"}, {}):
         reply = talk.say(messages, ODD_CALL)
         messages = [*ASKED, *messages[1:], through_a_client(reply.message) | more, RESULT]
         assert talk.extends(reply, messages)
@@ -111,18 +111,18 @@ def test_turns_before_a_changed_one_stay_as_they_were_sampled(qwen):
     assert not talk.extends(second, messages)
 
 
-@pytest.mark.parametrize("order", [1, -1])
-def test_each_of_two_samples_with_one_text_is_continued_from_its_own_ids(merging, order):
+def test_each_of_two_samples_with_one_text_is_continued_from_its_own_ids(merging):
     talk = Talk(merging)
     spellings = [
         talk.ids("The answer<|im_end|>"),
         [i for piece in [*"The answer", "<|im_end|>"] for i in talk.ids(piece)],
     ]
     assert spellings[0] != spellings[1]
-    replies = [talk.say(ASKED, ids, None) for ids in spellings[::order]][::order]
+    spellings.sort(key=lambda ids: np.array(ids, np.int32).tobytes())
+    replies = [talk.say(ASKED, ids, None) for ids in (*spellings[::-1], spellings[1])]
     for reply in replies:
         assert talk.extends(reply, [*ASKED, reply.message, user("So?")], None)
-    # A copy could be either, and is the same one whichever came first.
+    # A copy could be either, and is the same one whichever came first or last.
     chosen = min(replies, key=lambda reply: reply.sample.ids.tobytes())
     assert talk.extends(chosen, [*ASKED, assistant("The answer"), user("So?")], None)
 
@@ -189,7 +189,7 @@ def test_a_turn_copies_masks_renders_and_tokenizes_no_more_late_in_an_episode_th
         llm = LLM(episode, host, Sampling(999, 1, 1, ()), lambda c: c.future.set_result(Sample(next(said), None, True)))
         for text in script:
             counts.append(Counter())
-            messages += [llm.submit_chat(messages, TOOLS).result().message, RESULT if text is call else user("So?")]
+            messages += [asyncio.run(llm.chat(messages, TOOLS)), RESULT if text is call else user("So?")]
     assert len(counts[-1]) == 4
     assert counts[7:10] == counts[13:16]
     assert counts[19] == counts[-1]
@@ -231,7 +231,7 @@ def test_the_end_of_a_call_stops_a_model_that_declares_only_its_eos(name, ends, 
 
 def test_a_template_without_tools_is_refused_with_a_remedy_that_works(merging):
     with pytest.raises(UserError, match="cannot write tools") as refusal:
-        Talk(merging).say(ASKED, JSON_CALL)
+        Talk(merging).chat.require_tools()
     remedy = str(refusal.value).partition("data.chat_template=")[2].split()[0]
     vocabulary = load_vocabulary(merging.tokenizer.name_or_path, DataConfig(chat_template=remedy))
     reply = Talk(vocabulary, chat_template=remedy).say(ASKED, JSON_CALL)  # whose tags are ordinary tokens here

@@ -1,11 +1,13 @@
 """The endpoint's protocols, through the makers' own clients, in front of a model whose replies the test gives."""
 
+import asyncio
 import json
 import os
 import queue
 import socket
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import closing
+from functools import cache
 from urllib.parse import urlsplit
 
 import anthropic
@@ -17,12 +19,18 @@ import requests
 from openai.types.responses import ResponseStreamEvent
 from pydantic import TypeAdapter
 
+from framework.config.data import DataConfig
+from framework.data.example import Example
 from framework.data.tokenize.pictures import Album
 from framework.online.episodes import EpisodeOver
+from framework.online.episodes.agents import AgentHost
 from framework.online.episodes.chat import Reply
+from framework.online.episodes.driver import Driver
 from framework.online.episodes.endpoint import Endpoint, without_address
+from framework.online.episodes.episode import Limits
 from framework.online.generation import Sample, Sampling
 from tests.commands import wait_until
+from tests.data.stand_ins import stand_in
 from tests.data.vocabularies import assistant, user
 from tests.online.harnesses import TOOLS
 
@@ -53,17 +61,17 @@ class Episode:
     def mark(self, picture):
         return Album(None).mark(picture)
 
-    def submit_text(self, prompt, **options):
-        return self.submit_chat(prompt, None, **options)
+    async def complete(self, prompt, **options):
+        return await self.respond(prompt, None, **options)
 
-    def submit_chat(self, messages, tools, **options):
+    async def respond(self, messages, tools, **options):
         self.calls.append({"messages": messages, "tools": tools, **options})
-        future = Future()
         if self.answer is None:
-            self.waiting.put(future)
-        else:
-            (future.set_exception if isinstance(self.answer, Exception) else future.set_result)(self.answer)
-        return future
+            self.waiting.put(future := Future())
+            return await asyncio.wrap_future(future)
+        if isinstance(self.answer, Exception):
+            raise self.answer
+        return self.answer
 
     def ask(self, **fields):
         return self.client.chat.completions.create(**ASKED, extra_body=fields)
@@ -81,7 +89,7 @@ def notes():
 
 @pytest.fixture
 def endpoint(notes):
-    endpoint = Endpoint(notes.append)
+    endpoint = Endpoint(cache(notes.append))
     yield endpoint
     endpoint.close()
 
@@ -322,13 +330,18 @@ def test_it_listens_where_it_is_told_and_its_urls_have_the_name_that_it_is_given
         episode.ask()
 
 
-@pytest.mark.parametrize("end", ["closed", "cancelled"])
-def test_a_waiting_request_is_answered_when_its_episode_ends(endpoint, episode, end):
-    episode.answer = None
-    with ThreadPoolExecutor() as pool:
-        asking, call = pool.submit(episode.refused), episode.waiting.get(timeout=60)
-        {"closed": endpoint.close, "cancelled": call.cancel}[end]()
-        assert asking.result(60).code == "episode_over"
+def test_a_waiting_request_is_answered_when_its_episode_ends(tmp_path):
+    answers, row = queue.Queue(), Example(0, np.zeros(1, np.int32))
+
+    async def agent(row, llm):
+        url = f"{llm.base_url}/chat/completions"
+        await asyncio.to_thread(lambda: answers.put(requests.post(url, json=ASKED, timeout=60).json()))
+
+    with closing(AgentHost(stand_in("qwen3", tmp_path), DataConfig(), print)) as host:
+        driver = Driver(host, object(), [(row, 0)], Episode.sampling, {row: (agent, Limits(1000))})
+        assert driver.next_round(60)
+        driver.abandon()
+        assert answers.get(timeout=60)["error"]["code"] == "episode_over"
 
 
 def test_a_retry_after_a_hang_up_gets_the_first_call_and_a_repeat_gets_a_new_one(endpoint, episode):

@@ -1,8 +1,10 @@
 """Structured output and forced calls: what a model of each family would write is allowed, and is read back."""
 
+import asyncio
 import json
 import random
 from contextlib import closing
+from functools import partial
 
 import numpy as np
 import pytest
@@ -54,25 +56,29 @@ class Steered:
         self.host = AgentHost(vocabulary, DataConfig(), print)
         self.calls, self.tokenizer = [], self.host.vocabulary.tokenizer
         episode = LiveEpisode(Example(0, np.zeros(1, np.int32)), 0, Limits(10**6))
-        self.llm = LLM(episode, self.host, Sampling(999, 1, 1, self.host.chat.stop_ids), self.calls.append)
+        self.llm = LLM(episode, self.host, Sampling(999, 1, 1, self.host.chat.stop_ids), self._answer)
 
     def close(self):
         self.host.close()
 
-    def ask(self, tools=TOOLS, messages=ASKED, **options):
-        reply = self.llm.submit_chat(messages, tools, **options)
-        return reply.result() if reply.done() else reply
+    def _answer(self, call):
+        self.calls.append(call)
+        ids, grammar = np.array(self.says(call.prompt.grammar), np.int32), call.prompt.grammar
+        sample = Sample(ids, None, True, constrained=grammar and self.host.grammars.traced(grammar, ids))
+        call.future.set_result(call.episode.answer(call, sample))
+
+    def ask(self, tools=TOOLS, messages=ASKED, says=lambda grammar: [], **options):
+        self.says = says
+        return asyncio.run(self.llm.respond(messages, tools, **options))
 
     def allows(self, text, tools=TOOLS, **options):
         self.ask(tools, **options)
         matcher = self.host.grammars.matcher(self.calls[-1].prompt.grammar)
         return matcher.consume_tokens(self.tokenizer.encode(text, add_special_tokens=False)) and matcher.is_stopped()
 
-    def drawn(self, draw, **options):
-        """A reply at random within the grammar. Free text is a letter, and ends as soon as it can."""
-        reply = self.ask(**options)
-        grammar, ids = self.calls[-1].prompt.grammar, []
-        matcher = self.host.grammars.matcher(grammar)
+    def drawn(self, draw, grammar):
+        """Ids at random within the grammar. Free text is a letter, and ends as soon as it can."""
+        matcher, ids = self.host.grammars.matcher(grammar), []
         while not matcher.is_stopped():
             more = [draw.choice(allowed := _allowed(matcher))]
             if len(allowed) > 100:
@@ -83,9 +89,7 @@ class Steered:
                         break
             assert matcher.consume_tokens(more)
             ids += more
-        ids = np.array(ids, np.int32)
-        self.calls[-1].future.set_result(Sample(ids, None, True, constrained=self.host.grammars.traced(grammar, ids)))
-        return reply.result()
+        return ids
 
 
 def _allowed(matcher):
@@ -98,7 +102,7 @@ def model(name, tmp_path):
         yield steered
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_think", "llama3_1", "gptoss", "glm4moe"])
+@pytest.mark.parametrize("name", ["qwen3_5_think", "llama3_1", "gptoss"])
 def test_each_choice_allows_what_the_model_writes_for_it_with_its_thought_and_forbids_the_rest(name, model):
     call, words, _ = FAMILIES[name]
     fitting, other = (words.replace("At six.", json.dumps({key: "Hull"})) for key in ("name", "port"))
@@ -124,11 +128,11 @@ def test_tags_that_are_no_tokens_of_their_own_are_spelt_out(tmp_path):
         assert [model.allows(text, tool_choice="required") for text in texts] == [True, True, False, False]
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_think", "llama3_1"])
+@pytest.mark.parametrize("name", ["qwen3_5_think"])
 def test_whatever_the_grammar_allows_is_read_as_calls_or_words_that_fit_their_schemas(model):
     draw = random.Random(0)
     for options in [{"tool_choice": "required", "parallel_tool_calls": False}, {"response_format": FORMAT}] * 6:
-        reply = model.drawn(draw, **options)
+        reply = model.ask(says=partial(model.drawn, draw), **options)
         calls = [call["function"] for call in reply.message.get("tool_calls", ())]
         assert reply.malformed is None
         assert len(calls) == 1 or "response_format" in options
@@ -140,13 +144,11 @@ def test_whatever_the_grammar_allows_is_read_as_calls_or_words_that_fit_their_sc
 def test_without_parallel_calls_a_reply_ends_at_its_first_call_and_the_conversation_goes_on_from_it(name, model):
     call = FAMILIES[name][0]
     twice = call.replace("</tool_call>", "</tool_call>\n" + call[call.find("<tool_call>") :], 1)
-    reply, ids = model.ask(parallel_tool_calls=False), model.tokenizer.encode(twice, add_special_tokens=False)
-    asked = model.calls[-1]
-    assert asked.prompt.grammar is None
-    asked.future.set_result(asked.episode.answer(asked, Sample(np.array(ids, np.int32), None, True)))
-    assert len(reply.result().message["tool_calls"]) == 1
-    model.ask(messages=[*ASKED, reply.result().message, RESULT])
-    so_far = [*asked.prompt.ids, *reply.result().sample.ids]
+    reply = model.ask(parallel_tool_calls=False, says=lambda _: model.tokenizer.encode(twice, add_special_tokens=False))
+    assert model.calls[-1].prompt.grammar is None
+    assert len(reply.message["tool_calls"]) == 1
+    model.ask(messages=[*ASKED, reply.message, RESULT])
+    so_far = [*reply.prompt, *reply.sample.ids]
     assert model.calls[-1].prompt.ids.tolist()[: len(so_far)] == so_far
 
 

@@ -6,10 +6,10 @@ import inspect
 import math
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
-from concurrent.futures import Future, InvalidStateError, wait
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from numbers import Integral
 from typing import Any, Unpack
 
@@ -28,15 +28,7 @@ from framework.data.tokenize.grammar import Grammars
 from framework.data.tokenize.pictures import with_parts
 from framework.data.tokenize.vocabulary import Vocabulary
 from framework.errors import UserError
-from framework.online.episodes.chat import (
-    CallOptions,
-    ChatCall,
-    ChatFormat,
-    ChatSession,
-    PromptTooLong,
-    Reply,
-    stop_strings,
-)
+from framework.online.episodes.chat import CallOptions, ChatCall, ChatFormat, ChatSession, Reply, stop_strings
 from framework.online.episodes.constraints import Choice, words_constraint
 from framework.online.episodes.endpoint import LOOPBACK, Endpoint
 from framework.online.episodes.episode import (
@@ -56,7 +48,6 @@ from framework.online.user_code import ThreadForEach, described, kill_agents_pro
 
 Agent = Callable[[dict[str, Any], Any], Awaitable[Any]]
 Tools = Sequence[Any] | None
-Parser = Callable[[Sample], Reply]
 
 _CLOSING_SECONDS = 10
 _COUNTED_CONTEXTS = 16  # how far beyond the context a prompt's tokens are still counted
@@ -105,12 +96,11 @@ class AgentHost:
     """What a rank's episodes share: the agent, the event loop of the user's code, the chat format and the endpoint."""
 
     def __init__(self, vocabulary: Vocabulary, data: DataConfig, note: Callable[[str], None]) -> None:
-        self.vocabulary, self._data, self.note = vocabulary, data, note
+        self.vocabulary, self._data, self.note, self.warn_once = vocabulary, data, note, cache(note)
         self.lock, self.chat_lock = threading.RLock(), threading.RLock()  # for all episodes' state, and for `chat`
         self.loop = EventLoop(ThreadForEach().submit)
         self.tasks: dict[asyncio.Task[Any] | None, AgentTask] = {}
         self.endpoint, self.patience, self.grammars = Endpoint(self.warn_once), Patience(), Grammars(vocabulary)
-        self._said: set[str] = set()
         self._closing = asyncio.Event()
         self._lives: list[Future[None]] = []  # of the agents
 
@@ -130,11 +120,6 @@ class AgentHost:
     @cached_property
     def chat(self) -> ChatFormat:
         return ChatFormat(self.vocabulary, self._data)
-
-    def warn_once(self, text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
-            self.note(text)
 
     def adopt(self, task: asyncio.Task[Any], episode: LiveEpisode, parent: AgentTask | None = None) -> None:
         """Counts a task as the episode's until it ends. Called on the loop."""
@@ -204,10 +189,7 @@ class LLM:
 
     def role(self, name: str | int) -> "LLM":
         """The policy as one of the episode's players, with a key of its own. Each role has its own baseline."""
-        with self._host.lock:
-            if str(name) not in self._roles:
-                self._roles[str(name)] = self._as(Caller(str(name)))
-            return self._roles[str(name)]
+        return self._roles.setdefault(str(name), self._as(Caller(str(name))))
 
     def fork(self) -> "LLM":
         """The policy in the same role, with a key and a last call of its own: one for each concurrent harness."""
@@ -215,20 +197,15 @@ class LLM:
 
     def reward(self, value: float) -> None:
         """Gives the last call a reward, which adds to the episode's, or to its role's."""
-        task = None
-        with suppress(RuntimeError):  # a thread runs no loop
-            task = self._host.tasks.get(asyncio.current_task())
         with self._host.lock:
-            self._episode.reward_last_call(value, self._caller, task if task in self._episode.tasks else None)
-
-    def _as(self, caller: Caller) -> "LLM":
-        other = LLM(self._episode, self._host, self._sampling, self._queue)
-        other._caller, other._roles = caller, self._roles
-        return other
+            self._episode.reward_last_call(value, self._caller, self._task())
 
     async def generate(self, ids: Sequence[int] | Ids, **options: Unpack[CallOptions]) -> Sample:
         """A sample after these token ids. A `constraint` or a `response_format` holds for all of it."""
-        return await asyncio.wrap_future(self._plain_call(self._checked(ids), options, asyncio.current_task()).future)
+        if options.keys() & {"tool_choice", "parallel_tool_calls"}:
+            raise UserError("an agent gave llm.generate a choice of tools, but it knows only tokens; use llm.chat")
+        constraint = words_constraint(options.get("constraint"), options.get("response_format"))
+        return await asyncio.wrap_future(self._call(self._checked(ids), options | {"constraint": constraint}).future)
 
     async def chat(self, messages: Messages, tools: Tools = None, **options: Unpack[CallOptions]) -> dict[str, Any]:
         """The assistant's next message, with its `tool_calls` parsed."""
@@ -236,24 +213,32 @@ class LLM:
 
     async def respond(self, messages: Messages, tools: Tools = None, **options: Unpack[CallOptions]) -> Reply:
         """As `chat`, but gives the tokens too, and what was wrong with a malformed tool call."""
-        call, parse = self._chat_call(messages, tools, options, asyncio.current_task())
-        return parse(await asyncio.wrap_future(call.future))
+        if (choice := Choice.of(options.get("tool_choice"))).names is not None and not choice.required:
+            tools = choice.allowed(read_tools(list(tools or ()))) or None  # the model is not shown the others
+        with self._prompting():
+            asked = self._asked(messages, tools, self._episode.limits.context)
+            constraint, stops = self._host.chat.steering(asked.conversation, options)
+        stop = stop_strings(options)
+        call = self._call(asked.prompt, options | {"constraint": constraint, "stop": (*stop, *stops)})
+        sample = await asyncio.wrap_future(call.future)
+        with self._host.chat_lock:
+            reply = self._session.reply(asked, sample, stop)
+            self._episode.note_chat(call, [*asked.messages, copy.deepcopy(reply.message)], tools)
+        return reply
 
-    def submit_chat(self, messages: Messages, tools: Tools = None, **options: Unpack[CallOptions]) -> Future[Reply]:
-        """As `respond`, for code that runs in a thread."""
-        return _future_reply(partial(self._chat_call, messages, tools, options, None))
-
-    def submit_text(self, prompt: str | Sequence[int], **options: Unpack[CallOptions]) -> Future[Reply]:
+    async def complete(self, prompt: str | Sequence[int], **options: Unpack[CallOptions]) -> Reply:
         """For the endpoint: the continuation of a text or of token ids, as the content of a reply."""
-        return _future_reply(partial(self._text_call, prompt, options))
+        text = prompt if isinstance(prompt, str) else None
+        with self._prompting():
+            ids = self._session.text_prompt(prompt, self._episode.limits.context) if isinstance(prompt, str) else prompt
+        sample = await self.generate(ids, **options)
+        with self._host.chat_lock:
+            return self._session.text_reply(text, np.array(ids, np.int32), sample, stop_strings(options))
 
     def count_tokens(self, messages: Messages, tools: Tools = None) -> int:
         """The length of the prompt that `chat` would make. It is no call, and meets no limit."""
-        try:
-            with self._host.chat_lock:
-                return len(self._asked(messages, tools, _COUNTED_CONTEXTS * self._episode.limits.context).prompt.ids)
-        except PromptTooLong:
-            raise EpisodeOver("context") from None
+        with self._host.chat_lock:
+            return len(self._asked(messages, tools, _COUNTED_CONTEXTS * self._episode.limits.context).prompt.ids)
 
     def picture(self, value: Any) -> dict[str, Any]:
         """A picture as a part of a message's content, from a PIL image, a file's bytes or a data URL.
@@ -357,6 +342,18 @@ class LLM:
     def _template_variables(self) -> dict[str, Any]:
         return template_variables(Fields.of(self._episode.example.columns))
 
+    def _as(self, caller: Caller) -> "LLM":
+        other = LLM(self._episode, self._host, self._sampling, self._queue)
+        other._caller, other._roles = caller, self._roles
+        return other
+
+    def _task(self) -> AgentTask | None:
+        """The running task, if it is one of the episode's. A request to the endpoint runs in none of those."""
+        with suppress(RuntimeError):  # a thread runs no loop
+            if (task := self._host.tasks.get(asyncio.current_task())) in self._episode.tasks:
+                return task
+        return None
+
     def _address(self) -> tuple[str, str]:
         with self._host.lock:
             if self._caller not in (addresses := self._episode.addresses):
@@ -365,58 +362,21 @@ class LLM:
 
     @contextmanager
     def _prompting(self) -> Iterator[None]:
-        """Holds the chat format while a prompt is made, and turns one that is too long into the episode's limit."""
+        """Holds the chat format while a prompt is made, and notes one that is too long as the episode's limit."""
         try:
             with self._host.chat_lock:
                 yield
-        except PromptTooLong:
+        except EpisodeOver:
             with self._host.lock:
                 raise self._episode.refusal("context") from None
 
     def _asked(self, messages: Messages, tools: Tools, limit: int) -> ChatCall:
         if tools and (fault := self._host.chat.tool_fault):
-            self._episode.fault = UserError(fault)  # `call` raises this too, but a harness may well swallow that
+            self._episode.fault = UserError(fault)  # since a harness may well swallow the exception
+            raise self._episode.fault
         return self._session.call(messages, tools, self._template_variables, limit)
 
-    def _chat_call(
-        self, messages: Messages, tools: Tools, options: CallOptions, task: asyncio.Task[Any] | None
-    ) -> tuple[Call, Parser]:
-        """Makes the call for some messages, and gives it with the function that parses its sample."""
-        if (choice := Choice.of(options.get("tool_choice"))).names is not None and not choice.required:
-            tools = choice.allowed(read_tools(list(tools or ()))) or None  # the model is not shown the others
-        with self._prompting():
-            asked = self._asked(messages, tools, self._episode.limits.context)
-            constraint, stops = self._host.chat.steering(asked.conversation, options)
-        stop = stop_strings(options)
-        call = self._call(asked.prompt, options | {"constraint": constraint, "stop": (*stop, *stops)}, task)
-
-        def parse(sample: Sample) -> Reply:
-            with self._host.chat_lock:
-                reply = self._session.reply(asked, sample, stop)
-                self._episode.note_chat(call, [*asked.messages, copy.deepcopy(reply.message)], tools)
-            return reply
-
-        return call, parse
-
-    def _text_call(self, given: str | Sequence[int], options: CallOptions) -> tuple[Call, Parser]:
-        text = given if isinstance(given, str) else None
-        with self._prompting():
-            ids = self._session.text_prompt(given, self._episode.limits.context) if isinstance(given, str) else given
-        call = self._plain_call(self._checked(ids), options, None)
-
-        def parse(sample: Sample) -> Reply:
-            with self._host.chat_lock:
-                return self._session.text_reply(text, call.prompt.ids, sample, stop_strings(options))
-
-        return call, parse
-
-    def _plain_call(self, prompt: Prompt, options: CallOptions, task: asyncio.Task[Any] | None) -> Call:
-        if options.keys() & {"tool_choice", "parallel_tool_calls"}:
-            raise UserError("an agent gave llm.generate a choice of tools, but it knows only tokens; use llm.chat")
-        constraint = words_constraint(options.get("constraint"), options.get("response_format"))
-        return self._call(prompt, options | {"constraint": constraint}, task)
-
-    def _call(self, prompt: Prompt, options: CallOptions, task: asyncio.Task[Any] | None) -> Call:
+    def _call(self, prompt: Prompt, options: CallOptions) -> Call:
         """Queues a call. By now its `constraint` is that of the whole sample."""
         if unknown := sorted(options.keys() - CallOptions.__optional_keys__):
             known = ", ".join(CallOptions.__annotations__)
@@ -429,9 +389,8 @@ class LLM:
         strings += sampling.stop.strings if sampling.stop else ()
         ends = StopStrings(strings, self.tokenizer.decode) if strings else None
         limit = min(limit or sampling.max_new_tokens, sampling.max_new_tokens)
-        own = self._host.tasks.get(task)
         with self._host.lock:
-            call = self._episode.call(prompt, limit, ends, own if own in self._episode.tasks else None, self._caller)
+            call = self._episode.call(prompt, limit, ends, self._task(), self._caller)
             self._queue(call)
         return call
 
@@ -457,27 +416,6 @@ class LLM:
                 'of those in row["prompt_ids"] or none, and show any other picture through llm.chat'
             )
         return Prompt(array.astype(np.int32), processor.inputs(array, shown), row.pictures)
-
-
-def _future_reply(make: Callable[[], tuple[Call, Parser]]) -> Future[Reply]:
-    """The reply to the call that `make` makes, or the exception of either. Cancelling it cancels the call."""
-    reply: Future[Reply] = Future()
-    try:
-        call, parse = make()
-    except Exception as error:
-        reply.set_exception(error)
-        return reply
-
-    def pass_on(answer: Future[Sample]) -> None:
-        with suppress(InvalidStateError):  # the caller has cancelled it
-            try:
-                reply.set_result(parse(answer.result()))
-            except Exception as error:
-                reply.set_exception(error)
-
-    reply.add_done_callback(lambda _: call.future.cancel())
-    call.future.add_done_callback(pass_on)
-    return reply
 
 
 def prompt_messages(row: Mapping[str, Any]) -> Messages:

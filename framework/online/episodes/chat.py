@@ -40,7 +40,7 @@ from framework.data.tokenize.turns import Answers, Turns
 from framework.data.tokenize.vocabulary import Vocabulary, special_tokens
 from framework.errors import UserError
 from framework.online.episodes.constraints import Choice, Json, ReplyForm, words_constraint
-from framework.online.episodes.episode import Prompt
+from framework.online.episodes.episode import EpisodeOver, Prompt
 from framework.online.episodes.parsing import ReplyParser
 from framework.online.generation import Constraint, Sample
 from framework.system.redaction import masked
@@ -50,10 +50,6 @@ Tools = Sequence[Mapping[str, Any]] | None
 _THOUGHT, _WORDS = "\ue000thought\ue000", "\ue000words\ue000"
 _TRIAL_PICTURE = mark_of(Picture(1, b"", 0, size=(64, 64)))
 _MOVED = "[picture below]"  # stays in a tool's result where the template cannot show a picture
-
-
-class PromptTooLong(ValueError):
-    """Says that a call's messages are so far beyond its limit that they were not all read."""
 
 
 class CallOptions(TypedDict, total=False):
@@ -203,10 +199,8 @@ class ChatSession:
     ) -> ChatCall:
         """The prompt from which the model answers `messages`. A last message of the assistant's is continued.
 
-        Raises PromptTooLong rather than tokenize many times `limit`. A prompt that is given may still be longer.
+        Raises EpisodeOver rather than tokenize many times `limit`. A prompt that is given may still be longer.
         """
-        if tools and (refusal := self._parser.tool_fault):
-            raise UserError(refusal)
         try:
             entries, copies = self.reader.read(messages)
             variables = dict(variables or {})
@@ -217,8 +211,10 @@ class ChatSession:
             if known:
                 new = _with_own_ids(new, entries[len(known.entries) - 1].message, known.entries[-1].message)
             new = self._writer.with_visible_pictures(new)
-            if limit is not None and self._writer.exceed(new, limit):
-                raise PromptTooLong(f"prompt is too long: it has more than {limit:,} tokens")
+            # Not the assistant's, since a template may drop its thoughts.
+            given = "".join(str(message["content"]).strip() for message in new if message["role"] != "assistant")
+            if limit is not None and self._writer.text.exceeds(given, limit):
+                raise EpisodeOver("context")
             if known is None:
                 conversation = Conversation(new, json.loads(settings)[0], variables)
                 ids = self._writer.rendered(conversation)
@@ -237,7 +233,8 @@ class ChatSession:
         parsed, malformed = self._parser.parse(prompt, sample, call.conversation.tools)
         for number, tool_call in enumerate(parsed.get("tool_calls", ())):
             # Nine letters and digits, as Mistral's templates demand.
-            tool_call["id"] = f"c{_digest(prompt, sample.ids, bytes([number % 256])).hex()[:8]}"
+            digest = hashlib.sha256(prompt.tobytes() + sample.ids.tobytes() + bytes([number % 256]))
+            tool_call["id"] = f"c{digest.hexdigest()[:8]}"
         turn, message = self._writer.turn(call.conversation, parsed, prompt, sample.ids)
         reply = Reply(message, prompt, sample, malformed, _first_in(message["content"], stop))
         echoes = [(call.entries, message), *[(call.entries, message | {"content": reply.words})] * bool(reply.stop)]
@@ -253,7 +250,7 @@ class ChatSession:
         """The ids of a plain prompt. Where it starts with an earlier prompt and its sample, those keep theirs."""
         encoder, text = self._writer.text, masked(text)
         if encoder.exceeds(text, limit):
-            raise PromptTooLong
+            raise EpisodeOver("context")
         if known := max(filter(text.startswith, self._texts), key=len, default=""):
             rest = encoder.following(known, text[len(known) :])[0]
             return np.concatenate([self._texts[known], np.array(rest, np.int32)])
@@ -296,10 +293,6 @@ def _unlikeness(known: _Known, given: Entry, messages: Sequence[Message]) -> tup
         turn.sampled.tobytes(),
         turn.prompt.tobytes(),
     )
-
-
-def _digest(*parts: Ids | bytes) -> bytes:
-    return hashlib.sha256(b"".join(part if isinstance(part, bytes) else part.tobytes() for part in parts)).digest()
 
 
 class _Read(NamedTuple):
@@ -439,12 +432,6 @@ class PromptWriter:
             "a tool returned a picture, which the chat template shows neither in a result nor in a user's message "
             "after one; set data.chat_template to one that does, or have the tool return text"
         )
-
-    def exceed(self, messages: list[Message], limit: int) -> bool:
-        """Whether a part of `messages` shows that they have more than `limit` tokens. It costs about that many."""
-        # A template may drop the assistant's thoughts.
-        given = (message["content"] for message in messages if message["role"] != "assistant")
-        return self.text.exceeds("".join(str(content).strip() for content in given), limit)
 
     def rendered(self, conversation: Conversation) -> Ids:
         """The prompt that a row with this conversation has."""

@@ -33,7 +33,6 @@ from framework.online.episodes.episode import Call, EpisodeOver, Limits, LiveEpi
 from framework.online.generation import Generator, Request, Sample, Sampling, check_requests, check_samples
 from framework.online.user_code import described, innermost
 from framework.system import signals
-from framework.system.process import in_background
 
 _TICK_SECONDS = 0.05
 _REST_SECONDS = 0.005  # between two looks at the episodes, where the trainer may want the interpreter
@@ -130,17 +129,9 @@ class Driver:
             for (request, calls), group in zip(requests, groups, strict=True)
             for call, sample in zip(calls, group, strict=True)
         }
-        outcomes: dict[Call, Sample | Exception] = {}
         with self._lock:
-            for call in self._sorted(samples):
-                if self._take(call):
-                    try:
-                        sample = samples[call]
-                        outcomes[call] = call.episode.answer(call, sample) if isinstance(sample, Sample) else sample
-                    except EpisodeOver as over:
-                        outcomes[call] = over
+            self._settle({call: samples[call] for call in self._sorted(samples)})
             self._note_change()
-        self._resolve(outcomes)
 
     def abandon(self) -> None:
         """Drops all episodes that have not ended."""
@@ -214,7 +205,7 @@ class Driver:
             if episode.seconds > limit and episode.limit != "time":
                 episode.limit, episode.seconds = "time", limit
                 self._live[episode].cancel()
-                self._refuse(episode.unanswered, EpisodeOver("time"))
+                self._settle(dict.fromkeys(episode.unanswered, EpisodeOver("time")))
             elif episode.seconds > limit + _GRACE_SECONDS:
                 self._close(episode)
 
@@ -257,7 +248,7 @@ class Driver:
             for _, key in episode.addresses.values():
                 self._host.endpoint.revoke(key)
             self._ended.append(episode.seed)
-            self._refuse(episode.unanswered, EpisodeOver(episode.limit or "done"))
+            self._settle(dict.fromkeys(episode.unanswered, EpisodeOver(episode.limit or "done")))
             self._note_change()
 
     def _dispatch(self) -> None:
@@ -288,84 +279,75 @@ class Driver:
             self._note_change()
 
     def _requests(self, queue: list[Call], together: bool = True) -> list[SampleRequest]:
-        """Empties a queue of calls into requests. A call that has been cancelled, or has no room left, is left out."""
-        rooms = {}
+        """Empties a queue of calls into requests. A call that has been cancelled, or has no room left, is left out.
+
+        With `together`, a row's calls that have one prompt and consecutive seeds make one request.
+        """
+        rooms: dict[Call, int] = {}
+        runs: list[list[Call]] = []
+        open_runs: dict[tuple[Any, ...], list[Call]] = {}
         for call in self._sorted(queue):
-            if call.future.cancelled():
-                self._take(call)
-            elif call in call.episode.unanswered:
-                try:
-                    rooms[call] = call.episode.room(call)
-                except EpisodeOver as over:
-                    self._refuse([call], over)
+            if call.future.cancelled() or call not in call.episode.unanswered:
+                call.episode.unanswered.discard(call)
+                continue
+            try:
+                rooms[call] = call.episode.room(call)
+            except EpisodeOver as over:
+                self._settle({call: over})
+                continue
+            # Within a row, the offset of a call's seed stands for its prompt, pictures and all.
+            asked, seed = (id(call.episode.example), call.offset, call.prompt.grammar), call.episode.seed
+            if not (run := open_runs.pop((*asked, seed - 1), [])):
+                runs.append(run)
+            run.append(call)
+            if together:
+                open_runs[*asked, seed] = run
         queue.clear()
-        requests = _requests_for(rooms, self.sampling, named=self._has_agent, together=together)
-        check_requests(self._generator, [request for request, _ in requests])
-        return requests
+        requests = [self._request(run, max(rooms[call] for call in run)) for run in runs]
+        check_requests(self._generator, requests)
+        return list(map(SampleRequest, requests, runs))
+
+    def _request(self, calls: list[Call], room: int) -> Request:
+        prompt = calls[0].prompt
+        return Request(
+            prompt=prompt.ids,
+            seeds=tuple(call.episode.seed + call.offset for call in calls),
+            max_new_tokens=room if room < self.sampling.max_new_tokens else None,
+            episodes=tuple(call.episode.seed for call in calls) if self._has_agent else (),
+            inputs=prompt.inputs,
+            pictures=prompt.pictures,
+            grammar=prompt.grammar,
+        )
 
     def _sorted(self, calls: Iterable[Call]) -> list[Call]:
         return sorted(calls, key=lambda call: (self._place[call.episode], call.order))
 
-    def _take(self, call: Call) -> bool:
-        """Takes a call off its episode's list, and tells whether anything still waits for its answer."""
-        if call not in call.episode.unanswered:
-            return False
-        call.episode.unanswered.remove(call)
-        return call.future.set_running_or_notify_cancel()
-
-    def _refuse(self, calls: Iterable[Call], over: EpisodeOver) -> None:
-        refused = {call: over for call in list(calls) if self._take(call)}
-        if refused:
-            self._note_change()
-            in_background(lambda: self._resolve(refused))  # a caller's callbacks must not run under the lock
-
-    def _resolve(self, outcomes: Mapping[Call, Any]) -> None:
-        """Gives calls their outcomes. Those of the episodes' tasks get them at one stroke, so none can run ahead."""
+    def _settle(self, given: Mapping[Call, Sample | Exception]) -> None:
+        """Gives each call that still waits its sample, once that is recorded, or its exception. Under the lock."""
+        outcomes: dict[Call, Any] = {}
+        for call, outcome in given.items():
+            waits = call in call.episode.unanswered and call.future.set_running_or_notify_cancel()
+            call.episode.unanswered.discard(call)
+            if waits:
+                try:
+                    outcomes[call] = call.episode.answer(call, outcome) if isinstance(outcome, Sample) else outcome
+                except EpisodeOver as over:
+                    outcomes[call] = over
 
         def give(to_tasks: bool) -> None:
             for call, outcome in outcomes.items():
                 if (call.task is not None) == to_tasks:
                     (call.future.set_exception if isinstance(outcome, Exception) else call.future.set_result)(outcome)
 
-        self._host.loop.call(give, True)
-        give(False)
+        if outcomes:
+            self._note_change()
+            self._host.loop.call(give, True)  # at one stroke, so that no task can run ahead
+            give(False)  # not through that loop, which their client may be blocking
 
     def _note_change(self) -> None:
         self._changes += 1
         self._quiet = self._blocked = 0.0
         self._changed.set()
-
-
-def _requests_for(rooms: Mapping[Call, int], sampling: Sampling, named: bool, together: bool) -> list[SampleRequest]:
-    """The requests for calls that may each get so many tokens. With `named`, they say which episodes ask.
-
-    Without `together`, each call is a request of its own.
-    """
-    runs: list[list[Call]] = []
-    open_runs: dict[tuple[int, int, str | None, int], list[Call]] = {}
-    for call in rooms:
-        # Within a row, the offset of a call's seed stands for its prompt, pictures and all.
-        asked, seed = (id(call.episode.example), call.offset, call.prompt.grammar), call.episode.seed
-        run = open_runs.pop((*asked, seed - 1), [])
-        if not run:
-            runs.append(run)
-        run.append(call)
-        if together:
-            open_runs[*asked, seed] = run
-
-    def request(calls: list[Call]) -> Request:
-        prompt, room = calls[0].prompt, max(rooms[call] for call in calls)
-        return Request(
-            prompt=prompt.ids,
-            seeds=tuple(call.episode.seed + call.offset for call in calls),
-            max_new_tokens=room if room < sampling.max_new_tokens else None,
-            episodes=tuple(call.episode.seed for call in calls) if named else (),
-            inputs=prompt.inputs,
-            pictures=prompt.pictures,
-            grammar=prompt.grammar,
-        )
-
-    return [SampleRequest(request(calls), calls) for calls in runs]
 
 
 def _tells_of_limit(error: BaseException | None, limit: str | None) -> bool:

@@ -12,8 +12,7 @@ import threading
 import urllib.request
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
-from dataclasses import dataclass, field
-from typing import Any, Protocol, Unpack
+from typing import Any, NamedTuple, Protocol, Unpack
 
 from aiohttp import web
 
@@ -21,10 +20,7 @@ from framework.data.read.raw_row import BadRow
 from framework.data.rows.messages import Message
 from framework.errors import UserError, first_line
 from framework.online.episodes.chat import CallOptions, Reply
-from framework.online.episodes.dialects.completions import ChatCompletions, Completions
-from framework.online.episodes.dialects.dialect import Dialect, Json, ModelRequest, Refusal
-from framework.online.episodes.dialects.messages import Messages
-from framework.online.episodes.dialects.responses import Responses
+from framework.online.episodes.dialects import ChatCompletions, Completions, Dialect, Json, Messages, Refusal, Responses
 from framework.online.episodes.episode import TOO_LONG, EpisodeOver
 from framework.online.event_loop import network_loop
 from framework.online.generation import BadConstraint, Sampling
@@ -60,41 +56,32 @@ class Model(Protocol):
 
     def count_tokens(self, messages: list[Message], tools: list[Json] | None) -> int: ...
 
-    def submit_chat(
-        self, messages: list[Message], tools: list[Json] | None, **options: Unpack[CallOptions]
-    ) -> Future[Reply]: ...
+    async def respond(self, messages: list[Message], tools: Any, **options: Unpack[CallOptions]) -> Reply: ...
 
-    def submit_text(self, prompt: str | Sequence[int], **options: Unpack[CallOptions]) -> Future[Reply]: ...
+    async def complete(self, prompt: str | Sequence[int], **options: Unpack[CallOptions]) -> Reply: ...
 
 
-@dataclass(frozen=True)
-class _Episode:
+class _Episode(NamedTuple):
     """An episode whose key is in force."""
 
     llm: Model
-    ended: Future[None] = field(default_factory=Future)
     # Calls whose client hung up, by request. A retry takes its call over, so a client's time-out trains nothing twice.
-    abandoned: dict[tuple[str, bytes], list[Future[Reply]]] = field(default_factory=dict)
-    memory: dict[str, Any] = field(default_factory=dict)  # the dialects' own
+    abandoned: dict[tuple[str, bytes], list[asyncio.Task[Reply]]]
+    memory: Json  # the dialects' own
 
 
 class Endpoint:
     """One rank's server, which any thread may use. It starts at `listen`, or on loopback at the first `open`."""
 
-    def __init__(self, note: Callable[[str], None]) -> None:
-        self._note = note
-        self._warned: set[str] = set()
+    def __init__(self, warn_once: Callable[[str], None]) -> None:
+        self._warn_once, self._lock, self._closing = warn_once, threading.Lock(), asyncio.Event()
         self._episodes: dict[str, _Episode] = {}
-        self._lock = threading.Lock()
-        self._closed: Future[None] = Future()
         self._serving: Future[None] | None = None
         self._origin = ""
 
     def listen(self, host: str, advertised: str | None = None) -> None:
         """Starts the server on `host`, unless it runs already. URLs will name it by `advertised`."""
         with self._lock:
-            if self._closed.done():
-                raise RuntimeError("the endpoint is closed")
             if self._serving is not None:
                 return
             try:
@@ -119,22 +106,15 @@ class Endpoint:
         """The base URL and the key of a new episode, whose requests go to `llm`."""
         key = _KEY_PREFIX + secrets.token_hex(16)
         self.listen(LOOPBACK)
-        self._episodes[key] = _Episode(llm)
+        self._episodes[key] = _Episode(llm, {}, {})
         return f"{self._origin}/{key}/v1", key
 
     def revoke(self, api_key: str) -> None:
-        """Ends an episode's key, and refuses its requests that still wait."""
-        if episode := self._episodes.pop(api_key, None):
-            episode.ended.set_result(None)
+        del self._episodes[api_key]
 
     def close(self) -> None:
-        """Ends all keys, and stops the server."""
-        with self._lock:
-            for key in list(self._episodes):
-                self.revoke(key)
-            if not self._closed.done():
-                self._closed.set_result(None)
         if self._serving is not None:
+            network_loop().call(self._closing.set)
             wait([self._serving], 3 * _CLOSING_SECONDS)
 
     async def _serve(self, listener: socket.socket) -> None:
@@ -144,7 +124,7 @@ class Endpoint:
         runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=_CLOSING_SECONDS)
         await runner.setup()
         await web.SockSite(runner, listener, backlog=_BACKLOG).start()
-        await _first_done(self._closed)
+        await self._closing.wait()
         await runner.cleanup()
 
     async def _handle(self, request: web.Request) -> web.Response:
@@ -181,15 +161,26 @@ class Endpoint:
         return episode
 
     async def _answer(self, episode: _Episode, route: str, body: bytes) -> web.Response:
-        asked = _ROUTES[route].read(body)
-        warnings, request = asked.warnings(episode.llm.sampling), asked.request(episode.llm.mark, episode.memory)
+        llm, asked = episode.llm, _ROUTES[route].read(body)
+        warnings, request = [*asked.warnings(llm.sampling)], asked.request(llm.mark, episode.memory)
         if route in _COUNTING:
-            tokens = episode.llm.count_tokens(request.messages, request.tools)
+            tokens = llm.count_tokens(request.messages, request.tools)
             return web.json_response({"object": "response.input_tokens", "input_tokens": tokens})
-        for name in sorted(warnings.keys() - self._warned):
-            self._warned.add(name)
-            self._note(warnings[name])
-        answer = asked.answer(request, await _reply(episode, request, (route, body)), episode.memory)
+        for warning in warnings:
+            self._warn_once(warning)
+        if earlier := episode.abandoned.get((route, body)):
+            call = earlier.pop(0)
+        elif request.text is None:
+            call = asyncio.create_task(llm.respond(request.messages, request.tools, **request.options))
+        else:
+            call = asyncio.create_task(llm.complete(request.text, **request.options))
+        try:
+            reply = await asyncio.shield(call)
+        except asyncio.CancelledError:  # the client hung up
+            episode.abandoned.setdefault((route, body), []).append(call)
+            call.add_done_callback(asyncio.Task.exception)  # or asyncio would log one that no retry has taken
+            raise
+        answer = asked.answer(request.reply_id(reply), reply, episode.memory)
         if asked.stream:
             return web.Response(text=_event_stream([*asked.events(answer)]), content_type="text/event-stream")
         return web.json_response(answer)
@@ -205,31 +196,6 @@ def _bypass_proxies(host: str) -> None:
     proxies = urllib.request.getproxies_environment()
     if proxies and not urllib.request.proxy_bypass(host):
         os.environ["no_proxy"] = os.environ["NO_PROXY"] = ",".join(filter(None, (proxies.get("no"), host)))
-
-
-async def _reply(episode: _Episode, request: ModelRequest, sent: tuple[str, bytes]) -> Reply:
-    if earlier := episode.abandoned.get(sent):
-        call = earlier.pop(0)
-    elif request.text is None:
-        call = episode.llm.submit_chat(request.messages, request.tools, **request.options)
-    else:
-        call = episode.llm.submit_text(request.text, **request.options)
-    try:
-        await _first_done(call, episode.ended)
-    except asyncio.CancelledError:  # the client hung up
-        episode.abandoned.setdefault(sent, []).append(call)
-        raise
-    if not call.done() or call.cancelled():
-        raise Refusal("the episode ended before the model answered; make no more calls in it", "episode_over")
-    return call.result()
-
-
-async def _first_done(*futures: Future[Any]) -> None:
-    """Waits for any of other threads' `futures`. Unlike `asyncio.wrap_future`, it passes no cancellation on."""
-    loop, done = asyncio.get_running_loop(), asyncio.Event()
-    for future in futures:
-        future.add_done_callback(lambda _: loop.call_soon_threadsafe(done.set))
-    await done.wait()
 
 
 def _as_refusal(error: Exception) -> Refusal:

@@ -33,6 +33,7 @@ from framework.online.generation import Sample, StopStrings
 from framework.online.rewards.function import RowId
 
 Messages = list[dict[str, Any]]
+Order = tuple[int, int, int]  # no two calls of an episode have the same
 
 _TAIL = 8
 _ENDING_TOKENS = 16
@@ -179,12 +180,6 @@ def pictures_shown(example: Example) -> list[Picture]:
     return [example.pictures[key] for key in stream[stream[:, 1] == 0, 0].tolist() if key]
 
 
-def _shared_with(example: Example, branches: Sequence[Branch]) -> int:
-    """How many of a row's prompt tokens all branches begin with, before any that was sampled."""
-    keys = token_keys(example.prompt, example.inputs)
-    return min((common_length(keys, branch.keys[: branch.samples[0][0]]) for branch in branches), default=len(keys))
-
-
 def _begins_with(ids: NDArray[Any], prefix: NDArray[Any]) -> bool:
     # Branches of one episode begin alike, so their ends tell them apart soonest.
     end = len(prefix)
@@ -265,7 +260,7 @@ class Call:
     future: Future[Sample] = field(default_factory=Future)
 
     @property
-    def order(self) -> tuple[int, int, int]:
+    def order(self) -> Order:
         """Its place among the episode's calls, which does not depend on which of two came first by the clock."""
         return self.depth, len(self.prompt.ids), self.offset
 
@@ -274,7 +269,7 @@ class Call:
 class _Answered:
     """A call that has been answered. It keeps no copy of its prompt."""
 
-    order: tuple[int, int, int]
+    order: Order
     caller: Caller
     task: AgentTask | None
     branch: Branch  # which begins with the call's prompt
@@ -289,14 +284,6 @@ class _Answered:
     @property
     def prompt(self) -> Ids:
         return self.branch.ids[: self.prompt_tokens]
-
-
-class _Chat(NamedTuple):
-    """A chat call's messages, and then its reply."""
-
-    order: tuple[int, int, int]
-    messages: Messages
-    tools: Sequence[Any] | None
 
 
 @dataclass(eq=False)
@@ -328,11 +315,8 @@ class LiveEpisode:
     # Calls are merged as they are answered, so that memory does not grow with the square of the turns.
     _branches: dict[str | None, list[Branch]] = field(default_factory=dict)  # by role
     _answered: list[_Answered] = field(default_factory=list)
-    _last_chats: dict[str | None, _Chat] = field(default_factory=dict)  # by role
+    _last_chats: dict[str | None, tuple[Order, Messages, Any]] = field(default_factory=dict)  # by role
     _sent: Counter[bytes] = field(default_factory=Counter)
-    _sampled: int = 0
-    _depth: int = 0  # after all answered calls
-    _untraced_depth: int = 0  # after those that came from no task of the episode's
 
     @cached_property
     def row_prompt(self) -> Prompt:
@@ -368,9 +352,10 @@ class LiveEpisode:
         caller: Caller = _AGENT,
     ) -> Call:
         """A new call, or EpisodeOver if there is no room for one."""
-        depth = self._depth
+        # A task has seen the answers that its own depth counts, and may have seen any that came to no task.
+        depth = max((call.depth + 1 for call in self._answered if task is None or call.task is None), default=0)
         if task is not None:
-            depth = max(task.depth, self._untraced_depth)
+            depth = max(task.depth, depth)
             task.depth = depth + 1
         call = Call(self, prompt, max_new_tokens, stop, task, self._seed_offset(prompt, caller.role), depth, caller)
         self.room(call)
@@ -405,10 +390,6 @@ class LiveEpisode:
             self.limit = limit
         elif self.limit == "context":  # the agent has made room since
             self.limit = None
-        self._sampled += len(sample.ids)
-        self._depth = max(self._depth, call.depth + 1)
-        if call.task is None:
-            self._untraced_depth = max(self._untraced_depth, call.depth + 1)
         # The agent gets arrays of its own, so nothing that it does to them changes what is trained.
         logps = None if sample.logps is None else np.array(sample.logps)
         kept = Sample(sample.ids.astype(np.int32), logps, sample.finished, constrained=sample.constrained)
@@ -419,8 +400,8 @@ class LiveEpisode:
     def note_chat(self, call: Call, messages: Messages, tools: Sequence[Any] | None) -> None:
         """Keeps a call's messages and its reply as the transcript, unless a later call has been answered."""
         last = self._last_chats.get(call.caller.role)
-        if last is None or last.order < call.order:
-            self._last_chats[call.caller.role] = _Chat(call.order, messages, tools)
+        if last is None or last[0] < call.order:
+            self._last_chats[call.caller.role] = call.order, messages, tools
 
     def reward_last_call(self, value: Any, caller: Caller, task: AgentTask | None) -> None:
         """Adds to the reward of the caller's last call that `task` can have seen the answer to.
@@ -485,8 +466,8 @@ class LiveEpisode:
             merge(of_role[c.caller.role], c.prompt, c.sample, c.branch.inputs, c.branch.reported) for c in answered
         ]
         branches = list(dict.fromkeys(merged))
-        places = {branch: place for place, branch in enumerate(branches)}
-        shared = _shared_with(self.example, branches)
+        keys = token_keys(self.example.prompt, self.example.inputs)
+        shared = min((common_length(keys, own.keys[: own.samples[0][0]]) for own in branches), default=len(keys))
         return Episode(
             shared=shared,
             branches=tuple(branch.continuation(shared) for branch in branches),
@@ -496,31 +477,24 @@ class LiveEpisode:
             counts=dict(sorted(self.counts.items())),
             reported=_cut(branches[0].reported, 0, shared) if branches else {},
             pictures={key: own for key, own in self.album.pictures.items() if key not in self.example.pictures},
-            **self._of_calls(answered, [places[branch] for branch in merged]),
+            **self._of_calls(answered, list(map(branches.index, merged))),
         )
 
     def role_record(self, whole: Episode, role: str | None) -> Episode:
         """One role's part of the record, with which it shares its arrays."""
         answered = zip(sorted(self._answered, key=lambda call: call.order), whole.turns, strict=True)
-        calls, branches = zip(
-            *((call, turn.branch) for call, turn in answered if call.caller.role == role), strict=True
-        )
-        places = {branch: place for place, branch in enumerate(dict.fromkeys(branches))}
-        return replace(
-            whole,
-            branches=tuple(whole.branches[branch] for branch in places),
-            reward=self.role_rewards.get(role, self.reward),
-            **self._of_calls(calls, [places[branch] for branch in branches]),
-        )
+        own = {call: whole.branches[turn.branch] for call, turn in answered if call.caller.role == role}
+        branches, reward = tuple(dict.fromkeys(own.values())), self.role_rewards.get(role, self.reward)
+        fields = self._of_calls(list(own), list(map(branches.index, own.values())))
+        return replace(whole, branches=branches, reward=reward, **fields)
 
     def _of_calls(self, calls: Sequence[_Answered], branches: Sequence[int]) -> dict[str, Any]:
         """The fields of a record that follow from its calls, which are in order, and from the branch of each."""
         last, prompt = Sample(np.zeros(0, np.int32), None, True), self.example.prompt
         if calls:
             last, prompt = calls[-1].sample, calls[-1].prompt
-        roles = {call.caller.role for call in calls}
-        chats = (chat for role, chat in self._last_chats.items() if role in roles)
-        chat = max(chats, key=lambda chat: chat.order, default=None)
+        chats = filter(None, map(self._last_chats.get, {call.caller.role for call in calls}))
+        _, chat, tools = max(chats, key=lambda chat: chat[0], default=(None, None, None))
         messages, prompt_messages = self._messages(chat)
         return {
             "last": last.ids,
@@ -529,11 +503,11 @@ class LiveEpisode:
             "ending": "error" if self.error else self.limit or ("done" if last.finished else "length"),
             "messages": messages,
             "prompt_messages": prompt_messages,
-            "tools": None if chat is None else chat.tools,
+            "tools": tools,
             "turns": tuple(Turn(at, len(c.sample.ids), c.reward) for at, c in zip(branches, calls, strict=True)),
         }
 
-    def _messages(self, chat: _Chat | None) -> tuple[Messages | None, int]:
+    def _messages(self, chat: Messages | None) -> tuple[Messages | None, int]:
         """The transcript, and how many of its messages come before the model's first."""
         if self.transcript is not None:
             prompt, later = self.transcript
@@ -542,15 +516,16 @@ class LiveEpisode:
         if chat is None:
             return None, 0
         # The row's prompt may have turns of the assistant's, which the agent may or may not have kept.
-        messages, prompt = chat.messages, self.example.columns.get("prompt")
+        prompt = self.example.columns.get("prompt")
         given = [message for message in prompt if message["role"] == "assistant"] if isinstance(prompt, list) else []
-        turns = [place for place, message in enumerate(messages) if message.get("role") == "assistant"]
-        kept = len(turns) > len(given) and [messages[place] for place in turns[: len(given)]] == given
-        return messages, turns[len(given) if kept else 0]
+        turns = [place for place, message in enumerate(chat) if message.get("role") == "assistant"]
+        kept = len(turns) > len(given) and [chat[place] for place in turns[: len(given)]] == given
+        return chat, turns[len(given) if kept else 0]
 
     def _tightest(self, call: Call) -> tuple[int, str]:
         """The tokens that the episode's limits leave to a call, and the limit that leaves fewest."""
-        left, free = self.limits.tokens - self._sampled, self.limits.context - len(call.prompt.ids)
+        left = self.limits.tokens - sum(len(earlier.sample.ids) for earlier in self._answered)
+        free = self.limits.context - len(call.prompt.ids)
         return (int(left), "tokens") if left <= free else (free, "context")
 
     def _seed_offset(self, prompt: Prompt, role: str | None) -> int:

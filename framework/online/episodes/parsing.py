@@ -98,7 +98,7 @@ class ReplyParser:
         if reasoning := parsed.get("reasoning_content") or parsed.get("thinking") or parsed.get("reasoning"):
             message["reasoning_content"] = sampled.sub("", reasoning)
         if calls := parsed.get("tool_calls"):
-            message["tool_calls"] = [_with_structures(_checked_call(call), tools or []) for call in calls]
+            message["tool_calls"] = [_checked_call(call, tools or []) for call in calls]
         elif tools and self._call_tag.search(content + self._tokenizer.decode(ids[-1:])):
             raise ValueError("it is not in the form that was asked for")
         message = unmarked(message)
@@ -171,33 +171,29 @@ class ReplyParser:
         )
 
     def _writes_tools(self) -> bool:
-        if not self._tokenizer.chat_template:
-            return False
-        try:
-            used = self._template.render([QUESTION, CALLING, RESULT | {"content": MARK}], True, TOOLS)
-        except BadRow:
-            return False
-        return self._template.writes_tools and used.count(MARK) > 1
+        trial = [QUESTION, CALLING, RESULT | {"content": MARK}]
+        used = self._template.attempt(trial, prompt=True, tools=TOOLS) if self._tokenizer.chat_template else ""
+        return used.count(MARK) > 1 and self._template.writes_tools
 
     def _reads_calls(self) -> bool:
         """Whether a call that the template has written is read back."""
         if self._schema is None:
             return False
-
-        def render(messages: Any, prompt: bool = False) -> str:
-            return self._template.render(messages, prompt, TOOLS)
-
         message = calling("value")  # not `MARK`, by which `turn` finds the end of the question
         with suppress(ValueError, BadRow):
-            turn = self._answers.turn(render, [QUESTION], message, set())
+            turn = self._answers.turn(partial(self._template.render, tools=TOOLS), [QUESTION], message, set())
             prefix, ids = (self._tokenizer.encode(text, add_special_tokens=False) for text in turn[:2])
             calls = self._message(prefix, ids, TOOLS).get("tool_calls", ())
             return [call["function"] for call in calls] == [call["function"] for call in message["tool_calls"]]
         return False
 
 
-def _checked_call(call: Any) -> dict[str, Any]:
-    """A parsed call in OpenAI's form. The model's JSON may be of any shape."""
+def _checked_call(call: Any, tools: list[dict[str, Any]]) -> dict[str, Any]:
+    """A parsed call in OpenAI's form. The model's JSON may be of any shape.
+
+    A list or an object that was left as text is read, where the tool's schema does not take text. transformers reads
+    neither Python's spelling of one, which some templates write, nor a `$ref` in a schema.
+    """
     match call:
         case {"function": {"name": str(name), **rest}} if name and not rest:
             arguments: dict[str, Any] = {}
@@ -205,6 +201,10 @@ def _checked_call(call: Any) -> dict[str, Any]:
             pass
         case _:
             raise ValueError("it should have a name, and arguments that are a JSON object")
+    for key, value in arguments.items():
+        if isinstance(value, str) and value.lstrip().startswith(("[", "{")) and _refuses_text(tools, name, key):
+            with suppress(ValueError):
+                arguments[key] = _literal(value)
     return {"type": "function", "function": {"name": name, "arguments": arguments}}
 
 
@@ -225,19 +225,6 @@ def _call_syntax(field: dict[str, Any], template: Template) -> CallSyntax:
         rewrite = partial(_PYTHON_CALLS.sub, partial(_python_calls, raw_quote=before[-1:] if unescaped else ""))
         return CallSyntax(_json_field("<|tool_call_start|>", "<|tool_call_end|>"), rewrite)
     return CallSyntax(field)
-
-
-def _with_structures(call: dict[str, Any], tools: list[dict[str, Any]]) -> dict[str, Any]:
-    """`call` with each list or object that was left as text, where the tool's schema does not take text.
-
-    transformers reads neither Python's spelling of one, which some templates write, nor a `$ref` in a schema.
-    """
-    name, arguments = call["function"]["name"], dict(call["function"]["arguments"])
-    for key, value in arguments.items():
-        if isinstance(value, str) and value.lstrip().startswith(("[", "{")) and _refuses_text(tools, name, key):
-            with suppress(ValueError):
-                arguments[key] = _literal(value)
-    return call | {"function": {"name": name, "arguments": arguments}}
 
 
 def _refuses_text(tools: list[dict[str, Any]], name: str, key: str) -> bool:
