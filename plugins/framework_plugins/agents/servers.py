@@ -22,6 +22,7 @@ from framework.plugin import redacted
 from framework_plugins.agents.toolbox import Tool
 
 START_SECONDS = 120  # a command such as npx may first download the server
+_LAST_CALLS_SECONDS = 120  # for which a lost connection stays open, so that its calls get errors that tell the cause
 _CLOSING_SECONDS = 8
 _ATTEMPTS = 6
 
@@ -53,12 +54,13 @@ class Server:
         self.headers = {str(name): str(value).strip() for name, value in self.headers.items()}
         self.origin, self.has_sessions = f"env.mcp={redacted(self.address)}", False
         self._sees, self._listed, self._has_state = False, list[Any](), False
-        self._connections: list[_Connection] = []  # the last is in use, and the others still have calls to finish
+        self._open: _Connection | None = None
 
     async def start(self, sees: bool = False) -> None:
         """Lists the tools. With `sees`, they give pictures too."""
         try:
-            async with asyncio.timeout(START_SECONDS), self._connection().used() as client:
+            async with asyncio.timeout(START_SECONDS):
+                client = await asyncio.shield(self._connection().client)
                 pages = [await client.list_tools()]
                 while pages[-1].next_cursor:
                     pages.append(await client.list_tools(cursor=pages[-1].next_cursor))
@@ -89,20 +91,20 @@ class Server:
         if self._session == "shared":
             return self
         own = copy.copy(self)
-        own._connections = []
+        own._open = None
         stack.push_async_callback(own.close)
         return own
 
     async def close(self) -> None:
-        for connection in self._connections:
-            await connection.close()
+        if self._open is not None:
+            await self._open.close()
 
     def _connection(self) -> "_Connection":
-        if not self._connections or self._connections[-1].retired:
+        if self._open is None or self._open.retired:
             if self._has_state:
                 raise ServerLost(f"{self.origin} has lost an episode's session, and its state", retriable=False)
-            self._connections = [*(old for old in self._connections if not old.life.done()), _Connection(self)]
-        return self._connections[-1]
+            self._open = _Connection(self)
+        return self._open
 
     async def call(self, tool: Any, /, **arguments: Any) -> str | list[dict[str, str]]:
         """A tool's result as text, or as content parts if it has pictures. The model is told of any other part."""
@@ -129,9 +131,8 @@ class Server:
 
         connection, sent = self._connection(), False
         try:
-            async with connection.used() as client:
-                sent = True
-                return await client.call_tool(tool.name, arguments)
+            client, sent = await asyncio.shield(connection.client), True
+            return await client.call_tool(tool.name, arguments)
         except Exception as error:
             if sent and _is_about_the_call(error):
                 raise
@@ -149,43 +150,31 @@ class _Connection:
 
     def __init__(self, server: Server) -> None:
         loop = asyncio.get_running_loop()
-        self.retired = False  # it then takes no new calls, and closes after its last
-        self._client: asyncio.Future[Any] = loop.create_future()
-        self._users, self._closing = 0, asyncio.Event()
+        self.retired, self._closing = False, asyncio.Event()  # once retired, it takes no new calls
+        self.client: asyncio.Future[Any] = loop.create_future()
         # Not `create_task`, whose task would count as part of the episode that happened to need the connection.
-        self.life = asyncio.run_coroutine_threadsafe(self._hold(server), loop)
-
-    @asynccontextmanager
-    async def used(self) -> AsyncIterator[Any]:
-        self._users += 1
-        try:
-            yield await asyncio.shield(self._client)
-        finally:
-            self._users -= 1
-            if self.retired:
-                self.retire()
+        self._life = asyncio.run_coroutine_threadsafe(self._hold(server), loop)
 
     def retire(self) -> None:
         self.retired = True
-        if not self._users:
-            self._closing.set()
+        asyncio.get_running_loop().call_later(_LAST_CALLS_SECONDS, self._closing.set)
 
     async def close(self) -> None:
         self._closing.set()
-        if not self._client.done():
-            self.life.cancel()
-        await asyncio.wait([asyncio.wrap_future(self.life)], timeout=_CLOSING_SECONDS)
-        self.life.cancel()
+        if not self.client.done():
+            self._life.cancel()
+        await asyncio.wait([asyncio.wrap_future(self._life)], timeout=_CLOSING_SECONDS)
+        self._life.cancel()
 
     async def _hold(self, server: Server) -> None:
         try:
             async with asyncio.timeout(START_SECONDS) as limit, _client(server) as client:
                 limit.reschedule(None)
-                self._client.set_result(client)
+                self.client.set_result(client)
                 await self._closing.wait()
         except Exception as error:
             with suppress(asyncio.InvalidStateError):  # once connected, its calls get errors of their own
-                self._client.set_exception(error)
+                self.client.set_exception(error)
         finally:
             self.retired = True
 

@@ -6,8 +6,9 @@ import copy
 import inspect
 import re
 import sqlite3
+import weakref
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from tenacity import retry, retry_if_exception, stop_after_attempt
@@ -16,7 +17,6 @@ from framework.errors import UserError, first_line
 from framework.online.user_code import BACKOFF, AgentThread, described
 from framework.plugin import load
 
-_COLUMN = "environment"  # chooses among several factories
 # What Python says of code that works only in one thread.
 WRONG_THREAD = re.compile(r"only works in main thread|objects created in a thread can only be used in that same thread")
 
@@ -106,6 +106,7 @@ class Environment:
     def __init__(self) -> None:
         self.thread = AgentThread()
         self.instance: Any = None
+        weakref.finalize(self, self.thread.close)
 
     async def call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         """What a method returns, or None if the instance lacks it."""
@@ -122,7 +123,7 @@ class Pool:
             raise UserError(f"{origin} is not callable; give a class, a function without arguments, or a dict of them")
         self._factory, self._origin = factory, origin
         self._free: list[Environment] = []
-        self._described: dict[type, dict[str, Tool]] = {}
+        self._methods = cache(self._described)
 
     def declared_tools(self) -> list[Tool]:
         """The tools that are known without making an instance: a class's, but not a function's."""
@@ -149,19 +150,11 @@ class Pool:
     async def reset(self, arguments: Mapping[str, Any]) -> tuple[Environment, Any]:
         """An instance that has been reset for an episode, and what its `reset` returned."""
         environment = await self._take()
-        try:
-            return environment, await environment.call("reset", **copy.deepcopy(arguments))
-        except BaseException:
-            environment.thread.close()
-            raise
+        return environment, await environment.call("reset", **copy.deepcopy(arguments))
 
     def give_back(self, environment: Environment) -> None:
-        """Any thread may call it."""
+        """Any thread may call it. One whose episode has failed is not given back, since it may be broken or busy."""
         self._free.append(environment)
-
-    def close(self) -> None:
-        while self._free:
-            self._free.pop().thread.close()
 
     def tools(self, environment: Environment) -> list[Tool]:
         return [
@@ -173,48 +166,26 @@ class Pool:
         if self._free:
             return self._free.pop()
         environment = Environment()
-        try:
-            environment.instance = await call(self._factory, environment.thread)
-        except BaseException:
-            environment.thread.close()
-            raise
+        environment.instance = await call(self._factory, environment.thread)
         return environment
 
-    def _methods(self, kind: type) -> dict[str, Tool]:
-        """They are listed on the class, since listing an instance would evaluate its properties."""
-        if kind not in self._described:
-            methods = dict(inspect.getmembers(kind, inspect.isfunction))
-            if "reset" not in methods:
-                raise UserError(f"{self._origin}: {kind.__name__} has no reset; add `def reset(self, **row)`")
-            names = [name for name in methods if not name.startswith("_") and name not in ("reset", "get_reward")]
-            self._described[kind] = {name: function_tool(methods[name], self._origin) for name in names}
-        return self._described[kind]
+    def _described(self, kind: type) -> dict[str, Tool]:
+        """A class's tools. They are listed on the class, since listing an instance would evaluate its properties."""
+        methods = dict(inspect.getmembers(kind, inspect.isfunction))
+        if "reset" not in methods:
+            raise UserError(f"{self._origin}: {kind.__name__} has no reset; add `def reset(self, **row)`")
+        names = [name for name in methods if not name.startswith("_") and name not in ("reset", "get_reward")]
+        return {name: function_tool(methods[name], self._origin) for name in names}
 
 
-class Environments:
-    """The pools of `env.factory`: one, or several that a row chooses among."""
-
-    def __init__(self, factory: str | Mapping[str, str]) -> None:
-        self.pools: dict[str | None, Pool] = {}
-        if isinstance(factory, Mapping):
-            for name, path in factory.items():
-                key = f"env.factory.{name}"
-                self.pools[str(name)] = Pool(load_named(path, key), f"{key}={path}")
-        elif isinstance(loaded := load_named(factory, "env.factory"), Mapping):
-            self.pools = {str(name): Pool(each, f"env.factory={factory}[{name!r}]") for name, each in loaded.items()}
-        else:
-            self.pools[None] = Pool(loaded, f"env.factory={factory}")
-
-    def choose(self, row: Mapping[str, Any]) -> tuple[Pool, dict[str, Any]]:
-        """A row's pool, and the arguments of its `reset`."""
-        if None in self.pools:
-            return self.pools[None], dict(row)
-        if (pool := self.pools.get(str(row.get(_COLUMN)))) is None:
-            raise UserError(
-                f"a row has {_COLUMN}={row.get(_COLUMN)!r}, which env.factory lacks; give each row one of "
-                f"{', '.join(map(str, self.pools))} in that column"
-            )
-        return pool, {name: value for name, value in row.items() if name != _COLUMN}
+def pools_of(factory: str | Mapping[str, str]) -> dict[str | None, Pool]:
+    """The pools of `env.factory`: one under None, or several under the names by which a row chooses."""
+    if isinstance(factory, Mapping):
+        keys = {name: f"env.factory.{name}" for name in factory}
+        return {str(name): Pool(load_named(factory[name], key), f"{key}={factory[name]}") for name, key in keys.items()}
+    if isinstance(loaded := load_named(factory, "env.factory"), Mapping):
+        return {str(name): Pool(each, f"env.factory={factory}[{name!r}]") for name, each in loaded.items()}
+    return {None: Pool(loaded, f"env.factory={factory}")}
 
 
 def load_named(path: Any, key: str) -> Any:

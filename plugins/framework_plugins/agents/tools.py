@@ -1,6 +1,7 @@
 """`env=tools`: the model is called, the tools that it asks for are run, and it is called again, until it answers."""
 
 import copy
+import itertools
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
@@ -9,29 +10,28 @@ from typing import Any
 from PIL.Image import Image
 
 from framework.errors import UserError
-from framework.online.episodes import LLM, ChatFormat, EpisodeOver, Message, Reply, prompt_messages, row_tools
+from framework.online.episodes import LLM, ChatFormat, EpisodeOver, Message, prompt_messages, row_tools
 from framework.plugin import masked, require
 from framework_plugins.agents.command import Row, rows_sandbox
 from framework_plugins.agents.servers import Server, ServerLost
 from framework_plugins.agents.toolbox import (
     WRONG_THREAD,
     Environment,
-    Environments,
     Tool,
     WrongThread,
     by_name,
     call,
     function_tool,
     load_named,
+    pools_of,
 )
 from framework_plugins.isolation import Isolation, Sandbox, SandboxError
 
 __all__ = ["EndEpisode", "ToolAgent"]
 
-USER_TURN = "_user_turn"  # an environment's method; TRL would take a public one for a tool
+_USER_TURN = "_user_turn"  # an environment's method; TRL would take a public one for a tool
 _PROGRAMS = {"shell": "bash", "python": "python3"}  # the built-in tools, and what each needs
 _BUILT_IN = "the built-in tools"
-COUNTERS = ("tool_calls", "tool_errors", "unknown_tools", "malformed_calls")
 
 
 class EndEpisode(Exception):
@@ -91,31 +91,23 @@ class ToolAgent:
             if path not in _PROGRAMS
             for function in _listed(load_named(path, "env.tools"))
         ]
-        self._environments = Environments(factory) if factory else None
-        self._pools = list(self._environments.pools.values()) if self._environments else []
-        self._feedback_role = "tool"
+        self._pools, self._feedback_role = pools_of(factory) if factory else {}, "tool"
 
     @staticmethod
     def check(chat: ChatFormat, options: Mapping[str, Any]) -> None:
         """Refuses all that can be seen to be wrong without making an environment or starting a server."""
         agent = ToolAgent(**options)
-        agent._check_tools(chat, [pool.declared_tools() for pool in agent._pools])
+        agent._check_tools(chat, [pool.declared_tools() for pool in agent._pools.values()])
         if agent._commands:
             agent._isolation.check("env.isolation", *(_PROGRAMS[tool.name] for tool in agent._commands))
 
     async def start(self, chat: ChatFormat) -> None:
-        try:
-            for server in self._servers:
-                await server.start(chat.sees)
-            self._check_tools(chat, [await pool.probe() for pool in self._pools])
-        except BaseException:
-            await self.aclose()
-            raise
+        for server in self._servers:
+            await server.start(chat.sees)
+        self._check_tools(chat, [await pool.probe() for pool in self._pools.values()])
         self._feedback_role = chat.feedback_role
 
     async def aclose(self) -> None:
-        for pool in self._pools:
-            pool.close()
         for server in self._servers:
             await server.close()
 
@@ -131,104 +123,90 @@ class ToolAgent:
 
     async def play(self, row: Row, llm: LLM, sandbox: Sandbox | None) -> Any:
         """As calling it, with the built-in tools in this sandbox."""
-        tools = [tool._replace(function=getattr(_Commands(sandbox), tool.name)) for tool in self._commands if sandbox]
-        async with AsyncExitStack() as sessions:
-            served = [tool for server in self._servers for tool in server.for_episode(sessions).tools]
-            return await self._play(row, llm, [*tools, *self._shared, *served])
-
-    async def _play(self, row: Row, llm: LLM, tools: list[Tool]) -> Any:
-        for name in COUNTERS:
+        for name in ("tool_calls", "tool_errors", "unknown_tools", "malformed_calls"):
             llm.count(name, 0)
         row = {name: value for name, value in row.items() if name != "prompt_ids"}  # TRL's reset gets no such argument
         prompt = prompt_messages(row) if "prompt" in row else []
-        episode = partial(_Episode, llm, row, self._max_turns, self._feedback_role)
-        if self._environments is None:
-            await episode(tools, None).play(prompt)
-            return None
-        pool, arguments = self._environments.choose(row)
-        environment, observation = await pool.reset(arguments)
-        llm.environment = environment.instance
-        try:
-            prompt = _observed(prompt, observation, llm)
-            await episode([*tools, *pool.tools(environment)], environment).play(prompt)
+        tools = [tool._replace(function=getattr(_Commands(sandbox), tool.name)) for tool in self._commands if sandbox]
+        async with AsyncExitStack() as sessions:
+            tools += [*self._shared, *(tool for server in self._servers for tool in server.for_episode(sessions).tools)]
+            if not self._pools:
+                return await self._converse(llm, prompt, _offered(tools, row), None)
+            chosen = None if None in self._pools else str(row.pop("environment", None))
+            if (pool := self._pools.get(chosen)) is None:
+                raise UserError(
+                    f"a row has environment={chosen}, which env.factory lacks; give each row one of "
+                    f"{', '.join(map(str, self._pools))} in that column"
+                )
+            environment, observation = await pool.reset(row)
+            llm.environment, prompt = environment.instance, _observed(prompt, observation, llm)
+            await self._converse(llm, prompt, _offered([*tools, *pool.tools(environment)], row), environment)
             reward = await environment.call("get_reward")
-        except BaseException:  # it is not reused, since it may be broken, or still be running a method
-            environment.thread.close()
-            raise
-        llm.on_scored(partial(pool.give_back, environment))
-        return reward
+            llm.on_scored(partial(pool.give_back, environment))
+            return reward
 
-
-class _Episode:
-    """The turns of one episode."""
-
-    def __init__(
-        self, llm: LLM, row: Row, max_turns: int | None, role: str, tools: list[Tool], environment: Environment | None
+    async def _converse(
+        self, llm: LLM, prompt: list[Message], tools: dict[str, Tool], environment: Environment | None
     ) -> None:
-        self._llm, self._tools, self._environment = llm, _offered(by_name(tools), row), environment
-        self._max_turns, self._feedback_role = max_turns, role
-        self._ended = False
+        """The turns of an episode. It returns at any limit but time.
 
-    async def play(self, prompt: list[Message]) -> None:
-        """Returns at any limit but time. Answers that the model never read stay out of the transcript, as in TRL."""
+        As in TRL, the calls of the last turn are not run, and answers that a limit kept from the model are left out.
+        """
         if not prompt:
             raise UserError("a row has no prompt, and no environment's reset gave one; set data.columns.prompt")
-        later: list[Message] = []
-        self._llm.transcript = (prompt, later)
-        schemas, answers, turns = [tool.schema for tool in self._tools.values()] or None, list[Message](), 0
-        try:
-            while not self._ended:
-                reply = await self._llm.respond([*prompt, *later, *answers], schemas)
-                later += [*answers, reply.message]
-                turns += 1
-                answers = await self._answers(reply, last=turns == self._max_turns)
-            later += answers
-        except EpisodeOver as over:
-            if over.ending == "time":
-                raise
+        later, answers = list[Message](), list[Message]()
+        llm.transcript, schemas = (prompt, later), [tool.schema for tool in tools.values()] or None
+        for turn in itertools.count(1):
+            try:
+                reply = await llm.respond([*prompt, *later, *answers], schemas)
+            except EpisodeOver as over:
+                if over.ending == "time":
+                    raise
+                return
+            later += [*answers, reply.message]
+            calls, answers = reply.message.get("tool_calls", ()), []
+            llm.count("malformed_calls", int(reply.malformed is not None))
+            if not reply.sample.finished:
+                return
+            if reply.malformed is not None:
+                answers = [{"role": self._feedback_role, "content": _error(f"Malformed tool call: {reply.malformed}")}]
+            elif not calls:
+                if not environment or (said := await environment.call(_USER_TURN, reply.message["content"])) is None:
+                    return
+                answers = [{"role": "user", "content": _content(said, llm)}]
+            if turn == self._max_turns:
+                llm.truncate("turns")
+                return
+            for made in calls:  # one after another, since a call may rely on what the one before it did
+                name = made["function"]["name"]
+                content, ended = await _result(llm, tools, name, copy.deepcopy(made["function"]["arguments"]))
+                answers.append({"role": "tool", "name": name, "tool_call_id": made["id"], "content": content})
+                if ended:
+                    later += answers
+                    return
 
-    async def _answers(self, reply: Reply, last: bool) -> list[Message]:
-        """The messages that answer a turn. The calls of the `last` one are not run, as in TRL."""
-        calls, answers = reply.message.get("tool_calls", ()), list[Message]()
-        self._llm.count("malformed_calls", int(reply.malformed is not None))
-        if not reply.sample.finished:
-            self._ended = True
-        elif reply.malformed is not None:
-            answers = [{"role": self._feedback_role, "content": _error(f"Malformed tool call: {reply.malformed}")}]
-        elif not calls:
-            said = await self._environment.call(USER_TURN, reply.message["content"]) if self._environment else None
-            answers = [] if said is None else [{"role": "user", "content": _content(said, self._llm)}]
-            self._ended = said is None
-        elif not last:
-            # One after another, since a call may rely on what the one before it did.
-            answers = [await self._result(tool_call) for tool_call in calls if not self._ended]
-        if last and not self._ended:
-            self._llm.truncate("turns")
-            self._ended, answers = True, []
-        return answers
 
-    async def _result(self, tool_call: Mapping[str, Any]) -> Message:
-        name, arguments = tool_call["function"]["name"], copy.deepcopy(tool_call["function"]["arguments"])
-        message = {"role": "tool", "name": name, "tool_call_id": tool_call["id"]}
-        self._llm.count("tool_calls")
-        if name not in self._tools:
-            self._llm.count("unknown_tools")
-            return message | {"content": _error(f"Tool {name} not found.")}
-        tool, returned = self._tools[name], False
-        try:
-            result, returned = await call(partial(tool.function, **arguments), tool.thread), True
-            content = _content(result, self._llm)
-        except EndEpisode as ending:
-            self._ended, content = True, _content(ending, self._llm)
-        except Exception as error:
-            if isinstance(error, UserError if returned else SandboxError | ServerLost | WrongThread):
-                raise
-            self._llm.count("tool_errors")
-            content = _error(str(error))
-        # A tool may catch that exception and return its text. It may also only be quoting, so the run goes on.
-        if tool.origin != _BUILT_IN and isinstance(content, str) and (found := WRONG_THREAD.search(content)):
-            raise RuntimeError(f"{name} answered '{found[0]}'; tools do not run in the main thread")
-        return message | {"content": content}
+async def _result(llm: LLM, tools: dict[str, Tool], name: str, arguments: dict[str, Any]) -> tuple[Any, bool]:
+    """What the model is told of a call, and whether that has ended the episode."""
+    llm.count("tool_calls")
+    if name not in tools:
+        llm.count("unknown_tools")
+        return _error(f"Tool {name} not found."), False
+    tool, returned, ended = tools[name], False, False
+    try:
+        result, returned = await call(partial(tool.function, **arguments), tool.thread), True
+        content = _content(result, llm)
+    except EndEpisode as ending:
+        content, ended = _content(ending, llm), True
+    except Exception as error:
+        if isinstance(error, UserError if returned else SandboxError | ServerLost | WrongThread):
+            raise
+        llm.count("tool_errors")
+        content = _error(str(error))
+    # A tool may catch that exception and return its text. It may also only be quoting, so the run goes on.
+    if tool.origin != _BUILT_IN and isinstance(content, str) and (found := WRONG_THREAD.search(content)):
+        raise RuntimeError(f"{name} answered '{found[0]}'; tools do not run in the main thread")
+    return content, ended
 
 
 def _listed(value: Any) -> list[Any]:
@@ -245,13 +223,13 @@ def _observed(prompt: list[Message], observation: Any, llm: LLM) -> list[Message
     prompt = prompt or [{"role": "user", "content": "" if isinstance(observation, str) else []}]
     given = prompt[-1]["content"]
     texts = isinstance(given, str) and isinstance(observation, str)
-    content = given + observation if texts else _parts([*_listed(given), *_listed(observation)], llm)
+    content = given + observation if texts else [_part(own, llm) for own in _listed(given) + _listed(observation)]
     return [*prompt[:-1], prompt[-1] | {"content": content}]
 
 
-def _offered(tools: dict[str, Tool], row: Row) -> dict[str, Tool]:
-    """All of `tools`, unless the row has schemas of its own, which then choose among them and describe them."""
-    offered = {}
+def _offered(available: list[Tool], row: Row) -> dict[str, Tool]:
+    """All tools by name, unless the row has schemas of its own, which then choose among them and describe them."""
+    tools, offered = by_name(available), {}
     for schema in row_tools(row):
         if (name := schema.get("function", {}).get("name")) not in tools:
             raise UserError(
@@ -265,20 +243,19 @@ def _offered(tools: dict[str, Tool], row: Row) -> dict[str, Tool]:
 def _content(result: Any, llm: LLM) -> str | list[Any]:
     """A result as text, unless it has pictures or is a list of content parts. A broken picture raises ValueError."""
     parts = _listed(result)
-    texts = [isinstance(part, dict) and part.get("type") == "text" for part in parts]
-    if any(map(_is_picture, parts)) or (isinstance(result, list) and texts and all(texts)):
-        return _parts(parts, llm)
+    if any(map(_is_picture, parts)) or (isinstance(result, list) and parts and all(map(_is_text, parts))):
+        return [_part(part, llm) for part in parts]
     return _text(result)
 
 
-def _parts(values: list[Any], llm: LLM) -> list[Any]:
-    def part(value: Any) -> Any:
-        if _is_picture(value):
-            return llm.picture(value)
-        is_text = isinstance(value, dict) and value.get("type") == "text"
-        return copy.deepcopy(value) if is_text else {"type": "text", "text": _text(value)}
+def _part(value: Any, llm: LLM) -> Any:
+    if _is_picture(value):
+        return llm.picture(value)
+    return copy.deepcopy(value) if _is_text(value) else {"type": "text", "text": _text(value)}
 
-    return list(map(part, values))
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, dict) and value.get("type") == "text"
 
 
 def _is_picture(value: Any) -> bool:
