@@ -15,7 +15,7 @@ import aiohttp
 from framework.errors import UserError
 from framework.online.episodes import LLM
 from framework.plugin import NonNegativeInt, PositiveInt
-from framework_plugins.environments.rows import numbers, problem
+from framework_plugins.environments import numbers, problem
 
 _INSTRUCTION = "You act in an environment. Answer each observation with one action: a JSON object of this schema."
 _CLOSING_SECONDS = 5

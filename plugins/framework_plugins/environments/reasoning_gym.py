@@ -19,7 +19,7 @@ from typing import Any
 from framework.errors import UserError
 from framework.online.episodes import LLM, prompt_messages
 from framework.plugin import NonNegativeInt, PositiveInt, require
-from framework_plugins.environments.rows import numbers, problem
+from framework_plugins.environments import numbers, problem
 from framework_plugins.isolation import Isolation, Sandbox, SandboxError
 
 _RUNS_TEXT = re.compile(r"\b(eval|exec)\(|\bsympy\b")  # in a scorer's module; SymPy evaluates any string that it gets

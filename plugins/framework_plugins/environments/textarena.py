@@ -9,7 +9,7 @@ import numpy as np
 from framework.errors import UserError
 from framework.online.episodes import LLM
 from framework.plugin import NonNegativeInt, PositiveInt, require
-from framework_plugins.environments.rows import numbers, problem
+from framework_plugins.environments import numbers, problem
 
 _MOST_PLAYERS = 16
 

@@ -13,7 +13,7 @@ from typing import Any
 from framework.errors import UserError
 from framework.online.episodes import LLM
 from framework.plugin import NonNegativeInt, require
-from framework_plugins.environments.rows import numbers, problem
+from framework_plugins.environments import numbers, problem
 
 
 class Verifiers:
