@@ -19,23 +19,39 @@ from framework_plugins.rewards.text import after_thought
 _COLUMNS = ("test", "tests", "test_list", "test_cases", "input_output")
 _BLOCK = re.compile(r"^```[ \t]*(\w*)[ \t]*\n(.*?)(?:^```|\Z)", re.DOTALL | re.MULTILINE)
 _NEEDS_RUNNER = re.compile(r"unittest\.main|\bTestCase\)|pytest\.(main|mark|fixture)|^class Test", re.MULTILINE)
-# It says a random word once the tests have run, which code that exits early or prints cannot know.
+# It says a random word once the tests have run, which code that exits early or prints cannot know. The tests get the
+# built-ins as they were before that code ran, and what they test for equality passes through `comparable`.
 _RUNNER = """
-import json, os, sys, types
+import builtins, contextlib, json, os, sys, types
+__builtins__ = dict(vars(builtins))
+def comparable(value):
+    pending, seen = [value], {}
+    while pending:
+        item = pending.pop()
+        if type(item) not in (int, float, str) and id(item) not in seen:
+            seen[id(item)] = item
+            with contextlib.suppress(Exception):
+                if (item == object()) is True:
+                    sys.exit("a value equals anything")
+            pending += item if isinstance(item, (list, tuple, set, frozenset, dict)) else ()
+            pending += item.values() if isinstance(item, dict) else ()
+    return value
 def main(sources, tests, word):
     said, write, leave = os.dup(1), os.write, os._exit
     os.dup2(2, 1)
     tests = compile(tests, "tests", "exec")
     module = sys.modules["solution"] = types.ModuleType("solution")
+    module.__builtins__ = builtins
     for source in sources:
         exec(source, vars(module))
-    module.__name__ = "__main__"
+    vars(module).update(__name__="__main__", __builtins__=__builtins__, _comparable=comparable)
     exec(tests, vars(module))
     write(said, word.encode())
     leave(0)
 main(*json.load(sys.stdin))
 """
 
+_FUNCTION = ast.FunctionDef | ast.AsyncFunctionDef
 Cases = list[tuple[str, str]]  # what a program reads, and what it must print
 
 
@@ -103,13 +119,16 @@ def _tests(found: Any, row: Mapping[str, Any]) -> str | Cases:
         else:
             lines = [*(row.get("test_imports") or ()), row.get("test_setup_code") or ""]
             script = "\n".join([*lines, *([found] if isinstance(found, str) else found)])
-            nodes = ast.parse(script).body
-            defined = [node.name for node in nodes if isinstance(node, ast.FunctionDef) and not node.args.args]
-            calls = [f"{name}()" for name in defined if name.startswith("test")]
+            tree = ast.parse(script)
+            named = [node for node in tree.body if isinstance(node, _FUNCTION) and node.name.startswith("test")]
+            used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+            plain = [node for node in named if isinstance(node, ast.FunctionDef) and not node.args.args]
+            calls = [f"{node.name}()" for node in plain]
             calls += [f"check({row['entry_point']})"] if row.get("entry_point") and "def check(" in script else []
-            # Tests that only define things would pass any code.
-            if (calls or any(map(_may_test, nodes))) and not _NEEDS_RUNNER.search(script):
-                return "\n".join([script, *calls])
+            # Tests that only define things would pass any code, as would one that nothing calls.
+            uncalled = any(node not in plain and node.name not in used for node in named)
+            if (calls or any(map(_may_test, tree.body))) and not uncalled and not _NEEDS_RUNNER.search(script):
+                return "\n".join([script if re.search(r"\bANY\b", script) else _guarded(tree), *calls])
             cases = []
         if cases and all(isinstance(text, str) for case in cases for text in case):
             return cases
@@ -119,11 +138,21 @@ def _tests(found: Any, row: Mapping[str, Any]) -> str | Cases:
     )
 
 
+def _guarded(tests: ast.Module) -> str:
+    """The text of tests that fail at a value which equals anything. Not for those that use such a one, `mock.ANY`."""
+    for node in list(ast.walk(tests)):
+        match node:
+            case ast.Compare(left, [ast.Eq() | ast.In() as operator], [right]):
+                node.left, guarded = (ast.Call(ast.Name("_comparable"), [side], []) for side in (left, right))
+                node.comparators = [guarded if isinstance(operator, ast.Eq) else right]  # a search must stay quick
+    return ast.unparse(tests)
+
+
 def _may_test(node: ast.stmt) -> bool:
     """Whether a statement at the top of a script does more than define or describe something."""
     if isinstance(node, ast.Expr):
         return not isinstance(node.value, ast.Constant)
-    defining = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.Assign | ast.AnnAssign
+    defining = _FUNCTION | ast.ClassDef | ast.Assign | ast.AnnAssign
     return not isinstance(node, defining | ast.Import | ast.ImportFrom)
 
 
