@@ -66,6 +66,7 @@ def test_the_first_failure_is_shown_though_the_run_goes_on(ranks, llama, tmp_pat
         (("answer", "tools"), r"data.chat_template"),
     ],
 )
+@pytest.mark.slow
 def test_a_fault_that_is_not_one_episodes_stops_all_ranks(ranks, llama, tmp_path, acts, message):
     with pytest.raises(UserError, match=message):
         train(ranks(2), llama, acting(*acts), tmp_path, *SMALL, *agent("by_row"))
@@ -79,6 +80,7 @@ def test_a_signal_to_one_rank_stops_all_while_tools_run(ranks, llama, tmp_path):
     assert all("after step 0;" in str(stop) for stop in stops)
 
 
+@pytest.mark.slow
 def test_64_tools_run_at_once_and_no_more_episodes_than_env_concurrency(ranks, llama, tmp_path):
     wide = "algo.num_generations=32", "env.concurrency=64", "+env.count=64"
     train(ranks(1), llama, ROWS, tmp_path, *SMALL, *agent("Together"), *wide)
@@ -87,7 +89,7 @@ def test_64_tools_run_at_once_and_no_more_episodes_than_env_concurrency(ranks, l
 
 @pytest.mark.slow
 def test_episodes_that_wait_for_one_anothers_semaphore_hold_up_only_the_first_round(ranks, llama, tmp_path):
-    train(ranks(1), llama, ROWS, tmp_path, *SMALL, *agent("Pooled"), "env.timeout_seconds=16")
+    train(ranks(1), llama, ROWS, tmp_path, *SMALL, *agent("Pooled"), "env.timeout_seconds=10")
     assert [(line["ending"], line["calls"]) for line in lines(tmp_path)] == [("done", 2)] * 8
     assert "in place of a semaphore, use env.concurrency" in (tmp_path / "run/logs/rank-0.log").read_text()
 
@@ -99,7 +101,7 @@ def test_an_async_reward_runs_on_the_event_loop_of_the_agent(ranks, llama, tmp_p
 
 @pytest.mark.slow
 def test_a_task_that_never_calls_the_model_holds_up_only_the_first_round(ranks, llama, tmp_path):
-    train(ranks(1), llama, ROWS, tmp_path, *SMALL, *agent("with_heartbeat"), "env.timeout_seconds=25")
+    train(ranks(1), llama, ROWS, tmp_path, *SMALL, *agent("with_heartbeat"), "env.timeout_seconds=6")
     assert [(line["ending"], line["calls"]) for line in lines(tmp_path)] == [("done", 3)] * 8
 
 

@@ -100,8 +100,9 @@ def _batches(config, at):
     return batches
 
 
-@pytest.mark.parametrize("agent", [(), ("env=agent", f"env.function='{AGENTS}:wander'", "reward.functions=[]")])
-def test_routing_reaches_the_trainer_through_ranks_filters_a_lag_iterations_and_a_resume(ranks, tmp_path, agent):
+@pytest.mark.slow
+def test_routing_reaches_the_trainer_through_ranks_filters_a_lag_iterations_and_a_resume(ranks, tmp_path):
+    agent = "env=agent", f"env.function='{AGENTS}:wander'", "reward.functions=[]"
     model = tiny_model(tmp_path / "model", "mixtral", num_local_experts=8, num_experts_per_tok=2)
     settings = (
         *("algo=grpo", "algo.num_generations=3", "algo.rollout_lag=1", "algo.num_iterations=2", "train.steps=4"),

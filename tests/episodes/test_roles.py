@@ -115,6 +115,7 @@ def test_a_turns_reward_reaches_the_call_that_earned_it_however_that_was_made(ra
         ("too soon", "called before that `llm` had been answered"),
     ],
 )
+@pytest.mark.slow
 def test_a_reward_that_cannot_be_tied_to_calls_stops_the_run(ranks, llama, tmp_path, act, message):
     settings = "algo=grpo", "algo.num_generations=2", "train.batch_size=1", *agent("mistaken"), MADE_UP
     with pytest.raises(UserError, match=message):

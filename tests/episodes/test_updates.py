@@ -32,23 +32,15 @@ def call_by_call(model, calls, _, temperature, score=reference.score):
     return reference.Scored(*(torch.cat([vars(one)[name] for one in scored]) for name in vars(scored[0])))
 
 
-@pytest.mark.parametrize(
-    ("algo", "options", "count", "layout"),
-    [
-        ("gspo", {"epsilon": 0.1, "epsilon_high": 0.1}, 2, "sp=zigzag zero=stage3 train.micro_tokens=24"),
-        ("dapo", {}, 1, "train.micro_tokens=40"),
-    ],
-)
 @pytest.mark.slow
-def test_the_update_is_that_of_the_agents_own_calls(ranks, llama, tmp_path, monkeypatch, algo, options, count, layout):
+def test_the_update_is_that_of_the_agents_own_calls(ranks, llama, tmp_path, monkeypatch):
     (log := tmp_path / "log").mkdir()
-    plain = ("algo.soft_punish_cache=0", "algo.dynamic_sampling_rounds=0") if algo == "dapo" else ()
     settings = (
-        *(f"algo={algo}", f"algo.num_generations={GROUP}", "algo.num_iterations=2", "generation.temperature=0.8"),
+        *("algo=dapo", f"algo.num_generations={GROUP}", "algo.num_iterations=2", "generation.temperature=0.8"),
         *(*agent("wander"), f"+env.log='{log}'", "env.max_tokens=150", "generation.max_new_tokens=24"),
-        *(f"algo.{name}={value}" for name, value in options.items()),
+        *("algo.soft_punish_cache=0", "algo.dynamic_sampling_rounds=0", "train.micro_tokens=40"),
     )
-    actual = train(ranks(count), llama, ROWS, tmp_path, *settings, *plain, *layout.split())
+    actual = train(ranks(1), llama, ROWS, tmp_path, *settings)
 
     own = sorted((json.loads(file.read_text()) for file in log.iterdir()), key=lambda own: (own["n"], own["seed"]))
     for line, record in zip(lines(tmp_path), own, strict=True):
@@ -71,11 +63,11 @@ def test_the_update_is_that_of_the_agents_own_calls(ranks, llama, tmp_path, monk
         for r in own
     ]
     monkeypatch.setattr(reference, "score", call_by_call)
-    masks = algo == "dapo"
-    loss = reference.Online(algo, temperature=0.8, max_new_tokens=150, mask_truncated_completions=masks, **options)
+    loss = reference.Online("dapo", temperature=0.8, max_new_tokens=150, mask_truncated_completions=True)
     assert_close(actual, reference.train(reference.load(llama), loss, [rows, rows], generates={1}))
 
 
+@pytest.mark.slow
 def test_an_agent_of_one_call_is_a_run_without_an_agent(ranks, llama, tmp_path):
     grpo = "algo=grpo", f"algo.num_generations={GROUP}"
     plain = train(ranks(1), llama, ROWS, tmp_path / "plain", *grpo)

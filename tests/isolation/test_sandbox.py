@@ -86,6 +86,7 @@ def test_a_command_that_oversteps_gets_an_error_or_nothing_and_the_run_goes_on(p
 
 
 @pytest.mark.parametrize("prefix", [None, PREFIX], ids=["bubblewrap", "prefix"])
+@pytest.mark.slow
 def test_no_process_or_folder_outlives_a_trainer_that_is_killed(prefix, tmp_path):
     mark, isolation = new_mark(), Isolation(prefix, prefix and str(tmp_path), timeout_seconds=600)
     command = f"setsid sleep {mark} & timeout 600 sleep {mark}"
@@ -148,6 +149,7 @@ def test_what_cannot_isolate_is_refused(isolation, message):
         isolation.check("env.isolation", *["no-such-program"] * (isolation == Isolation()))
 
 
+@pytest.mark.slow
 def test_without_bubblewrap_nothing_runs(monkeypatch, tmp_path):
     monkeypatch.setattr("shutil.which", lambda _: str(tmp_path / "bwrap"))
     with Sandbox() as sandbox, pytest.raises(SandboxError, match="bwrap"):

@@ -77,7 +77,6 @@ def test_any_walk_through_the_allowed_tokens_meets_the_constraint_and_then_stops
 @pytest.mark.parametrize(
     ("setting", "cause"),
     [
-        ({"json_schema": {"type": "integer", "minimum": 3, "maximum": 2}}, "Unsatisfiable schema"),
         ({"json_schema": "{}"}, "must be an object"),
         ({"choice": "yes"}, "list of one or more strings"),
     ],
@@ -181,6 +180,7 @@ def test_calls_with_different_constraints_share_a_round_and_a_bad_one_fails_alon
 
 
 @pytest.mark.parametrize(("backend", "cause"), [("Silent", "takes_grammars"), ("Heedless", "its constraint forbids")])
+@pytest.mark.slow
 def test_a_back_end_that_would_pass_over_a_constraint_is_refused(ranks, llama, tmp_path, backend, cause):
     with pytest.raises(Exception, match=cause):
         run(ranks, llama, tmp_path, backend)

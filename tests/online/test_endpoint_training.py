@@ -68,6 +68,7 @@ def test_the_agents_sdk_trains_with_its_defaults_and_with_an_output_type_beside_
     assert sorted(line["reward"] for line in run.lines("rollouts.jsonl")) == [0] * len(rows) + [1] * len(rows)
 
 
+@pytest.mark.slow
 def test_a_forced_call_and_a_format_are_drawn_by_a_real_back_end_and_a_bad_schema_gets_400(ranks, tmp_path):
     path = write_rows(tmp_path / "rows.jsonl", [{"prompt": [user("When?")]}])
     own = "env.function=tests.online.harnesses:constrained", f"data.path='{path}'", "generation=local"
@@ -91,6 +92,7 @@ def test_of_512_episodes_at_once_none_is_lost_or_gets_anothers_reply(ranks, mode
     assert len({line["messages"][0]["content"] for line in run.lines("rollouts.jsonl")}) == 512
 
 
+@pytest.mark.slow
 def test_a_bad_request_does_not_stop_the_run_and_no_file_has_a_key_or_a_port(ranks, model, tmp_path):
     run = trained_run(ranks(1), model, tmp_path, "careless", [{"fails": n == 0} for n in range(3)])
     errors = [line["error"] for line in run.lines("rollouts.jsonl") if line["ending"] == "error"]

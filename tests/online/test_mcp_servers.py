@@ -106,6 +106,7 @@ def outcomes(server, count=1, lose_session=False):
     return asyncio.run(call_all())
 
 
+@pytest.mark.slow
 def test_calls_that_get_429_or_5xx_are_sent_again():
     assert outcomes(server := Server([429, 500, 502, 503]), 4) == ["0", "1", "2", "3"]
     assert server.ran == 4
@@ -115,6 +116,7 @@ def test_a_lost_session_is_replaced_for_all_calls_in_flight():
     assert outcomes(Server(), 8, lose_session=True) == list("01234567")
 
 
+@pytest.mark.slow
 def test_more_than_a_hundred_calls_are_in_flight_at_once():
     assert outcomes(Server(together=110), 110) == list(map(str, range(110)))
 
@@ -154,6 +156,7 @@ def test_headers_stay_out_of_what_a_run_stores():
     assert not re.search("blue|green", str(stored_settings(settings)))
 
 
+@pytest.mark.slow
 def test_a_command_that_has_crashed_is_started_again():
     async def use():
         async with AsyncExitStack() as stack:

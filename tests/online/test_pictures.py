@@ -78,6 +78,7 @@ def test_a_template_with_no_place_for_a_tools_picture_is_refused(model):
         Talk(vocabulary).text([user("When?"), RESULT | {"content": [{"type": "image", "image": image(0)}]}])
 
 
+@pytest.mark.slow
 def test_ten_screenshots_are_one_branch_and_a_broken_one_is_the_tools_error(ranks, model, tmp_path):
     looks = [called("look", n=n) for n in (*range(1, 10), -1)]
     settings = (
@@ -96,6 +97,7 @@ def test_ten_screenshots_are_one_branch_and_a_broken_one_is_the_tools_error(rank
         assert [token for start, end in spans for token in ids[start:end]] == line["completion_ids"]
 
 
+@pytest.mark.slow
 def test_an_mcp_servers_picture_goes_only_to_a_model_that_sees():
     async def shown(sees):
         async with AsyncExitStack() as stack:

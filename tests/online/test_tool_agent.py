@@ -105,6 +105,7 @@ def test_an_environment_answers_ends_episodes_and_scores_those_that_meet_a_limit
     }
 
 
+@pytest.mark.slow
 def test_an_environment_is_reused_but_only_after_its_episode_is_scored(play):
     options = f"env.factory='{HERE}:Counter'", f"reward.functions=['{HERE}:number']", "env.concurrency=1"
     _, lines = play({"a": [["Done"]]}, *options, "train.steps=2", columns={"a": {"target": 0}})
@@ -113,12 +114,14 @@ def test_an_environment_is_reused_but_only_after_its_episode_is_scored(play):
     assert first == second
 
 
+@pytest.mark.slow
 def test_an_environment_keeps_one_thread_and_a_failed_reset_is_tried_again(play):
     _, lines = play({"a": [[called("query"), "Done"]]}, f"env.factory='{HERE}:Database'", "train.steps=2")
     assert [(answers(line), line["rewards"]["env"]) for line in lines["a"]] == [(["42"], 42)] * 4
 
 
 @pytest.mark.parametrize("catch", [False, True])
+@pytest.mark.slow
 def test_a_tool_that_needs_the_main_thread_stops_the_run(play, catch):
     with pytest.raises(UserError, match="only works in main thread"):
         play({"a": [[called("alarmed", catch=catch), "Done"]]}, f"env.tools='{HERE}:alarmed'")
@@ -134,6 +137,7 @@ def sleepers(completions, **_):
     return [sum(map(is_running, map(int, Path(note).read_text().split())))] * len(completions)
 
 
+@pytest.mark.slow
 def test_a_hung_tool_is_not_scored_and_no_tools_process_is_left(play, tmp_path):
     notes = {name: tmp_path / name for name in ("hung", "left")}
     scripts = {name: [[called("spawn", note=str(note), wait=name == "hung"), "Done"]] for name, note in notes.items()}
@@ -152,6 +156,7 @@ def test_a_hung_tool_is_not_scored_and_no_tools_process_is_left(play, tmp_path):
 
 
 @pytest.mark.parametrize("agent", [f"env.tools='{HERE}:leak'", f"env=agent env.function='{HERE}:leaking_agent'"])
+@pytest.mark.slow
 def test_a_secret_of_the_environments_reaches_neither_the_model_nor_a_file(play, model, tmp_path, monkeypatch, agent):
     monkeypatch.setenv("SEARCH_API_KEY", secret := "made-up-0123456789")
     _, lines = play({how: [[called("leak", how=how), "Done"]] for how in ("raise", "return")}, *agent.split())

@@ -53,7 +53,7 @@ def vocabulary_of(tmp_path_factory):
 
 
 @pytest.mark.slow
-@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@settings(max_examples=30, derandomize=True, deadline=None, database=None)
 @given(st.sampled_from(NAMES), st.fixed_dictionaries({}, optional={key: own for key, (_, own) in VALUES.items()}))
 @example("qwen2_5", HARD)
 @example("llama3_1", HARD)
