@@ -123,7 +123,7 @@ class Pool:
             raise UserError(f"{origin} is not callable; give a class, a function without arguments, or a dict of them")
         self._factory, self._origin = factory, origin
         self._free: list[Environment] = []
-        self._methods = cache(self._described)
+        self._methods: Callable[[type], dict[str, Tool]] = cache(self._described)
 
     def declared_tools(self) -> list[Tool]:
         """The tools that are known without making an instance: a class's, but not a function's."""
