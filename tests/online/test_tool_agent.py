@@ -134,7 +134,10 @@ def is_running(pid):
 def sleepers(completions, **_):
     """How many processes of the hung tools are left, while the run goes on."""
     note = completions[0][0]["tool_calls"][0]["function"]["arguments"]["note"].replace("left", "hung")
-    return [sum(map(is_running, map(int, Path(note).read_text().split())))] * len(completions)
+    pids, end = list(map(int, Path(note).read_text().split())), time.monotonic() + 20
+    while any(map(is_running, pids)) and time.monotonic() < end:  # one that is killed needs a core to end on
+        time.sleep(0.05)
+    return [sum(map(is_running, pids))] * len(completions)
 
 
 @pytest.mark.slow
