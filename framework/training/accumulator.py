@@ -12,8 +12,7 @@ from torch import Tensor
 
 from framework.data.example import Example
 from framework.errors import UserError
-from framework.loss import Mean, Term, Terms, Weight
-from framework.loss.terms import Count, Denominator
+from framework.loss import Count, Denominator, Mean, Term, Terms, Weight
 from framework.model.routers import RoutingSums
 from framework.parallel.forest import Forest
 from framework.parallel.mesh import Mesh

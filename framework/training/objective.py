@@ -19,8 +19,7 @@ from framework.config.section import bind_options, checked, option_parameters, u
 from framework.config.training import AlgoConfig
 from framework.data.example import Continuation, Example, Logps, RowKind
 from framework.errors import UserError, first_line
-from framework.loss import Groups, ScoredPairs, Statistic, Terms, group_relative, needs
-from framework.loss.records import Record
+from framework.loss import Groups, Record, ScoredPairs, Statistic, Terms, group_relative, needs
 from framework.model.head import COLUMNS
 from framework.model.loss_parameters import Builders, build_modules
 

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 
 from framework.config.training import AlgoConfig
 from framework.data.example import Continuation, Example
-from framework.loss import Pairs, ScoredPairs, Sequences
-from framework.loss.records import Columns, Record, Streams
+from framework.loss import Columns, Pairs, Record, ScoredPairs, Sequences, Streams
 from framework.model.head import IS_GREEDY, LOGP, SCORE
 from framework.parallel.mesh import to_device
 from framework.training.objective import Objective
