@@ -83,7 +83,8 @@ class Trainer(trainer.Trainer):
         self._open.remove(self)
         try:
             if together := not (failed or self._unusable):
-                self._agreed("close", lambda: (None, None))
+                with self._agreeing("close"):
+                    pass  # a rank that is making another call learns of it here
             super().close()
             if together:
                 release_frozen(self.policy)

@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -24,7 +24,7 @@ from framework.system.seeds import seed_globals
 from framework.tasks.checkpointer import Checkpointer, LoopState
 from framework.tasks.session import Session
 from framework.training.accumulator import LOOP_KEYS
-from framework.training.callbacks import Answer, Callbacks
+from framework.training.callbacks import Answer, Callbacks, Progress
 from framework.training.objective import Objective
 from framework.training.optimizer import lr_factor
 from framework.training.trainer import Trainer
@@ -91,7 +91,7 @@ class UnseenMetrics:
             )
 
 
-@dataclass(frozen=True)
+@dataclass
 class Loop:
     """Alternates between taking a step and recording it, until the run ends or a signal comes."""
 
@@ -101,6 +101,7 @@ class Loop:
     rank_log: RankLog
     callbacks: Callbacks
     refresh_report: Callable[[], None]
+    _objective: Objective = field(init=False)  # the session's, with the options that callbacks have set
 
     def run(self, state: LoopState) -> LoopState:
         """Goes on from `state` to the last step, and exports the final model. Collective.
@@ -108,6 +109,7 @@ class Loop:
         `state` changes only once a phase is whole, so it can be saved wherever all ranks stop or fail together.
         """
         unseen = UnseenMetrics(self.session, self.callbacks, self.metrics_log.folder)
+        self._objective = self.session.objective.with_options(state.options)
         try:
             if state.step or not self.session.job.config.eval.at_start:
                 unseen.try_evaluation(state.step)
@@ -151,10 +153,9 @@ class Loop:
         started = time.perf_counter()
 
         self.rank_log.enter("generating" if session.objective.online else "reading a batch", before.step)
-        objective = session.objective.with_options(before.options)
-        batch = loader.next(step, objective)
+        batch = loader.next(step, self._objective)
         self.rank_log.enter("updating", before.step)
-        passed = self._forward_backward(batch.examples, objective, before)
+        passed = self._forward_backward(batch.examples, before)
         loaded = batch.metrics | loader.before_update(step)
         stepping = time.perf_counter()
         update = trainer.optim_step(before.lr, scale=lr_factor(config.schedule, step, session.steps))
@@ -166,10 +167,10 @@ class Loop:
         metrics |= {name: value for name, value in loaded.items() if name not in LOOP_KEYS}
         return replace(before, step=step, recorded=False, metrics=metrics)
 
-    def _forward_backward(self, rows: Sequence[Example], objective: Objective, before: LoopState) -> dict[str, float]:
+    def _forward_backward(self, rows: Sequence[Example], before: LoopState) -> dict[str, float]:
         """Adds up the gradients of the algorithm's loss and of `algo.also`, whose metrics come under their names."""
-        trainer, algo = self.session.trainer, objective.algo
-        metrics = trainer.forward_backward(rows, objective, weight := before.weights.get(algo.name, 1.0))
+        trainer, algo = self.session.trainer, self._objective.algo
+        metrics = trainer.forward_backward(rows, self._objective, weight := before.weights.get(algo.name, 1.0))
         metrics["loss"] *= weight
         for name, (further, order) in self.session.further.items():
             weight = before.weights.get(name, algo.also[name].weight)
@@ -193,8 +194,11 @@ class Loop:
         return replace(state, metrics=metrics, skipped=skipped, skipped_in_a_row=in_a_row)
 
     def _ask(self, hook: str, state: LoopState, metrics: Mapping[str, float]) -> Answer:
-        session = self.session
-        return self.callbacks.call(hook, session.steps, metrics, session.trainer, session.objective, state.options)
+        trainer, plain = self.session.trainer, self.session.objective
+        progress = Progress(trainer.step, self.session.steps, trainer.rank, metrics, trainer, plain, state.options)
+        if (answer := self.callbacks.call(hook, progress)).options:
+            self._objective = plain.with_options(state.options | answer.options)
+        return answer
 
     def _record(self, state: LoopState) -> LoopState:
         """Evaluates if that is due, logs the step, and exports if that is due."""

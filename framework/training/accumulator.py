@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from framework.data.example import Example
-from framework.errors import UserError
+from framework.errors import UserError, agreed, first_line
 from framework.loss import Count, Denominator, Mean, Term, Terms, Weight
 from framework.model.routers import RoutingSums
 from framework.parallel.forest import Forest
@@ -24,7 +24,6 @@ class Denominators:
 
     def __init__(self, objective: Objective, examples: Sequence[Example]) -> None:
         self._objective, self._examples = objective, examples
-        self._paired, self._grouped = objective.paired, objective.groups
         self._trained = [[sum(int(c.trained.sum()) for c in entry) for entry in e.entries] for e in examples]
         self._known: dict[Denominator, float] = {}
 
@@ -34,7 +33,8 @@ class Denominators:
         return self._known[per]
 
     def _count(self, per: Denominator) -> float:
-        units = [1 if self._paired else len(counts) for counts in self._trained]
+        paired = self._objective.paired
+        units = [1 if paired else len(counts) for counts in self._trained]
         match per:
             case int() | float():
                 return per
@@ -54,11 +54,11 @@ class Denominators:
                 return sum(map(sum, self._trained))
             case "prompt_tokens":
                 return sum(e.prompt_targets * count for e, count in zip(self._examples, units, strict=True))
-            case "pairs" if self._paired:
+            case "pairs" if paired:
                 return len(self._examples)
-            case "groups" if self._grouped:
+            case "groups" if self._objective.groups:
                 return len(self._examples)
-            case "chosen_tokens" | "rejected_tokens" if self._paired:
+            case "chosen_tokens" | "rejected_tokens" if paired:
                 return sum(counts[per == "rejected_tokens"] for counts in self._trained)
         raise UserError(
             f"a term of the loss is per={per!r}, which is no total of this step; use a number, a Weight, or one of "
@@ -77,7 +77,6 @@ class Sums:
     pairs: dict[str, tuple[float, float]] = field(default_factory=dict)  # name -> (sum, count)
     weights: dict[str, float] = field(default_factory=dict)  # of those that are terms of the loss
     tokens: int = 0
-    failure: str | None = None  # what a loss has raised on some rank
     costs: Counter[str] = field(default_factory=Counter)  # what each rank has measured of itself, summed
 
     def add(self, other: "Sums") -> None:
@@ -87,7 +86,6 @@ class Sums:
         self.weights |= other.weights
         self.tokens += other.tokens
         self.costs.update(other.costs)
-        self.failure = self.failure or other.failure
 
     def means(self) -> dict[str, float]:
         """The loss and each metric. A metric of no values is left out, and a term of none is 0."""
@@ -108,6 +106,7 @@ class LossAccumulator:
         self.tokens = 0
         self.unshared_tokens = 0  # of the whole step's trained sequences, each on its own
         self.packs: list[tuple[Forest, int]] = []  # that were trained on, each with its count of targets
+        self.failure: Exception | None = None  # the first that a script's loss has raised
 
     def add(self, terms: Terms, rows: int) -> Tensor:
         """Counts a pack's terms and metrics, and gives its share of the step's loss."""
@@ -126,7 +125,7 @@ class LossAccumulator:
                 )
             summed = _unreduced(term.values, name or "loss").sum()
             shares.append(summed * (term.weight / total if total else 0.0))
-            self._pairs[name].append(torch.stack([summed.detach().double(), summed.new_zeros((), dtype=torch.double)]))
+            self.observe(name, summed[None])
         for name, metric in terms.metrics.items():
             self.observe(name, metric)
         return torch.stack(shares).sum()
@@ -134,25 +133,28 @@ class LossAccumulator:
     def add_whole(self, name: str, value: Tensor, weight: float, groups: int) -> None:
         """Counts a term whose value for the whole step each of the `groups` SP groups knows."""
         self._terms[name] = weight, float(groups)
-        self._pairs[name].append(torch.stack([value.double(), value.new_zeros((), dtype=torch.double)]))
+        self.observe(name, value[None])
 
     def observe(self, name: str, metric: Tensor | Mean) -> None:
         values = _unreduced(metric.values if isinstance(metric, Mean) else metric, name).detach().double()
         kept = metric.where if isinstance(metric, Mean) else torch.ones_like(values, dtype=torch.bool)
         self._pairs[name].append(torch.stack([torch.where(kept, values, 0).sum(), kept.sum().double()]))
 
-    def reduce(self, mesh: Mesh, costs: Mapping[str, float] | None = None, failure: str | None = None) -> Sums:
-        """Adds up all ranks' sums, in the step's one exchange of metrics.
+    def reduce(self, mesh: Mesh, costs: Mapping[str, float] | None = None) -> Sums:
+        """Adds up all ranks' sums, in the step's one exchange of metrics. Raises UserError for any rank's `failure`.
 
         Ranks may have different names. The ranks of an SP group hold the same sums, so only one of them counts.
         """
-        mine = Sums(weights={name: weight for name, (weight, _) in self._terms.items()}, failure=failure)
+        mine = Sums(weights={name: weight for name, (weight, _) in self._terms.items()})
         mine.costs.update(costs or {})
         if mesh.sp.index == 0 and self._pairs:
             table = torch.stack([torch.stack(pairs).sum(0) for pairs in self._pairs.values()]).tolist()
             mine.pairs, mine.tokens = dict(zip(self._pairs, map(tuple, table), strict=True)), self.tokens
         sums, terms = Sums(self.routing.metrics(mesh)), dict[str, tuple[float, float]]()
-        for theirs, their_terms in mesh.world.gather_objects((mine, self._terms)):
+        own_failure = None if self.failure is None else first_line(self.failure)
+        for theirs, their_terms, failure in mesh.world.gather_objects((mine, self._terms, own_failure)):
+            if failure is not None:
+                raise agreed(UserError(f"the loss failed: {failure}")) from self.failure
             sums.add(theirs)
             if any(terms.setdefault(name, term) != term for name, term in their_terms.items()):
                 raise UserError("a term's weight or denominator differs from rank to rank; name a total of the step")

@@ -12,7 +12,7 @@ from typing import Any
 from framework.config import registry
 from framework.config.registry import plain_state, plugin_state, reward_names
 from framework.config.section import bind_options, unknown_key
-from framework.errors import UserError, first_line
+from framework.errors import UserError, users_code
 from framework.parallel.mesh import RankGroup
 from framework.system import signals
 from framework.training.job import Job
@@ -112,8 +112,10 @@ class Callbacks:
     """A run's callbacks on one rank. A checkpoint holds rank 0's state, which every rank gets back."""
 
     def __init__(self, job: Job, world: RankGroup) -> None:
-        self._world = world
-        self._named = {name: _guarded(name, build) for name, build in configured_callbacks(job).items()}
+        self._world, self._named = world, dict[str, Any]()
+        for name, build in configured_callbacks(job).items():
+            with users_code(f"the callback `{name}` failed"):
+                self._named[name] = build()
         self._all = self._named | {type(callback).__name__: callback for callback in job.callbacks}
         self.state_dict()  # a state that cannot be saved is refused now
 
@@ -134,24 +136,17 @@ class Callbacks:
         for _, hook in self._having("on_phase"):
             hook(phase, step)
 
-    def call(
-        self,
-        hook: str,
-        steps: int,
-        metrics: Mapping[str, float],
-        trainer: Trainer,
-        objective: Objective,
-        options: Mapping[str, Any],
-    ) -> Answer:
+    def call(self, hook: str, progress: Progress) -> Answer:
         """Calls `after_step` or `after_evaluation`. Where ranks answer differently, the first counts. Collective."""
         if not (hooks := self._having(hook)):
             return Answer()
         # Times differ from rank to rank, and states that went by them would drift apart.
-        seen = dict(self._world.gather_objects(dict(metrics))[0])
-        progress = Progress(trainer.step, steps, trainer.rank, MappingProxyType(seen), trainer, objective, options)
+        seen = self._world.gather_objects(dict(progress.metrics))[0]
+        progress.metrics = MappingProxyType(seen)
         with signals.postponed():  # a callback that samples must not be cut short, as it is not called again
             for name, function in hooks:
-                trainer.lend(f"the callback `{name}`", partial(_guarded, name, partial(function, progress)))
+                with progress.trainer.lent(f"the callback `{name}`"), users_code(f"the callback `{name}` failed"):
+                    function(progress)
                 seen.update(progress._answer.metrics)
         answers = self._world.gather_objects(progress._answer)
         return Answer(
@@ -168,16 +163,8 @@ class Callbacks:
 
     def load_state_dict(self, states: Mapping[str, Any]) -> None:
         for name in (name for name in self._named if name in states):
-            _guarded(name, partial(self._named[name].load_state_dict, states[name]))
+            with users_code(f"the callback `{name}` failed"):
+                self._named[name].load_state_dict(states[name])
 
     def _having(self, hook: str) -> list[tuple[str, Callable[..., Any]]]:
         return [(name, getattr(callback, hook)) for name, callback in self._all.items() if hasattr(callback, hook)]
-
-
-def _guarded(name: str, call: Callable[[], Any]) -> Any:
-    try:
-        return call()
-    except UserError:
-        raise
-    except Exception as error:  # it is the user's code
-        raise UserError(f"the callback `{name}` failed: {first_line(error)}") from error

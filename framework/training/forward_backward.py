@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
+from itertools import compress, islice
 
 import numpy as np
 import torch
@@ -79,11 +79,10 @@ class ForwardBackward:
 
         `balancing` is the weight of the routers' load-balancing loss.
         """
-        sums = self._sums(examples)
         idle, routed = self.objective.zero_without_advantage and not balancing, None
         moving = [not idle or any(c.has_advantage for c in example.continuations) for example in examples]
-        self._measure([e for e, moves in zip(examples, moving, strict=True) if not moves], statistic, sums)
-        trained = [e for e, moves in zip(examples, moving, strict=True) if moves]
+        sums = self.measure(examples, statistic, [not moves for moves in moving])
+        trained = list(compress(examples, moving))
         sums.unshared_tokens = sum(len(e.prompt) + len(c.ids) for e in trained for c in e.continuations)
         # The first pack's gradient needs the routers' sums over the whole step, so any later packs take a pass ahead.
         ahead = islice(self._packs(trained), 1, None) if balancing else ()
@@ -97,29 +96,27 @@ class ForwardBackward:
                     values = self.policy.read(shard, read_out)
             loss = self._loss(contents, values, statistic, sums)
             if balancing:
-                routed = self._routed(own.detach() + later, sums, balancing) if routed is None else routed
+                if routed is None:
+                    routed = self.policy.mesh.summed(own.detach() + later)
+                    sums.add_whole("aux_loss", balancing_loss(routed, routed), balancing, self.policy.mesh.dp_size)
                 loss = loss + balancing * balancing_loss(routed, own)
             backward(loss)
             sums.tokens += pack.real_tokens
             sums.packs += [(pack.forest, len(pack.labels))] * bool(pack.real_tokens)
         return sums
 
-    def measure(self, examples: Sequence[Example], statistic: Tensor | None) -> LossAccumulator:
-        """The loss and its metrics, without gradient."""
-        self._measure(examples, statistic, sums := self._sums(examples))
-        return sums
-
-    def _sums(self, examples: Sequence[Example]) -> LossAccumulator:
+    def measure(
+        self, examples: Sequence[Example], statistic: Tensor | None, only: Sequence[bool] | None = None
+    ) -> LossAccumulator:
+        """The loss and its metrics, without gradient. With `only`, it is those examples' share of them."""
         sums = LossAccumulator(self.objective, examples)
         if self.teachers is not None and self.teachers.prompts.are_for(examples):
             prompted = [any(c.teacher_prompt for c in entry) for example in examples for entry in example.entries]
             sums.observe("teacher/frac_prompted", to_device(torch.tensor(prompted), self.policy.mesh.device))
-        return sums
-
-    def _measure(self, examples: Sequence[Example], statistic: Tensor | None, sums: LossAccumulator) -> None:
         with self.policy.frozen():
-            for teacher, contents, _, shard in self._packs(examples):
+            for teacher, contents, _, shard in self._packs(examples if only is None else [*compress(examples, only)]):
                 self._loss(contents, self.policy.read(shard, self._read_out(teacher, shard)), statistic, sums)
+        return sums
 
     def _loss(self, contents: PackContents, values: Tensor, statistic: Tensor | None, sums: LossAccumulator) -> Tensor:
         """A pack's share of the step's loss."""
@@ -128,7 +125,12 @@ class ForwardBackward:
             return loss
         owned = self.policy.module.loss
         record = build_record(self.objective, contents.examples, values, statistic, owned and owned.module())
-        loss = loss + sums.add(self.objective.terms(record), len(record))
+        try:
+            loss = loss + sums.add(self.objective.terms(record), len(record))
+        except Exception as error:
+            if not self.objective.of_call or isinstance(error, torch.OutOfMemoryError):
+                raise
+            sums.failure = sums.failure or error  # and this rank still goes through the pass with the others
         if isinstance(record, Rollouts):
             own = (c for example in contents.examples for c in example.continuations)
             given = np.concatenate([np.full(c.trained.sum(), "sampler_logp" in c.streams) for c in own])
@@ -151,12 +153,6 @@ class ForwardBackward:
             found |= theirs
         nothing = np.zeros((0, len(COLUMNS) + self.objective.value_columns), np.float32)[:, columns]
         return [[found.get((e, c), nothing) for c in range(len(x.continuations))] for e, x in enumerate(examples)]
-
-    def _routed(self, mine: Tensor, sums: LossAccumulator, weight: float) -> Tensor:
-        """The routers' sums over the whole step, from this rank's."""
-        whole = self.policy.mesh.summed(mine)
-        sums.add_whole("aux_loss", balancing_loss(whole, whole), weight, self.policy.mesh.dp_size)
-        return whole
 
     def _check_sight(self, model: ModelRunner, examples: Sequence[Example]) -> None:
         """Raises UserError unless these examples' pictures will be seen as the stock model would see them."""

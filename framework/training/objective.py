@@ -55,6 +55,7 @@ class Objective:
     sample_kl: bool = False
     zero_without_advantage: bool = False
     sums_tokens: bool = False
+    of_call: bool = False  # a script has named the loss, so its failure is an error that leaves the trainer usable
     checks_batches: bool = False  # for a loss that could not be checked on made-up rows
     # The defaults of a user's loss or advantages that give way to those of the algorithm.
     displaced_defaults: Mapping[str, Any] = field(default_factory=dict)
@@ -163,6 +164,7 @@ class Objective:
         params = algo.params | {key: value for key, value in options.items() if key in own}
         fields = {key: options[key] for key in _CORRECTION_KEYS if key in options}
         objective = cls.load(checked(vars(algo) | fields | {"params": params}, AlgoConfig, "algo"), function)
+        objective = replace(objective, of_call=True)
         if not online:
             return objective
         given = {key: options[key] for key in _SAMPLING_KEYS if key in options and key not in own}

@@ -1,14 +1,13 @@
 """The trainer: a model with its engine and optimizer, and the few calls from which every loop is made."""
 
-import math
 import os
 import time
 from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -20,8 +19,8 @@ from framework.checkpoint.store import Checkpoint
 from framework.checkpoint.tensors import StoredTensors, describe, shapes_of, write_share
 from framework.config.registry import plain_state
 from framework.data.example import Example, Logps
-from framework.errors import UserError, agreed, first_line, is_agreed
-from framework.loss import Completions, Rollouts, Term, Terms
+from framework.errors import RankError, UserError, agreed, first_line, is_agreed, users_code
+from framework.loss import Completions, Rollouts
 from framework.model.export import export
 from framework.model.loss_parameters import LossParameters, of_loss
 from framework.model.routers import balancing_weight, check_routers
@@ -31,11 +30,11 @@ from framework.online.rewards import TrainerState
 from framework.online.worker import RolloutWorker, open_worker, sampling_of
 from framework.packing.packer import PackingCache
 from framework.parallel.forest import Forest
-from framework.parallel.mesh import Mesh, on_all, on_first
+from framework.parallel.mesh import Mesh, on_first
 from framework.parallel.shard import Variant
 from framework.system.disk import replace_text, writing
 from framework.system.seeds import first_seed
-from framework.training.accumulator import LossAccumulator, Sums
+from framework.training.accumulator import Sums
 from framework.training.annotation import Scorer
 from framework.training.checks import check_objective, check_rollouts
 from framework.training.completion import Completion
@@ -51,7 +50,6 @@ from framework.training.optimizer import check_optimizer
 from framework.training.rows import RowReader, Rows, digest
 from framework.training.teachers import TeacherPrompts, Teachers
 
-T = TypeVar("T")
 Place = str | os.PathLike[str]
 
 
@@ -133,26 +131,27 @@ class Trainer:
         Rows are dicts as in a file, or `Example`s. The loss is a name or a function, and `options` are its own. Each
         call is normalised over its own rows.
         """
-        failures: list[Exception] = []
-        objective, examples, statistic = self._agreed_loss("forward_backward", rows, loss, options, failures, weight)
+        objective, examples, statistic = self._agreed_loss("forward_backward", rows, loss, options, weight)
 
         def backward(share: Tensor) -> None:
             self.engine.backward(share * float(weight))
 
-        sent, stopwatch = self.mesh.sp_bytes_sent, _Stopwatch(self.mesh.device)
+        sent, began = self.mesh.sp_bytes_sent, time.perf_counter()
         if (tower := self.policy.tower) is not None:
             tower.pictures_trained = 0
         with self._passing(), self._own_noise() if self.config.has_dropout else nullcontext():
             balancing = 0.0 if self.engine.warming_up else self.balancing
             own = self.passes(objective, examples).train(examples, statistic, backward, balancing)
         self._backwards += 1
-        costs = {"sp_bytes_sent": self.mesh.sp_bytes_sent - sent, f"seconds/{self.rank}": stopwatch.seconds()}
+        if self.mesh.device.type == "cuda":  # the host runs ahead of the device
+            torch.cuda.current_stream().synchronize()
+        costs = {"sp_bytes_sent": self.mesh.sp_bytes_sent - sent, f"seconds/{self.rank}": time.perf_counter() - began}
         if tower is not None:
             costs["images"] = tower.pictures_trained
         if self.count_flops is not None and self.mesh.sp.index == 0:
             costs["flops"] = self.count_flops(own.packs)
         try:
-            sums = self._reduced(own, failures, costs)
+            sums = own.reduce(self.mesh, costs)
         except UserError as error:
             self._drop_gradient()
             error.args = (f"{error}. The gradient since the last optim_step has been dropped",)
@@ -171,15 +170,14 @@ class Trainer:
 
         The rate is `lr`, by default `optim.lr`, times `scale`. Other parameters' rates keep their ratio to it.
         """
-
-        def prepare() -> tuple[tuple[float, float], Any]:
+        with self._agreeing("optim_step") as shared:
             if not self._backwards:
                 raise UserError("optim_step has no gradient to apply; call forward_backward first")
             base = self.config.optim.lr
             rate, factor = call_argument("lr", base if lr is None else lr, 0.0), call_argument("scale", scale, 0.0)
-            return ((base, factor * (rate / base)) if base else (rate, factor)), (rate, factor)
-
-        rate, factor = self._agreed("optim_step", prepare)
+            shared += rate, factor
+        if base:
+            rate, factor = base, factor * (rate / base)
         with self._passing():
             norm = self.engine.step(rate, factor)
             for weights in self._lagging.values():
@@ -214,8 +212,7 @@ class Trainer:
         `sampling` may set `max_new_tokens`, `temperature`, `top_p`, `top_k`, `min_p`, `stop` and `constraint`, which
         are otherwise those of `generation`. Each call draws anew, unless it is given a `seed`.
         """
-
-        def prepare() -> tuple[Any, Any]:
+        with self._agreeing("sample") as shared:
             self._require_language_model("sample")
             config, count = self.config.sampling_with(sampling), int(call_argument("n", n, 1, whole=True))
             if "worker" not in vars(self) or sampling.keys() & {"top_k", "min_p", "constraint"}:
@@ -229,13 +226,11 @@ class Trainer:
                     f"a prompt and its sample may have {needed:,} tokens, and this run's generator was started for its "
                     f"own, of up to {longest:,}; shorten the prompt, or lower max_new_tokens"
                 )
-            seeds = [first_seed(config.train.seed, *origin, place) for place in range(len(prompts))]
-            return (prompts, seeds, count, how), (digest(prompts), origin, count, sorted(sampling.items()))
-
-        prompts, seeds, count, how = self._agreed("sample", prepare)
+            shared += digest(prompts), origin, count, sorted(sampling.items())
         if not prompts:
             return []
         self.before_sampling()
+        seeds = [first_seed(config.train.seed, *origin, place) for place in range(len(prompts))]
         play = self.spec.plays.bare if self.borrower else None  # a run's rewards and agents are for its own rows
         groups, _ = self.worker.sample(prompts, seeds, count, how, TrainerState(self.step, 0, 0.0), play)
         self.worker.release()
@@ -247,17 +242,20 @@ class Trainer:
 
         It holds the weights, the optimizer's state, and `state`, which `load` gives back. It holds no gradient.
         """
-        folder = self._agreed_place("save", path, folders.is_checkpoint, lambda: plain_state(state or {}, "`state`"))
+        with self._agreeing("save") as shared:
+            own = plain_state(state or {}, "`state`")
+            shared.append(folder := self._destination("save", path, folders.is_checkpoint))
         identity = Identity.of_config(self.config)
         contents = {"model.path": self._base_digest} if self._base_digest else {}
         manifest = {"progress": {"step": self.step}, **vars(replace(identity, contents=contents))}
-        self.write_checkpoint(folder, manifest, {"script": dict(state or {})})
+        self.write_checkpoint(folder, manifest, {"script": own})
         if not on_first(self.mesh.world, lambda: all(map(Path.exists, Checkpoint.open(folder).tensor_files))):
             raise UserError(f"{folder} lacks some ranks' files; save again, to a disk that all nodes share")
 
     def load(self, path: Place) -> dict[str, Any]:
         """Takes up a checkpoint, or a run's last, and gives the `state` that was saved. A gradient is dropped."""
-        given = str(self._agreed("load", lambda: (_as_path(path),) * 2))
+        with self._agreeing("load") as shared:
+            shared.append(given := str(_as_path(path)))
         paths = on_first(self.mesh.world, lambda: store.named(given, "path"))
         checkpoint = store.first_intact(paths, self.mesh.world, self._note)
         checkpoint.check_shapes(shapes_of(self._stored_in(checkpoint)))
@@ -269,7 +267,9 @@ class Trainer:
 
     def export(self, path: Place) -> None:
         """Writes the model as transformers loads it, or its adapter as PEFT does, in the place of any that is there."""
-        self.write_model(self._agreed_place("export", path, folders.is_whole))
+        with self._agreeing("export") as shared:
+            shared.append(folder := self._destination("export", path, folders.is_whole))
+        self.write_model(folder)
 
     def close(self) -> None:
         """Stops the generator, and frees the engine."""
@@ -290,27 +290,24 @@ class Trainer:
             f"{describe_layers(self.policy)}"
         )
 
-    def lend(self, borrower: str, code: Callable[[], Any]) -> None:
-        """Runs a user's code in a run, which may make any call but those that take or undo a step. Collective.
+    @contextmanager
+    def lent(self, borrower: str) -> Iterator[None]:
+        """Surrounds a user's code in a run, which may make any call but those that take or undo a step. Collective.
 
         Its end counts as a call, so a rank that makes one which the others do not, or that fails, leaves none waiting.
         """
-        self.borrower, failures = borrower, list[UserError]()
+        self.borrower, failure = borrower, None
         try:
-            code()
+            yield
         except UserError as error:
             if is_agreed(error):
                 raise
-            failures.append(error)
+            failure = error
         finally:
             self.borrower = None
-
-        def ending() -> tuple[None, None]:
-            for failure in failures:
+        with self._agreeing(f"nothing more in {borrower}"):
+            if failure is not None:
                 raise failure
-            return None, None
-
-        self._agreed(f"nothing more in {borrower}", ending)
 
     def passes(self, objective: Objective, examples: Sequence[Example] = ()) -> ForwardBackward:
         """The passes of an objective, in packs that have room for the largest of these examples."""
@@ -322,11 +319,10 @@ class Trainer:
 
     def sums(self, rows: Rows, loss: Loss | Objective, **options: Any) -> Sums:
         """What `forward` gives, as sums that can be added to those of other rows."""
-        failures: list[Exception] = []
-        objective, examples, statistic = self._agreed_loss("forward", rows, loss, options, failures)
+        objective, examples, statistic = self._agreed_loss("forward", rows, loss, options)
         with self._passing():
             own = self.passes(objective, examples).measure(examples, statistic)
-        return self._reduced(own, failures)
+        return own.reduce(self.mesh)
 
     @cached_property
     def reference(self) -> ModelRunner:
@@ -414,8 +410,12 @@ class Trainer:
             export(self.policy, self.spec.vocabulary, new, self.config.peft.merge)
         on_first(self.mesh.world, promote)
 
-    def _agreed(self, call: str, prepare: Callable[[], tuple[T, Any]]) -> T:
-        """Begins a call. `prepare` checks its arguments, and gives them with a summary that all ranks must share."""
+    @contextmanager
+    def _agreeing(self, call: str) -> Iterator[list[Any]]:
+        """Begins a call. Inside, each rank checks the arguments, and lists what must be the same on all. Collective.
+
+        If any rank's check fails, or the lists differ, all ranks raise the error.
+        """
         if self._closed or (self._unusable and call not in ("save", "export")):
             raise UserError(self._unusable or f"{call} was called after the trainer was closed; open a new one")
         if self.borrower and call in ("forward_backward", "optim_step", "load"):
@@ -423,15 +423,15 @@ class Trainer:
                 f"{self.borrower} called {call}, but the run takes the steps; add a loss with algo.also, or write "
                 "your own loop with framework.Trainer"
             )
-        prepared = []
-
-        def own() -> tuple[str, Any]:
-            arguments, summary = prepare()
-            prepared.append(arguments)
-            return call, summary
-
-        first, *others = on_all(self.mesh.world, own)
-        for rank, theirs in enumerate(others, 1):
+        mine: Any = [call]
+        try:
+            yield mine
+        except (UserError, RankError) as error:
+            mine = error
+        first, *_ = everyone = self.mesh.world.gather_objects(mine)
+        for failure in (theirs for theirs in everyone if isinstance(theirs, Exception)):
+            raise agreed(failure)
+        for rank, theirs in enumerate(everyone[1:], 1):
             if theirs != first:
                 how = f"were given different rows or arguments for {call}"
                 how = how if theirs[0] == first[0] else f"called {first[0]} and {theirs[0]}"
@@ -441,88 +441,48 @@ class Trainer:
                         "trainer divides among them, so seed whatever chooses them alike"
                     )
                 )
-        return prepared[0]
 
     def _agreed_loss(
-        self,
-        call: str,
-        rows: Any,
-        loss: Loss | Objective,
-        options: Mapping[str, Any],
-        failures: list[Exception],
-        weight: float = 1.0,
+        self, call: str, rows: Any, loss: Loss | Objective, options: Mapping[str, Any], weight: float = 1.0
     ) -> tuple[Objective, Sequence[Example], Tensor | None]:
-        """A call's objective, its annotated examples and their statistic.
-
-        What a script's loss raises in a pass will be put into `failures`.
-        """
-
-        def prepare() -> tuple[tuple[Objective, Sequence[Example]], Any]:
+        """A call's objective, its annotated examples and their statistic."""
+        with self._agreeing(call) as shared:
             if isinstance(loss, Objective):
-                check_modules(loss, self.policy.module.loss)
-                return (loss, rows), [(e.source, e.row, len(e.prompt)) for e in rows]
-            objective = checked_loss(Objective.for_call(self.config, loss, options))
-            refuse_own_parameters(objective)
-            check_modules(objective, self.policy.module.loss)
-            examples = self._rows.for_loss(rows, objective)
-            self.policy.routers.check(examples)
-            check_objective(self.spec, objective, len(examples), loaded=vars(self).keys())
-            plain = {name: value for name, value in options.items() if isinstance(value, str | int | float | None)}
-            summary = objective.algo.name, call_argument("weight", weight), plain, digest(examples)
-            return (objective, examples), summary
-
-        def check() -> None:
-            try:
-                check_batch(objective, examples, statistic)
-            except Exception as error:  # it is the user's code, whose traceback a run reports
-                if isinstance(error, UserError) or isinstance(loss, Objective):
-                    raise
-                raise UserError(f"the loss failed: {first_line(error)}") from error
-
-        objective, examples = self._agreed(call, prepare)
-        examples, statistic = self.scorer.annotated(examples, objective)
+                check_modules(objective := loss, self.policy.module.loss)
+                shared += [(e.source, e.row, len(e.prompt)) for e in rows]
+            else:
+                objective = checked_loss(Objective.for_call(self.config, loss, options))
+                refuse_own_parameters(objective)
+                check_modules(objective, self.policy.module.loss)
+                rows = self._rows.for_loss(rows, objective)
+                self.policy.routers.check(rows)
+                check_objective(self.spec, objective, len(rows), loaded=vars(self).keys())
+                plain = {name: value for name, value in options.items() if isinstance(value, str | int | float | None)}
+                shared += objective.algo.name, call_argument("weight", weight), plain, digest(rows)
+        examples, statistic = self.scorer.annotated(rows, objective)
         if objective.checks_batches:
-            on_all(self.mesh.world, check)
-        if not isinstance(loss, Objective):
-            objective = replace(objective, loss=partial(_guarded, objective, self.mesh.device, failures))
+            with self._agreeing(call), users_code("the loss failed") if objective.of_call else nullcontext():
+                check_batch(objective, examples, statistic)
         return objective, examples, statistic
 
     def _agreed_reading(self, call: str, rows: Rows, temperature: float = 1.0) -> tuple[Objective, list[Example]]:
         """The examples of a call that only reads the policy, and an objective without a loss to read them by."""
-
-        def prepare() -> tuple[tuple[Objective, list[Example]], Any]:
+        with self._agreeing(call) as shared:
             self._require_language_model(call)
-            number, examples = call_argument("temperature", temperature, 1e-6), self._rows.for_logprobs(rows)
+            temperature, examples = call_argument("temperature", temperature, 1e-6), self._rows.for_logprobs(rows)
             self.policy.routers.check(examples)
-            return (Objective(Completions, sums_tokens=True, temperature=number), examples), (number, digest(examples))
+            shared += temperature, digest(examples)
+        return Objective(Completions, sums_tokens=True, temperature=temperature), examples
 
-        return self._agreed(call, prepare)
-
-    def _agreed_place(
-        self, call: str, path: Place, replaceable: Callable[[Path], bool], check: Callable[[], Any] = lambda: None
-    ) -> Path:
+    def _destination(self, call: str, path: Place, replaceable: Callable[[Path], bool]) -> Path:
         """The folder that a call is to write, if nothing would be lost there but an earlier one of its kind."""
-
-        def prepare() -> tuple[Path, Any]:
-            folder, source = _as_path(path), self.spec.source
-            check()
-            read = {source.path, source.adapter, self.config.reference.path, *self.config.teacher.paths.values()}
-            if folder.resolve() in {Path(model).resolve() for model in read if model}:
-                raise UserError(f"{folder} holds a model that this trainer reads; {call} to another folder")
-            if not (folders.is_vacant(folder) or replaceable(folder)):
-                raise UserError(f"{folder} holds something else than {call} writes; give another folder")
-            return folder, str(folder)
-
-        return self._agreed(call, prepare)
-
-    def _reduced(
-        self, own: LossAccumulator, failures: Sequence[Exception], costs: Mapping[str, float] | None = None
-    ) -> Sums:
-        """All ranks' sums. Raises UserError if a script's loss has failed on any pack."""
-        sums = own.reduce(self.mesh, costs, first_line(failures[0]) if failures else None)
-        if sums.failure is not None:
-            raise agreed(UserError(f"the loss failed: {sums.failure}")) from next(iter(failures), None)
-        return sums
+        folder, source = _as_path(path), self.spec.source
+        read = {source.path, source.adapter, self.config.reference.path, *self.config.teacher.paths.values()}
+        if folder.resolve() in {Path(model).resolve() for model in read if model}:
+            raise UserError(f"{folder} holds a model that this trainer reads; {call} to another folder")
+        if not (folders.is_vacant(folder) or replaceable(folder)):
+            raise UserError(f"{folder} holds something else than {call} writes; give another folder")
+        return folder
 
     def _stored_in(self, checkpoint: Checkpoint) -> Mapping[str, Any]:
         """The parameters that a checkpoint must have. A run on text has no tower, and ours will do until it moves."""
@@ -567,36 +527,7 @@ class Trainer:
         return on_first(self.mesh.world, lambda: weights_digest(self.spec.source))
 
 
-def _guarded(objective: Objective, device: torch.device, failures: list[Exception], record: Any) -> Terms:
-    """A script's loss. If it fails on one pack, that rank still goes through the pass with the others."""
-    try:
-        return objective.terms(record)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # it is the user's code
-        failures.append(error)
-        return Terms({"failed": Term(torch.full((1,), math.nan, device=device), per=1.0)})
-
-
 def _as_path(path: Any) -> Path:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise UserError(f"{path!r} is not a path; give a folder")
     return Path(path).expanduser().absolute()
-
-
-class _Stopwatch:
-    """Times a rank's own work. On a GPU it goes by events, since the host runs ahead of the device."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._began = time.perf_counter()
-        self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2 * (device.type == "cuda"))]
-        for event in self._events[:1]:
-            event.record()
-
-    def seconds(self) -> float:
-        if not self._events:
-            return time.perf_counter() - self._began
-        began, ended = self._events
-        ended.record()
-        ended.synchronize()
-        return began.elapsed_time(ended) / 1000
