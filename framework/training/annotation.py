@@ -13,7 +13,6 @@ from framework.errors import UserError
 from framework.loss import Completions
 from framework.model.head import COLUMNS, LOGP
 from framework.training.engine import release_frozen
-from framework.training.models import reference_cache
 from framework.training.objective import Objective
 from framework.training.records import build_record
 from framework.training.reference import CachedReference
@@ -81,7 +80,7 @@ class Scorer:
             model = trainer.policy if trainer.config.reference.path is None else trainer.reference
             return trainer.passes(objective, examples).logprobs(examples, model)
 
-        self._cached = CachedReference(reference_cache(trainer.spec, trainer.policy), trainer.mesh)
+        self._cached = CachedReference(trainer.spec, trainer.policy)
         for examples in batches:
             self._cached.fill(examples, score)
             if objective.statistic is not None and objective.statistic.probes is not None:

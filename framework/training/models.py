@@ -1,8 +1,6 @@
 """Loads the policy and the frozen models beside it."""
 
 import functools
-import hashlib
-import json
 from collections.abc import Collection, Container
 from dataclasses import replace
 from typing import Any
@@ -30,12 +28,10 @@ from framework.model.selfcheck import check_against_stock, check_pictures
 from framework.model.source import ModelSource
 from framework.model.tower import Remembered, Tower, tower_parameters
 from framework.model.zero3 import fetch_as_one, loading_sharded
-from framework.parallel.mesh import Mesh, on_first
-from framework.system.disk import cache_dir
+from framework.parallel.mesh import Mesh
 from framework.training.engine import deepspeed_config, serve_frozen
 from framework.training.job import TrainerSpec
 from framework.training.kernel_choice import fuses
-from framework.training.reference import LogpCache
 
 
 def load_policy(
@@ -84,18 +80,6 @@ def load_frozen(spec: TrainerSpec, policy: ModelRunner, source: ModelSource, set
     if spec.has_pictures:
         check_pictures(frozen, policy)
     return frozen
-
-
-def reference_cache(spec: TrainerSpec, policy: ModelRunner) -> LogpCache:
-    """The cache of this reference's log-probs."""
-
-    def key() -> str:
-        quantized = spec.config.reference.path is None and spec.config.peft.name == "qlora"
-        tokens = len(spec.vocabulary.tokenizer), spec.vocabulary.added_ids, spec.vocabulary.embeddings
-        described = [spec.reference_source().fingerprint(), str(policy.dtype), quantized, tokens]
-        return hashlib.sha256(json.dumps(described).encode()).hexdigest()[:32]
-
-    return LogpCache(cache_dir("reference") / on_first(policy.mesh.world, key))  # one reader of the weights is enough
 
 
 def _load(

@@ -5,6 +5,7 @@ A folder holds the log-probs of one model. Each file in it is safetensors, writt
 """
 
 import hashlib
+import json
 import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -16,8 +17,10 @@ from safetensors.numpy import save_file
 
 from framework.data.example import Example, Logps
 from framework.errors import UserError
-from framework.parallel.mesh import Mesh
-from framework.system.disk import is_intact, mark_used, seal, share_like_folder
+from framework.model.runner import ModelRunner
+from framework.parallel.mesh import on_first
+from framework.system.disk import cache_dir, is_intact, mark_used, seal, share_like_folder
+from framework.training.job import TrainerSpec
 
 _FILE_TOKENS = 2**21
 
@@ -34,47 +37,69 @@ def sequence_keys(example: Example) -> list[int]:
     return keys
 
 
-class LogpCache:
-    """A mapping from a sequence's key to its log-probs, over the files of one folder."""
+class CachedReference:
+    """The reference's log-probs, scored before the first step, so that no second model stays in memory."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = mark_used(folder)
+    def __init__(self, spec: TrainerSpec, policy: ModelRunner) -> None:
+        """Opens the folder of this trainer's reference. Collective."""
+
+        def name() -> str:
+            quantized = spec.config.reference.path is None and spec.config.peft.name == "qlora"
+            tokens = len(spec.vocabulary.tokenizer), spec.vocabulary.added_ids, spec.vocabulary.embeddings
+            described = [spec.reference_source().fingerprint(), str(policy.dtype), quantized, tokens]
+            return hashlib.sha256(json.dumps(described).encode()).hexdigest()[:32]
+
+        self._world = policy.mesh.world
+        self._folder = mark_used(cache_dir("reference") / on_first(self._world, name))  # one rank reads the weights
         self._files: dict[Path, Any] = {}
         self._keys = np.zeros(0, dtype=np.uint64)  # sorted
         self._places = np.zeros((0, 3), dtype=np.int64)  # file, start, end
-        self._waiting: dict[int, Logps] = {}
+        self._waiting: dict[int, Logps] = {}  # scored, and not yet written
+        self._unwritten = 0  # their tokens
         self._read_new_files()
 
-    def __contains__(self, key: int) -> bool:
-        return key in self._waiting or self._find(key) is not None
+    def logprobs(self, examples: Sequence[Example]) -> list[list[Logps]]:
+        """Those of examples that have been filled in and flushed."""
+        return [list(map(self._read, sequence_keys(example))) for example in examples]
 
-    def __getitem__(self, key: int) -> Logps:
-        if key in self._waiting:
-            return self._waiting[key]
+    def fill(self, examples: Sequence[Example], score: Callable[[Sequence[Example]], list[list[Logps]]]) -> None:
+        """Scores what any rank lacks of one batch, and so in the packs that training will use. Collective."""
+        keys = [sequence_keys(example) for example in examples]
+        new = {key for own in keys for key in own if key not in self._waiting and self._find(key) is None}
+        lacking = {index for index, own in enumerate(keys) if not new.isdisjoint(own)}
+        if not (wanted := sorted(set().union(*self._world.gather_objects(lacking)))):
+            return
+        for index, logps in zip(wanted, score([examples[index] for index in wanted]), strict=True):
+            for key, values in zip(keys[index], logps, strict=True):
+                self._waiting.setdefault(key, values)
+                self._unwritten += len(values)
+        if self._unwritten >= _FILE_TOKENS:
+            self.flush()
+
+    def flush(self) -> None:
+        """Writes the cache, rank 0 first. Another rank then writes only if its node does not see rank 0's disk."""
+        if self._world.index == 0:
+            self._write()
+        self._world.barrier()
+        self._write()
+        self._waiting, self._unwritten = {}, 0
+
+    def _read(self, key: int) -> Logps:
         if (found := self._find(key)) is None:
             raise KeyError(key)
         file, start, end = map(int, self._places[found])
         return list(self._files.values())[file].get_slice("logps")[start:end] if end > start else np.zeros(0, "f4")
 
-    def add(self, key: int, logps: Logps) -> None:
-        if key not in self:
-            self._waiting[key] = logps
-
-    def flush(self) -> None:
-        """Writes what was added, unless another process has done so meanwhile."""
+    def _write(self) -> None:
+        """Writes what is waiting, unless another process has done so meanwhile."""
         self._read_new_files()
-        new = {key: logps for key, logps in self._waiting.items() if self._find(key) is None}
-        if new:
-            tensors: dict[str, Any] = {
-                "keys": np.array(list(new), dtype=np.uint64),
-                "offsets": np.cumsum([0, *map(len, new.values())], dtype=np.int64),
-                "logps": np.concatenate(list(new.values()), dtype=np.float32),
-            }
-            self._write(tensors)
-            self._read_new_files()
-        self._waiting = {}
-
-    def _write(self, tensors: dict[str, Any]) -> None:
+        if not (new := {key: logps for key, logps in self._waiting.items() if self._find(key) is None}):
+            return
+        tensors: dict[str, Any] = {
+            "keys": np.array(list(new), dtype=np.uint64),
+            "offsets": np.cumsum([0, *map(len, new.values())], dtype=np.int64),
+            "logps": np.concatenate(list(new.values()), dtype=np.float32),
+        }
         partial = self._folder / f"{uuid.uuid4().hex}.partial"
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
@@ -87,6 +112,7 @@ class LogpCache:
                 f"cannot write the reference's log-probs in {self._folder} ({error}); make room there, set "
                 "LONGREIN_CACHE to another folder, or use reference=live"
             ) from error
+        self._read_new_files()
 
     def _find(self, key: int) -> int | None:
         index = int(np.searchsorted(self._keys, np.uint64(key)))
@@ -110,34 +136,3 @@ class LogpCache:
             self._files[path] = file
         self._keys, first = np.unique(np.concatenate(keys), return_index=True)
         self._places = np.concatenate(places)[first]
-
-
-class CachedReference:
-    """The reference's log-probs, scored before the first step, so that no second model stays in memory."""
-
-    def __init__(self, cache: LogpCache, mesh: Mesh) -> None:
-        self._cache, self._world, self._unwritten = cache, mesh.world, 0
-
-    def logprobs(self, examples: Sequence[Example]) -> list[list[Logps]]:
-        return [[self._cache[key] for key in sequence_keys(example)] for example in examples]
-
-    def fill(self, examples: Sequence[Example], score: Callable[[Sequence[Example]], list[list[Logps]]]) -> None:
-        """Scores what any rank lacks of one batch, and so in the packs that training will use. Collective."""
-        keys = [sequence_keys(example) for example in examples]
-        lacking = {index for index, its in enumerate(keys) if any(key not in self._cache for key in its)}
-        if not (wanted := sorted(set().union(*self._world.gather_objects(lacking)))):
-            return
-        for index, logps in zip(wanted, score([examples[index] for index in wanted]), strict=True):
-            for key, values in zip(keys[index], logps, strict=True):
-                self._cache.add(key, values)
-                self._unwritten += len(values)
-        if self._unwritten >= _FILE_TOKENS:
-            self.flush()
-
-    def flush(self) -> None:
-        """Writes the cache, rank 0 first. Another rank then writes only if its node does not see rank 0's disk."""
-        if self._world.index == 0:
-            self._cache.flush()
-        self._world.barrier()
-        self._cache.flush()
-        self._unwritten = 0
