@@ -1,34 +1,26 @@
 """DeepSpeed, behind the few things that the trainer asks of it."""
 
-import functools
 import math
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from framework.checkpoint.tensors import Fragment, Partition
+from framework.checkpoint.tensors import Partition
 from framework.config.model import ZeroConfig
 from framework.config.training import OptimConfig
 from framework.model.adapter import is_classifier
 from framework.model.loss_parameters import OF_LOSS, LossParameters
 from framework.model.runner import ModelRunner
-from framework.model.zero3 import full_shape, settle, settle_with
+from framework.model.zero3 import full_shape, resting, settle, settle_with
 from framework.system.libraries import quiet_prints, show_needed_warnings
 from framework.training.lockstep import Lockstep
 from framework.training.optimizer import OWN_LR, WHOLE, build_optimizer
-
-# How ZeRO-3 fetches weights: how far ahead, how many it keeps, and by which trace.
-#
-# ZeRO-3 records the order in which a pass enters modules, and then prefetches by that trace. DeepSpeed keeps one trace
-# for a model. A pass with the adapter off would discard it, and a pass without gradient would end by prefetching
-# backward's weights. So each kind of pass gets a trace of its own here.
-
 
 _BUCKETS = 20
 _MOST_ELEMENTS = 1_000_000_000  # DeepSpeed's default, which is 20 buckets of the default size
@@ -39,23 +31,15 @@ def working_elements(zero: ZeroConfig) -> int:
     return min(_BUCKETS * zero.bucket_size, _MOST_ELEMENTS)
 
 
-def fetching_config(zero: ZeroConfig) -> dict[str, int]:
-    """ZeRO-3's size limits, in DeepSpeed's terms."""
-    return {
-        # A prefetch is under way while attention communicates, whatever DeepSpeed's own `overlap_comm` says.
-        "stage3_prefetch_bucket_size": zero.bucket_size if zero.overlap_comm else 0,
-        "stage3_param_persistence_threshold": zero.persistence_threshold,
-        "stage3_max_reuse_distance": working_elements(zero),
-        "stage3_max_live_parameters": working_elements(zero),
-        "sub_group_size": working_elements(zero),
-    }
-
-
 def manage_fetching(policy: ModelRunner, fetcher: Any) -> None:
-    """Gives each kind of pass its own trace, and lets `gathered` end the fetches of this `DeepSpeedZeRoOffload`."""
+    """Gives each kind of pass its own trace, and lets `gathered` end the fetches of this `DeepSpeedZeRoOffload`.
+
+    ZeRO-3 records the order in which a pass enters modules, and prefetches by that trace. With DeepSpeed's one trace, a
+    pass with the adapter off would discard it, and a pass without gradient would end by prefetching backward's weights.
+    """
     from deepspeed.runtime.zero.partitioned_param_coordinator import PartitionedParameterCoordinator
 
-    @functools.cache
+    @cache
     def coordinator(_gradient: bool, _starting: bool) -> Any:
         return PartitionedParameterCoordinator(
             prefetch_bucket_sz=fetcher._prefetch_bucket_sz,
@@ -76,47 +60,6 @@ def manage_fetching(policy: ModelRunner, fetcher: Any) -> None:
 
     fetcher.forward_hooks.append(policy.module.register_forward_pre_hook(choose, prepend=True))
     settle_with(policy.module.parameters(), fetcher.partition_all_parameters)
-
-
-# Finishes the step of an optimizer that needs whole matrices, such as Muon, under any ZeRO stage.
-#
-# The optimizer's `step` works on flat shards, and leaves a direction for each in `directions`. Here each matrix's
-# direction is put together on one rank, in turn, so the ranks share the work. That rank calls `whole_update`, and every
-# rank then takes its own elements of the result from the master weights.
-
-
-@torch.no_grad()
-def apply_whole_updates(
-    partition: Partition, groups: Mapping[str, Mapping[str, Any]], device: torch.device, dtype: torch.dtype
-) -> None:
-    """Updates these matrices, each by its group's learning rate. `dtype` is the one to compute in. Collective."""
-    optimizer, world, names = partition.optimizer, partition.world, list(groups)
-    given, held = ({part.name: part for part in parts} for parts in (partition.to_write(), partition.held()))
-    for first in range(0, len(names), world.size):
-        shapes = {name: full_shape(partition.parameters[name]) for name in names[first : first + world.size]}
-        mine = None
-        for owner, (name, shape) in enumerate(shapes.items()):
-            direction = _own_part(given.get(name), optimizer.directions, torch.zeros(shape, device=device))
-            if world.size > 1:
-                dist.reduce(direction, owner)
-            mine = direction if owner == world.index else mine
-        if mine is not None:
-            mine = optimizer.whole_update(mine.to(dtype)).float().contiguous()
-        for owner, (name, shape) in enumerate(shapes.items()):
-            update = mine if mine is not None and owner == world.index else torch.empty(shape, device=device)
-            if world.size > 1:
-                dist.broadcast(update, owner)
-            if (part := held.get(name)) is not None:
-                own = update.view(-1)[part.start : part.stop].to(part.master.device)
-                part.of(part.master).sub_(own, alpha=groups[name]["lr"])
-    optimizer.directions.clear()
-    partition.publish()
-
-
-def _own_part(part: Fragment | None, directions: Mapping[Tensor, Tensor], zeros: Tensor) -> Tensor:
-    if part is not None and part.master in directions:
-        zeros.view(-1)[part.start : part.stop] = part.of(directions[part.master])
-    return zeros
 
 
 def start_deepspeed() -> None:
@@ -143,7 +86,12 @@ def deepspeed_config(zero: ZeroConfig, dtype: torch.dtype, max_grad_norm: float 
         "overlap_comm": cuda and zero.stage >= 2 and zero.overlap_comm,
         "reduce_bucket_size": zero.bucket_size,
         "allgather_bucket_size": zero.bucket_size,
-        **fetching_config(zero),
+        # A prefetch is under way while attention communicates, whatever DeepSpeed's own `overlap_comm` says.
+        "stage3_prefetch_bucket_size": zero.bucket_size if zero.overlap_comm else 0,
+        "stage3_param_persistence_threshold": zero.persistence_threshold,
+        "stage3_max_reuse_distance": working_elements(zero),
+        "stage3_max_live_parameters": working_elements(zero),
+        "sub_group_size": working_elements(zero),
     }
     for key, wanted in (("offload_optimizer", zero.offload_optimizer), ("offload_param", zero.offload_params)):
         if wanted:
@@ -181,9 +129,7 @@ class Engine:
         self.optimizer = build_optimizer(policy.module, optim, of_loss, critic_lr)
         trained = policy.module.trained_parameters() | of_loss
         # DeepSpeed is about to put its flat buffers in the place of each group's parameters.
-        whole = {
-            parameter: group for group in self.optimizer.param_groups if group[WHOLE] for parameter in group["params"]
-        }
+        whole = {own: group for group in self.optimizer.param_groups if group[WHOLE] for own in group["params"]}
         self._whole = {name: whole[parameter] for name, parameter in trained.items() if parameter in whole}
         self._device, self._dtype = policy.mesh.device, policy.dtype
         self._norm: Tensor | None = None
@@ -230,7 +176,7 @@ class Engine:
             return math.nan
         norm = float(self._engine.get_global_grad_norm() if self._norm is None else self._norm)
         if self._whole and math.isfinite(norm) and not alone:
-            apply_whole_updates(self.partition, self._whole, self._device, self._dtype)
+            self._update_whole_matrices()
         return norm
 
     def drop_gradient(self) -> None:
@@ -259,6 +205,38 @@ class Engine:
             self._engine.step()
         finally:
             optimizer.step = whole_step
+
+    @torch.no_grad()
+    def _update_whole_matrices(self) -> None:
+        """Finishes the step of an optimizer such as Muon, which has left a direction for each flat shard. Collective.
+
+        Each matrix's direction is put together on one rank, in turn, so the ranks share the work. That rank calls
+        `whole_update`, and every rank then takes its own elements of the result from the master weights.
+        """
+        partition, device, names = self.partition, self._device, list(self._whole)
+        optimizer, world = partition.optimizer, partition.world
+        given, held = ({part.name: part for part in parts} for parts in (partition.to_write(), partition.held()))
+        for first in range(0, len(names), world.size):
+            shapes = {name: full_shape(partition.parameters[name]) for name in names[first : first + world.size]}
+            mine = None
+            for owner, (name, shape) in enumerate(shapes.items()):
+                direction = torch.zeros(shape, device=device)
+                if (part := given.get(name)) is not None and part.master in optimizer.directions:
+                    direction.view(-1)[part.start : part.stop] = part.of(optimizer.directions[part.master])
+                if world.size > 1:
+                    dist.reduce(direction, owner)
+                mine = direction if owner == world.index else mine
+            if mine is not None:
+                mine = optimizer.whole_update(mine.to(self._dtype)).float().contiguous()
+            for owner, (name, shape) in enumerate(shapes.items()):
+                update = mine if mine is not None and owner == world.index else torch.empty(shape, device=device)
+                if world.size > 1:
+                    dist.broadcast(update, owner)
+                if (part := held.get(name)) is not None:
+                    own = update.view(-1)[part.start : part.stop].to(part.master.device)
+                    part.of(part.master).sub_(own, alpha=self._whole[name]["lr"])
+        optimizer.directions.clear()
+        partition.publish()
 
     def _clip(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         """Measures and clips the gradient at stage 0, where DeepSpeed reports no norm."""
@@ -289,5 +267,4 @@ def release_frozen(policy: ModelRunner) -> None:
     """Frees a frozen model's weights at once. DeepSpeed's hooks would keep the model itself alive."""
     settle(policy.module.parameters())
     for parameter in policy.module.parameters():
-        held = getattr(parameter, "ds_tensor", parameter)
-        held.data = held.new_empty(0)
+        resting(parameter).data = resting(parameter).new_empty(0)

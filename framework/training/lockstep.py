@@ -77,12 +77,12 @@ class Lockstep:
         for ranks in groups:  # whose members also share each larger group, and must interleave its events alike
             shared = {other for other in groups if all(rank in other for rank in ranks)}
             mine[ranks] = [event.what for event in events if event.ranks in shared]
-        everyone = self._world.gather_objects({ranks: _digest(own) for ranks, own in mine.items()})
+        digests = {ranks: hashlib.blake2b("\n".join(own).encode()).digest() for ranks, own in mine.items()}
+        everyone = self._world.gather_objects(digests)
         try:
-            for ranks in dict.fromkeys(ranks for digests in everyone for ranks in digests):
+            for ranks in dict.fromkeys(ranks for theirs in everyone for ranks in theirs):
                 if odd := [rank for rank in ranks if everyone[rank].get(ranks) != everyone[ranks[0]].get(ranks)]:
-                    lists = self._world.gather_objects(mine.get(ranks, []))
-                    raise _out_of_step({rank: lists[rank] for rank in (ranks[0], odd[0])})
+                    raise _out_of_step(self._world.gather_objects(mine.get(ranks, [])), ranks[0], odd[0])
         finally:
             self._events, self._unordered = [], set()
 
@@ -119,13 +119,8 @@ def _fetching(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
         yield from _fetching(child, f"{name}.{own}".lstrip("."))
 
 
-def _digest(events: list[str]) -> bytes:
-    return hashlib.blake2b("\n".join(events).encode(), digest_size=16).digest()
-
-
-def _out_of_step(lists: dict[int, list[str]]) -> RankError:
-    (first, ours), (second, theirs) = lists.items()
-    pairs = itertools.zip_longest(ours, theirs, fillvalue="has finished")
+def _out_of_step(lists: list[list[str]], first: int, second: int) -> RankError:
+    pairs = itertools.zip_longest(lists[first], lists[second], fillvalue="has finished")
     one, other = next(((one, other) for one, other in pairs if one != other), ("has finished",) * 2)
     return RankError(
         f"the ranks are out of step, so the update would be wrong and was not made: where rank {first} {one}, rank "

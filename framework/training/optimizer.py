@@ -85,21 +85,6 @@ _SHAPE, _SHARDS, _STEPS, _LR = (8, 8), (27, 37), 6, 0.01
 _TOLERANCE = 1e-4  # of the update, unless the plugin has a `layout_tolerance`
 
 
-def stored_state(state: Mapping[str, Any], like: Tensor) -> dict[str, Tensor]:
-    """What a checkpoint gives back of a parameter's state: its count of steps, and a number for each element."""
-    kept = {}
-    for slot, value in state.items():
-        if slot == "step":
-            kept[slot] = torch.tensor(int(value), dtype=torch.float32, device=like.device)
-        elif hasattr(value, "decoded"):
-            kept[slot] = value.decoded(0, like.numel()).view_as(like)
-        elif isinstance(value, Tensor) and value.shape == like.shape and value.dtype == torch.float32:
-            kept[slot] = value.clone()
-        elif value is not None:
-            raise UserError(f"its state `{slot}` is not a float32 number for each element, so no checkpoint holds it")
-    return kept
-
-
 def check_optimizer(optim: OptimConfig, device: torch.device) -> None:
     """Raises UserError unless a matrix gets the same update whole, and in flat shards that are saved and resumed."""
     build = configured_optimizer(optim)
@@ -128,27 +113,32 @@ def _update(
     optimizer = new()
     for step, own in enumerate(gradients):
         if resume and step == _STEPS // 2:
-            states = {parameter: stored_state(state, parameter) for parameter, state in optimizer.state.items()}
-            optimizer = new()
-            for parameter, state in states.items():
-                optimizer.state[parameter] = _restored(optimizer, parameter, state)
+            states, optimizer = optimizer.state, new()
+            optimizer.state.update({own: _resumed(optimizer, own, state) for own, state in states.items()})
+            if hasattr(optimizer, "after_restore"):
+                optimizer.after_restore()
         for parameter, gradient in zip(parameters, own, strict=True):
             parameter.grad = gradient.clone()
         optimizer.step()
     return torch.cat([(now.detach() - before).flatten() for now, before in zip(parameters, start, strict=True)])
 
 
-def _restored(optimizer: Any, parameter: Tensor, stored: dict[str, Tensor]) -> dict[str, Any]:
-    """The state that a checkpoint gives an optimizer: where it has `empty_state`, only those slots, in their form."""
-    if not hasattr(optimizer, "empty_state"):
-        return stored
-    state = optimizer.empty_state(optimizer.param_groups[0], parameter)
-    for slot in state.keys() & stored.keys():
-        if isinstance(state[slot], Tensor):
-            state[slot].copy_(stored[slot])
-        else:
-            state[slot].encode(0, stored[slot].flatten())
-    return dict(state) | {slot: value for slot, value in stored.items() if slot == "step"}
+def _resumed(optimizer: Any, weight: Tensor, saved: Mapping[str, Any]) -> dict[str, Any]:
+    """What a checkpoint gives back of a weight's state. An optimizer with `empty_state` gets only those slots."""
+    slots = {slot: value for slot, value in saved.items() if slot != "step" and value is not None}
+    if hasattr(optimizer, "empty_state"):
+        state = dict(optimizer.empty_state(optimizer.param_groups[0], weight))
+    else:
+        state = {slot: torch.zeros_like(weight) for slot in slots}
+    for slot, value in slots.items():
+        value = value.decoded(0, weight.numel()).view_as(weight) if hasattr(value, "decoded") else value
+        if not (isinstance(value, Tensor) and value.shape == weight.shape and value.dtype == torch.float32):
+            raise UserError(f"its state `{slot}` is not a float32 number for each element, so no checkpoint holds it")
+        if slot in state:
+            state[slot].copy_(value) if isinstance(state[slot], Tensor) else state[slot].encode(0, value.flatten())
+    if "step" in saved:
+        state["step"] = torch.tensor(int(saved["step"]), dtype=torch.float32, device=weight.device)
+    return state
 
 
 def lr_factor(schedule: ScheduleConfig, step: int, steps: int) -> float:
