@@ -23,7 +23,8 @@ def check_size(job: Job) -> None:
     length = "train.epochs" if config.train.steps is None else "train.steps"
     if steps > MAX_COUNT:
         raise UserError(f"the run would have {steps:,} steps, more than the limit of {MAX_COUNT:,}; lower {length}")
-    if steps > MAX_STEPS_SCORED_AHEAD and config.task.name == "train" and _scores_ahead(job):
+    scores_ahead = job.objective.reference and not job.objective.online and not job.reference_is_live
+    if steps > MAX_STEPS_SCORED_AHEAD and config.task.name == "train" and scores_ahead:
         raise UserError(
             f"the reference would be scored ahead for {steps:,} steps, more than the limit of "
             f"{MAX_STEPS_SCORED_AHEAD:,}; lower {length}, or use reference=live"
@@ -34,14 +35,8 @@ def check_size(job: Job) -> None:
         _check_samples(prompts, samples, "algo.num_generations, train.batch_size or algo.steps_per_generation")
     for name, rows in job.splits.eval.items():
         count = job.plays.sets.get(name, job.plays.run).config.eval.num_generations or samples
-        _check_samples(
-            min(config.eval.batch_size or batch, len(rows)), count, "eval.num_generations or eval.batch_size"
-        )
-
-
-def _scores_ahead(job: Job) -> bool:
-    objective = job.objective
-    return objective.reference and not objective.online and not job.reference_is_live
+        prompts = min(config.eval.batch_size or batch, len(rows))
+        _check_samples(prompts, count, "eval.num_generations or eval.batch_size")
 
 
 def _check_samples(prompts: int, samples: int, keys: str) -> None:
@@ -58,12 +53,10 @@ def check_job(job: Job) -> None:
     check_size(job)
     check_trainer(job)
     check_objective(job, objective, config.train.batch_size, "train.batch_size")
+    uses = objective.online and objective.reference, objective.online and objective.rewards
     for play in job.plays.used:
         with play.named_in_errors():
-            online = objective.online
-            check_rollouts(
-                replace(job, config=play.config), online and objective.reference, online and objective.rewards
-            )
+            check_rollouts(replace(job, config=play.config), *uses)
     if config.env.episodes and not job.samples:
         raise UserError(f"env={config.env.name} is set, but algo={config.algo.name} generates nothing; use algo=grpo")
     if objective.loss is not None:
@@ -78,7 +71,8 @@ def check_job(job: Job) -> None:
         with about_further_loss(name):
             _check_further(own)
     check_settings(job)
-    _check_lag(job)
+    if (lag := config.algo.rollout_lag) and (found := _obstacle_to_lag(objective)):
+        raise UserError(f"algo.rollout_lag={lag} samples from older weights, and {found}, or remove the lag")
 
 
 def _measures_own_parameters(job: Job) -> bool:
@@ -105,30 +99,18 @@ def _check_loss(job: Job) -> None:
     check_loss(job.objective, across_packs=job.config.task.name != "verify")  # which is there to measure that
 
 
-def _check_lag(job: Job) -> None:
-    """Raises UserError unless the objective can be trained with its `algo.rollout_lag`."""
-    algo = job.config.algo
-    if not algo.rollout_lag:
-        return
-    if (found := _obstacle(job.objective)) is not None:
-        raise UserError(
-            f"algo.rollout_lag={algo.rollout_lag} samples from older weights, and {found}, or remove the lag"
-        )
-
-
-def _obstacle(objective: Objective) -> str | None:
+def _obstacle_to_lag(objective: Objective) -> str | None:
+    """Why the objective cannot be trained on samples from older weights, with the remedy."""
     algo, key = objective.algo, "algo.vllm_importance_sampling"
     low, high = algo.vllm_importance_sampling_clip_min, algo.vllm_importance_sampling_clip_max
     if not algo.vllm_importance_sampling_correction:
         return f"{key}_correction=false would train on those samples as if they were the policy's own; set it to true"
-    if algo.vllm_importance_sampling_mode.startswith("sequence"):
+    if (mode := algo.vllm_importance_sampling_mode).startswith("sequence"):
         return (
-            f"under {key}_mode={algo.vllm_importance_sampling_mode} a long sample's weight, a product over all its "
-            "tokens, would be about 0; use token_truncate or token_mask"
+            f"under {key}_mode={mode} a long sample's weight, a product over all its tokens, would be about 0; use "
+            "token_truncate or token_mask"
         )
-    if (low is not None and low >= 1) or (
-        high is not None and high <= 1 and algo.vllm_importance_sampling_mode == "token_mask"
-    ):
+    if (low is not None and low >= 1) or (high is not None and high <= 1 and mode == "token_mask"):
         return (
             f"their weights lie on both sides of 1, where {key}_clip_min and _clip_max leave no room; widen those, as "
             "to 0.5 and 5"

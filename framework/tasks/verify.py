@@ -1,9 +1,9 @@
 """`task=verify`: the first step in the chosen layout, against the same step on stock transformers."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import starmap
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -29,10 +29,10 @@ from framework.training.engine import Engine
 from framework.training.job import Job
 from framework.training.objective import Objective
 from framework.training.records import build_record
-from framework.training.teachers import Teachers, as_teacher_reads
+from framework.training.teachers import as_teacher_reads
+from framework.training.trainer import Trainer
 
 
-@dataclass(frozen=True)
 class StockStep:
     """Computes a step's gradient the slow, obvious way, on stock transformers.
 
@@ -40,14 +40,12 @@ class StockStep:
     plan, exchange or kernel of ours, and not our LM head.
     """
 
-    policy: ModelRunner
-    objective: Objective
-    teachers: Teachers | None
-    own_reference: bool  # the policy has not moved, so it is its reference
+    def __init__(self, trainer: Trainer, objective: Objective) -> None:
+        self.policy, self.engine, self.objective = trainer.policy, trainer.engine, objective
+        self.teachers = trainer.teachers if objective.teacher else None
+        self.own_reference = trainer.config.reference.path is None  # the policy has not moved, so it is its reference
 
-    def train(
-        self, examples: Sequence[Example], statistic: Tensor | None, backward: Callable[[Tensor], None], scale: float
-    ) -> float:
+    def train(self, examples: Sequence[Example], statistic: Tensor | None, scale: float) -> float:
         """Gives the loss times `scale`, and leaves the gradient spread over the ranks. Collective."""
         objective, world, sums = self.objective, self.policy.mesh.world, LossAccumulator(self.objective, examples)
         units, total = list(_units(examples, objective.paired, objective.groups)), 0.0
@@ -65,9 +63,9 @@ class StockStep:
                 loss = self._loss(unit, values, statistic, sums) * weight * scale
                 total += loss.item()
                 first_pull, *pulls = torch.autograd.grad(loss, values, retain_graph=True, materialize_grads=True)
-                backward((again * first_pull).sum() + loss)
+                self.engine.backward((again * first_pull).sum() + loss)
                 for continuation, pull in zip(padded[1:], pulls + [0 * first_pull] * (most - own), strict=True):
-                    backward((self._values(unit, continuation) * pull).sum())
+                    self.engine.backward((self._values(unit, continuation) * pull).sum())
         return sum(world.gather_objects(total))
 
     def _values(self, unit: Example, continuation: Continuation) -> Tensor:
@@ -170,10 +168,8 @@ def run_on_rank(job: Job, mesh: Mesh) -> dict[str, float]:
     if not config.model.disable_dropout or config.peft.dropout:
         raise UserError("task=verify compares two passes, which dropout would make differ; turn it off for this check")
     # A warm-up would leave the policy without a gradient.
-    optim, algo = (
-        OptimConfig(name="sgd", lr=0.0, max_grad_norm=0.0),
-        replace(config.algo, critic_warmup=0, critic_lr=None),
-    )
+    algo = replace(config.algo, critic_warmup=0, critic_lr=None)
+    optim = OptimConfig(name="sgd", lr=0.0, max_grad_norm=0.0)
     with open_session(replace(job, config=replace(config, optim=optim, algo=algo)), mesh, display, 1, {}) as session:
         trainer, engine = session.trainer, session.trainer.engine
         if trainer.balancing:
@@ -183,17 +179,10 @@ def run_on_rank(job: Job, mesh: Mesh) -> dict[str, float]:
         losses = [(session.objective, rows, 1.0)]
         losses += [(own, order.batch(0), algo.also[name].weight) for name, (own, order) in session.further.items()]
         parts = [(own, *trainer.scorer.annotated(rows, own), weight) for own, rows, weight in losses]
-
-        def in_the_layout(objective: Objective, rows: Sequence[Example], _: Tensor | None, weight: float) -> float:
-            return weight * trainer.forward_backward(rows, objective, weight)["loss"]
-
-        def on_stock(objective: Objective, rows: Sequence[Example], statistic: Tensor | None, weight: float) -> float:
-            teachers = trainer.teachers if objective.teacher else None
-            stock = StockStep(trainer.policy, objective, teachers, own_reference=config.reference.path is None)
-            return stock.train(rows, statistic, engine.backward, weight)
-
-        loss, ours = _gradient(engine, lambda: sum(starmap(in_the_layout, parts)))
-        stock_loss, theirs = _gradient(engine, lambda: sum(starmap(on_stock, parts)))
+        with _gradient(engine) as ours:
+            loss = sum(weight * trainer.forward_backward(rows, own, weight)["loss"] for own, rows, _, weight in parts)
+        with _gradient(engine) as theirs:
+            stock_loss = sum(StockStep(trainer, own).train(rows, value, weight) for own, rows, value, weight in parts)
 
     def norm(parts: list[Tensor]) -> float:
         squares = sum(mesh.world.gather_objects(sum(float(part.double().square().sum()) for part in parts)))
@@ -209,9 +198,8 @@ def run_on_rank(job: Job, mesh: Mesh) -> dict[str, float]:
     )
     tolerances = _TOLERANCES[trainer.policy.dtype]
     display.note(f"{'':10}{'this layout':>14}{'stock':>14}{'difference':>12}{'tolerance':>12}")
-    for row in zip(
-        ("loss", "gradient"), (loss, sizes[0]), (stock_loss, sizes[1]), differences, tolerances, strict=True
-    ):
+    columns = ("loss", "gradient"), (loss, sizes[0]), (stock_loss, sizes[1]), differences, tolerances
+    for row in zip(*columns, strict=True):
         display.note("{:10}{:14.6g}{:14.6g}{:12.1e}{:12.0e}".format(*row))
     if not all(difference <= tolerance for difference, tolerance in zip(differences, tolerances, strict=True)):
         raise RankError(
@@ -234,8 +222,9 @@ def _without_grammars(example: Example) -> Example:
     return replace(example, continuations=tuple(map(free, example.without_forced().continuations)))
 
 
-def _gradient(engine: Engine, run: Callable[[], Any]) -> tuple[Any, list[Tensor]]:
-    """What `run` gives, and this rank's pieces of the reduced gradient as the optimizer receives them."""
+@contextmanager
+def _gradient(engine: Engine) -> Iterator[list[Tensor]]:
+    """Gives a list, which at the end has this rank's pieces of the reduced gradient as the optimizer receives them."""
     pieces: list[Tensor] = []
 
     def keep(optimizer: torch.optim.Optimizer, *_: Any) -> None:
@@ -243,7 +232,6 @@ def _gradient(engine: Engine, run: Callable[[], Any]) -> tuple[Any, list[Tensor]
         pieces.extend(parameter.grad.to("cpu", copy=True) for parameter in parameters if parameter.grad is not None)
 
     with engine.lockstep.with_collectives(), engine.optimizer.register_step_pre_hook(keep):
-        result = run()
+        yield pieces
         engine.step(0.0)
     engine.lockstep.compare()
-    return result, pieces

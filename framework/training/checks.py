@@ -8,7 +8,7 @@ import torch
 
 from framework.config import Config
 from framework.data.example import Continuation, Example
-from framework.data.tokenize.vocabulary import Vocabulary, load_vocabulary
+from framework.data.tokenize.vocabulary import load_vocabulary
 from framework.errors import UserError
 from framework.model.activations import checkpointable, gated_mlps
 from framework.model.loading import matching, trained_names
@@ -64,9 +64,11 @@ def check_objective(
             f"{key}={rows} is too small: the loss `{name}` compares the rows of a step with one another; use "
             f"{objective.statistic.min_rows} or more"
         )
-    if objective.reference and config.reference.path is not None and "reference" not in loaded:
+    if objective.reference and (path := config.reference.path) is not None and "reference" not in loaded:
         check_model(spec.reference_source(), spec.longest_sequence)
-        check_reference_vocabulary(config, config.reference.path, spec.vocabulary)
+        theirs = load_vocabulary(path, config.data, "reference.path").tokenizer.get_vocab()
+        if not theirs.items() <= spec.vocabulary.tokenizer.get_vocab().items():
+            raise UserError(f"reference.path={path} has another vocabulary than model.path; use a model of its family")
     if objective.teacher and "teachers" not in loaded:
         _check_teachers(spec, name)
 
@@ -93,12 +95,6 @@ def check_model(source: ModelSource, longest_sequence: int) -> torch.nn.Module:
             f"{longest_sequence} tokens; set data.max_length={limit}"
         )
     return skeleton
-
-
-def check_reference_vocabulary(config: Config, path: str, vocabulary: Vocabulary) -> None:
-    theirs = load_vocabulary(path, config.data, "reference.path").tokenizer.get_vocab()
-    if not theirs.items() <= vocabulary.tokenizer.get_vocab().items():
-        raise UserError(f"reference.path={path} has another vocabulary than model.path; use a model of its family")
 
 
 def _check_teachers(spec: TrainerSpec, loss: str) -> None:

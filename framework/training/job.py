@@ -73,9 +73,9 @@ class TrainerSpec:
         return DataNeeds(
             kind=objective.kind,
             context=self.source.context,
-            numeric_columns=objective.columns,
+            numeric_columns=tuple(objective.columns),
             scored=objective.scores,
-            defaults=objective.column_defaults,
+            defaults={name: default for name, default in objective.columns.items() if default is not None},
             choices={teacher.column: tuple(teacher.path or ())} if several else {},
             streams={name: default is None for name, default in objective.streams.items()},
             inputs=self.input_streams,
@@ -87,10 +87,8 @@ class TrainerSpec:
         """The tokens in a pack. It has room for any prompt's continuations, up to twice its longest sequence."""
         tokens, longest = Counter[bytes](), Counter[bytes]()
         for example in examples:
-            prompt, lengths = (
-                example.prompt.tobytes() + repr(sorted(example.pictures)).encode(),
-                [len(c.ids) for c in example.continuations],
-            )
+            prompt = example.prompt.tobytes() + repr(sorted(example.pictures)).encode()
+            lengths = [len(c.ids) for c in example.continuations]
             tokens[prompt] += sum(lengths) + len(example.prompt) * (prompt not in tokens)
             longest[prompt] = max(longest[prompt], len(example.prompt) + max(lengths, default=0))
         needed = max((min(count, 2 * longest[prompt]) for prompt, count in tokens.items()), default=0)

@@ -5,12 +5,12 @@ Start-up makes those rows up. A loss that fails on them is tried on the first ro
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from framework.data.example import Continuation, Example, Logps
 from framework.errors import UserError, first_line
@@ -40,7 +40,7 @@ def check_loss(objective: Objective, across_packs: bool = True) -> bool:
     draw, ran = np.random.default_rng(0), True
     for examples in _made_up(objective, draw):
         try:
-            _Trial.of(objective, examples, draw).check(across_packs)
+            _Trial(objective, examples, draw).check(across_packs)
         except _LossError:
             ran = False
     return ran
@@ -68,7 +68,7 @@ def check_batch(objective: Objective, examples: Sequence[Example], statistic: Te
     if not examples:
         return
     try:
-        _Trial.of(objective, examples, np.random.default_rng(0), statistic).check()
+        _Trial(objective, examples, np.random.default_rng(0), statistic).check()
     except _LossError as error:
         if error.__cause__ is not None:  # a gradient that is not finite is the loop's to count, and to skip
             raise error.__cause__ from None
@@ -81,7 +81,7 @@ def ignores_sampler(objective: Objective) -> bool:
         # As in a round's first step, the old policy is the policy, so that no ratio is clipped.
         versions = [_without(examples, "old_logp", *more) for more in (["sampler_logp"], [])]
         try:
-            trials = (_Trial.of(objective, own, np.random.default_rng(0)) for own in versions)
+            trials = (_Trial(objective, own, np.random.default_rng(0)) for own in versions)
             fresh, stale = (trial.gradient([trial.examples]) for trial in trials)
         except _LossError as error:
             failure = error
@@ -148,25 +148,16 @@ def _without(examples: Sequence[Example], *names: str) -> list[Example]:
     return [replace(example, continuations=tuple(map(stripped, example.continuations))) for example in examples]
 
 
-@dataclass(frozen=True)
 class _Trial:
     """A step of a few rows, with made-up values of the head: a table for each continuation and each prompt."""
 
-    objective: Objective
-    examples: Sequence[Example]
-    values: dict[Continuation, Tensor]
-    prompts: dict[int, Tensor]  # by the identity of an example's prompt, which its parts share
-    statistic: Tensor | None
-    module: nn.Module | None
-
-    @classmethod
-    def of(
-        cls,
+    def __init__(
+        self,
         objective: Objective,
         examples: Sequence[Example],
         draw: np.random.Generator,
         statistic: Tensor | None = None,
-    ) -> "_Trial":
+    ) -> None:
         def drawn(targets: int, near: Logps | None = None) -> Tensor:
             table = draw.random((targets, len(COLUMNS))) * [-1, 1, 1, -1, 1]
             table = np.column_stack([table, draw.random((targets, objective.value_columns))])
@@ -176,17 +167,17 @@ class _Trial:
             return torch.tensor(table, dtype=torch.float32, requires_grad=True)
 
         continuations = [c for example in examples for c in example.continuations]
-        values = {
-            c: drawn(int(c.trained.sum()), c.streams.get("old_logp", c.streams.get("ref_logp"))) for c in continuations
-        }
-        prompts = {id(example.prompt): drawn(example.prompt_targets) for example in examples}
+        tables = [
+            drawn(int(c.trained.sum()), c.streams.get("old_logp", c.streams.get("ref_logp"))) for c in continuations
+        ]
+        # By the identity of an example's prompt, which its parts share.
+        self.prompts = {id(example.prompt): drawn(example.prompt_targets) for example in examples}
         if objective.statistic is not None and statistic is None:
-            table = torch.cat([values[c] for c in continuations]).detach()
             with _blaming_the_rows():  # the rows stand in for any probes
-                examples, statistic = step_statistic(objective, examples, table)
-            values = dict(zip((c for e in examples for c in e.continuations), values.values(), strict=True))
-        module = dict(build_modules(objective.builders, TRIAL_HIDDEN_SIZE, 0)).get("module")
-        return cls(objective, examples, values, prompts, statistic, module)
+                examples, statistic = step_statistic(objective, examples, torch.cat(tables).detach())
+        self.objective, self.examples, self.statistic = objective, examples, statistic
+        self.values = dict(zip((c for example in examples for c in example.continuations), tables, strict=True))
+        self.module = dict(build_modules(objective.builders, TRIAL_HIDDEN_SIZE, 0)).get("module")
 
     def check(self, across_packs: bool = True) -> None:
         """Calls the loss with all rows in one pack, and then, with `across_packs`, cut in two ways."""

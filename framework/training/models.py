@@ -50,10 +50,9 @@ def load_policy(
     for pattern in config.model.freeze:
         for parameter in matching(named, pattern, "model.freeze"):
             parameter.requires_grad_(False)
-    if config.model.freeze and not policy.module.trained_parameters():
-        raise UserError("model.freeze leaves nothing to train; take some patterns out")
     if not policy.module.trained_parameters():
-        raise UserError("the model's family freezes all that this run would train; leave some layers out in `prepare`")
+        culprit = "model.freeze" if config.model.freeze else "the `prepare` of the model's family"
+        raise UserError(f"{culprit} leaves nothing to train; freeze less")
     if policy.tower is not None and not any(weight.requires_grad for weight in policy.tower.weights):
         policy.remember_pictures(Remembered())
     if config.model.gradient_checkpointing:

@@ -1,6 +1,5 @@
 """A loss with its options bound, and its needs settled."""
 
-import difflib
 import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -18,7 +17,7 @@ from framework.config.registry import reward_names
 from framework.config.section import bind_options, checked, option_parameters, unknown_key
 from framework.config.training import AlgoConfig
 from framework.data.example import Continuation, Example, Logps, RowKind
-from framework.errors import UserError, first_line
+from framework.errors import UserError, users_code
 from framework.loss import Groups, Record, ScoredPairs, Statistic, Terms, group_relative, needs
 from framework.model.head import COLUMNS
 from framework.model.loss_parameters import Builders, build_modules
@@ -47,8 +46,8 @@ class Objective:
     reference: bool = False
     entropy: bool = False
     prompt: bool = False
-    columns: tuple[str, ...] = ()
-    streams: Mapping[str, float | None] = field(default_factory=dict)  # each with its default, if it has one
+    columns: Mapping[str, float | None] = field(default_factory=dict)  # each with its default, if it has one
+    streams: Mapping[str, float | None] = field(default_factory=dict)  # likewise
     statistic: Statistic | None = None
     builders: Builders = field(default_factory=dict)  # of the loss's own modules
     value_columns: int = 0  # the outputs of its head, which are the last columns of a pass's table
@@ -59,7 +58,6 @@ class Objective:
     checks_batches: bool = False  # for a loss that could not be checked on made-up rows
     # The defaults of a user's loss or advantages that give way to those of the algorithm.
     displaced_defaults: Mapping[str, Any] = field(default_factory=dict)
-    column_defaults: Mapping[str, float] = field(default_factory=dict)
     teacher: bool = False
     divergence: float | None = None
     rewards: bool = True
@@ -178,7 +176,8 @@ class Objective:
         loss = _as_function(given or registry.load("losses", algo.loss or algo.name, key))
         setting = f"{key}={algo.loss or algo.name}"
         record, declared = _record_type(loss, setting), getattr(loss, "needs", needs())
-        online, algo = record.kind == "prompts", _without_unset(algo)
+        online, unset = record.kind == "prompts", {own for own in _placeholders(algo) if algo.options.get(own) is None}
+        algo = replace(algo, options={name: value for name, value in algo.options.items() if name not in unset})
         advantages = declared.advantages
         if online and algo.advantages is not None:
             advantages = registry.load("advantages", algo.advantages, "algo.advantages")
@@ -201,8 +200,7 @@ class Objective:
         def bound(function: Callable[..., Any], skip: int = 1) -> partial[Any]:
             return partial(function, **_options(function, algo, fields=True, skip=skip))
 
-        columns, streams, divergence = settled("columns"), settled("streams"), settled("divergence")
-        streams = dict(streams) if isinstance(streams, Mapping) else dict.fromkeys(_names(streams))
+        streams, divergence = _with_defaults(settled("streams")), settled("divergence")
         if (statistic := declared.statistic) and statistic.value:
             statistic = replace(statistic, value=bound(statistic.value))
             streams |= {statistic.stream: 0.0} if statistic.stream else {}
@@ -216,7 +214,7 @@ class Objective:
             algo=algo,
             advantages=partial(advantages, **_options(advantages, algo) if online else {}),
             reference=bool(settled("reference") or sample_kl),
-            columns=_names(columns),
+            columns=_with_defaults(settled("columns")),
             streams=streams,
             statistic=statistic,
             builders=builders,
@@ -224,7 +222,6 @@ class Objective:
             sample_kl=sample_kl,
             zero_without_advantage=online and bool(settled("zero_without_advantage")),
             displaced_defaults=dict(_displaced_defaults(algo, [f for f in functions if f is not group_relative])),
-            column_defaults=dict(columns) if isinstance(columns, Mapping) else {},
             teacher=bool(settled("teacher")) or divergence is not None,
             divergence=divergence,
             reward_shaping={name: bound(function) for name, function in shaping.items()},
@@ -295,29 +292,22 @@ def _helpers(loss: Any) -> list[tuple[Callable[..., Any], int]]:
 
 def _value_columns(builders: Builders, setting: str) -> int:
     """How many outputs the loss's head has, or 0 if it has none. Raises UserError if a module cannot be built."""
-    try:
+    remedy = (
+        "give @needs a function or class that builds an nn.Module, and for `head` one from [targets, hidden_size] to "
+        "[targets, outputs]"
+    )
+    with users_code(f"{setting}: a module of the loss cannot be built or run", remedy):
         modules = build_modules(builders, TRIAL_HIDDEN_SIZE, 0)
         outputs = modules["head"](torch.zeros(1, TRIAL_HIDDEN_SIZE)) if "head" in modules else torch.zeros(1, 0)
         return torch.column_stack([outputs]).size(1)
-    except Exception as error:  # it is the user's code
-        raise UserError(
-            f"{setting}: a module of the loss cannot be built or run ({first_line(error)}); give @needs a function or "
-            "class that builds an nn.Module, and for `head` one from [targets, hidden_size] to [targets, outputs]"
-        ) from error
 
 
-def _names(names: str | Iterable[str]) -> tuple[str, ...]:
-    return (names,) if isinstance(names, str) else tuple(names)
-
-
-def _without_unset(algo: AlgoConfig) -> AlgoConfig:
-    """The settings less the keys that are null in place of a default, so that each loss has its own."""
-    unset = {name for name in _placeholders(algo) if algo.options.get(name) is None}
-    return replace(algo, options={name: value for name, value in algo.options.items() if name not in unset})
+def _with_defaults(names: str | Iterable[str]) -> dict[str, float | None]:
+    return dict(names) if isinstance(names, Mapping) else dict.fromkeys([names] if isinstance(names, str) else names)
 
 
 def _placeholders(algo: AlgoConfig) -> set[str]:
-    """The keys that a built-in algorithm's file leaves null, although its loss has a default for them."""
+    """The keys that a built-in algorithm's file leaves null, so that each loss has its own default for them."""
     file = option_file("algo", algo.name)
     own = option_parameters(_as_function(registry.load("losses", algo.name, "algo")), 1) if file else {}
     return {name for name, p in own.items() if p.default is not None and file.get(f"algo.{name}", "") is None}
@@ -328,16 +318,10 @@ def _settled(need: Any, options: Mapping[str, Any], where: str) -> Any:
     if not callable(need):
         return need
     names = inspect.signature(need).parameters
-    if unknown := [name for name in names if name not in options]:
-        close = difflib.get_close_matches(unknown[0], options, n=1)
-        remedy = f"did you mean `{close[0]}`?" if close else f"its options are: {', '.join(options) or 'none'}"
-        raise UserError(f"{where} takes `{unknown[0]}`, which is no option of the loss; {remedy}")
-    try:
+    for name in (name for name in names if name not in options):
+        raise UserError(f"{where} takes what is no option of the loss: {unknown_key(name, options)}")
+    with users_code(f"{where} failed", "repair that function"):
         return need(**{name: options[name] for name in names})
-    except UserError:
-        raise
-    except Exception as error:  # it is the user's code
-        raise UserError(f"{where} failed ({first_line(error)}); repair that function") from error
 
 
 def _displaced_defaults(algo: AlgoConfig, functions: Sequence[Callable[..., Any]]) -> Iterator[tuple[str, Any]]:

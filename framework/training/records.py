@@ -1,7 +1,7 @@
 """Builds a loss's record from a pack's examples and the head's values."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -28,21 +28,33 @@ def build_record(
     continuations = [c for example in examples for c in example.continuations]
     entries = [entry for example in examples for entry in example.entries]
     counts = [sum(int(c.trained.sum()) for c in entry) for entry in entries]
-    targets = _Targets(values, [*counts, *(example.prompt_targets for example in examples)], objective.read_outs)
+    runs = np.array([*counts, *(example.prompt_targets for example in examples)], dtype=int)  # of rows of `values`
     # A row's own values come once for each pair, or else for each sequence.
     owners = [i for i, e in enumerate(examples) for _ in range(1 if objective.paired else len(e.entries))]
 
-    context: dict[str, Any] = {"statistic": None if statistic is None else to_device(statistic, device)}
-    context["module"] = module
+    def targets(chosen: Sequence[int]) -> dict[str, Any]:
+        """The `Sequences` of these runs. Their rows are worked out on the host, so the device is never waited for."""
+        lengths, ends = runs[list(chosen)], runs.cumsum()[list(chosen)]
+        rows = np.arange(lengths.sum()) + np.repeat(ends - lengths.cumsum(), lengths)
+        own = values.index_select(0, to_device(torch.from_numpy(rows), device))
+        return {
+            "logp": own[:, LOGP],
+            "is_greedy": own[:, IS_GREEDY].detach(),
+            "lengths": to_device(torch.from_numpy(lengths), device),
+            "streams": Streams({name: own[:, column] for name, column in objective.read_outs.items()}),
+        }
+
+    context: dict[str, Any] = {"module": module}
+    context["statistic"] = None if statistic is None else to_device(statistic, device)
     if objective.prompt:
-        context["prompt"] = Sequences(**targets.fields([len(entries) + owner for owner in owners]))
+        context["prompt"] = Sequences(**targets([len(entries) + owner for owner in owners]))
     columns = {name: _tensor([examples[i].columns[name] for i in owners], device) for name in objective.columns}
     fields: dict[str, Any] = {"columns": Columns(columns), "context": context}
     if objective.scores:
         return ScoredPairs(chosen=values[::2, SCORE], rejected=values[1::2, SCORE], **fields)
 
     def side(first: int, stride: int) -> dict[str, Any]:
-        taken = targets.fields(range(first, len(entries), stride))
+        taken = targets(range(first, len(entries), stride))
         for name in (*objective.streams, *["ref_logp"] * objective.reference):
             taken["streams"][name] = _joined([objective.stream(c, name) for c in continuations[first::stride]], device)
         return taken
@@ -101,28 +113,6 @@ def _group_context(
     places[owners, numbers] = torch.arange(len(entries))
     rewards = [math.nan if entry[0].reward is None else entry[0].reward for entry in entries]
     return {"group_places": to_device(places, device), "rewards": _tensor(rewards, device)}
-
-
-class _Targets:
-    """A pack's targets, as runs that can be selected.
-
-    That is worked out on the host, so the device is never waited for.
-    """
-
-    def __init__(self, values: Tensor, lengths: Sequence[int], asked: Mapping[str, int | slice]) -> None:
-        self._values, self._lengths, self._asked = values, np.array(lengths, dtype=int), asked
-        self._starts = self._lengths.cumsum() - self._lengths
-
-    def fields(self, runs: Sequence[int]) -> dict[str, Any]:
-        lengths, device = self._lengths[list(runs)], self._values.device
-        rows = np.arange(lengths.sum()) + np.repeat(self._starts[list(runs)] - (lengths.cumsum() - lengths), lengths)
-        values = self._values.index_select(0, to_device(torch.from_numpy(rows), device))
-        return {
-            "logp": values[:, LOGP],
-            "is_greedy": values[:, IS_GREEDY].detach(),
-            "lengths": to_device(torch.from_numpy(lengths), device),
-            "streams": Streams({name: values[:, column] for name, column in self._asked.items()}),
-        }
 
 
 def _tensor(values: Sequence[Any], device: torch.device) -> Tensor:

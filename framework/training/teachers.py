@@ -196,17 +196,12 @@ class TeacherPrompts:
 
     def _with(self, entry: _Entry, prompts: list[Example] | None, objective: Objective) -> list[Continuation]:
         """A sample's sequences with these prompts, or else with no trained token."""
-        row, trained = (
-            RowId(entry.example.row, entry.example.source_name),
-            [c for c in entry.branches if c.trained.any()],
-        )
-        given = dict(zip(trained, prompts or (), strict=False))
+        given = dict(zip((c for c in entry.branches if c.trained.any()), prompts or (), strict=False))
         longest = max((len(own.prompt) + len(c.ids) - _answer_start(c) for c, own in given.items()), default=0)
         if prompts and longest <= self._limit:
             return [replace(c, teacher_prompt=given.get(c)) for c in entry.branches]
-        found = (
-            f"with its teacher's prompt, a sample of {row} has {longest:,} tokens, over the limit of {self._limit:,}"
-        )
+        row, limit = RowId(entry.example.row, entry.example.source_name), self._limit
+        found = f"with its teacher's prompt, a sample of {row} has {longest:,} tokens, over the limit of {limit:,}"
         if prompts and (objective.paired or self._config.data.overlong == "error"):
             raise UserError(f"{found}; shorten that prompt, or raise data.max_length")
         if objective.paired:
