@@ -9,7 +9,7 @@ from framework.system.bounds import MAX_COUNT
 from framework.tasks.unread_keys import check_settings
 from framework.training.checks import check_model, check_objective, check_rollouts, check_trainer
 from framework.training.job import Job
-from framework.training.loss_check import check_lone_samples, check_loss, ignores_sampler
+from framework.training.loss_check import check_lone_samples, checked_loss, ignores_sampler
 from framework.training.objective import TRIAL_HIDDEN_SIZE, Objective
 
 MAX_STEPS_SCORED_AHEAD = 10**7
@@ -96,7 +96,7 @@ def _check_further(job: Job) -> None:
 
 
 def _check_loss(job: Job) -> None:
-    check_loss(job.objective, across_packs=job.config.task.name != "verify")  # which is there to measure that
+    checked_loss(job.objective, across_packs=job.config.task.name != "verify")  # which is there to measure that
 
 
 def _obstacle_to_lag(objective: Objective) -> str | None:

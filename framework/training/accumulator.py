@@ -18,54 +18,6 @@ from framework.parallel.forest import Forest
 from framework.parallel.mesh import Mesh
 from framework.training.objective import Objective
 
-
-class Denominators:
-    """The counts of a whole step that a term can be divided by, such as its tokens or pairs."""
-
-    def __init__(self, objective: Objective, examples: Sequence[Example]) -> None:
-        self._objective, self._examples = objective, examples
-        self._trained = [[sum(int(c.trained.sum()) for c in entry) for entry in e.entries] for e in examples]
-        self._known: dict[Denominator, float] = {}
-
-    def of(self, per: Denominator) -> float:
-        if per not in self._known:
-            self._known[per] = float(self._count(per))
-        return self._known[per]
-
-    def _count(self, per: Denominator) -> float:
-        paired = self._objective.paired
-        units = [1 if paired else len(counts) for counts in self._trained]
-        match per:
-            case int() | float():
-                return per
-            case tuple():
-                return sum(self.of(part) for part in per)
-            case Weight(column) if column in self._objective.streams:
-                own = (self._objective.stream(c, column) for e in self._examples for c in e.continuations)
-                return math.fsum(values.sum(dtype=np.float64) for values in own)
-            case Weight(column, tokens):
-                if any(column not in example.columns for example in self._examples):
-                    raise UserError(f"the loss divides by Weight({column!r}); add @needs(columns=[{column!r}])")
-                sizes = map(sum, self._trained) if tokens else units
-                return sum(example.columns[column] * size for example, size in zip(self._examples, sizes, strict=True))
-            case "sequences":
-                return sum(map(len, self._trained))
-            case "tokens":
-                return sum(map(sum, self._trained))
-            case "prompt_tokens":
-                return sum(e.prompt_targets * count for e, count in zip(self._examples, units, strict=True))
-            case "pairs" if paired:
-                return len(self._examples)
-            case "groups" if self._objective.groups:
-                return len(self._examples)
-            case "chosen_tokens" | "rejected_tokens" if paired:
-                return sum(counts[per == "rejected_tokens"] for counts in self._trained)
-        raise UserError(
-            f"a term of the loss is per={per!r}, which is no total of this step; use a number, a Weight, or one of "
-            f"{', '.join(get_args(Count))} (those of pairs only in a loss on pairs, and groups with groups=True)"
-        )
-
-
 _UNNAMED = ""
 LOOP_KEYS = {"step", "loss", "grad_norm", "lr", "step_seconds", "tokens", "trained_tokens", "peak_memory_bytes"}
 
@@ -98,8 +50,10 @@ class LossAccumulator:
     """One rank's sums over one step. They stay on the device until `reduce`."""
 
     def __init__(self, objective: Objective, examples: Sequence[Example]) -> None:
-        self._totals, self._paired = Denominators(objective, examples), objective.paired
-        self.trained_tokens = int(self._totals.of(("tokens", "prompt_tokens") if objective.prompt else "tokens"))
+        self._objective, self._examples = objective, examples
+        self._trained = [[sum(int(c.trained.sum()) for c in entry) for entry in e.entries] for e in examples]
+        self._totals: dict[Denominator, float] = {}
+        self.trained_tokens = int(self._total(("tokens", "prompt_tokens") if objective.prompt else "tokens"))
         self._pairs: dict[str, list[Tensor]] = defaultdict(list)
         self._terms: dict[str, tuple[float, float]] = {}  # name -> (weight, the step's total)
         self.routing = RoutingSums()
@@ -117,7 +71,7 @@ class LossAccumulator:
             raise UserError(f"the loss logs `{clash[0]}`, and that name is taken; choose another")
         shares = []
         for name, term in named.items():
-            total = self._totals.of(term.per)
+            total = self._total(term.per)
             if self._terms.setdefault(name, (term.weight, total)) != (term.weight, total):
                 raise UserError(
                     "a term's weight or denominator differs from pack to pack, so the loss would depend on the layout; "
@@ -161,15 +115,54 @@ class LossAccumulator:
         sums.pairs |= {name: (sums.pairs[name][0], total) for name, (_, total) in terms.items()}
         return sums
 
+    def _total(self, per: Denominator) -> float:
+        """A count of the whole step that a term can be divided by, such as its tokens or pairs."""
+        if per not in self._totals:
+            self._totals[per] = float(self._count(per))
+        return self._totals[per]
+
+    def _count(self, per: Denominator) -> float:
+        paired = self._objective.paired
+        units = [1 if paired else len(counts) for counts in self._trained]
+        match per:
+            case int() | float():
+                return per
+            case tuple():
+                return sum(self._total(part) for part in per)
+            case Weight(column) if column in self._objective.streams:
+                own = (self._objective.stream(c, column) for e in self._examples for c in e.continuations)
+                return math.fsum(values.sum(dtype=np.float64) for values in own)
+            case Weight(column, tokens):
+                if any(column not in example.columns for example in self._examples):
+                    raise UserError(f"the loss divides by Weight({column!r}); add @needs(columns=[{column!r}])")
+                sizes = map(sum, self._trained) if tokens else units
+                return sum(example.columns[column] * size for example, size in zip(self._examples, sizes, strict=True))
+            case "sequences":
+                return sum(map(len, self._trained))
+            case "tokens":
+                return sum(map(sum, self._trained))
+            case "prompt_tokens":
+                return sum(e.prompt_targets * count for e, count in zip(self._examples, units, strict=True))
+            case "pairs" if paired:
+                return len(self._examples)
+            case "groups" if self._objective.groups:
+                return len(self._examples)
+            case "chosen_tokens" | "rejected_tokens" if paired:
+                return sum(counts[per == "rejected_tokens"] for counts in self._trained)
+        raise UserError(
+            f"a term of the loss is per={per!r}, which is no total of this step; use a number, a Weight, or one of "
+            f"{', '.join(get_args(Count))} (those of pairs only in a loss on pairs, and groups with groups=True)"
+        )
+
     def _named(self, loss: Tensor | Term | Mapping[str, Term], rows: int) -> Mapping[str, Term]:
         if isinstance(loss, Tensor):
-            unit = "pair" if self._paired else "sequence"
+            unit = "pair" if self._objective.paired else "sequence"
             if _unreduced(loss, "loss").shape != (rows,):
                 raise UserError(
                     f"the loss has shape {list(loss.shape)} for {rows} {unit}s; give one value for each {unit}, or "
                     'say what to divide by, as in Term(values, per="tokens")'
                 )
-            loss = Term(loss, "pairs" if self._paired else "sequences")
+            loss = Term(loss, "pairs" if self._objective.paired else "sequences")
         return {_UNNAMED: loss} if isinstance(loss, Term) else loss
 
 

@@ -35,15 +35,15 @@ class _LossError(Exception):
     """The loss has raised, or has no finite gradient. Made-up rows may be to blame."""
 
 
-def check_loss(objective: Objective, across_packs: bool = True) -> bool:
-    """Checks the loss on made-up rows, and gives whether it could run on them. If not, call `check_batch`."""
-    draw, ran = np.random.default_rng(0), True
+def checked_loss(objective: Objective, across_packs: bool = True) -> Objective:
+    """The objective, once its loss has passed on made-up rows. If it cannot run on them, it `checks_batches`."""
+    draw = np.random.default_rng(0)
     for examples in _made_up(objective, draw):
         try:
             _Trial(objective, examples, draw).check(across_packs)
         except _LossError:
-            ran = False
-    return ran
+            objective = replace(objective, checks_batches=True)
+    return objective
 
 
 def check_lone_samples(objective: Objective) -> None:
@@ -55,11 +55,6 @@ def check_lone_samples(objective: Objective) -> None:
     if compares or (objective.algo.dynamic_sampling_rounds and objective.algo.group_filter == "varied"):
         remedy = "use 2 or more, or " + ("algo=ppo" if compares else "algo.dynamic_sampling_rounds=0")
         raise UserError(f"algo.num_generations=1 leaves a sample nothing to be compared with; {remedy}")
-
-
-def checked_loss(objective: Objective) -> Objective:
-    """The objective, once its loss has passed `check_loss`, or else is marked for `check_batch`."""
-    return replace(objective, checks_batches=not check_loss(objective))
 
 
 def check_batch(objective: Objective, examples: Sequence[Example], statistic: Tensor | None) -> None:
@@ -108,7 +103,7 @@ def refuse_own_parameters(objective: Objective) -> None:
 
     for _ in range(2):
         steps.append(set())
-        check_loss(replace(objective, loss=watched), across_packs=False)
+        checked_loss(replace(objective, loss=watched), across_packs=False)
     if owned := steps[0] & steps[1]:
         shapes = ", ".join(sorted({str(list(tensor.shape)) for tensor in owned}))
         raise UserError(
