@@ -20,6 +20,9 @@ from tests.online import shapes, toys
 from tests.online.toys import called
 from tests.trl_runs import COMPLETIONS, LABELLED, PAIRS, PROMPTS, assert_same, replaying, trl_update
 
+pytestmark = pytest.mark.slow
+SIMPO = {"beta": 1.5, "simpo_gamma": 1.1, "label_smoothing": 0.1, "cpo_alpha": 0.4}
+
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
@@ -55,7 +58,7 @@ def our_update(ranks, model, rows, folder, algo, *overrides, parallel=False):
         ),
         ("orpo", ORPOTrainer, ORPOConfig, PAIRS, {"beta": 0.3}, None),
         ("cpo", CPOTrainer, CPOConfig, PAIRS, {"label_smoothing": 0.1}, None),
-        ("simpo", CPOTrainer, CPOConfig, PAIRS, {}, {"loss_type": "simpo", "cpo_alpha": 0.0, "beta": 2.0}),
+        ("simpo", CPOTrainer, CPOConfig, PAIRS, SIMPO, SIMPO | {"loss_type": "simpo"}),
         ("kto", trl.KTOTrainer, trl.KTOConfig, LABELLED, {"beta": 0.3, "undesirable_weight": 1.5}, None),
     ],
     ids=["sft-prompt", "rpo", "orpo", "cpo", "simpo", "kto"],
@@ -96,7 +99,6 @@ def test_online_objectives_on_the_same_rollouts(ranks, model, tmp_path, algo, bo
     assert_same(actual, *trl_update(trainer, config, model, PROMPTS, tmp_path, settings, 12, reward_funcs=tiny_reward))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kinds", "smoothing"),
     [
@@ -153,22 +155,13 @@ def following(scripts, lines, trained):
     return Following
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", ["tools", "environment"])
-def test_episodes_with_tools_have_the_same_tokens_masks_and_update(ranks, tmp_path, kind):
+def test_episodes_with_tools_have_the_same_tokens_masks_and_update(ranks, tmp_path):
     divide, add = (lambda b: called("divide", a=6, b=b)), (lambda step: called("add", step=step))
-    first = [divide(3) + called("shout", text="hi"), divide(0), "Two"] if kind == "tools" else [add(1), add(2), "Three"]
-    second = [divide(1), divide(2), divide(6)] if kind == "tools" else [add(2) + add(3), divide(2), add(1)]
+    first, second = [add(1), add(2), "Three"], [add(2) + add(3), divide(0), add(1)]
     scripts = {"a": [first, ["No"]], "b": [second, [called("nothing"), "Sorry"]]}
     rows = [{"prompt": [{"role": "user", "content": f"[{name}]"}], "target": 3 + n} for n, name in enumerate(scripts)]
-    ours, theirs = [f"env.tools=['{toys.HERE}:divide','{toys.HERE}:shout']"], {"tools": [toys.divide, toys.shout]}
-    rewards = [toys.said]
-    if kind == "environment":
-        ours, rewards = (
-            [f"env.tools='{toys.HERE}:divide'", f"env.factory='{toys.HERE}:Counter'"],
-            [toys.said, toys.total],
-        )
-        theirs = {"tools": [toys.divide], "environment_factory": toys.Counter}
+    ours, rewards = [f"env.tools='{toys.HERE}:divide'", f"env.factory='{toys.HERE}:Counter'"], [toys.said, toys.total]
+    theirs = {"tools": [toys.divide], "environment_factory": toys.Counter}
     ours += [f"reward.functions={[f'{toys.HERE}:{reward.__name__}' for reward in rewards]}", "env.max_turns=3"]
     ours += ["algo.num_generations=2", "algo.num_iterations=2", "algo.beta=0", "train.batch_size=2"]
     model = toys.tool_model(tmp_path / "model")

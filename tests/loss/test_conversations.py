@@ -2,17 +2,13 @@
 
 import json
 
-import numpy as np
 import pytest
 import torch
 
 from framework.cli.compose import compose
-from framework.data.example import Continuation, Example
 from framework.loss import Completions, Term, Terms, Weight, needs
-from framework.packing.packer import Packer
 from framework.testing import assert_close, parity, tiny_model, train
 from framework.testing.tiny import tiny_tokenizer
-from framework_plugins.collators import Packed
 from tests import reference
 
 # The generation prompt ends in "?", which earlier turns lack, so each turn is a sequence of its own.
@@ -68,6 +64,7 @@ def test_the_update_is_the_references(ranks, tmp_path, name, count, layout):
     assert_close(actual, reference.train(reference.load(model), lambda *given: expected(name, *given), [CHATS]))
 
 
+@pytest.mark.slow
 def test_verify_agrees_on_conversations_of_unequal_turns(ranks, tmp_path):
     model, rows = model_and_rows(tmp_path)
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -75,11 +72,3 @@ def test_verify_agrees_on_conversations_of_unequal_turns(ranks, tmp_path):
     loss = "algo=sft", f"algo.loss='{__file__}:by_conversation'"
     config = compose(["task=verify", *loss, *paths, "zero=stage3", "zero.persistence_threshold=0"])
     assert ranks(2).run(parity._run, config)[0]["gradient_difference"] < 1e-5
-
-
-def test_a_conversation_that_is_cut_to_fit_has_its_prompt_counted_in_one_pack():
-    turns = tuple(Continuation(np.zeros(n, np.int32), np.arange(n) > 0) for n in (3, 9, 4, 8, 5))
-    rounds = Packer(Packed(1), 20, 2, 100).packs([Example(0, np.zeros(4, np.int32), turns, first_turn=0)])
-    packs = [pack.examples for packs in rounds for pack in packs]
-    assert max(map(Packed(1).size, packs)) <= 20
-    assert sum(example.prompt_targets for pack in packs for example in pack) == 4

@@ -13,10 +13,10 @@ from framework.config.options import option_file
 from framework.config.training import AlgoConfig
 from framework.data.example import Continuation, Example
 from framework.errors import UserError
-from framework.loss import Completions, Mean, Pairs, Terms, Weight
+from framework.loss import Completions, Mean, Terms
 from framework.parallel.mesh import Mesh
-from framework.training.accumulator import Denominators, LossAccumulator
-from framework.training.loss_check import check_loss
+from framework.training.accumulator import LossAccumulator
+from framework.training.loss_check import checked_loss
 from framework.training.objective import Objective
 from framework.training.records import build_record
 
@@ -28,10 +28,10 @@ def own_loss(folder, body, signature="rows: Completions", decorator=""):
 
 
 def checked(*overrides):
-    check_loss(objective := Objective.of(compose(overrides)))
-    return objective
+    return checked_loss(Objective.of(compose(overrides)))
 
 
+@pytest.mark.slow
 def test_each_algorithms_file_lists_every_option_of_its_loss_with_the_same_default():
     for algo in (name for name in registry.installed("losses") if option_file("algo", name)):
         _, *parameters = inspect.signature(registry.load("losses", algo, "algo")).parameters.values()
@@ -78,16 +78,7 @@ def test_an_option_that_would_be_ignored_or_misread_is_refused(tmp_path, overrid
 
 def example(prompt, masks, **fields):
     continuations = tuple(Continuation(np.zeros(len(mask), np.int32), np.bool_(mask), **fields) for mask in masks)
-    return Example(0, np.zeros(prompt, np.int32), continuations, {"w": float(prompt)})
-
-
-def test_the_totals_of_a_step():
-    examples = [example(3, [[1, 0, 1], [1]]), example(5, [[1], [1, 1, 1]])]
-    pairs, single = (Denominators(Objective(record), examples).of for record in (Pairs, Completions))
-    assert [pairs("pairs"), pairs("chosen_tokens"), pairs("rejected_tokens"), pairs(Weight("w"))] == [2, 3, 4, 8]
-    assert pairs(("prompt_tokens", "chosen_tokens")) == 9
-    assert [single("sequences"), single("tokens"), single("prompt_tokens"), single(2.5)] == [4, 7, 12, 2.5]
-    assert [single(Weight("w")), single(Weight("w", tokens=True))] == [16, 3 * 3 + 5 * 4]
+    return Example(0, np.zeros(prompt, np.int32), continuations)
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ GRADIENT = "return Terms(-rows.advantages * rows.mean_logp)"
         ),
         ("advantages=lambda g: g.rewards.mean(1)", GRADIENT, r"gave shape \[3\] for rewards of shape \[3, 8\]"),
         ("reference=lambda beta: 1 / beta", GRADIENT, r"@needs\(reference=...\) failed \(ZeroDivisionError"),
-        ("reference=lambda bta: bta != 0", GRADIENT, "takes `bta`, which is no option.*did you mean `beta`"),
+        ("reference=lambda bta: bta != 0", GRADIENT, "no option of the loss: bta .*did you mean beta"),
     ],
 )
 def test_a_mistake_in_a_loss_on_rollouts_is_named_before_training(tmp_path, needs, body, message):

@@ -11,11 +11,11 @@ from tests.parity import check
 OPTIONS = {
     "dpo": {"beta": 0.3, "label_smoothing": 0.2, "rpo_alpha": 0.7},
     "ipo": {"beta": 2.0},
-    "simpo": {"beta": 1.5, "simpo_gamma": 1.1, "label_smoothing": 0.1, "cpo_alpha": 0.4},
     "rloo": {"beta": 0.2, "epsilon": 0.6, "epsilon_high": 2.0, "normalize_advantages": True},
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", OPTIONS)
 def test_options_given_on_the_command_line_mean_what_the_papers_say(ranks, llama, tmp_path, algo):
     check(ranks(1), llama, tmp_path, algo, "train.micro_tokens=20", OPTIONS[algo])

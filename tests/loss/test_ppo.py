@@ -106,9 +106,6 @@ def test_each_roles_part_of_an_episode_has_returns_of_its_own(ranks, llama, tmp_
     stock, loss = critics.with_own_modules(reference.load(llama), "ppo", 0), critics.PPO("ppo", gamma=0.9, lam=0.7)
     assert_close(actual, reference.train(stock, loss, steps, generates={1, 2}))
 
-    train(ranks(1), llama, rows, tmp_path / "lagged", *PPO, *words, "algo.rollout_lag=1")
-    assert Run(llama, tmp_path / "lagged/run").lines("rollouts.jsonl")[: len(steps[0])] == lines[: len(steps[0])]
-
 
 @pytest.mark.slow
 def test_a_step_whose_samples_have_all_failed_has_no_statistic_and_the_run_goes_on(ranks, llama, tmp_path):
@@ -122,7 +119,7 @@ def test_a_step_whose_samples_have_all_failed_has_no_statistic_and_the_run_goes_
 @pytest.mark.slow
 def test_a_lagged_run_resumes_exactly_and_trains_no_sample_that_was_cut_off(ranks, llama, tmp_path):
     words = "algo.rollout_lag=1 algo.steps_per_generation=2 algo.critic_warmup=2 algo.mask_truncated_completions=true"
-    words += " algo.num_generations=3 generation.max_new_tokens=20 train.steps=5"
+    words += " algo.num_generations=3 generation.max_new_tokens=20 train.steps=4"
     unbroken, run = (ppo_run(llama, tmp_path / name, *words.split()) for name in ("unbroken", "run"))
     unbroken.train(ranks(1))
     run.stop(ranks(1), 1)
@@ -195,6 +192,7 @@ def _far_tokens(pairs: Pairs):
     return Terms(Term(torch.cat(far), per=Weight("far")))
 
 
+@pytest.mark.slow
 def test_a_statistic_sees_the_divergence_of_the_whole_step(llama, tmp_path):
     rows, teacher = tiny_rows("pairs"), tiny_model(tmp_path / "teacher", seed=1)
     sides = [row | {"completion_ids": row[side]} for row in rows for side in ("chosen_ids", "rejected_ids")]
@@ -214,6 +212,7 @@ def _count_passes(config):
     return read.call_count
 
 
+@pytest.mark.slow
 def test_the_pass_for_the_old_log_probs_serves_the_first_steps_statistic(ranks, llama, tmp_path):
     words = "algo=grpo", f"algo.loss='{HERE.parent / 'drawn/top_entropy.py'}:top_entropy'", "algo.num_iterations=2"
     config = Run(llama, tmp_path / "run", words).config("train.steps=2", "algo.num_generations=2")

@@ -31,6 +31,7 @@ def classifier(folder, family="llama", labels=1):
     return folder / "classifier"
 
 
+@pytest.mark.slow
 def test_the_update_is_trls(ranks, tmp_path):
     model, rows = classifier(tmp_path), [row | {"margin": place / 4} for place, row in enumerate(PAIRS)]
     own = "algo=reward", "algo.center_rewards_coefficient=0.1", "train.batch_size=3"
@@ -74,7 +75,8 @@ def padded_with_eos(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("form", "count", "layout"), [("plain", 1, ""), ("chat", 2, "peft=lora zero=stage3 sp=zigzag")]
+    ("form", "count", "layout"),
+    [("plain", 1, ""), pytest.param("chat", 2, "peft=lora zero=stage3 sp=zigzag", marks=pytest.mark.slow)],
 )
 def test_the_saved_model_scores_as_training_did_in_the_stock_class_and_as_a_reward(
     ranks, padded_with_eos, tmp_path, form, count, layout

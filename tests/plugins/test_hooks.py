@@ -71,6 +71,7 @@ def test_prepare_fetches_the_models_of_their_plugins(llama, tmp_path, capsys):
         prepare.run(compose([*ONLINE, *(f"{name}={path}" for name, path in (models | {key: tmp_path}).items())]))
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_suggests_the_settings_of_the_chosen_plugins():
     advice = memory_advice(compose(ONLINE))
     assert "a lower generation.slots, a lower reward.params.judge.width" in advice
@@ -86,6 +87,7 @@ def test_a_hook_that_lists_no_option_is_refused(monkeypatch):
         check_online(compose(ONLINE), uses_reference=False)
 
 
+@pytest.mark.slow
 def test_a_mapping_in_their_option_file_takes_any_key():
     given = "generation.extra.x.y=1", "+generation.extra.z=2", "generation.knobs.a=3", "generation.knobs={b:4}"
     options = compose([*ONLINE, *given]).generation.options

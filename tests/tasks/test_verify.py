@@ -24,9 +24,8 @@ def verify(ranks, model, folder, algo, *overrides):
 @pytest.mark.parametrize(
     ("algo", "overrides"),
     [
-        ("orpo", "sp=ulysses zero=stage0 peft=lora"),
-        ("sft", f"algo.loss='{OWNING}:Owning' sp=zigzag zero=stage3 algo.critic_warmup=1"),
-        ("ppo", "zero=stage2 generation.constraint.regex='ab[a-z]+' algo.kl_coef=0.1"),
+        pytest.param("sft", f"algo.loss='{OWNING}:Owning' zero=stage3 algo.critic_warmup=1", marks=pytest.mark.slow),
+        ("ppo", "zero=stage0 peft=lora generation.constraint.regex='ab[a-z]+' algo.kl_coef=0.1"),
     ],
 )
 def test_a_sound_run_passes_with_only_rounding_between_the_two_ways(ranks, llama, tmp_path, algo, overrides):
@@ -54,6 +53,7 @@ class HalfGradient(Decoder):
 """
 
 
+@pytest.mark.slow
 def test_a_planted_scale_error_fails_even_in_bfloat16(ranks, llama, tmp_path):
     (tmp_path / "planted.py").write_text(PLANTED)
     words = "sft", "sp=zigzag", "model.dtype=bfloat16"

@@ -1,13 +1,16 @@
 """Extra samples, further losses and callbacks that steer: their mistakes. tests/drawn judges their updates."""
 
+from unittest import mock
+
 import pytest
 
 from framework.errors import UserError
 from framework.tasks.rank import checked_job
 from framework.testing import tiny_rows
+from framework.training.objective import Objective
 from tests import reference
 from tests.data.vocabularies import write_rows
-from tests.runs import GRPO, Run
+from tests.runs import GRPO, Run, on_rank
 
 MINE = """
 import torch
@@ -47,6 +50,11 @@ class Probing:
         progress.log("margin", progress.trainer.forward([pair], "dpo")["rewards/margins"])
         ((sample,),) = progress.trainer.sample([{"prompt_ids": [5] * 90}], max_new_tokens=7, temperature=0)
         progress.log("sampled", len(sample.ids) if not sample.finished else -1)
+
+class Once:
+    def after_step(self, progress):
+        if progress.step == 1:
+            progress.set_options(beta=0.5)
 
 class NeedingMore:
     def after_step(self, progress):
@@ -121,6 +129,7 @@ def test_a_further_loss_that_cannot_be_had_is_refused_at_the_start(llama, tmp_pa
         checked_job(Run(llama, tmp_path / "run").config(*settings.format(file).split()), 1, quiet=True)
 
 
+@pytest.mark.slow
 def test_a_run_whose_further_rows_have_changed_is_another_experiment(ranks, llama, tmp_path):
     file = write_rows(tmp_path / "more.jsonl", tiny_rows("completions"))
     run = Run(llama, tmp_path / "run", (f"algo.also.sft.path='{file}'",))
@@ -128,3 +137,16 @@ def test_a_run_whose_further_rows_have_changed_is_another_experiment(ranks, llam
     write_rows(tmp_path / "more.jsonl", tiny_rows("completions")[1:])
     with pytest.raises(UserError, match=r"algo\.also: its rows or their tokens have changed"):
         run.train(ranks(1))
+
+
+def _betas_loaded(config):
+    with mock.patch.object(Objective, "load", wraps=Objective.load) as load:
+        on_rank(config, {})
+    return [call.args[0].params.get("beta") for call in load.call_args_list]
+
+
+def test_an_option_that_a_callback_has_set_does_not_load_the_loss_in_each_later_step(ranks, llama, tmp_path, mine):
+    run = Run(llama, tmp_path / "run", ("algo=simpo", "train.steps=5", f"callbacks.names=['{mine}:Once']"))
+    assert ranks(1).run(_betas_loaded, run.config())[0].count(0.5) == 2  # to check it, and to train by it
+    betas = [line["rewards/chosen"] / line["logps/chosen"] for line in run.lines()]
+    assert betas == pytest.approx([2.0, 0.5, 0.5, 0.5, 0.5])

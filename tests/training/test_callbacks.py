@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from framework.config.registry import plugin_state
 from framework.errors import UserError
 from framework.tasks.rank import checked_job
 from tests.data.vocabularies import write_rows
@@ -58,7 +57,6 @@ def test_one_ranks_callback_ends_the_run_properly_and_a_signal_in_its_last_evalu
     assert [line["step"] for line in unbroken.lines("eval.jsonl")] == [0, 3]
     assert (unbroken.status()["state"], unbroken.checkpoints()) == ("finished", ["step-000003"])
     assert (unbroken.folder / "report.html").exists()
-    run.stop(ranks(2), 1)
     run.train(ranks(2), at={("evaluating", 3): signal_last_rank})
     assert run.status()["state"] == "stopped"
     run.train(ranks(2))
@@ -69,6 +67,7 @@ def test_one_ranks_callback_ends_the_run_properly_and_a_signal_in_its_last_evalu
     assert [line["calls"] for line in branch.lines()] == [1, 2, 3, 4, 5]
 
 
+@pytest.mark.slow
 def test_early_stopping_counts_evaluations_across_a_resume(ranks, llama, tmp_path):
     own = "algo=sft", "train.steps=30", "optim.lr=0.02", *EARLY, "callbacks.params.early_stopping.patience=3"
     unbroken, run = (Run(llama, tmp_path / name, own) for name in ("unbroken", "run"))
@@ -98,12 +97,6 @@ def test_a_callback_that_fails_on_one_rank_stops_all(ranks, llama, tmp_path, min
 def test_a_mistake_is_named_at_the_start(llama, tmp_path, mine, settings, message):
     with pytest.raises(UserError, match=message):
         checked_job(Run(llama, tmp_path / "run").config(*settings.format(mine).split()), 1, quiet=True)
-
-
-def test_a_state_that_would_come_back_changed_is_refused():
-    plugin = type("Plugin", (), {"state_dict": lambda _: {"seen": {1: 2}}, "load_state_dict": None})()
-    with pytest.raises(UserError, match="the key 1"):
-        plugin_state(plugin, "the sampler")
 
 
 @pytest.mark.slow

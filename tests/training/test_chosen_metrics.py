@@ -36,6 +36,7 @@ def test_a_metric_that_the_run_lacks_is_refused_with_those_that_it_has(ranks, ll
     assert len(run.lines()) == steps
 
 
+@pytest.mark.slow
 def test_a_metric_that_a_callback_adds_later_is_waited_for(ranks, llama, tmp_path):
     (tmp_path / "late.py").write_text(LATE)
     own = f"callbacks.names=['{tmp_path}/late.py:Late']", "checkpoint.best_metric=own_score"

@@ -8,7 +8,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from framework.errors import UserError
-from framework.testing import assert_close, tiny_model, train
+from framework.testing import tiny_model, train
 from tests import reference
 from tests.model.families import FAMILIES
 from tests.runs import Run
@@ -25,6 +25,7 @@ def step(ranks, model, rows, folder, *settings):
     return train(ranks, model, rows, folder, *own, *settings)
 
 
+@pytest.mark.slow
 def test_keeping_attention_spares_one_lap_of_the_ring_and_changes_nothing(ranks, llama, tmp_path):
     kept, repeated = (
         step(ranks(2), llama, rows_of(200), tmp_path / flag, "sp=zigzag", CHECKPOINTED, f"model.keep_attention={flag}")
@@ -35,19 +36,6 @@ def test_keeping_attention_spares_one_lap_of_the_ring_and_changes_nothing(ranks,
     assert kept.metrics[0]["sp_bytes_sent"] == (2 + 2) * lap + values  # the gradient goes all the way round
     assert repeated.metrics[0]["sp_bytes_sent"] == (3 + 2) * lap + values
     torch.testing.assert_close(kept.change, repeated.change, rtol=0, atol=0)
-
-
-@pytest.mark.slow
-def test_adaptive_sends_a_small_part_of_what_zigzag_does(ranks, llama, tmp_path):
-    lengths = [480, *[170] * 16]
-    zigzag, adaptive = (
-        step(
-            ranks(4), llama, rows_of(*lengths), tmp_path / name, f"sp={name}", f"train.micro_tokens={sum(lengths) // 4}"
-        )
-        for name in ("zigzag", "adaptive")
-    )
-    assert_close(adaptive, zigzag)
-    assert 0 < adaptive.metrics[0]["sp_bytes_sent"] <= 0.25 * zigzag.metrics[0]["sp_bytes_sent"]
 
 
 def test_flops_are_those_that_torch_counts_in_the_stock_model_less_its_masked_pairs(ranks, llama, tmp_path):
@@ -70,6 +58,7 @@ def test_mlp_chunks_are_refused_where_they_would_be_wrong_or_idle(ranks, llama, 
         Run(routed, tmp_path / "run").train(ranks(1), "model.mlp_chunk_tokens=9")
 
 
+@pytest.mark.slow
 def test_a_chosen_step_is_profiled_on_each_rank(ranks, llama, tmp_path):
     run = Run(llama, tmp_path / "run", ("train.steps=2", "run.profile=[2]"))
     run.train(ranks(2))

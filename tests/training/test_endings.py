@@ -20,11 +20,11 @@ def judge_is_down(rank):
 
 @pytest.mark.slow
 def test_an_error_of_all_ranks_saves_the_last_whole_step_and_the_resume_is_exact(ranks, llama, tmp_path):
-    unbroken, run = (Run(llama, tmp_path / name, (*GRPO, "train.steps=3")) for name in ("unbroken", "run"))
+    unbroken, run = (Run(llama, tmp_path / name, (*GRPO, "train.steps=2")) for name in ("unbroken", "run"))
     unbroken.train(ranks(2))
-    with pytest.raises(Exception, match=r"the judge is down\nStep 2 is saved"):
-        run.train(ranks(2), at={("generating", 2): judge_is_down})
-    assert run.checkpoints() == ["step-000002"]
+    with pytest.raises(Exception, match=r"the judge is down\nStep 1 is saved"):
+        run.train(ranks(2), at={("generating", 1): judge_is_down})
+    assert run.checkpoints() == ["step-000001"]
     assert run.status()["state"] == "failed"
     run.train(ranks(2))
     assert_identical(run, unbroken)

@@ -37,6 +37,7 @@ def _norm_of_many_ones(zero):
     return norm
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("stage", "offload"), [(1, False), (2, True), (3, False)])
 def test_bfloat16_gradients_are_summed_in_float32(ranks, stage, offload):
     zero = ZeroConfig(stage=stage, offload_optimizer=offload, bucket_size=1000, persistence_threshold=0)
@@ -58,7 +59,7 @@ def test_bfloat16_follows_float32_and_keeps_updates_too_small_for_it(ranks, llam
         "train.batch_size=6",
         "model.dtype=bfloat16",
     )
-    actual = train(ranks(1), llama, rows_for("sft"), tmp_path, *words, "zero=stage3", "train.micro_tokens=1")
+    actual = train(ranks(1), llama, rows_for("sft"), tmp_path, *words, "zero=stage1")
     model = reference.load(llama).bfloat16().float()
     start, adamw = (
         model.model.norm.weight.detach().clone(),

@@ -43,6 +43,7 @@ def test_under_zero2_a_rank_with_several_chunks_and_one_with_few_tokens_make_one
     check(ranks(2), llama, tmp_path, "sft", layout, rows=LONG_AND_SHORT)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("stage", "what"), [(2, "has the gradient of"), (3, "enters")])
 def test_a_model_whose_order_depends_on_a_ranks_tokens_is_stopped_before_its_update(
     ranks, llama, tmp_path, stage, what

@@ -75,6 +75,7 @@ def test_resuming_holds_no_more_state_than_an_unbroken_run(ranks, llama, tmp_pat
     assert_identical(run, unbroken)
 
 
+@pytest.mark.slow
 def test_frozen_layers_stay_and_groups_follow_the_schedule_at_their_own_rates(ranks, llama, tmp_path):
     groups = "optim.groups=[{pattern:'*_proj.weight',lr:0.2,weight_decay:0.5},{pattern:'layers.1',lr:0.01}]"
     own = "algo=sft", "model.freeze=[lm_head,'layers.0']", groups, "schedule.warmup=2", "optim.lr=0.05"
@@ -102,6 +103,7 @@ def test_frozen_layers_stay_and_groups_follow_the_schedule_at_their_own_rates(ra
     assert not actual.change["model.embed_tokens.weight"].any()
 
 
+@pytest.mark.slow
 def test_a_run_with_frozen_layers_exports_whole_and_a_wrong_pattern_is_refused(ranks, llama, tmp_path):
     run = Run(llama, tmp_path / "run", ("algo=sft", "train.steps=1", "model.freeze=['layers.[0]']"))
     for setting, message in (
@@ -134,3 +136,28 @@ def nadam(groups):
 def test_an_optimizer_that_shards_or_a_checkpoint_would_change_is_refused(name, reason):
     with pytest.raises(UserError, match=reason):
         check_optimizer(OptimConfig(name=f"{__file__}:{name}"), torch.device("cpu"))
+
+
+class Packing(torch.optim.Optimizer):
+    """Keeps its momentum in bytes. It has no `empty_state`, so a checkpoint gives it tensors to pack again."""
+
+    layout_tolerance = 0.02
+
+    def __init__(self, groups):
+        super().__init__(groups, {})
+
+    @torch.no_grad()
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            packed = self.state[weight].setdefault("mean", Bytes(weight, True))
+            packed.encode(0, mean := packed.decoded(0, weight.numel()).lerp(weight.grad.flatten(), 0.5))
+            weight -= mean.view_as(weight)
+
+    def after_restore(self):
+        for weight, state in self.state.items():
+            mean, state["mean"] = state["mean"], Bytes(weight, True)
+            state["mean"].encode(0, mean.flatten())
+
+
+def test_an_optimizer_that_packs_its_state_again_after_a_restore_is_accepted():
+    check_optimizer(OptimConfig(name=f"{__file__}:Packing"), torch.device("cpu"))

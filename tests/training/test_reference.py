@@ -4,11 +4,11 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from safetensors.numpy import load_file
 
 from framework.config.model import ModelConfig
 from framework.model.source import ModelSource
 from framework.testing import tiny_model, train
-from framework.training.reference import LogpCache
 from tests.parity import check, rows_for
 
 
@@ -17,15 +17,19 @@ def cache(cache):
     return cache / "reference"
 
 
+def sequences_in(folder):
+    return sorted(len(load_file(file)["keys"]) for file in folder.glob("*.safetensors"))
+
+
 @pytest.mark.slow
 def test_only_the_rows_that_a_run_uses_are_scored_and_other_layouts_reuse_them(ranks, llama, tmp_path, cache):
     rows = rows_for("dpo")
     train(ranks(1), llama, rows, tmp_path / "short", "train.steps=1")
     (folder,) = cache.iterdir()
-    assert len(LogpCache(folder)._keys) == 2 * 4
+    assert sequences_in(folder) == [2 * 4]
     check(ranks(2), llama, tmp_path / "longer", "dpo", "sp=zigzag zero=stage3")
     files = sorted(folder.glob("*.safetensors"))
-    assert (len(files), len(LogpCache(folder)._keys)) == (2, 2 * 6)
+    assert sequences_in(folder) == [2 * 2, 2 * 4]
     check(ranks(2), llama, tmp_path / "again", "dpo")
     assert sorted(folder.glob("*.safetensors")) == files
 
@@ -33,6 +37,7 @@ def test_only_the_rows_that_a_run_uses_are_scored_and_other_layouts_reuse_them(r
     check(ranks(1), llama, tmp_path / "after-damage", "dpo")
 
 
+@pytest.mark.slow
 def test_the_cache_follows_the_weights_and_the_dtype_not_the_path(ranks, llama, tmp_path, cache):
     model = shutil.copytree(llama, tmp_path / "model")
 

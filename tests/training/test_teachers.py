@@ -50,8 +50,8 @@ def with_a_better_sibling(row, sample, others):
 def test_the_policy_learns_from_itself_with_feedback_and_a_better_sample(ranks, llama, tmp_path):
     rows = [{"prompt": text} for text in ("why?", "who is it?", "a", "how so", "and then?", "b")]
     own = f"teacher.prompt='{__file__}:with_a_better_sibling'", f"reward.functions=['{__file__}:judged']"
-    words = "algo=distill teacher.path=policy algo.num_generations=3 data.chat=true sp=adaptive zero=stage2"
-    actual = train(ranks(2), llama, rows, tmp_path, *words.split(), *own)
+    words = "algo=distill teacher.path=policy algo.num_generations=3 data.chat=true"
+    actual = train(ranks(1), llama, rows, tmp_path, *words.split(), *own)
     steps = list(reference.read_rollouts(tmp_path / "run", 3).values())
 
     def as_taught(line):

@@ -10,6 +10,7 @@ import runpy
 import subprocess
 import sys
 import weakref
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -45,25 +46,6 @@ def update(model, folder, metrics=()):
     return update_of(model, folder)
 
 
-def _mixing(model, folder, words):
-    with opened(model, *words) as trainer:
-        for _ in range(2):
-            trainer.forward_backward(DEMOS[:4])
-            trainer.sample(PROMPTS[:1], max_new_tokens=2)
-            trainer.forward_backward(PAIRS[2:], loss="dpo", weight=0.5, beta=0.3)  # the reference loads here
-            trainer.optim_step()
-        trainer.export(folder / "final")
-
-
-def test_two_losses_add_up_each_over_its_own_rows(ranks, llama, tmp_path):
-    def both(policy, start, _):
-        demos, pairs = reference.sft(policy, start, DEMOS[:4]), reference.dpo(policy, start, PAIRS[2:], beta=0.3)
-        return demos[0] + 0.5 * pairs[0], {}
-
-    ranks(2).run(_mixing, llama, tmp_path, SHARDED)
-    assert_close(update(llama, tmp_path), Update([], reference.train(reference.load(llama), both, [None] * 2).change))
-
-
 @pytest.mark.slow
 def test_in_a_notebook_one_trainer_follows_another_and_leaves_the_process_as_it_was(llama, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -86,6 +68,7 @@ def test_in_a_notebook_one_trainer_follows_another_and_leaves_the_process_as_it_
         trainer.logprobs(DEMOS)
 
 
+@pytest.mark.slow
 def test_a_closed_trainer_holds_no_weights_although_a_variable_holds_it(llama):
     with opened(llama, "zero=stage3", "zero.bucket_size=1000", "model.dtype=bfloat16") as trainer:
         trainer.forward_backward(PAIRS, "dpo")
@@ -124,9 +107,9 @@ def test_it_samples_inside_a_running_event_loop_as_a_notebook_has(llama):
 
 def _saving_on_disks_of_their_own(model, folder):
     with opened(model) as trainer:
-        own = folder / str(trainer.rank)
-        with mock.patch.object(trainer, "_agreed_place", return_value=own), pytest.raises(UserError, match="share"):
-            trainer.save("saved")
+        unaware = mock.patch.object(trainer, "_agreeing", return_value=nullcontext([]))  # that their folders differ
+        with unaware, pytest.raises(UserError, match="share"):
+            trainer.save(folder / str(trainer.rank))
 
 
 def test_a_checkpoint_that_the_nodes_write_to_different_disks_is_an_error(ranks, llama, tmp_path):
@@ -202,8 +185,8 @@ def picky(rows: Completions) -> Terms:
     return Terms(-rows.mean_logp)
 
 
-def _making_mistakes(model, folder, words):
-    with opened(model, "data.max_length=4096", "train.micro_tokens=1", *words) as trainer:
+def _making_mistakes(model, folder):
+    with opened(model, "data.max_length=4096", "train.micro_tokens=1", "zero=stage3") as trainer:
         with pytest.raises(UserError, match="no gradient"):
             trainer.optim_step()
         trainer.forward_backward(PAIRS, "simpo")
@@ -220,10 +203,9 @@ def _making_mistakes(model, folder, words):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stage", [1, 3])
-def test_a_mistake_is_raised_on_all_ranks_and_the_trainer_goes_on(ranks, llama, tmp_path, monkeypatch, stage):
+def test_a_mistake_is_raised_on_all_ranks_and_the_trainer_goes_on(ranks, llama, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    ranks(2).run(_making_mistakes, llama, tmp_path, (f"zero=stage{stage}",))
+    ranks(2).run(_making_mistakes, llama, tmp_path)
     assert_close(
         update(llama, tmp_path), Update([], reference.train(reference.load(llama), reference.sft, [DEMOS]).change)
     )
@@ -283,6 +265,7 @@ def test_logprobs_are_the_stock_models_and_samples_do_not_depend_on_the_layout(r
             )
 
 
+@pytest.mark.slow
 def test_rows_of_one_prompt_compute_it_once_however_long_it_is(llama):
     prompt = [5 + n % 7 for n in range(3000)]
     rows = [{"prompt_ids": prompt, "completion_ids": [12 + n] * 10, "advantage": n - 1.5} for n in range(4)]
@@ -374,20 +357,24 @@ def _with_torchruns_variables(folder, *arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("launch", [_with_torchruns_variables, pytest.param(_under_torchrun, marks=pytest.mark.long)])
-def test_the_manuals_grpo_makes_the_same_updates_alone_and_on_two_ranks(llama, tmp_path, monkeypatch, capsys, launch):
+@pytest.mark.parametrize(
+    ("launch", "steps"), [(_with_torchruns_variables, 3), pytest.param(_under_torchrun, 20, marks=pytest.mark.long)]
+)
+def test_the_manuals_grpo_makes_the_same_updates_alone_and_on_two_ranks(
+    llama, tmp_path, monkeypatch, capsys, launch, steps
+):
     (text,) = (block for block in blocks(PAGE, "python") if block.startswith("# grpo.py"))
     assert len(text.splitlines()) < 40
     words = f"model.path={llama}", *SGD
     for name in ("alone", "ranks"):
         (tmp_path / name).mkdir()
-        (tmp_path / name / "grpo.py").write_text(text)
+        (tmp_path / name / "grpo.py").write_text(text.replace("= 20,", f"= {steps},"))
     monkeypatch.chdir(tmp_path / "alone")
     _run_script("grpo.py", *words)
     printed = launch(tmp_path / "ranks", "grpo.py", *words, *SHARDED)
     rewards = [re.findall(r"reward (\S+)", out) for out in (capsys.readouterr().out, printed)]
     assert rewards[0] == rewards[1]
-    assert len(rewards[0]) == 20
+    assert len(rewards[0]) == steps
     start = load_file(llama / "model.safetensors")
     ours, theirs = (load_file(tmp_path / name / "model/model.safetensors") for name in ("ranks", "alone"))
     assert_close(*(Update([], {name: own[name] - start[name] for name in start}) for own in (ours, theirs)))

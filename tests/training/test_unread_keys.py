@@ -98,6 +98,7 @@ def as_released(config, at):
         return on_rank(config, at)
 
 
+@pytest.mark.slow
 def test_a_run_that_was_stored_with_such_settings_resumes_and_branches(ranks, llama, tmp_path):
     own = "train.steps=2", "reward.functions=[length]", f"algo.loss='{HERE}:own_beta'"
     unbroken, run, branch = (Run(llama, tmp_path / name, own) for name in ("unbroken", "run", "branch"))

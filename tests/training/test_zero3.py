@@ -106,6 +106,7 @@ def _fetches_beside_the_ring(config):
     return counts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overlap", [True, False])
 def test_without_overlap_no_fetch_is_under_way_while_the_ring_sends(ranks, llama, tmp_path, overlap):
     config = Run(llama, tmp_path / "run", ZERO3).config("algo=sft", "sp=zigzag", f"zero.overlap_comm={overlap}")
