@@ -16,7 +16,7 @@ from framework.config.data import ENV_ROWS, DataConfig, SourceConfig
 from framework.config.training import EnvConfig
 from framework.data.cache.preparation import Preparation
 from framework.data.cache.store import SourceSummary, Store
-from framework.data.example import Example, RowKind
+from framework.data.example import Example
 from framework.data.read.agents import agent_source
 from framework.data.read.raw_row import is_hub_id
 from framework.data.read.sources import OPENING_ROWS, DataSource, FirstRows, FunctionSource, demo_rows, find_source
@@ -52,14 +52,10 @@ class Dataset:
     batch_size = 1  # the rows in a step, in the data set that a sampler is given
 
     def __init__(
-        self,
-        stores: Sequence[Store],
-        chosen: NDArray[np.int64] | None = None,
-        kind: RowKind | None = None,
-        places: Sequence[int | None] | None = None,
+        self, stores: Sequence[Store], chosen: Places | None = None, places: Sequence[int | None] | None = None
     ) -> None:
         """An evaluation set has `places`, which are its stores' `Example.source`. Its examples all carry a name."""
-        self._kind, self._named = kind, places is not None or len(stores) > 1
+        self._named = places is not None or len(stores) > 1
         self._places = places or (range(len(stores)) if len(stores) > 1 else [None])
         self._stores, self._chosen = tuple(stores), chosen  # `chosen` counts through all the stores, ascending
         self._starts = np.cumsum([0, *map(len, stores)])
@@ -76,12 +72,8 @@ class Dataset:
 
     def placed(self, example: Example, source: int) -> Example:
         """An example of the source with this number, marked as the data set gives it."""
-        return replace(
-            example,
-            source=self._places[source],
-            source_name=self._stores[source].summary.name if self._named else None,
-            first_turn=0 if self._kind == "completions" and len(example.continuations) > 1 else None,
-        )
+        name = self._stores[source].summary.name if self._named else None
+        return replace(example, source=self._places[source], source_name=name)
 
     def __iter__(self) -> Iterator[Example]:
         return map(self.__getitem__, range(len(self)))
@@ -196,12 +188,12 @@ def prepare_data(
         say(*store.summary.lines())
 
     training = list(stores.pop(None).values())
-    train = Dataset(training, kind=needs.kind)
-    evaluation = {str(name): Dataset(list(own.values()), None, needs.kind, list(own)) for name, own in stores.items()}
+    train = Dataset(training)
+    evaluation = {str(name): Dataset(list(own.values()), places=list(own)) for name, own in stores.items()}
     if data.eval_share:
         held = _held_out(train.measure("prompt_key"), data.eval_share)
-        train = Dataset(training, np.flatnonzero(~held), needs.kind)
-        evaluation[HELD_OUT if evaluation else ""] = Dataset(training, np.flatnonzero(held), needs.kind)
+        train = Dataset(training, np.flatnonzero(~held))
+        evaluation[HELD_OUT if evaluation else ""] = Dataset(training, np.flatnonzero(held))
     splits = Splits(
         train, evaluation, _stream_digest(train, streamed, data) if streamed else train.fingerprint, streamed
     )

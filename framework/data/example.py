@@ -26,6 +26,9 @@ CONSTRAINED = "sampled_under"  # the column in which a sample's row has its `Con
 
 # What an objective trains on: completions (SFT), pairs (DPO), labelled completions (KTO) or prompts alone (GRPO).
 RowKind = Literal["completions", "pairs", "labelled", "prompts"]
+# How a prompt became tokens: as plain text, or through the chat template. A "question" is text that the template was
+# given as a user's message, and that the column `prompt` still holds as text.
+PromptForm = Literal["plain", "chat", "question"]
 
 
 def token_keys(ids: Ids, inputs: Inputs) -> NDArray[Any]:
@@ -145,6 +148,13 @@ class Example:
     first_turn: int | None = None
     inputs: Inputs = field(default_factory=dict)  # of the prompt
     pictures: Mapping[int, Picture] = field(default_factory=dict)  # by key: all that its input streams mention
+    prompt_form: PromptForm | None = None  # None where it is not known
+
+    @property
+    def prompt_as_read(self) -> Any:
+        """The column `prompt` as it was tokenized: messages if the chat template was given it, and otherwise text."""
+        prompt = self.columns.get("prompt")
+        return [{"role": "user", "content": prompt}] if self.prompt_form == "question" else prompt
 
     @property
     def entries(self) -> list[tuple[Continuation, ...]]:
@@ -195,9 +205,8 @@ class Example:
         if turn is not None and (turn or self.opening not in places):
             turn += max(places[0], 1 - turn)
         continuations = tuple([self.continuations[place] for place in places])
-        # The packer makes many parts, and `replace` takes four times as long.
-        origin = self.source, self.source_name
-        return Example(self.row, self.prompt, continuations, self.columns, *origin, turn, self.inputs, self.pictures)
+        # The packer makes many parts, and `replace` is slower.
+        return Example(**vars(self) | {"continuations": continuations, "first_turn": turn})
 
     @property
     def has_inputs(self) -> bool:

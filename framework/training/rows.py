@@ -78,7 +78,11 @@ class RowReader:
         examples, unused = list[Example](), dict[str, None]()
         for index, raw in enumerate(given):
             if isinstance(raw, Example):
-                examples.append(self._own_copy(index, raw))
+                own = self._own_copy(index, raw)
+                if needs.keeps_row and own.prompt_form is None:  # a teacher's prompt is to be read as this one was
+                    form = encoders[0].form_of_ids(own.prompt.tolist(), own.columns.get("prompt"))
+                    own = replace(own, prompt_form=form)
+                examples.append(own)
                 continue
             encoder = next((encoder for encoder in encoders[:-1] if encoder.shape(raw)), encoders[-1])
             outcome, limit = encoder.encode(index, raw), encoder.settings.max_length
@@ -97,8 +101,7 @@ class RowReader:
                     example = _with_routing(index, example, np.array(rows[index][ROUTING]))
                 if CONSTRAINED in rows[index] and (any_kind or _ADVANTAGES in needs.streams):
                     example = _with_grammar(index, example, rows[index][CONSTRAINED])
-                turns = encoder.settings.kind == "completions" and len(example.continuations) > 1
-                examples.append(replace(example, first_turn=0) if turns else example)
+                examples.append(example)
             if "weights" in outcome.unused and not any_kind:
                 raise UserError(
                     f"row {index} has `weights`, which this loss does not read; remove them, or use a loss with "

@@ -18,13 +18,13 @@ from contextlib import suppress
 from dataclasses import astuple, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import load, save
 
-from framework.data.example import Continuation, Example
+from framework.data.example import Continuation, Example, PromptForm
 from framework.data.picture import Picture
 from framework.data.read.pictures import stamp
 from framework.data.read.raw_row import BLANK, FAILED, NO_CALL, TOO_LONG, quoted
@@ -50,12 +50,15 @@ INDEX = np.dtype(
         ("longest", "<i4"),
         ("trained", "<i4"),
         ("pictures", "<i4"),  # distinct ones
+        ("form", "i1"),  # its prompt's place in `_FORMS`
+        ("turns", "?"),  # whether its continuations are one conversation's
     ]
 )
 # What the digest takes of that, where `end` is of the example's `_digested` bytes. It is part of the checkpoint format.
 _COUNTS = ("prompt", "continuations", "tokens", "longest", "trained")
 _OUTLINE = [("end", "<i8"), ("row", "<i8"), ("prompt_key", "<u8"), *((name, "<i4") for name in _COUNTS)]
 _LABELS = (False, True, None)
+_FORMS = (None, *get_args(PromptForm))
 _FILES = ("contents.json", "index.bin", "examples.bin", "hashes.bin", "stamps.jsonl")
 _PICTURES = "pictures"  # a folder of the store, and an entry among an example's arrays
 _HEADER = 4  # numbers for each continuation
@@ -197,9 +200,8 @@ class Store:
         return len(self.index)
 
     def __getitem__(self, position: int) -> Example:
-        end, row, _, prompt, count, *_ = self.index[position].item()
-        data = self._data[self.index[position - 1]["end"] if position else 0 : end]
-        return _decoded(data, row, prompt, count, self.folder)
+        start = self.index[position - 1]["end"] if position else 0
+        return _decoded(self._data[start : self.index[position]["end"]], self.index[position], self.folder)
 
     def changes(self) -> str | None:
         """A digest of how its pictures' files stand now, if any has changed since the store was made."""
@@ -250,7 +252,8 @@ class Block:
         distinct = trie_size([example]) if len(sides) > 1 else tokens
         trained = sum(int(np.count_nonzero(side.trained)) for side in sides)
         counts = prompt, len(sides), tokens, distinct, length, trained, len(example.pictures)
-        self.entries.append((len(self.data), example.row, prompt_key, *counts))
+        marks = _FORMS.index(example.prompt_form), example.first_turn == 0
+        self.entries.append((len(self.data), example.row, prompt_key, *counts, *marks))
         if length >= BLOCK:
             keyed = example.keyed() if example.pictures else example
             longest = sorted((side.ids for side in keyed.continuations), key=len)[-1:]
@@ -288,8 +291,9 @@ def _encoded(example: Example) -> bytes:
     return np.concatenate([np.array(headers, int), *parts], dtype="<i4").tobytes() + columns + streams
 
 
-def _decoded(data: NDArray[np.uint8], row: int, prompt_length: int, count: int, folder: Path) -> Example:
-    """The example that `_encoded` gave `data` for. It holds no view of `data`."""
+def _decoded(data: NDArray[np.uint8], entry: np.void, folder: Path) -> Example:
+    """The example that `_encoded` gave `data` for, and that has this entry in the index. It holds no view of `data`."""
+    _, row, _, prompt_length, count, *_, form, turns = entry.item()
     numbers = data[: len(data) - len(data) % 4].view("<i4")
     start = _HEADER * count + prompt_length
     prompt, continuations = numbers[_HEADER * count : start].copy(), []
@@ -300,7 +304,8 @@ def _decoded(data: NDArray[np.uint8], row: int, prompt_length: int, count: int, 
         continuations.append(Continuation(ids, trained, _LABELS[label]))
         start += own + runs
     columns, _, streams = data[4 * start :].tobytes().partition(b"\0")
-    example = Example(row, prompt, tuple(continuations), json.loads(columns or b"{}"))
+    kept, turn = json.loads(columns or b"{}"), 0 if turns else None
+    example = Example(row, prompt, tuple(continuations), kept, first_turn=turn, prompt_form=_FORMS[form])
     if not streams:
         return example
     arrays = load(streams)

@@ -16,8 +16,8 @@ from typing import Any, Literal
 import numpy as np
 
 from framework.config.data import DataConfig
-from framework.data.example import Continuation, Example, Ids, Inputs, RowKind
-from framework.data.picture import PICTURE
+from framework.data.example import Continuation, Example, Ids, Inputs, PromptForm, RowKind
+from framework.data.picture import PICTURE, Picture
 from framework.data.read.raw_row import BLANK, TOO_LONG, BadRow, Dropped, RawRow, first_rows, folded, quoted
 from framework.data.rows.fields import Fields, values_of
 from framework.data.rows.messages import MESSAGE_KEYS, read_messages
@@ -48,7 +48,14 @@ from framework.data.tokenize.turns import (
     SequenceText,
     Turns,
 )
-from framework.data.tokenize.vocabulary import SCORING, Vocabulary, load_vocabulary, score_padding, special_tokens
+from framework.data.tokenize.vocabulary import (
+    SCORING,
+    Vocabulary,
+    control_ids,
+    load_vocabulary,
+    score_padding,
+    special_tokens,
+)
 from framework.data.trie import common_length
 from framework.errors import UserError
 
@@ -134,6 +141,7 @@ class RowEncoder:
         self._template = Template(tokenizer, settings.chat_template_kwargs, settings.date, vocabulary.pictures)
         self._pictures = vocabulary.pictures
         self._turns = Turns(vocabulary, self._template)
+        self._control = control_ids(tokenizer, vocabulary.stop_ids)
         self._padding = score_padding(vocabulary) if settings.scored else None
         self._limit = None if settings.max_length is None else settings.max_length - settings.reserve
 
@@ -210,14 +218,35 @@ class RowEncoder:
         row = self._shapes.read(fields)
         if outcome.shape is None:
             outcome.shape, outcome.prompt_key = (name or row.shape) + _FORMS[row.form], _prompt_key(row, fields)
-        example = self._example(index, row, self._columns(row, fields, bool(album.pictures)), raw, outcome, album)
+        columns = self._columns(row, fields, bool(album.pictures))
+        example = self._example(index, row, columns, raw, outcome, album)
         example = with_streams(example, fields, self.settings.streams, self.settings.inputs)
         if self.settings.kind != "prompts" and not self._keeps_row(fields):
             given = (column for column, value in fields.values.items() if not name or value is not None)
             outcome.unused = tuple(column for column in given if column not in fields.read)
         _refuse_omissions(row, fields, outcome.notes, self._template)
         outcome.unused_keys += _unused_keys(row, fields, self._template)
-        return [_with_shown_pictures(own) for own in self._fitted(example, row, outcome.notes)]
+        examples, form = self._fitted(example, row, outcome.notes), self._form(row, columns)
+        turn = 0 if self.settings.kind == "completions" and len(examples[0].continuations) > 1 else None
+        return [replace(own, first_turn=turn, prompt_form=form, pictures=_shown_pictures(own)) for own in examples]
+
+    def _form(self, row: Row, columns: Mapping[str, Any]) -> PromptForm | None:
+        """How a row's prompt became tokens. Ids are looked into only where an example keeps the prompt as a column."""
+        if row.form == "ids":
+            return self.form_of_ids(row.prompt, columns["prompt"]) if "prompt" in columns else None
+        return "question" if row.form == "chat" and isinstance(columns.get("prompt"), str) else row.form
+
+    def form_of_ids(self, ids: list[int], written: Any) -> PromptForm:
+        """The form of a prompt that was tokenized elsewhere. `written` is its row's column `prompt`, if any."""
+        if not self._shapes.has_template:
+            return "plain"
+        if isinstance(written, list) or not ids:
+            return "chat"
+        text = self._tokenizer.decode(ids).rstrip()
+        opening = self._template.opening.strip()  # which is all that shows of a template without special tokens
+        if self._control.isdisjoint(ids[1:]) and not (opening and text.endswith(opening)):
+            return "plain"
+        return "question" if isinstance(written, str) and not text.endswith(written.strip()) else "chat"
 
     def _example(
         self, index: int, row: Row, columns: dict[str, Any], raw: RawRow, outcome: Outcome, album: Album
@@ -396,13 +425,11 @@ def _inputs(example: Example) -> list[Inputs]:
     return [example.inputs, *(c.inputs for c in example.continuations)]
 
 
-def _with_shown_pictures(example: Example) -> Example:
-    """The example without the pictures of a side that the objective does not take, or of turns that were cut off."""
-    if not example.pictures:
-        return example
+def _shown_pictures(example: Example) -> dict[int, Picture]:
+    """An example's pictures, less those of a side that the objective does not take, or of turns that were cut off."""
     streams = (inputs[PICTURE] for inputs in _inputs(example) if PICTURE in inputs)
-    shown = {key for stream in streams for key in np.unique(stream[:, 0]).tolist()}
-    return replace(example, pictures={key: picture for key, picture in example.pictures.items() if key in shown})
+    shown = {key for stream in streams for key in np.unique(stream[:, 0]).tolist()} if example.pictures else set()
+    return {key: picture for key, picture in example.pictures.items() if key in shown}
 
 
 def header_names(settings: RowSettings) -> frozenset[str]:
