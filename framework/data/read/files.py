@@ -23,13 +23,13 @@ from framework.data.read.raw_row import (
     MAX_ROW_CHARACTERS,
     TOO_DEEP,
     TOO_LARGE,
+    UNDECODABLE,
     BadRow,
     Origin,
     RawRow,
     folded,
     format_of,
     parse_json,
-    text_cells,
 )
 from framework.errors import UserError, first_line
 from framework.system.disk import cache_root
@@ -42,7 +42,7 @@ _BLANKS = " \t\n\ufeff\xa0\x1a\x00"
 _BETWEEN_ROWS = re.compile(f"[{_BLANKS},]*")
 _EVENT_KEYS = ("type", "uuid", "parentUuid", "sessionId", "isApiErrorMessage", "message")
 
-Found = tuple[int, str | BadRow, int]  # line, text, size
+Found = tuple[int, Any, int]  # a row's line, its value as a `RawRow` has it, and its size
 
 
 def read_file(
@@ -63,13 +63,15 @@ def read_file(
             elif start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
                 raise UserError(f"{path} is a spreadsheet or a zip archive; save it as CSV, or unpack it")
             else:
-                size = max(path.stat().st_size, 1)
+                total = max(path.stat().st_size, 1)
                 with _as_text(file, path, encoding, remarks) as text:
-                    for where, origin, value, length in _read_text(text, path, columns, remarks, document):
-                        yield RawRow(where, origin, value, length, file.tell() / size, folder)
+                    origin, rows = _read_text(text, path, columns, remarks, document)
+                    for line, value, size in rows:
+                        where = f"{path}, line {line}" if line else str(path)
+                        yield RawRow(where, origin, _checked(value, size), size, file.tell() / total, folder)
     except UserError:
         raise
-    except Exception as error:  # each decompressor has an error of its own, and xopen chooses among them
+    except Exception as error:  # each decompressor has an error of its own, as has Arrow
         raise UserError(f"{path} cannot be read ({first_line(error)}); check that it is whole") from error
 
 
@@ -91,40 +93,39 @@ def _as_text(file: IO[bytes], path: Path, encoding: str | None, remarks: list[st
 
 def _read_text(
     text: IO[str], path: Path, columns: Collection[str], remarks: list[str], document: bool
-) -> Iterator[tuple[str, Origin, Any, int]]:
-    """Each row's place, origin, value and size, from the reader for the text's format."""
+) -> tuple[Origin, Iterable[Found]]:
+    """The rows of a text, from the reader for its format."""
     suffix = format_of(path)
-    origin: Origin = "table"
-    rows: Iterator[tuple[int, Any, int]]
     if suffix == ".txt" and document:
         whole = text.read(MAX_ROW_CHARACTERS + 1)
-        if len(whole) > MAX_ROW_CHARACTERS:
-            yield str(path), origin, BadRow(f"{TOO_LARGE}; cut the file into several"), len(whole)
-        elif whole := whole.rstrip(_BLANKS).lstrip("\ufeff\n"):
-            yield str(path), origin, text_cells({"text": whole}), len(whole)
-        return
+        words = whole.rstrip(_BLANKS).lstrip("\ufeff\n")
+        return "table", [(0, {"text": words}, len(whole))] if words else []
     if suffix == ".txt":
-        rows = (
-            (number, line if isinstance(line, BadRow) else text_cells({"text": line.rstrip("\n")}), size)
-            for number, line, size in _read_lines(text)
-        )
-    elif suffix in (".csv", ".tsv"):
-        rows = _read_table(text, path, "\t" if suffix == ".tsv" else ",", columns, remarks)
-    else:
-        origin, rows = "json", _read_json(text, path, columns)
-    yield from ((f"{path}, line {number}", origin, value, size) for number, value, size in rows)
+        return "table", ((number, {"text": line.rstrip("\n")}, size) for number, line, size in _read_lines(text))
+    if suffix in (".csv", ".tsv"):
+        return "table", _read_table(text, path, "\t" if suffix == ".tsv" else ",", columns, remarks)
+    return "json", _read_json(text, path, columns)
+
+
+def _checked(value: Any, size: int) -> Any:
+    """A row's value, or a bad row if it is too large, or if some of its bytes could not be decoded."""
+    if size > MAX_ROW_CHARACTERS:
+        return BadRow(TOO_LARGE)
+    try:
+        ("".join(value.values()) if isinstance(value, dict) else str(value)).encode()
+    except UnicodeEncodeError:
+        return BadRow(UNDECODABLE)
+    return value
 
 
 def _read_lines(text: IO[str], ahead: str = "") -> Iterator[Found]:
-    """The lines of a text that are not blank. `ahead` is its start, if that has already been read."""
+    """The lines that are not blank, or the start of one that is too large. `ahead` is what has been read already."""
     rest = iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), "")
     for number, line in enumerate(itertools.chain(io.StringIO(ahead + next(rest, "")), rest), 1):
-        if len(line) > MAX_ROW_CHARACTERS:
-            yield number, BadRow(TOO_LARGE), len(line)
-            while not line.endswith("\n"):
-                line = next(rest, "\n")
-        elif line.strip(_BLANKS):
+        if (cut := len(line) > MAX_ROW_CHARACTERS) or line.strip(_BLANKS):
             yield number, line.lstrip("\ufeff"), len(line)
+        while cut and not line.endswith("\n"):
+            line = next(rest, "\n")
 
 
 def _read_json(text: IO[str], path: Path, columns: Collection[str]) -> Iterator[Found]:
@@ -137,14 +138,13 @@ def _read_json(text: IO[str], path: Path, columns: Collection[str]) -> Iterator[
         rows = _values(text, path, ahead, whole_arrays=_is_conversation(opening, columns))
     else:
         rows = (
-            (number, line if isinstance(line, BadRow) else line.strip(_BLANKS).removesuffix(","), size)
-            for number, line, size in _read_lines(text, ahead)
+            (number, line.strip(_BLANKS).removesuffix(","), size) for number, line, size in _read_lines(text, ahead)
         )
     for first in rows:  # a file's only value may be a wrapper around its rows
         if _is_event(_parsed(first), columns):
             yield from _sessions(itertools.chain([first], rows))
             return
-        second = None if isinstance(first[1], BadRow) else next(rows, ())
+        second = None if first[2] > MAX_ROW_CHARACTERS else next(rows, ())  # the rest of that may have no end
         yield from _unwrapped(first, columns) if second == () else filter(None, (first, second))
         yield from rows
 
@@ -152,7 +152,7 @@ def _read_json(text: IO[str], path: Path, columns: Collection[str]) -> Iterator[
 def _parsed(found: Found) -> Any:
     """A row's value, or None if it is bad, which is said when its turn comes."""
     try:
-        return parse_json(str(found[1]))
+        return parse_json(found[1])
     except (ValueError, BadRow):
         return None
 
@@ -177,7 +177,7 @@ def _sessions(lines: Iterable[Found]) -> Iterator[Found]:
             events.append({key: event.get(key) for key in _EVENT_KEYS})
     for number, events in sessions.values():
         text = json.dumps({"messages": events}, ensure_ascii=False)
-        yield number, text if len(text) <= MAX_ROW_CHARACTERS else BadRow(TOO_LARGE), len(text)
+        yield number, text, len(text)
 
 
 def _is_conversation(opening: str, columns: Collection[str]) -> bool:
@@ -234,17 +234,16 @@ def _values(text: IO[str], path: Path, window: str, whole_arrays: bool) -> Itera
             else:
                 return
             raise UserError(f"{path}, line {line}: {cause}") from None
-        except (RecursionError, ValueError) as error:
-            cause = TOO_DEEP if isinstance(error, RecursionError) else f"this is not valid JSON ({error})"
-            raise UserError(f"{path}, line {line}: {cause}") from None
-        yield line, BadRow(TOO_LARGE) if end - start > MAX_ROW_CHARACTERS else window[start:end], end - start
+        except RecursionError:
+            raise UserError(f"{path}, line {line}: {TOO_DEEP}") from None
+        yield line, window[start:end], end - start
         line += window.count("\n", start, end)
 
 
 def _read_table(
     text: IO[str], path: Path, delimiter: str, columns: Collection[str], remarks: list[str]
-) -> Iterator[tuple[int, Any, int]]:
-    """The rows of a table: each one's first line number, its cells by name, and its size."""
+) -> Iterator[Found]:
+    """The rows of a table, each with its cells by name."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     lines = _table_lines(text, path)
     head = list(itertools.islice(lines, _HEADER_WITHIN))
@@ -317,35 +316,26 @@ def _named(cells: list[str], names: list[str], delimiter: str) -> dict[str, str]
     # Some programs leave out a row's last empty cells. A lone cell is more likely a footer or a broken line.
     if any(cell.strip() for cell in cells[len(names) :]) or len(cells) == 1 < sum(map(bool, names)):
         return BadRow(
-            f"the row has {len(cells)} of the header's {len(names)} cells; "
+            f"the row has {len(cells)} cells and the header {len(names)}; "
             f"a cell that holds {delimiter!r} or a line break must be in double quotes"
-            if len(cells) < len(names)
-            else f"the row has {len(cells)} cells and the header {len(names)}; "
-            f"a cell that holds {delimiter!r} must be in double quotes"
         )
-    if sum(map(len, cells)) > MAX_ROW_CHARACTERS:
-        return BadRow(TOO_LARGE)
-    return text_cells({name: cell for name, cell in zip(names, cells, strict=False) if name})
+    return {name: cell for name, cell in zip(names, cells, strict=False) if name}
 
 
 def _read_arrow(path: Path) -> Iterator[RawRow]:
     """The rows of a Parquet file, or of an Arrow file or stream."""
-    import pyarrow
     import pyarrow.parquet
 
-    try:
-        with pyarrow.memory_map(str(path)) as mapped:
-            start = mapped.read(6)
-            mapped.seek(0)
-            if start.startswith(b"PAR1") or path.suffix.lower() == ".parquet":
-                with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-                    batches = file.iter_batches(BATCH_ROWS, use_threads=False)
-                    yield from read_batches(batches, str(path), file.metadata.num_rows)
-            else:
-                table = (pyarrow.ipc.open_file if start == b"ARROW1" else pyarrow.ipc.open_stream)(mapped).read_all()
-                yield from read_batches(table.to_batches(BATCH_ROWS), str(path), table.num_rows)
-    except pyarrow.ArrowException as error:
-        raise UserError(f"{path} cannot be read ({first_line(error)}); check that it is whole") from error
+    with pyarrow.memory_map(str(path)) as mapped:
+        start = mapped.read(6)
+        mapped.seek(0)
+        if start.startswith(b"PAR1") or path.suffix.lower() == ".parquet":
+            with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+                batches = file.iter_batches(BATCH_ROWS, use_threads=False)
+                yield from read_batches(batches, str(path), file.metadata.num_rows)
+        else:
+            table = (pyarrow.ipc.open_file if start == b"ARROW1" else pyarrow.ipc.open_stream)(mapped).read_all()
+            yield from read_batches(table.to_batches(BATCH_ROWS), str(path), table.num_rows)
 
 
 def read_batches(batches: Iterable[Any], name: str, total: float = math.inf) -> Iterator[RawRow]:

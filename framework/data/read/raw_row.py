@@ -61,15 +61,6 @@ def first_rows(raw_rows: Iterable[RawRow], most: int, characters: float) -> Iter
             return
 
 
-def text_cells(cells: dict[str, str]) -> dict[str, str] | BadRow:
-    """A row of text, or a bad row if some of its bytes could not be decoded."""
-    try:
-        "".join(cells.values()).encode()
-    except UnicodeEncodeError:
-        return BadRow(UNDECODABLE)
-    return cells
-
-
 def as_json(value: Any) -> str:
     """A user's object as JSON. Arrays and tensors become lists, and what else JSON lacks, such as a date, text."""
     return json.dumps(value, default=lambda own: own.tolist() if hasattr(own, "tolist") else as_url(own) or str(own))

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from framework.data.read.files import without_padding
-from framework.data.read.raw_row import UNDECODABLE, BadRow, RawRow, folded, parse_json, quoted
+from framework.data.read.raw_row import BadRow, RawRow, folded, parse_json, quoted
 
 _TRUE = ("true", "t", "yes", "y", "1", "1.0")
 _FALSE = ("false", "f", "no", "n", "0", "0.0")
@@ -191,10 +191,7 @@ def values_of(raw: RawRow) -> dict[str, Any]:
     if isinstance(raw.value, dict):
         return raw.value
     try:
-        raw.value.encode()
         value = parse_json(raw.value)
-    except UnicodeEncodeError:
-        raise BadRow(UNDECODABLE) from None
     except ValueError as error:
         cause = f"{error.msg.removesuffix(' at')} at character {error.pos + 1}" if hasattr(error, "pos") else error  # type: ignore[attr-defined]
         raise BadRow(f"this is not valid JSON ({cause}): {quoted(raw.value)}") from None
