@@ -157,14 +157,13 @@ class _SourceTokenizer:
         rows, settings = source
         self._encoder = RowEncoder(order.vocabulary, settings)
         self._max_dropped, self._note = order.data.max_dropped, order.note
-        first = next(self._encoder.surveyed(FirstRows(rows, OPENING_ROWS).raw_rows()))
-        self._first_shape = self._encoder.shape(first)
+        self._encoder.surveyed(FirstRows(rows, OPENING_ROWS).raw_rows())
         self._summary = SourceSummary(rows.name, settings.max_length, settings.reserve)
 
     def __call__(self, index: int, raw: RawRow) -> list[Example]:
         summary = self._summary
         try:
-            examples = encode_row(self._encoder, index, raw, self._first_shape, summary).examples
+            examples = encode_row(self._encoder, index, raw, summary).examples
             if not examples and summary.kept and summary.rows >= OPENING_ROWS:
                 summary.check(self._max_dropped)
         except UserError as error:  # every rank meets the same row, so the run can save before it ends

@@ -84,7 +84,7 @@ class RowReader:
                     own = replace(own, prompt_form=form)
                 examples.append(own)
                 continue
-            encoder = next((encoder for encoder in encoders[:-1] if encoder.shape(raw)), encoders[-1])
+            encoder = next((encoder for encoder in encoders[:-1] if encoder.fits(raw)), encoders[-1])
             outcome, limit = encoder.encode(index, raw), encoder.settings.max_length
             if outcome.dropped == TOO_LONG or (any_kind and CUT in outcome.notes):
                 raise UserError(

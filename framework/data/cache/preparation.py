@@ -10,13 +10,14 @@ import shutil
 import signal
 import threading
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import closing
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 from filelock import AcquireReturnProxy, FileLock, Timeout
 
@@ -24,7 +25,6 @@ from framework.data.cache import store
 from framework.data.cache.store import Block, SourceSummary, Store
 from framework.data.read.raw_row import TOO_LONG, RawRow, first_rows
 from framework.data.read.sources import LARGE_ROWS, DataSource
-from framework.data.rows.shapes import IMPLICIT, INPUT_ALONE
 from framework.data.tokenize.encoder import Outcome, RowEncoder, RowSettings
 from framework.data.tokenize.vocabulary import Vocabulary
 from framework.errors import UserError
@@ -57,23 +57,23 @@ class Preparation:
                 return ready
             # Another run may be reading that store, so the new one lies beside it.
             folder = folder.with_name(hashlib.sha256((folder.name + changes).encode()).hexdigest()[:32])
-        partial = folder.with_suffix(".partial")
+        unfinished = folder.with_suffix(".partial")
         try:
             with self._turn(folder, source):
                 if (ready := _opened(folder)) is not None:
                     return ready
                 if folder.exists():
                     self._display.note(printable(f"The cached tokens of {source.name} are damaged, and are made again"))
-                for stale in (folder, partial):
+                for stale in (folder, unfinished):
                     shutil.rmtree(stale, ignore_errors=True)
                 try:
-                    self._write(partial, source, settings)
+                    self._write(unfinished, source, settings)
                     source.check_repeatable()
                     if source.identity() != identity:
                         raise UserError(f"{source.name} changed while it was being read; start again once it is whole")
-                    partial.rename(folder)
+                    unfinished.rename(folder)
                 finally:
-                    shutil.rmtree(partial, ignore_errors=True)
+                    shutil.rmtree(unfinished, ignore_errors=True)
         except OSError as error:
             raise UserError(
                 f"cannot write the data cache in {folder.parent}: {error.strerror or error}; "
@@ -95,13 +95,13 @@ class Preparation:
 
         def blocks() -> Iterator[Block]:
             encoder = RowEncoder(self._vocabulary, settings)
-            chunks = encode_all(encoder.surveyed(source.raw_rows()), encoder, self._workers, folder)
-            with closing(chunks), self._display.rows(f"Tokenizing {source.name}") as show:
-                for block, part, done in chunks:
-                    if summary.rows <= LARGE_ROWS < summary.rows + part.rows:
+            encoded = encode_all(encoder.surveyed(source.raw_rows()), encoder, self._workers, folder)
+            with closing(encoded), self._display.rows(f"Tokenizing {source.name}") as show:
+                for block in encoded:
+                    if summary.rows <= LARGE_ROWS < summary.rows + block.summary.rows:
                         self._display.note("With train.steps and data.streaming=true, training would start at once")
-                    summary.add(part)
-                    show(done, summary.rows)
+                    summary.add(block.summary)
+                    show(block.done, summary.rows)
                     yield block
             summary.remarks = list(dict.fromkeys(source.remarks))[:_MOST_REMARKS]
             plain = any(shape.endswith("(plain text)") and not shape.startswith("text") for shape in summary.shapes)
@@ -117,42 +117,24 @@ def _opened(folder: Path) -> Store | None:
     return Store(mark_used(folder)) if store.is_whole(folder) else None
 
 
-class Chunk(NamedTuple):
-    """Consecutive raw rows, which one worker tokenizes together."""
-
-    start: int  # the index of its first row
-    raw_rows: list[RawRow]
-    first_shape: str | None  # of the source's first row
-    folder: Path  # of the store that is being written
-
-
-class Encoded(NamedTuple):
-    """A tokenized chunk."""
-
-    block: Block
-    summary: SourceSummary
-    done: float  # the share of the source that has been read
-
-
 def encode_all(
-    raw_rows: Iterable[RawRow], encoder: RowEncoder, workers: int | None, folder: Path
-) -> Generator[Encoded, None, None]:
+    raw_rows: Iterator[RawRow], encoder: RowEncoder, workers: int | None, folder: Path
+) -> Generator[Block, None, None]:
     """A source's tokenized chunks, in order. Only a few for each worker are held at a time."""
-    chunks = _chunks(iter(raw_rows), encoder, folder)
-    for chunk in itertools.islice(chunks, _CHUNKS_WITHOUT_WORKERS):
-        yield _encode(encoder, chunk)
+    chunks, encode = _chunks(raw_rows), partial(_encode, encoder, folder)
+    yield from itertools.starmap(encode, itertools.islice(chunks, _CHUNKS_WITHOUT_WORKERS))
     if workers is None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         workers = min(cores, _MOST_WORKERS)
     if workers == 1 or multiprocessing.current_process().daemon:  # a daemon may have no children
-        yield from (_encode(encoder, chunk) for chunk in chunks)
+        yield from itertools.starmap(encode, chunks)
         return
     # Forked workers start at once, at the first chunk, and inherit the tokenizer. They never touch a GPU.
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (encoder,))
-    pending: deque[Future[Encoded]] = deque()
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (encode,))
+    pending: deque[Future[Block]] = deque()
     try:
         for chunk in chunks:
-            pending.append(pool.submit(_encode_in_worker, chunk))
+            pending.append(pool.submit(_encode_in_worker, *chunk))
             if len(pending) > 2 * workers:
                 yield pending.popleft().result()
         yield from (future.result() for future in pending)
@@ -164,33 +146,29 @@ def encode_all(
         pool.shutdown(cancel_futures=True)
 
 
-def _chunks(raw_rows: Iterator[RawRow], encoder: RowEncoder, folder: Path) -> Iterator[Chunk]:
-    start, first_shape = 0, None
+def _chunks(raw_rows: Iterator[RawRow]) -> Iterator[tuple[int, list[RawRow]]]:
+    """Runs of rows that one worker tokenizes together, each after the index of its first."""
+    start = 0
     while rows := list(first_rows(raw_rows, CHUNK_ROWS, _CHUNK_CHARACTERS)):
-        first_shape = first_shape if start else encoder.shape(rows[0])
-        yield Chunk(start, rows, first_shape, folder)
+        yield start, rows
         start += len(rows)
 
 
-def _encode(encoder: RowEncoder, chunk: Chunk) -> Encoded:
-    block, summary = Block(chunk.folder), SourceSummary("", encoder.settings.max_length, encoder.settings.reserve)
-    for index, raw in enumerate(chunk.raw_rows, chunk.start):
-        outcome = encode_row(encoder, index, raw, chunk.first_shape, summary)
+def _encode(encoder: RowEncoder, folder: Path, start: int, raw_rows: list[RawRow]) -> Block:
+    block = Block(folder, SourceSummary("", encoder.settings.max_length, encoder.settings.reserve), raw_rows[-1].done)
+    for index, raw in enumerate(raw_rows, start):
+        outcome = encode_row(encoder, index, raw, block.summary)
         for example in outcome.examples:
             block.add(example, outcome.prompt_key)
         block.stamps |= outcome.files
         if outcome.files and not raw.folder.is_absolute():
             block.stamps[""] = str(Path.cwd())
-    return Encoded(block, summary, chunk.raw_rows[-1].done)
+    return block
 
 
-def encode_row(
-    encoder: RowEncoder, index: int, raw: RawRow, first_shape: str | None, summary: SourceSummary
-) -> Outcome:
+def encode_row(encoder: RowEncoder, index: int, raw: RawRow, summary: SourceSummary) -> Outcome:
     """What becomes of a source's row, which `summary` counts. Raises UserError for one that must stop the run."""
     outcome, settings = encoder.encode(index, raw), encoder.settings
-    if gap := _gap(outcome.shape, first_shape):
-        outcome = Outcome(bad=gap)
     if outcome.bad and not settings.skip_bad_rows:
         raise UserError(f"{raw.where}: {outcome.bad}. To leave such rows out, set data.skip_bad_rows=true")
     summary.count(outcome, raw.where)
@@ -203,28 +181,16 @@ def encode_row(
     return outcome
 
 
-def _gap(shape: str | None, first_shape: str | None) -> str | None:
-    """What is wrong with a row that fits a shape only because it lacks the prompt that the first row has."""
-    if first_shape == "preference" and shape == f"{IMPLICIT} (plain text)":
-        return "the row has no 'prompt' column, though the first row has one"
-    asks = first_shape and first_shape.startswith(("Alpaca", "question", "prompt", "preference"))
-    if asks and INPUT_ALONE not in str(first_shape) and INPUT_ALONE in str(shape):
-        return "the row has only 'input', though the first row has its instruction or question in another column"
-    return None
+def _start_worker(encode: Callable[[int, list[RawRow]], Block]) -> None:
+    def exit_with_parent() -> None:  # so that no worker holds the cache's lock for ever
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
 
-
-def _start_worker(encoder: RowEncoder) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent takes Ctrl-C and ends the pool
-    vars(multiprocessing.current_process())["encoder"] = encoder
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    vars(multiprocessing.current_process())["encode"] = encode
+    threading.Thread(target=exit_with_parent, daemon=True).start()
 
 
-def _exit_with_parent() -> None:
-    """Ends this worker when its parent dies, so that it does not hold the cache's lock for ever."""
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
-
-
-def _encode_in_worker(chunk: Chunk) -> Encoded:
-    return _encode(vars(multiprocessing.current_process())["encoder"], chunk)
+def _encode_in_worker(start: int, raw_rows: list[RawRow]) -> Any:
+    return vars(multiprocessing.current_process())["encode"](start, raw_rows)

@@ -22,6 +22,7 @@ from typing import Any, get_args
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import TypeAdapter
 from safetensors.numpy import load, save
 
 from framework.data.example import Continuation, Example, PromptForm
@@ -85,12 +86,6 @@ class SourceSummary:
     unused_keys: list[str] = field(default_factory=list)  # of messages
     remarks: list[str] = field(default_factory=list)
 
-    @classmethod
-    def from_json(cls, values: dict[str, Any]) -> "SourceSummary":
-        counters: dict[str, Any] = {name: Counter(values[name]) for name in ("shapes", "dropped", "notes")}
-        counters["lengths"] = Counter({int(bound): count for bound, count in values["lengths"].items()})
-        return cls(**(values | counters))
-
     @property
     def kept(self) -> int:
         return self.rows - self.dropped.total()
@@ -117,13 +112,9 @@ class SourceSummary:
 
     def add(self, later: "SourceSummary") -> None:
         """Adds the counts of the rows that come next."""
-        self.rows += later.rows
-        self.examples += later.examples
-        self.pictures += later.pictures
-        self.longest = max(self.longest, later.longest)
-        self.estimated |= later.estimated
-        for name in ("shapes", "dropped", "notes", "lengths"):
-            getattr(self, name).update(getattr(later, name))
+        for name in ("rows", "examples", "pictures", "shapes", "dropped", "notes", "lengths"):
+            setattr(self, name, getattr(self, name) + getattr(later, name))
+        self.longest, self.estimated = max(self.longest, later.longest), self.estimated or later.estimated
         self.first = later.first | self.first
         self._add_unused(later)
 
@@ -189,7 +180,7 @@ class Store:
         self.folder = folder
         contents = json.loads((folder / "contents.json").read_text())
         self.fingerprint: str = contents["fingerprint"]
-        self.summary = SourceSummary.from_json(contents["summary"])
+        self.summary = TypeAdapter(SourceSummary).validate_python(contents["summary"])
         self.index = _mapped(folder / "index.bin", INDEX)
         self._data = _mapped(folder / "examples.bin", np.dtype(np.uint8))
 
@@ -235,6 +226,8 @@ class Block:
     """Consecutive examples, on their way into the store in `folder`. Pictures held as bytes go there at once."""
 
     folder: Path
+    summary: SourceSummary  # of their rows
+    done: float  # the share of the source that has been read
     data: bytearray = field(default_factory=bytearray)
     entries: list[tuple[int, ...]] = field(default_factory=list)  # of the index, with `end` counted in `data`
     hashes: bytearray = field(default_factory=bytearray)  # of the start of each one's longest sequence

@@ -24,6 +24,7 @@ from framework.data.rows.messages import MESSAGE_KEYS, read_messages
 from framework.data.rows.pictures import picture_columns, without_pictures
 from framework.data.rows.shapes import (
     IMPLICIT,
+    INPUT_ALONE,
     KNOWN_COLUMNS,
     NO_PROMPT,
     QUESTIONS,
@@ -139,39 +140,47 @@ class RowEncoder:
         templated = bool(tokenizer.chat_template)
         self._shapes = Shapes(settings.kind, settings.chat, settings.system_prompt, templated, agent=settings.agent)
         self._template = Template(tokenizer, settings.chat_template_kwargs, settings.date, vocabulary.pictures)
-        self._pictures = vocabulary.pictures
         self._turns = Turns(vocabulary, self._template)
         self._control = control_ids(tokenizer, vocabulary.stop_ids)
+        self._first_shape = ""
         self._padding = score_padding(vocabulary) if settings.scored else None
         self._limit = None if settings.max_length is None else settings.max_length - settings.reserve
 
     def surveyed(self, raw_rows: Iterable[RawRow]) -> Iterator[RawRow]:
-        """A source's rows, once its first have decided whether all of its plain prompts get the chat template."""
-        rows, first = iter(raw_rows), list[RawRow]()
-        if self.settings.chat == "auto" and self._shapes.has_template:
-            first += first_rows(rows, _SURVEYED_ROWS, _SURVEYED_CHARACTERS)
-            self._shapes = replace(self._shapes, questions=False)  # an earlier source has no say
-            self._shapes = replace(self._shapes, questions=self._are_questions(first))
+        """A source's rows, once its first have shown its shape, and whether its plain prompts get the chat template."""
+        rows, votes = iter(raw_rows), self.settings.chat == "auto" and self._shapes.has_template
+        first = list(first_rows(rows, _SURVEYED_ROWS if votes else 1, _SURVEYED_CHARACTERS))
+        self._shapes = replace(self._shapes, questions=False)  # an earlier source has no say
+        self._shapes = replace(self._shapes, questions=votes and self._are_questions(first))
+        self._first_shape = next((row.shape for row, _ in self._read(first[:1])), "")
         return itertools.chain(first, rows)
+
+    def fits(self, raw: RawRow) -> bool:
+        """Whether a row has a shape that the objective takes."""
+        return any(self._read([raw]))
+
+    def _read(self, raw_rows: Iterable[RawRow]) -> Iterator[tuple[Row, Fields]]:
+        """Those of the rows that are neither bad nor dropped for their shape. No picture is read."""
+        for raw in raw_rows:
+            with suppress(BadRow, Dropped):
+                fields = self._fields(self._trace(raw).rows[0])
+                yield self._shapes.read(fields), fields
 
     def _are_questions(self, raw_rows: list[RawRow]) -> bool:
         """Whether most plain answers do not continue their prompts, or a plain prompt has a system prompt or tools."""
         tokens = any_of(token for token in special_tokens(self._tokenizer) if not token.isalnum())
         marker, votes = re.compile(f"{_TURNS}|{tokens.pattern}", re.MULTILINE), 0
-        for raw in raw_rows:
-            with suppress(BadRow, Dropped):
-                fields = self._fields(self._trace(raw).rows[0])
-                row = self._shapes.read(fields)
-                if row.form != "plain" or not row.prompt or row.shape == IMPLICIT:
-                    continue
-                if _chat_columns(row, fields):
-                    return True
-                # Online, a file reads as it did in SFT or DPO. A reference answer is no continuation, and says nothing.
-                sides = row.sides or [fields.peek(role) for role in ("completion", "chosen", "rejected")]
-                if sides := [side for side in sides if isinstance(side, str) and side]:
-                    # A row that was written as one text has a blank where its parts meet, or marks its own turns.
-                    blank = row.prompt[-1].isspace() or any(side[0].isspace() for side in sides)
-                    votes += -1 if blank or marker.search(row.prompt) else 1
+        for row, fields in self._read(raw_rows):
+            if row.form != "plain" or not row.prompt or row.shape == IMPLICIT:
+                continue
+            if _chat_columns(row, fields):
+                return True
+            # Online, a file reads as it did in SFT or DPO. A reference answer is no continuation, and says nothing.
+            sides = row.sides or [fields.peek(role) for role in ("completion", "chosen", "rejected")]
+            if sides := [side for side in sides if isinstance(side, str) and side]:
+                # A row that was written as one text has a blank where its parts meet, or marks its own turns.
+                blank = row.prompt[-1].isspace() or any(side[0].isspace() for side in sides)
+                votes += -1 if blank or marker.search(row.prompt) else 1
         return votes > 0
 
     def _trace(self, raw: RawRow) -> Trace:
@@ -190,13 +199,6 @@ class RowEncoder:
                 fields.hide(role)
         return fields
 
-    def shape(self, raw: RawRow) -> str | None:
-        """The name of a raw row's shape, or None if it is bad or dropped."""
-        try:
-            return self._shapes.read(self._fields(self._trace(raw).rows[0])).shape
-        except (BadRow, Dropped):
-            return None
-
     def encode(self, index: int, raw: RawRow) -> Outcome:
         """The outcome of the source's row number `index`. A bad row is returned, not raised."""
         outcome = Outcome()
@@ -211,11 +213,12 @@ class RowEncoder:
 
     def _context(self, index: int, raw: RawRow, name: str, outcome: Outcome) -> list[Example]:
         """The examples of a row, or of one context of the trace with this name. `outcome` is told all else."""
-        album, fields = Album(self._pictures, raw.folder), self._fields(raw)
+        album, fields = Album(self._vocabulary.pictures, raw.folder), self._fields(raw)
         album.files, fields.mark = outcome.files, album.mark
         if fields.empty:
             raise Dropped(BLANK)
         row = self._shapes.read(fields)
+        _refuse_gap(row, self._first_shape)
         if outcome.shape is None:
             outcome.shape, outcome.prompt_key = (name or row.shape) + _FORMS[row.form], _prompt_key(row, fields)
         columns = self._columns(row, fields, bool(album.pictures))
@@ -443,6 +446,15 @@ def _chat_columns(row: Row, fields: Fields) -> list[str]:
     """The columns beside a plain prompt that only a conversation has a place for."""
     given = filter(fields.filled, fields.among(("system", "tools"))) if row.form == "plain" and row.prompt else ()
     return [str(fields.name(role)) for role in given if fields.name(role) not in fields.read]
+
+
+def _refuse_gap(row: Row, first_shape: str) -> None:
+    """Raises BadRow if a row fits a shape only because it lacks the prompt that the source's first row has."""
+    if first_shape == "preference" and (row.shape, row.form) == (IMPLICIT, "plain"):
+        raise BadRow("the row has no 'prompt' column, though the first row has one")
+    asks = first_shape.startswith(("Alpaca", "question", "prompt", "preference"))
+    if asks and INPUT_ALONE not in first_shape and INPUT_ALONE in row.shape:
+        raise BadRow("the row has only 'input', though the first row has its instruction or question in another column")
 
 
 def _refuse_omissions(row: Row, fields: Fields, notes: set[str], template: Template) -> None:
