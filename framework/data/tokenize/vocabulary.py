@@ -26,6 +26,7 @@ ADDED = "longrein_added"  # the tokens that users have added, which a tokenizer 
 SCORING = "longrein_scoring"  # how a reward model's rows were rendered
 
 _OF_TRL = "trl:"
+_HUB_REMEDY = "its spelling, the connection and HF_HUB_OFFLINE, or run `hf auth login` if it is private"
 _RESERVED = ("image", "video", "audio", "boi")  # the placeholders that a config names; Gemma 3 expands the last
 
 
@@ -79,12 +80,12 @@ def load_vocabulary(model_path: str, data: DataConfig, key: str = "model.path") 
         tokenizer.add_special_tokens({"eos_token": data.eos_token})
     added = () if before is None else tuple(sorted(set(tokenizer.get_vocab().values()) - before))
 
-    config = _first_json(homes, "config.json", key)
-    config = config | (config.get("text_config") or {})
-    declared = _first_json(homes, "generation_config.json", key).get("eos_token_id", config.get("eos_token_id"))
+    stored = _json(homes, "config.json", key)
+    config = stored | (stored.get("text_config") or {})
+    declared = _json(homes, "generation_config.json", key).get("eos_token_id", config.get("eos_token_id"))
     stops = [tokenizer.eos_token_id, old_eos, *(declared if isinstance(declared, list) else [declared])]
     stops = [stop for stop in stops if isinstance(stop, int) and 0 <= stop < len(tokenizer)]
-    pictures = _picture_processor(tokenizer, homes, data, key)
+    pictures = _picture_processor(tokenizer, homes, stored, data, key)
     if tokenizer.chat_template:
         template = Template(tokenizer, data.chat_template_kwargs, data.date, pictures)
         found = template.terminators(special_tokens(tokenizer), tokenizer.convert_ids_to_tokens(stops))
@@ -93,12 +94,13 @@ def load_vocabulary(model_path: str, data: DataConfig, key: str = "model.path") 
     return Vocabulary(tokenizer, tuple(dict.fromkeys(stops)), added, embeddings, tuple(data.special_tokens), pictures)
 
 
-def _picture_processor(tokenizer: Any, homes: list[str], data: DataConfig, key: str) -> PictureProcessor | None:
+def _picture_processor(
+    tokenizer: Any, homes: list[str], config: dict[str, Any], data: DataConfig, key: str
+) -> PictureProcessor | None:
     """What a model's files say of its pictures. Only JSON is read, so that a run on text pays nothing."""
-    config = _first_json(homes, "config.json", key)
     ids: list[Any] = [config.get(f"{name}_token_id", config.get(f"{name}_token_index")) for name in _RESERVED]
     for home in homes if isinstance(ids[0], int) and ids[0] < len(tokenizer) else ():
-        read = partial(_first_json, [home], key=key)
+        read = partial(_json, [home], key=key)
         if settings := read("preprocessor_config.json") | read("processor_config.json"):
             template = None if data.chat_template else read("chat_template.json").get("chat_template")
             return PictureProcessor(
@@ -173,84 +175,51 @@ def with_score_padding(vocabulary: Vocabulary) -> Vocabulary:
 
 def _load_tokenizer(path: str, key: str) -> tuple[Any, list[str]]:
     """The tokenizer, and where to look for the model's other files: an adapter has its base model's."""
+    from huggingface_hub.errors import GatedRepoError
     from transformers import AutoTokenizer
 
-    home = expanded(path)
+    homes = [home := expanded(path)]
     name, revision = split_revision(home)
     if not (Path(home).is_dir() or is_hub_id(name)):
         raise UserError(f"{key}={path} is not a folder; give a model's folder or its hub id")
     try:
-        homes = [home]
-        adapter = _json(home, "adapter_config.json", key)
+        adapter = _json(homes, "adapter_config.json", key)
         if base := adapter.get("base_model_name_or_path"):
             homes.append(base := at_revision(base, adapter.get("revision")))
-            if not _json(home, "tokenizer_config.json", key):
+            if not _json([home], "tokenizer_config.json", key):
                 return _load_tokenizer(base, f"{key}={path} is an adapter, and its base_model_name_or_path")[0], homes
         tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
     except UserError:
         raise
     except Exception as error:  # the hub's client and each tokenizer's loader raise their own kinds
-        _check_config(home, key)
-        raise UserError(f"{key}={path} {_why_not(error, Path(home).is_dir())}") from error
+        if Path(home).is_dir():
+            why = f"holds no tokenizer that loads ({first_line(error)}); check its tokenizer's files and config.json"
+        elif isinstance(error.__cause__, GatedRepoError):
+            why = "is gated; accept its terms on the hub, then run `hf auth login` or set HF_TOKEN"
+        else:
+            why = f"is not a folder, and did not load from the hub ({first_line(error)}); check {_HUB_REMEDY}"
+        raise UserError(f"{key}={path} {why}") from error
     # Given a config and no vocabulary, transformers builds a tokenizer of special tokens alone.
-    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1 and not _json(home, "tokenizer_config.json", key):
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1 and not _json([home], "tokenizer_config.json", key):
         raise UserError(f"{key}={path} holds no tokenizer; save the model's tokenizer there")
     return tokenizer, homes
 
 
-def _check_config(home: str, key: str) -> None:
-    """Raises UserError if a folder's config.json is damaged. Loading a tokenizer reads that too."""
-    from transformers import AutoConfig
-
-    if Path(home).is_dir() and _json(home, "config.json", key):
-        try:
-            AutoConfig.from_pretrained(home, trust_remote_code=False)
-        except Exception as error:  # configs validate with several libraries' exceptions
-            raise _unreadable(home, "config.json", key, error) from error
-
-
-def _why_not(error: BaseException, local: bool) -> str:
-    """Why a tokenizer did not load, and what to do, from the chain of exceptions."""
-    causes: list[str] = []
-    cause: BaseException | None = error
-    while cause is not None and len(causes) < 10:
-        causes.append(type(cause).__name__)
-        cause = cause.__cause__ or cause.__context__
-    if local:
-        return f"holds no tokenizer that loads ({first_line(error)}); save the model's tokenizer there"
-    if "GatedRepoError" in causes:
-        return "is gated; accept its terms on the hub, then run `hf auth login` or set HF_TOKEN"
-    if "RepositoryNotFoundError" in causes:
-        return "is neither a folder nor a model on the hub; check its spelling, or run `hf auth login` if it is private"
-    if "RevisionNotFoundError" in causes:
-        return "has no such revision on the hub; give one of its branches, tags or commits"
-    return (
-        f"is not a folder, and did not load from the hub ({first_line(error)}); "
-        "check its spelling, the connection and HF_HUB_OFFLINE"
-    )
-
-
-def _json(home: str, name: str, key: str) -> dict[str, Any]:
-    """The content of a model's JSON file; empty if it has no such file."""
-    file = find_file(home, name)
-    try:
-        return {} if file is None else {**json.loads(file.read_text(encoding="utf-8"))}
-    except (OSError, ValueError, TypeError, RecursionError) as error:
-        raise _unreadable(home, name, key, error) from error
-
-
-def _first_json(homes: list[str], name: str, key: str) -> dict[str, Any]:
+def _json(homes: list[str], name: str, key: str) -> dict[str, Any]:
+    """The content of a model's JSON file, from the first of `homes` that has one; or else empty."""
     for home in homes:
         try:
-            if found := _json(home, name, key):
+            file = find_file(home, name)
+        except OSError as error:
+            raise UserError(f"{key}: {first_line(error)}; check {_HUB_REMEDY}") from error
+        try:
+            if file and (found := {**json.loads(file.read_text(encoding="utf-8"))}):
                 return found
-        except OSError as error:  # of the hub
-            raise _unreadable(home, name, key, error) from error
+        except (OSError, ValueError, TypeError, RecursionError) as error:
+            raise UserError(
+                f"{key}: {name} of {home} cannot be read ({first_line(error)}); mend it, or copy it again"
+            ) from error
     return {}
-
-
-def _unreadable(home: str, name: str, key: str, error: Exception) -> UserError:
-    return UserError(f"{key}: {name} of {home} cannot be read ({first_line(error)}); mend it, or copy it again")
 
 
 def _trls_template(given: str) -> Path:
