@@ -99,7 +99,7 @@ def _read_text(
     if suffix == ".txt" and document:
         whole = text.read(MAX_ROW_CHARACTERS + 1)
         words = whole.rstrip(_BLANKS).lstrip("\ufeff\n")
-        return "table", [(0, {"text": words}, len(whole))] if words else []
+        return "table", [(0, {"text": words}, len(whole))] if words or len(whole) > MAX_ROW_CHARACTERS else []
     if suffix == ".txt":
         return "table", ((number, {"text": line.rstrip("\n")}, size) for number, line, size in _read_lines(text))
     if suffix in (".csv", ".tsv"):

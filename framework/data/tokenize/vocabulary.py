@@ -7,7 +7,8 @@ the settings that its rows were rendered with.
 import copy
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from importlib.metadata import distribution
@@ -176,7 +177,7 @@ def with_score_padding(vocabulary: Vocabulary) -> Vocabulary:
 def _load_tokenizer(path: str, key: str) -> tuple[Any, list[str]]:
     """The tokenizer, and where to look for the model's other files: an adapter has its base model's."""
     from huggingface_hub.errors import GatedRepoError
-    from transformers import AutoTokenizer
+    from transformers import AutoConfig, AutoTokenizer
 
     homes = [home := expanded(path)]
     name, revision = split_revision(home)
@@ -193,7 +194,10 @@ def _load_tokenizer(path: str, key: str) -> tuple[Any, list[str]]:
         raise
     except Exception as error:  # the hub's client and each tokenizer's loader raise their own kinds
         if Path(home).is_dir():
-            why = f"holds no tokenizer that loads ({first_line(error)}); check its tokenizer's files and config.json"
+            if _json([home], "config.json", key):  # loading a tokenizer reads that too
+                with _reading(home, "config.json", key):
+                    AutoConfig.from_pretrained(home, trust_remote_code=False)
+            why = f"holds no tokenizer that loads ({first_line(error)}); save the model's tokenizer there"
         elif isinstance(error.__cause__, GatedRepoError):
             why = "is gated; accept its terms on the hub, then run `hf auth login` or set HF_TOKEN"
         else:
@@ -212,14 +216,18 @@ def _json(homes: list[str], name: str, key: str) -> dict[str, Any]:
             file = find_file(home, name)
         except OSError as error:
             raise UserError(f"{key}: {first_line(error)}; check {_HUB_REMEDY}") from error
-        try:
+        with _reading(home, name, key):
             if file and (found := {**json.loads(file.read_text(encoding="utf-8"))}):
                 return found
-        except (OSError, ValueError, TypeError, RecursionError) as error:
-            raise UserError(
-                f"{key}: {name} of {home} cannot be read ({first_line(error)}); mend it, or copy it again"
-            ) from error
     return {}
+
+
+@contextmanager
+def _reading(home: str, name: str, key: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # configs validate with several libraries' exceptions
+        raise UserError(f"{key}: {name} of {home} cannot be read ({first_line(error)}); mend it, or copy it") from error
 
 
 def _trls_template(given: str) -> Path:
