@@ -27,8 +27,8 @@ from safetensors.numpy import load, save
 
 from framework.data.example import Continuation, Example, PromptForm
 from framework.data.picture import Picture
-from framework.data.read.pictures import stamp
 from framework.data.read.raw_row import BLANK, FAILED, NO_CALL, TOO_LONG, quoted
+from framework.data.rows.pictures import stamp
 from framework.data.rows.shapes import UNDESIRABLE
 from framework.data.tokenize.encoder import Outcome
 from framework.data.tokenize.lengths import sequence_length

@@ -2,7 +2,6 @@
 
 - `raw_row`: `RawRow`, which every reader gives, and the ways in which a row can fail.
 - `files`: the readers of one file: JSON, tables, text, Parquet and Arrow.
-- `pictures`: a picture's bytes, from a path, a URL or the row itself.
 - `sources`: what `data.path` names: files, a hub data set, a function or the generated task.
 - `agents`: the rows that an agent's plugin supplies.
 """

@@ -5,6 +5,7 @@ LangChain's envelope. Each flat message is then put into standard form, by the t
 """
 
 import itertools
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,7 +13,6 @@ from typing import Any
 
 from framework.data.read.raw_row import BadRow, folded, quoted
 from framework.data.rows.fields import as_flag, as_structure, as_text
-from framework.data.rows.parts import declared_tools, typed_parts
 from framework.data.rows.pictures import Marker, with_marks
 
 # Speakers whose message is only a piece of an assistant's turn.
@@ -63,6 +63,7 @@ _MEDIA_PARTS = ("image", "image_url", "input_image", "audio", "input_audio", "vi
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
 _ABOUT_A_CALL = ("name", "id", "call_id", "type", "index", "function", "status", "cache_control")
 
+_TYPES = ("OBJECT", "ARRAY", "STRING", "INTEGER", "NUMBER", "BOOLEAN", "NULL")  # Gemini's names of JSON's
 _IN_ADDITIONAL_KWARGS = (*_CALLS, *_REASONING, "refusal", "audio")
 
 # `role` and `content`; an assistant's may have `reasoning_content`, `tool_calls`, and `train: False`.
@@ -105,7 +106,21 @@ def read_messages(value: Any, column: str, ignored: set[str], mark: Marker | Non
 def read_tools(value: Any) -> list[dict[str, Any]]:
     """Tool schemas, each wrapped as OpenAI's format has it."""
     tools = (as_structure(tool, "a tool") for tool in (value if isinstance(value, list) else [value]))
-    return [_schema(declared) for tool in tools for declared in declared_tools(tool)]
+    return [schema for tool in tools for schema in _schemas(tool)]
+
+
+def function_tool(tool: Mapping[str, Any], parameters: Any) -> dict[str, Any]:
+    """A tool in chat completions' spelling, without the keys that only steer a provider's server."""
+    if not isinstance(tool.get("name"), str):
+        raise BadRow(f"a tool should have a name, but is {quoted(tool)}")
+    function = {"name": tool["name"], "description": tool.get("description"), "parameters": parameters}
+    return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
+
+
+def hosted(tool: Mapping[str, Any]) -> BadRow:
+    """The error for a tool that a provider runs itself."""
+    name = quoted(tool.get("type") or tool)
+    return BadRow(f"the tool {name} is its provider's own, with no schema to show; remove it, or give it as a function")
 
 
 def with_results_in_order(messages: list[Message]) -> list[Message]:
@@ -192,7 +207,7 @@ def _flat_messages(item: Any, place: str) -> Iterator[dict[str, Any]]:
         raise BadRow(f"{place} should have a role and content, but is {quoted(item)}")
     message = {key: value for key, value in item.items() if value is not None}
     if "parts" in message and "content" not in message:  # Gemini's, whose speaker is the user unless it is named
-        message = {"role": "user", "content": typed_parts(message.pop("parts"))} | message
+        message = {"role": "user", "content": _typed_parts(message.pop("parts"))} | message
     names = set(map(folded, message))
     if "role" in names or "from" in names:
         yield from _with_results_apart(_lifted(message))
@@ -251,6 +266,58 @@ def _typed(message: dict[str, Any]) -> dict[str, Any]:
     return {"role": kind} | message
 
 
+def _typed_parts(parts: Any) -> list[Any]:
+    """A message's parts in Anthropic's spelling, less those that only steer a provider's server.
+
+    Gemini's and Bedrock's have no `type`: a key says what each is.
+    """
+    return [part for part in map(_typed_part, parts if isinstance(parts, list) else [parts]) if part != {}]
+
+
+def _typed_part(part: Any) -> Any:
+    match keyed := _keyed(part):
+        case {"type": _}:
+            return part
+        case {"text": text, "thought": True} | {"reasoningcontent": {"reasoningText": {"text": text}}}:
+            return {"type": "thinking", "thinking": text}
+        case {"reasoningcontent": _}:
+            return {"type": "redacted_thinking"}
+        case {"functioncall": dict(call)} | {"tooluse": dict(call)}:
+            identity, arguments = call.get("id") or call.get("toolUseId"), call.get("args") or call.get("input")
+            return {"type": "tool_use", "id": identity, "name": call.get("name"), "input": arguments}
+        case {"functionresponse": dict(call)}:
+            content = call.get("response")
+            content = _typed_parts([{"json": content or {}}, *call["parts"]]) if call.get("parts") else content
+            return {"type": "tool_result", "tool_use_id": call.get("id"), "name": call.get("name"), "content": content}
+        case {"toolresult": dict(call)}:
+            content, failed = _typed_parts(call.get("content") or []), call.get("status") == "error"
+            return {"type": "tool_result", "tool_use_id": call.get("toolUseId"), "content": content, "is_error": failed}
+        case {"inlinedata": dict(media)} | {"filedata": dict(media)}:
+            media = _keyed(media)
+            return _media(media.get("mimetype", "image"), media.get("data"), media.get("fileuri"))
+        case {"image": {"source": dict(source)}}:
+            return _media("image", source.get("bytes"), _keyed(source.get("s3Location")).get("uri"))
+        case {"json": value}:
+            return {"type": "text", "text": json.dumps(value, ensure_ascii=False, default=str)}
+        case {"text": _} | {"value": _}:
+            return {"type": "text"} | part
+    kinds = [key for key in keyed if key not in ("cachepoint", "thought", "thoughtsignature")]
+    return {"type": kinds[0]} if kinds else {} if keyed else part
+
+
+def _media(mime_type: Any, content: Any, place: Any) -> dict[str, Any]:
+    """A picture, from its bytes, their base64 in either alphabet, or its place. Other media are refused by type."""
+    if isinstance(content, str):
+        content = "data:;base64," + content.replace("-", "+").replace("_", "/")
+    return {"type": "image" if str(mime_type).startswith("image") else mime_type, "source": content or place or "none"}
+
+
+def _keyed(value: Any) -> dict[str, Any]:
+    """An object under keys that are the same in `camelCase` and in `snake_case`."""
+    given = value.items() if isinstance(value, dict) else ()
+    return {key.replace("_", "").lower(): own for key, own in given if own is not None}
+
+
 def _lifted(message: dict[str, Any]) -> dict[str, Any]:
     """`message` with what LangChain keeps under `additional_kwargs`, unless it has that itself."""
     extra = message.get("additional_kwargs")
@@ -265,7 +332,7 @@ def _with_results_apart(message: dict[str, Any]) -> Iterator[dict[str, Any]]:
     if not isinstance(parts, list):
         yield message
         return
-    rest, parts = [], typed_parts(parts) if message.get("role") in _OF_PARTS else parts
+    rest, parts = [], _typed_parts(parts) if message.get("role") in _OF_PARTS else parts
     for part in parts:
         if isinstance(part, dict) and part.get("type") == "tool_result":
             kept = (key for key in part if key != "type" and part[key] is not None and part[key] is not False)
@@ -423,13 +490,37 @@ def _call(value: Any, place: str) -> dict[str, Any]:
     return {**named, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
-def _schema(tool: Any) -> dict[str, Any]:
+def _schemas(tool: Any) -> list[dict[str, Any]]:
+    """The schemas in one entry of `tools`. Gemini's and Bedrock's entries may hold several, or none."""
     if not isinstance(tool, dict):
         raise BadRow(f"a tool should be a JSON schema, not {quoted(tool)}")
+    match _keyed(tool):
+        case {"name": _} | {"function": _}:
+            pass
+        case {"tools": list(tools)}:
+            return [schema for inner in tools for schema in _schemas(inner)]
+        case {"functiondeclarations": list(functions)}:
+            keyed = map(_keyed, functions)
+            return [_declared(own, own.get("parametersjsonschema") or own.get("parameters")) for own in keyed]
+        case {"toolspec": dict(spec)}:
+            return [_declared(spec, _keyed(spec.get("inputSchema")).get("json"))]
+        case {"cachepoint": _} | {"functioncallingconfig": _}:
+            return []
+        case {"googlesearch": _} | {"codeexecution": _} | {"urlcontext": _} | {"retrieval": _} | {"systemtool": _}:
+            raise hosted(tool)
     if "input_schema" in tool and "parameters" not in tool:
         kept = (key for key in tool if key not in ("type", "cache_control"))
         tool = {"parameters" if key == "input_schema" else key: tool[key] for key in kept}
-    return {"type": "function", "function": tool} if "name" in tool else tool
+    return [{"type": "function", "function": tool} if "name" in tool else tool]
+
+
+def _declared(tool: dict[str, Any], parameters: Any) -> dict[str, Any]:
+    def lowered(schema: Any) -> Any:
+        if not isinstance(schema, dict):
+            return list(map(lowered, schema)) if isinstance(schema, list) else schema
+        return {key: own.lower() if key == "type" and own in _TYPES else lowered(own) for key, own in schema.items()}
+
+    return function_tool(tool, lowered(parameters or None))
 
 
 def _spelt(given: Mapping[str, Any], spellings: Iterable[str], place: str) -> Any:

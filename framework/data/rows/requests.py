@@ -9,7 +9,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from framework.data.read.raw_row import BadRow, quoted
-from framework.data.rows.messages import Message, read_messages, read_tools, with_results_in_order
+from framework.data.rows.messages import (
+    Message,
+    function_tool,
+    hosted,
+    read_messages,
+    read_tools,
+    with_results_in_order,
+)
 from framework.data.rows.pictures import Marker
 
 Chat = dict[str, Any]  # `messages` and `tools`
@@ -62,7 +69,7 @@ def from_messages(request: Mapping[str, Any]) -> Chat:
         messages += [one_turn(turn)] if role == "assistant" else turn
     tools = objects(request.get("tools"), "tools")
     for tool in (tool for tool in tools if "input_schema" not in tool):
-        raise _hosted(tool)
+        raise hosted(tool)
     return {"messages": messages, "tools": [function_tool(tool, tool["input_schema"]) for tool in tools]}
 
 
@@ -80,14 +87,6 @@ def parts_of(content: Any) -> list[Any]:
 
 def system_messages(content: Any) -> list[Message]:
     return [{"role": "system", "content": content}] if content else []
-
-
-def function_tool(tool: Mapping[str, Any], parameters: Any) -> dict[str, Any]:
-    """A tool in chat completions' spelling, without the keys that only steer a provider's server."""
-    if not isinstance(tool.get("name"), str):
-        raise BadRow(f"a tool should have a name, but is {quoted(tool)}")
-    function = {"name": tool["name"], "description": tool.get("description"), "parameters": parameters}
-    return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
 
 
 def _item(item: dict[str, Any]) -> Message:
@@ -120,12 +119,5 @@ def one_turn(pieces: list[Message]) -> Message:
 
 def _responses_tool(tool: dict[str, Any]) -> dict[str, Any]:
     if (kind := tool.get("type", "function")) not in ("function", "custom"):
-        raise _hosted(tool)
+        raise hosted(tool)
     return function_tool(tool | {"name": full_name(tool)}, _CUSTOM if kind == "custom" else tool.get("parameters"))
-
-
-def _hosted(tool: dict[str, Any]) -> BadRow:
-    return BadRow(
-        f"the tool {quoted(tool.get('type') or tool.get('name'))} is its provider's own, and has no schema to show "
-        "the model; remove it, or give it as a function"
-    )

@@ -24,10 +24,9 @@ import numpy as np
 
 from framework.data.example import Example, Ids, Inputs, token_keys
 from framework.data.picture import PICTURE, Picture, key_of, reference
-from framework.data.read.pictures import file_of, held, loaded, stamp, upright_size
 from framework.data.read.raw_row import BadRow, quoted
 from framework.data.rows.messages import Message
-from framework.data.rows.pictures import as_parts, mark_of, marks_in
+from framework.data.rows.pictures import as_parts, file_of, held, loaded, mark_of, marks_in, stamp, upright_size
 from framework.data.rows.shapes import Row
 from framework.data.trie import common_length
 from framework.errors import UserError, first_line
