@@ -6,7 +6,6 @@ import shutil
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -21,36 +20,28 @@ _ENTRY = re.compile(r"[0-9a-f]{32}(\.partial)?")  # LONGREIN_CACHE may hold a us
 _DAY = 86_400
 
 
-@dataclass(frozen=True)
-class _Entry:
-    """One folder of the cache."""
-
-    folder: Path
-    days: float  # since a run last opened it
-    size: int
-    content: str
-
-
 def run(config: Config) -> None:
     limit, kept, freed = config.task.prune_days, 0, 0
     print(f"{'MiB':>10}  {'Days unused':>11}  Content")
-    for entry in sorted(_entries(), key=lambda entry: entry.days):
-        removed = limit is not None and entry.days >= limit and _remove(entry.folder)
-        kept, freed = (kept, freed + entry.size) if removed else (kept + entry.size, freed)
-        print(f"{entry.size / 2**20:>10,.1f}  {entry.days:>11.1f}  {'removed: ' * removed}{printable(entry.content)}")
+    for days, size, folder in sorted(_entries()):
+        content = printable(_content(folder))
+        removed = limit is not None and days >= limit and _remove(folder)
+        kept, freed = (kept, freed + size) if removed else (kept + size, freed)
+        print(f"{size / 2**20:>10,.1f}  {days:>11.1f}  {'removed: ' * removed}{content}")
     outcome = (
         "task.prune_days=30 removes what is unused for 30 days" if limit is None else f"{freed / 2**20:,.1f} MiB freed"
     )
     print(printable(f"{kept / 2**20:,.1f} MiB in {cache_root()}; {outcome}"))
 
 
-def _entries() -> Iterator[_Entry]:
+def _entries() -> Iterator[tuple[float, int, Path]]:
+    """Each folder of the cache, after the days since a run last opened it, and its size."""
     for kind in _KINDS:
         for folder in (cache_root() / kind).glob("*"):
             with suppress(FileNotFoundError):  # a run has just given it its final name
                 if _ENTRY.fullmatch(folder.name) and folder.is_dir():
                     size = sum(file.stat().st_size for file in folder.rglob("*"))
-                    yield _Entry(folder, max(time.time() - folder.stat().st_mtime, 0) / _DAY, size, _content(folder))
+                    yield max(time.time() - folder.stat().st_mtime, 0) / _DAY, size, folder
 
 
 def _content(folder: Path) -> str:

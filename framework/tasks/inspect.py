@@ -60,9 +60,7 @@ def run(config: Config) -> None:
     for line in _totals(job):
         console.print(line)
     if streamed:
-        console.print(
-            "Training streams its rows, so all of this is about the first ones; data.streaming=false shows all"
-        )
+        console.print("Training streams, so all of this is about the first rows; data.streaming=false shows all")
     console.print(printable(f"Every kept row is in {config.run_dir / _FILE}"))
     if dataset.measure("pictures").any():
         _write_page(dataset, tokenizer, RunFolder(config.run_dir))
@@ -124,9 +122,8 @@ def _write_page(dataset: Dataset, tokenizer: Any, folder: RunFolder) -> None:
 
 
 def _write_examples(dataset: Dataset, tokenizer: Any, folder: RunFolder) -> None:
-    sizes = dataset.source_sizes
     with folder.replacing(_FILE) as lines:
-        for example, source in zip(dataset, np.repeat(range(len(sizes)), sizes), strict=True):
+        for example in dataset:
             sequences = [
                 {
                     "text": _decoded(tokenizer, *(own for own, _ in spans)),
@@ -134,7 +131,7 @@ def _write_examples(dataset: Dataset, tokenizer: Any, folder: RunFolder) -> None
                 }
                 for spans in _sequences(example)
             ]
-            origin = {"source": int(source)} if len(sizes) > 1 else {}
+            origin = {} if example.source is None else {"source": example.source}
             lines.write(json.dumps({"row": example.row, **origin, "sequences": sequences}) + "\n")
 
 

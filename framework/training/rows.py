@@ -93,15 +93,10 @@ class RowReader:
                 )
             if not outcome.examples:
                 raise UserError(f"row {index}: {outcome.bad or f'it has {outcome.dropped}; leave it out'}")
-            if len(outcome.examples) > 1 and (any_kind or _ADVANTAGES in needs.streams):
+            sampled = any_kind or _ADVANTAGES in needs.streams  # another loss has no sampler to agree with
+            if sampled and len(outcome.examples) > 1:
                 raise UserError(f"row {index} makes {len(outcome.examples)} examples; give each as a row of its own")
-            for example in outcome.examples:
-                # A loss that is not on rollouts has no sampler to agree with.
-                if ROUTING in rows[index] and (any_kind or _ADVANTAGES in needs.streams):
-                    example = _with_routing(index, example, np.array(rows[index][ROUTING]))
-                if CONSTRAINED in rows[index] and (any_kind or _ADVANTAGES in needs.streams):
-                    example = _with_grammar(index, example, rows[index][CONSTRAINED])
-                examples.append(example)
+            examples += [_as_sampled(outcome.examples[0], rows[index])] if sampled else outcome.examples
             if "weights" in outcome.unused and not any_kind:
                 raise UserError(
                     f"row {index} has `weights`, which this loss does not read; remove them, or use a loss with "
@@ -192,24 +187,24 @@ def _raw(index: int, row: Any) -> RawRow:
     return RawRow(f"row {index}", "json", text, len(str(text)), 0.0)
 
 
-def _with_routing(index: int, example: Example, routing: Any) -> Example:
-    """The example of a sample's row, with its `routing`, which is too large to go through JSON."""
-    start, (side, *others) = len(example.prompt), example.continuations
-    if others or routing.ndim != 3 or routing.dtype.kind not in "iu" or len(routing) != start + len(side.ids):
-        raise UserError(f"row {index}: its `routing` does not fit its tokens; leave those as sampled, or remove it")
-    side = replace(side, inputs={**side.inputs, ROUTING: routing[start:]})
-    return replace(example, inputs={**example.inputs, ROUTING: routing[:start]}, continuations=(side,))
+def _as_sampled(example: Example, row: Mapping[str, Any]) -> Example:
+    """The example of a sample's row, with its routing and its grammar, which do not go through JSON."""
+    start, (side, *others), inputs = len(example.prompt), example.continuations, example.inputs
 
+    def require(fits: bool, name: str) -> None:
+        if others or not fits:
+            raise UserError(f"row {example.row}: its `{name}` does not fit its tokens; leave those as sampled")
 
-def _with_grammar(index: int, example: Example, given: Any) -> Example:
-    """The example of a sample's row, with the grammar that it was drawn under."""
-    side, *others = example.continuations
-    if others or not isinstance(given, Mapping) or np.shape(given.get("forced", ())) != side.ids.shape:
-        raise UserError(
-            f"row {index}: its `{CONSTRAINED}` does not fit its tokens; leave those as sampled, or remove it"
-        )
-    own = Constrained(given["grammar"], np.array(given["forced"], bool))
-    return replace(example, continuations=(replace(side, constrained=(own,)),))
+    if ROUTING in row:
+        routing = np.array(row[ROUTING])
+        require(routing.ndim == 3 and routing.dtype.kind in "iu" and len(routing) == start + len(side.ids), ROUTING)
+        side = replace(side, inputs={**side.inputs, ROUTING: routing[start:]})
+        inputs = {**inputs, ROUTING: routing[:start]}
+    if CONSTRAINED in row:
+        given = row[CONSTRAINED]
+        require(isinstance(given, Mapping) and np.shape(given.get("forced", ())) == side.ids.shape, CONSTRAINED)
+        side = replace(side, constrained=(Constrained(given["grammar"], np.array(given["forced"], bool)),))
+    return replace(example, inputs=inputs, continuations=(side, *others))
 
 
 def _with_advantages_column(row: Any) -> Any:

@@ -27,11 +27,6 @@ def shuffled(dataset: Dataset, seed: int, epoch: int) -> NDArray[np.int64]:
     return np.random.default_rng([seed, epoch]).permutation(len(dataset))
 
 
-def grouped(dataset: Dataset, seed: int, epoch: int) -> NDArray[np.int64]:
-    """Shuffled, but rows with a long common prefix stay in the same step, as far as a step holds them."""
-    return _grouped_steps(dataset, random.Random(f"{seed} {epoch}"))
-
-
 def weighted(dataset: Dataset, seed: int, epoch: int, weights: list[NonNegative] | None = None) -> NDArray[np.int64]:
     """Each source fills its weight's share of an epoch, and repeats no row before it has given them all."""
     return _mixed(dataset, seed, epoch, _parts(dataset, weights))
@@ -133,14 +128,15 @@ class Unsolved:
         self._streaks, self._passes, self._left = state["streaks"].copy(), state["passes"], state["left"]
 
 
-def _grouped_steps(dataset: Dataset, draw: random.Random) -> NDArray[np.int64]:
-    """Every row once, with the rows that share the most in the same step. Only the last step may be short.
+def grouped(dataset: Dataset, seed: int, epoch: int) -> NDArray[np.int64]:
+    """Shuffled, but rows with a long common prefix stay in the same step, as far as a step holds them.
 
     It goes up the rows' trie from the leaves. At each fork, the groups that came from below fill as many steps as they
     can, and the rows that are left go on up as one group. Take steps of 4 rows, and three stories under one system
     prompt, with 10, 3 and 3 questions. The first story fills two steps, with any 8 of its questions. Groups of 2, 3 and
     3 then meet at the system prompt, where each 3 takes one row of the 2. At last the four steps are shuffled.
     """
+    draw = random.Random(f"{seed} {epoch}")
     order, lengths, size = dataset.prefix_order, dataset.measure("longest"), dataset.batch_size
     common = order.shared[1:].min() if len(order.rows) > 1 else 0  # what all rows share is no reason to group any
     tokens_before = np.append(0, np.cumsum(lengths[order.rows] - common, dtype=np.int64))
