@@ -55,18 +55,17 @@ class Dataset:
         self, stores: Sequence[Store], chosen: Places | None = None, places: Sequence[int | None] | None = None
     ) -> None:
         """An evaluation set has `places`, which are its stores' `Example.source`. Its examples all carry a name."""
-        self._named = places is not None or len(stores) > 1
+        self._stores, self._named = tuple(stores), places is not None or len(stores) > 1
         self._places = places or (range(len(stores)) if len(stores) > 1 else [None])
-        self._stores, self._chosen = tuple(stores), chosen  # `chosen` counts through all the stores, ascending
         self._starts = np.cumsum([0, *map(len, stores)])
+        self._all = chosen is None
+        self._chosen = np.arange(self._starts[-1]) if chosen is None else chosen  # through all the stores, ascending
 
     def __len__(self) -> int:
-        return int(self._starts[-1]) if self._chosen is None else len(self._chosen)
+        return len(self._chosen)
 
     def __getitem__(self, index: int) -> Example:
-        position = range(len(self))[index]
-        if self._chosen is not None:
-            position = int(self._chosen[position])
+        position = int(self._chosen[index])
         source = int(np.searchsorted(self._starts, position, "right")) - 1
         return self.placed(self._stores[source][position - int(self._starts[source])], source)
 
@@ -97,27 +96,20 @@ class Dataset:
     @cached_property
     def fingerprint(self) -> str:
         """A digest that changes whenever the examples do, and with nothing else."""
-        places = b"" if self._chosen is None else self._chosen.astype("<i8").tobytes()
+        places = b"" if self._all else self._chosen.astype("<i8").tobytes()
         return hashlib.sha256("".join(store.fingerprint for store in self._stores).encode() + places).hexdigest()
 
     @cached_property
     def prefix_order(self) -> PrefixOrder:
         """The examples sorted by how their longest sequences start. None of them is read for it."""
-        return sort_by_prefix(self.measure("longest") // BLOCK, self._hashes)
-
-    def _hashes(self, indices: Places, block: int) -> Places:
-        positions = indices if self._chosen is None else self._chosen[indices]
-        found = np.empty(len(positions), np.int64)
-        for store, start in zip(self._stores, self._starts, strict=False):
-            its = (start <= positions) & (positions < start + len(store))
-            found[its] = store.hashes(positions[its] - start, block)
-        return found
+        blocks = np.concatenate([store.index["longest"] for store in self._stores]).astype(np.int64) // BLOCK
+        hashes, starts = np.concatenate([store.hashes for store in self._stores]), np.cumsum(blocks) - blocks
+        return sort_by_prefix(hashes, starts[self._chosen], blocks[self._chosen])
 
     @property
     def source_sizes(self) -> tuple[int, ...]:
         """How many examples each source gives. `Example.row` starts again in each."""
-        starts = self._starts if self._chosen is None else np.searchsorted(self._chosen, self._starts)
-        return tuple(np.diff(starts).tolist())
+        return tuple(np.diff(np.searchsorted(self._chosen, self._starts)).tolist())
 
     @property
     def summaries(self) -> tuple[SourceSummary, ...]:
@@ -126,8 +118,7 @@ class Dataset:
 
     def measure(self, name: str) -> NDArray[Any]:
         """One field of `store.INDEX` for every example, without reading the examples."""
-        values = np.concatenate([store.index[name] for store in self._stores])
-        return values if self._chosen is None else values[self._chosen]
+        return np.concatenate([store.index[name] for store in self._stores])[self._chosen]
 
 
 class Source(NamedTuple):
@@ -194,9 +185,8 @@ def prepare_data(
         held = _held_out(train.measure("prompt_key"), data.eval_share)
         train = Dataset(training, np.flatnonzero(~held))
         evaluation[HELD_OUT if evaluation else ""] = Dataset(training, np.flatnonzero(held))
-    splits = Splits(
-        train, evaluation, _stream_digest(train, streamed, data) if streamed else train.fingerprint, streamed
-    )
+    digest = _stream_digest(train, streamed, data) if streamed else train.fingerprint
+    splits = Splits(train, evaluation, digest, streamed)
     say(*() if quiet else _warnings(splits, needs))
     return splits
 
@@ -250,10 +240,8 @@ def _sources(data: DataConfig, needs: DataNeeds, quiet: bool) -> dict[_Whose, So
     for whose, given in wanted.items():
         evaluation = whose[0] is not None
         apart = evaluation and bool(data.eval_path)  # or else it is a split of a training source, and goes by that
-        given, asked = (
-            _inherited(given, data, evaluation),
-            needs.own.get(str(whose[0]) if apart else whose[1] or 0, needs),
-        )
+        given = _inherited(given, data, evaluation)
+        asked = needs.own.get(str(whose[0]) if apart else whose[1] or 0, needs)
         uncut = data.overlong == "split" and asked.kind != needs.kind  # prompts to evaluate on, beside texts
         own = row_settings(replace(data, overlong="drop") if uncut else data, asked)
         own = own if given.columns is None else replace(own, columns=given.columns)
@@ -275,9 +263,7 @@ def _is_agents(given: SourceConfig, needs: DataNeeds) -> bool:
 def _inherited(given: SourceConfig, data: DataConfig, evaluation: bool) -> SourceConfig:
     """A source's settings, with those of `data` where it has none."""
     paths = [source.path for source in data.sources]
-    same = (
-        given.path in paths
-    )  # a subset and a revision belong to one data set, and not to another that is evaluated on
+    same = given.path in paths  # a subset and a revision belong to one data set, and not to one that is evaluated on
     beside_hub = not is_hub_id(given.path) and any(map(is_hub_id, paths))
     return replace(
         given,

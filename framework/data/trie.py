@@ -11,7 +11,7 @@ and `dehijk`. The second sequence ends inside the last of them.
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -172,11 +172,10 @@ def block_hashes(ids: Ids) -> NDArray[np.uint32]:
     return (blocks.astype(np.uint64) @ _WEIGHTS >> np.uint64(32)).astype("<u4")
 
 
-def sort_by_prefix(blocks: Places, hashes: Callable[[Places, int], Places]) -> PrefixOrder:
+def sort_by_prefix(hashes: NDArray[np.uint32], starts: Places, blocks: Places) -> PrefixOrder:
     """Sorts rows by their first block, then those that tie by their second, and so on.
 
-    `blocks` has each row's number of blocks, and `hashes(rows, n)` gives those rows' block number n. A row is read only
-    for as long as it ties with another.
+    A row has so many `blocks` among the `hashes`, from its place in `starts` on. It is looked at only while it ties.
     """
     rows, shared = np.arange(len(blocks)), np.zeros(len(blocks), np.int64)
     tied, ties = rows.copy(), shared.copy()  # places in `rows`, and the tie that each is in
@@ -185,7 +184,7 @@ def sort_by_prefix(blocks: Places, hashes: Callable[[Places, int], Places]) -> P
             break
         going_on = blocks[rows[tied]] > depth
         keys = ties << 33 | going_on.astype(np.int64) << 32
-        keys[going_on] |= hashes(rows[tied[going_on]], depth)
+        keys[going_on] |= hashes[starts[rows[tied[going_on]]] + depth]
         order = keys.argsort(kind="stable")
         rows[tied], keys = rows[tied[order]], keys[order]
         as_before = np.append(False, keys[1:] == keys[:-1]) & going_on[order]

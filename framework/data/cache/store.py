@@ -16,7 +16,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import astuple, dataclass, field, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any, get_args
 
@@ -32,7 +31,7 @@ from framework.data.rows.pictures import stamp
 from framework.data.rows.shapes import UNDESIRABLE
 from framework.data.tokenize.encoder import Outcome
 from framework.data.tokenize.lengths import sequence_length
-from framework.data.trie import BLOCK, Places, block_hashes, common_length, trie_size
+from framework.data.trie import BLOCK, block_hashes, common_length, trie_size
 from framework.errors import UserError
 from framework.system.disk import is_intact, seal
 
@@ -183,9 +182,7 @@ class Store:
         self.summary = TypeAdapter(SourceSummary).validate_python(contents["summary"])
         self.index = _mapped(folder / "index.bin", INDEX)
         self._data = _mapped(folder / "examples.bin", np.dtype(np.uint8))
-
-    def __reduce__(self) -> tuple[type["Store"], tuple[Path]]:
-        return Store, (self.folder,)
+        self.hashes = _mapped(folder / "hashes.bin", np.dtype("<u4"))  # of each block of each longest sequence
 
     def __len__(self) -> int:
         return len(self.index)
@@ -205,16 +202,6 @@ class Store:
                 changed |= now != then
                 digest.update(ascii(now).encode())
         return digest.hexdigest() if changed else None
-
-    def hashes(self, positions: Places, block: int) -> NDArray[np.uint32]:
-        """The hash of block number `block` in each of these examples' longest sequences, which must have it."""
-        starts, hashes = self._hashes
-        return hashes[starts[positions] + block]
-
-    @cached_property
-    def _hashes(self) -> tuple[Places, NDArray[np.uint32]]:
-        starts = np.append(0, np.cumsum(self.index["longest"] // BLOCK, dtype=np.int64))
-        return starts, _mapped(self.folder / "hashes.bin", np.dtype("<u4"))
 
 
 def _mapped(file: Path, dtype: np.dtype[Any]) -> NDArray[Any]:
