@@ -107,7 +107,8 @@ class Shapes:
             return Row("already tokenized", "ids", *tokenized)
         if self.kind == "prompts":
             return self._prompt_alone(fields)
-        if self._has_rival(fields):
+        paired = self.kind == "pairs" or (self.kind == "labelled" and not any(map(fields.has, _LABELS)))
+        if paired and not fields.has("chosen") and any(map(fields.has, ("rejected_response", "rejected_messages"))):
             return self._pair_with_rival(fields)
         if self.kind == "pairs" or (fields.has("chosen") and not fields.filled("completion")):
             return self._pair(fields)
@@ -136,12 +137,9 @@ class Shapes:
         for answer in filter(is_trained, row.sides[0]) if self.kind == "completions" else ():
             # The template would end it with a stop token, and so teach the model to stop there.
             if key := cut_off_by(answer):
-                raise BadRow(
-                    f"an answer has {key}={quoted(answer[key])}, so it was cut off; remove it, or set weight=0"
-                )
-        return replace(
-            row, prompt=with_results_in_order(row.prompt), sides=tuple(map(with_results_in_order, row.sides))
-        )
+                raise BadRow(f"an answer has {key}={quoted(answer[key])}, so it was cut off; remove it or set weight=0")
+        sides = tuple(map(with_results_in_order, row.sides))
+        return replace(row, prompt=with_results_in_order(row.prompt), sides=sides)
 
     def _prefer_renamed(self, fields: Fields) -> None:
         """Hides the columns that would compete with an answer that the user has named."""
@@ -152,11 +150,6 @@ class Shapes:
             for role in (*answers, "input_ids", "prompt_ids", "sequences"):
                 if role not in (*fields.renamed, *kept):
                     fields.hide(role)
-
-    def _has_rival(self, fields: Fields) -> bool:
-        """Whether the objective needs a pair, and the row is an answered prompt with a rejected answer beside it."""
-        paired = self.kind == "pairs" or (self.kind == "labelled" and not any(map(fields.has, _LABELS)))
-        return paired and not fields.has("chosen") and any(map(fields.has, ("rejected_response", "rejected_messages")))
 
     def _pair_with_rival(self, fields: Fields) -> Row:
         """A pair in ms-swift's format, where `rejected_response` replaces all that follows the last question."""

@@ -289,7 +289,7 @@ class RowEncoder:
             return {name: value for name, value in columns.items() if name != "prompt"}
         if row.form != "ids":
             return columns | {"prompt": prompt}
-        return columns | {"prompt": fields.peek("prompt") or self._tokenizer.decode(self._checked(row.prompt))}
+        return columns | {"prompt": fields.peek("prompt") or self._tokenizer.decode(self._checked(row.prompt).tolist())}
 
     def _keeps_row(self, fields: Fields) -> bool:
         keeps = self.settings.keeps_row
@@ -314,9 +314,7 @@ class RowEncoder:
             prompt, sides = self._scored(row, notes)
         elif row.form == "ids":
             prompt = self._checked(row.prompt)
-            sides = [
-                Continuation(np.array(self._checked(s.ids), np.int32), np.array(s.trained, bool)) for s in row.sides
-            ]
+            sides = [Continuation(self._checked(side.ids), np.array(side.trained, bool)) for side in row.sides]
         elif row.form == "chat":
             prompt, sides = self._chat(row, notes)
         else:
@@ -335,6 +333,7 @@ class RowEncoder:
 
     def _scored(self, row: Row, notes: set[str]) -> tuple[Ids, list[Continuation]]:
         """A pair as a reward model will be given it: each side tokenized whole, with its prompt."""
+        wholes: Sequence[list[int] | Ids]
         if row.form == "ids":
             wholes = [self._checked([*row.prompt, *side.ids]) for side in row.sides]
         elif row.form == "chat":
@@ -342,20 +341,16 @@ class RowEncoder:
         else:
             wholes = [self._text.completion("", row.prompt + side) for side in row.sides]
         if any(ids[-1] == self._padding for ids in wholes):
-            raise BadRow(
-                f"a side ends in token {self._padding}, which the saved model would take for padding; remove it"
-            )
-        first, second = (np.array(ids, np.int32) for ids in wholes)
-        end = common_length(first[:-1], second[:-1])
-        return first[:end], [
-            Continuation(ids[end:], np.arange(end, len(ids)) == len(ids) - 1) for ids in (first, second)
-        ]
+            raise BadRow(f"a side ends in token {self._padding}, which the saved model takes for padding; remove it")
+        pair = [np.array(ids, np.int32) for ids in wholes]
+        end = common_length(pair[0][:-1], pair[1][:-1])
+        return pair[0][:end], [Continuation(ids[end:], np.arange(end, len(ids)) == len(ids) - 1) for ids in pair]
 
-    def _checked(self, ids: list[int]) -> list[int]:
+    def _checked(self, ids: list[int]) -> Ids:
         if ids and not 0 <= min(ids) <= max(ids) < self._size:
             wrong = next(token for token in ids if not 0 <= token < self._size)
             raise BadRow(f"token {wrong} is outside the model's vocabulary of {self._size:,}; use its own tokenizer")
-        return ids
+        return np.array(ids, np.int32)
 
     def _chat(self, row: Row, notes: set[str]) -> tuple[list[int] | Ids, list[Continuation]]:
         """The ids that all of a conversation's sequences start with, and the rest of each sequence."""
@@ -437,9 +432,8 @@ def _shown_pictures(example: Example) -> dict[int, Picture]:
 
 def header_names(settings: RowSettings) -> frozenset[str]:
     """The column names that would mean something under `settings`."""
-    return KNOWN_COLUMNS.union(
-        map(folded, (*settings.columns.values(), *settings.numeric_columns, *settings.choices, *settings.streams))
-    )
+    given = *settings.columns.values(), *settings.numeric_columns, *settings.choices, *settings.streams
+    return KNOWN_COLUMNS.union(map(folded, given))
 
 
 def _chat_columns(row: Row, fields: Fields) -> list[str]:
@@ -533,10 +527,8 @@ class SampleEncoder:
         noted = tokenizer.init_kwargs.get(SCORING, {})
         self._data = data = DataConfig(**noted | {"chat": noted.get("chat") or "auto"})
         vocabulary = load_vocabulary(path, data, "the reward model's path")
-        self._text = TextEncoder(vocabulary)
-        self._turns = Turns(
-            vocabulary, Template(vocabulary.tokenizer, data.chat_template_kwargs, data.date, vocabulary.pictures)
-        )
+        template = Template(vocabulary.tokenizer, data.chat_template_kwargs, data.date, vocabulary.pictures)
+        self._text, self._turns = TextEncoder(vocabulary), Turns(vocabulary, template)
 
     def is_chat(self, prompt: Text) -> bool:
         """Whether a prompt is messages, or is text that the model was trained to get as a message."""

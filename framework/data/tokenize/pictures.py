@@ -115,19 +115,17 @@ class PictureProcessor:
         """What a picture of this size becomes. The processor is asked once, with a blank."""
         from PIL import Image
 
-        if size not in self._expansions and size[0] * size[1] > self.max_pixels:
-            raise BadRow(f"a picture has {size[0]} x {size[1]} pixels, over data.max_pixels={self.max_pixels}")
         if size not in self._expansions:
+            picture = f"picture of {size[0]} x {size[1]} pixels"
+            if size[0] * size[1] > self.max_pixels:
+                raise BadRow(f"a {picture} is over data.max_pixels={self.max_pixels}")
             try:
                 made = self.in_a_text([Image.new("RGB", size)], **_CHEAPLY)
             except (ValueError, ArithmeticError) as error:
-                raise BadRow(
-                    f"the model takes no picture of {size[0]} x {size[1]} pixels ({first_line(error)})"
-                ) from None
+                raise BadRow(f"the model takes no {picture} ({first_line(error)})") from None
             except (AttributeError, LookupError, TypeError) as error:
-                raise UserError(
-                    f"the processor of {self.home} takes no picture in a text ({first_line(error)})"
-                ) from error
+                cause = first_line(error)
+                raise UserError(f"the processor of {self.home} takes no picture in a text ({cause})") from error
             ids = made["input_ids"][0].tolist()
             text = self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
             if self.placeholder_id not in ids or self.tokenizer.encode(text, add_special_tokens=False) != ids:

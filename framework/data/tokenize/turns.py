@@ -8,9 +8,9 @@ as those that drop earlier reasoning do, a new sequence starts.
 import json
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from framework.data.read.raw_row import BadRow
 from framework.data.rows.messages import (
@@ -36,16 +36,13 @@ TOOLS_LEFT_OUT = "have tool schemas that the chat template leaves out"
 EARLIER_REASONING_LEFT_OUT = "have a side whose earlier turns lose their reasoning"
 AS_HISTORY = "have a side whose earlier turns are scored as the chat template rewrites them, not as they were generated"
 
-_OTHER_TEMPLATE = "change the row, or set data.chat_template to one that can write it"
+_REMEDY = "change the row, or set data.chat_template to one that can write it"
 
 _SEAM = "\ue000seam\ue000"  # marks where the words that a prompt supplies end
 _PROBE = "\ue000probe\ue000"
 
 SequenceText = list[str]  # a sequence's text: untrained, trained, untrained, trained...
-
-
-class Render(Protocol):
-    def __call__(self, messages: Sequence[Message], prompt: bool = False) -> str: ...
+Render = Callable[..., str]  # `Template.render`, with a row's tools and variables
 
 
 class Turn(NamedTuple):
@@ -145,7 +142,7 @@ class Turns:
         for words in (begun, begun.rstrip()):
             if found and turn.answer.startswith(words):
                 return Turn(turn.prompt + words, turn.answer[len(words) :], turn.message)
-        raise BadRow(f"the chat template rewrites the assistant's message that ends the prompt; {_OTHER_TEMPLATE}")
+        raise BadRow(f"the chat template rewrites the assistant's message that ends the prompt; {_REMEDY}")
 
     @cached_property
     def _earlier_turn_end(self) -> re.Pattern[str]:
@@ -238,12 +235,10 @@ class Answers:
         if self.markers is None and starts_with_thought(content):
             notes.add(TAGS_AS_WORDS)
         if not _holds(answer, content):
-            raise BadRow(f"the chat template leaves out text of message {len(context) + 1}; {_OTHER_TEMPLATE}")
+            raise _left_out([*context, message], len(context), "text of ")
         for name, count in Counter(call["function"]["name"] for call in message.get("tool_calls", ())).items():
             if answer.count(name) - content.count(name) - reasoning.count(name) * reasoned < count:
-                raise BadRow(
-                    f"the chat template leaves out a tool call of message {len(context) + 1}; {_OTHER_TEMPLATE}"
-                )
+                raise _left_out([*context, message], len(context), "a tool call of ")
         return Turn(prompt, answer, message)
 
     def begun(self, render: Render, context: list[Message], message: Message, notes: set[str]) -> str:
@@ -265,10 +260,7 @@ class Answers:
 
     def _generated(self, render: Render, context: list[Message], message: Message, prompt: str) -> str:
         """What a model would write for `message`, given what `prompt` has done about a thought."""
-
-        def written(message: Message) -> str:
-            return self._written(render, context, message, prompt)
-
+        written = partial(self._written, render, context, prompt)
         if (markers := self.markers) is None:
             return written(message)
         reasoning, content = self.parts(message)
@@ -293,7 +285,7 @@ class Answers:
         _, found, after = written(thoughtless | {"reasoning_content": _PROBE}).partition(_PROBE)
         return after.lstrip() if found else markers.closing + answer
 
-    def _written(self, render: Render, context: list[Message], message: Message, prompt: str) -> str:
+    def _written(self, render: Render, context: list[Message], prompt: str, message: Message) -> str:
         """What the template writes for `message` that the generation prompt has not already written."""
         whole = render([*context, message])
         if whole.startswith(prompt):
@@ -310,12 +302,8 @@ class Answers:
     def shared(self, prompt: str, text: str) -> int:
         """The length of their common start, not counting part of a tag."""
         end = len(common_start(prompt, text))
-        if end < len(prompt):
-            near = max(end - 64, 0)
-            for pattern in (self.special, TAG):
-                end = next(
-                    (tag.start() for tag in pattern.finditer(prompt, near) if tag.start() < end < tag.end()), end
-                )
+        for tags in [pattern.finditer(prompt, max(end - 64, 0)) for pattern in (self.special, TAG)]:
+            end = next((tag.start() for tag in tags if tag.start() < end < tag.end()), end)
         return end
 
     def _terminated(self, answer: str, message: Message, notes: set[str]) -> str:
@@ -353,8 +341,8 @@ def _marked(message: Message) -> Message:
     return message | {"content": (content if isinstance(content, str) else json.dumps(content, default=str)) + MARK}
 
 
-def _left_out(context: list[Message], index: int) -> BadRow:
-    return BadRow(f"the chat template leaves out message {index + 1} ({context[index]['role']}); {_OTHER_TEMPLATE}")
+def _left_out(context: list[Message], index: int, part: str = "") -> BadRow:
+    return BadRow(f"the chat template leaves out {part}message {index + 1} ({context[index]['role']}); {_REMEDY}")
 
 
 def _is_begun(row: Row, side: list[Message]) -> bool:

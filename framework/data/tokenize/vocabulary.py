@@ -26,7 +26,6 @@ from framework.system.model_files import at_revision, expanded, find_file, split
 ADDED = "longrein_added"  # the tokens that users have added, which a tokenizer marks as special just as its model's own
 SCORING = "longrein_scoring"  # how a reward model's rows were rendered
 
-_OF_TRL = "trl:"
 _HUB_REMEDY = "its spelling, the connection and HF_HUB_OFFLINE, or run `hf auth login` if it is private"
 _RESERVED = ("image", "video", "audio", "boi")  # the placeholders that a config names; Gemma 3 expands the last
 
@@ -158,11 +157,9 @@ def score_padding(vocabulary: Vocabulary) -> int | None:
     """
     tokenizer = vocabulary.tokenizer
     template, rows = str(tokenizer.chat_template or ""), max(vocabulary.embeddings, *vocabulary.added_ids, 0)
-    special = {number: token.content for number, token in tokenizer.added_tokens_decoder.items() if token.special}
+    special = {n: token.content for n, token in tokenizer.added_tokens_decoder.items() if token.special and n < rows}
     taken = {*vocabulary.stop_ids, tokenizer.eos_token_id}
-    free = [
-        number for number, text in special.items() if number not in taken and text not in template and number < rows
-    ]
+    free = [number for number, text in special.items() if number not in taken and text not in template]
     own = [number for number in (tokenizer.pad_token_id, tokenizer.unk_token_id) if number in free]
     return next(iter(own + free), None)
 
@@ -230,25 +227,20 @@ def _reading(home: str, name: str, key: str) -> Iterator[None]:
         raise UserError(f"{key}: {name} of {home} cannot be read ({first_line(error)}); mend it, or copy it") from error
 
 
-def _trls_template(given: str) -> Path:
-    """The file of a template that TRL ships."""
-    folder = Path(str(distribution("trl").locate_file("trl/chat_templates")))
-    files = {f"{_OF_TRL}{file.stem}": file for file in folder.glob("*.jinja")}
-    if given not in files:
-        raise UserError(f"data.chat_template={given} is none of TRL's; use one of {', '.join(sorted(files))}")
-    return files[given]
-
-
 def _read_template(given: str) -> tuple[Any, list[str]]:
     """The template, and the special tokens that it needs if it comes from another model."""
     if "{{" in given or "{%" in given:
         return given, []
-    file = _trls_template(given) if given.startswith(_OF_TRL) else Path(expanded(given))
+    file = Path(expanded(given))
+    if given.startswith("trl:"):
+        folder = Path(str(distribution("trl").locate_file("trl/chat_templates")))
+        files = {f"trl:{own.stem}": own for own in folder.glob("*.jinja")}
+        if given not in files:
+            raise UserError(f"data.chat_template={given} is none of TRL's; use one of {', '.join(sorted(files))}")
+        file = files[given]
     if file.is_file():
-        try:
+        with _reading(str(file.parent), file.name, "data.chat_template"):
             text = file.read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeError) as error:
-            raise UserError(f"data.chat_template={given} cannot be read as UTF-8 ({first_line(error)})") from error
         if "messages" not in text or file.suffix == ".json":
             raise UserError(f"data.chat_template={given} is not a chat template; give a Jinja file or a model")
         return text, []
