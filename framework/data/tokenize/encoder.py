@@ -341,7 +341,7 @@ class RowEncoder:
         else:
             wholes = [self._text.completion("", row.prompt + side) for side in row.sides]
         if any(ids[-1] == self._padding for ids in wholes):
-            raise BadRow(f"a side ends in token {self._padding}, which the saved model takes for padding; remove it")
+            raise BadRow(f"a side ends in token {self._padding}, which the model would take for padding; remove it")
         pair = [np.array(ids, np.int32) for ids in wholes]
         end = common_length(pair[0][:-1], pair[1][:-1])
         return pair[0][:end], [Continuation(ids[end:], np.arange(end, len(ids)) == len(ids) - 1) for ids in pair]
