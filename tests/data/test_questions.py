@@ -50,6 +50,21 @@ def test_a_system_prompt_beside_plain_text_brings_the_template_or_makes_a_bad_ro
     assert prompts(model, [row], kind, columns={"unused": "system"}) == [row["prompt"]]
 
 
+def test_an_example_knows_whether_its_prompt_went_through_the_template(model):
+    ids, words = model.tokenizer.encode(asked("Q")), model.tokenizer.encode("The capital is")
+    rows = [
+        {"question": "Q"},
+        {"prompt": [user("Q")]},
+        {"prompt": "Q", "prompt_ids": ids},
+        {"prompt_ids": ids},
+        {"prompt_ids": words},
+        {"prompt": (long := "The capital is " * 40)},  # its tokens no longer start as its text does
+    ]
+    examples = model.prepare(rows, "prompts", max_length=len(ids) + 8, overlong="truncate")
+    assert [e.prompt_form for e in examples] == ["question", "chat", "question", "chat", "plain", "plain"]
+    assert [e.prompt_as_read for e in examples] == [*[[user("Q")]] * 3, asked("Q"), "The capital is", long]
+
+
 def test_tools_that_the_template_has_no_place_for_make_a_bad_row(model):
     question = "When is the tide?"
     row = {"prompt": [user(question)], "tools": TOOLS, "chosen": [assistant("A")], "rejected": [assistant("B")]}
