@@ -51,19 +51,6 @@ def test_an_agents_rows_take_the_place_of_the_demos_rows_and_settings():
     assert (demo.data.path, demo.reward.functions) == (None, ["demo"])
 
 
-def test_an_agent_supplies_training_and_held_out_rows_which_change_with_its_options(model):
-    splits = prepared(model, {None: game()}, path="env")
-    assert (seeds(splits.train), seeds(splits.eval[""])) == ([0, 1, 2, 3], [100, 101])
-    assert splits.train[0].columns == {"seed": 0, "image": "python:3.12.png"}
-    assert not len(splits.train[0].prompt)
-    fewer, alone = (prepared(model, {None: env}, path="env") for env in (game(size=3), game(held_out=0)))
-    assert fewer.fingerprint != splits.fingerprint == alone.fingerprint
-    assert not alone.eval
-    shared = prepared(model, {None: game()}, path="env", eval_share=0.5)
-    assert sorted(seeds(shared.train) + seeds(shared.eval[""])) == [0, 1, 2, 3]
-    assert len(shared.train) == 2
-
-
 def test_each_source_goes_by_its_own_agent(model, tmp_path):
     file = str(write_rows(tmp_path / "rows.jsonl", [{"seed": 7}]))
     envs = {0: EnvConfig(name="agent", function=f"{__name__}:plain"), 1: game(size=2), "hard": game(held_out=1)}

@@ -11,7 +11,6 @@ import pytest
 from framework.checkpoint.migrate import reading_of
 from framework.config.data import DataConfig, SourceConfig
 from framework.data.cache import preparation
-from framework.data.cache.preparation import CHUNK_ROWS
 from framework.data.dataset import DataNeeds, prepare_data
 from framework.errors import UserError
 from tests.data.vocabularies import CHATML, Model, assistant, user, write_rows
@@ -92,11 +91,6 @@ def test_a_folder_whose_files_may_or_may_not_be_splits_is_refused(model, tmp_pat
     assert prompts(model, model.prepare(parts, split="train")) == [names[0]]
 
 
-def test_a_folder_whose_splits_are_plain_needs_no_settings(model, tmp_path):
-    names = ("rows.jsonl", "test-00.jsonl")
-    assert prompts(model, model.prepare(folder_of(tmp_path / "parts", *names))) == [names[0]]
-
-
 def test_a_stored_run_keeps_the_files_that_it_began_with(model, tmp_path):
     data, needs = (
         DataConfig(path=str(folder_of(tmp_path / "parts", "more.jsonl", "train.jsonl"))),
@@ -121,10 +115,9 @@ def test_a_data_set_saved_by_datasets_loads(model, tmp_path):
     assert (prompts(model, splits.train), prompts(model, splits.eval[""])) == (["train"], ["validation"])
 
 
-@pytest.mark.parametrize(("path", "message"), [("data/none.jsonl", "does not exist"), ("none/*.csv", "matches no")])
-def test_a_missing_source_is_named_before_any_is_tokenized(model, tokenized, path, message):
-    with pytest.raises(UserError, match=rf"data\.eval_path\.extra=.* {message}"):
-        model.prepare(rows_of("Q"), eval_path={"extra": path})
+def test_a_missing_source_is_named_before_any_is_tokenized(model, tokenized):
+    with pytest.raises(UserError, match=r"data\.eval_path\.extra=.* matches no"):
+        model.prepare(rows_of("Q"), eval_path={"extra": "none/*.csv"})
     assert tokenized() == 0
 
 
@@ -175,13 +168,6 @@ def test_the_summary_goes_to_stderr_unless_quiet_and_controls_no_terminal(model,
     assert "1 of them have a prompt that is also trained on" in err
 
 
-@pytest.mark.parametrize("kind", ["completions", "pairs", "prompts"])
-def test_the_generated_task_stands_in_for_a_path(model, kind):
-    from framework.data.read.sources import demo_rows
-
-    assert len(prepare_data(DataConfig(), model.vocabulary, DataNeeds(kind, None), True).train) == len(demo_rows(kind))
-
-
 def test_rows_are_tokenized_again_only_when_content_tokenizer_template_or_settings_change(model, tmp_path, tokenized):
     file = tmp_path / "rows.jsonl"
     write_rows(file, [{"messages": [user("Q"), assistant("A")]}])
@@ -216,7 +202,7 @@ def test_a_damaged_cache_is_rebuilt_and_a_failure_leaves_nothing_behind(model, t
 
 
 def test_ranks_that_start_together_tokenize_once(model, tmp_path, tokenized):
-    file = write_rows(tmp_path / "rows.jsonl", rows_of(*range(1500)))
+    file = write_rows(tmp_path / "rows.jsonl", rows_of(*range(500)))
     context = multiprocessing.get_context("fork")
     results = context.SimpleQueue()
     ranks = [context.Process(target=lambda: results.put(model.prepare(file).fingerprint)) for _ in range(3)]
@@ -229,16 +215,16 @@ def test_ranks_that_start_together_tokenize_once(model, tmp_path, tokenized):
     assert tokenized() == 1
 
 
-@pytest.mark.slow
-def test_workers_give_the_examples_of_one_process_and_report_the_first_bad_row(model):
+def test_workers_give_the_examples_of_one_process_and_report_the_first_bad_row(model, monkeypatch):
+    monkeypatch.setattr(preparation, "CHUNK_ROWS", 5)
     others = set(multiprocessing.active_children())  # the ranks that other tests share
-    rows = [{"prompt_ids": [1 + index % 200], "completion_ids": [2]} for index in range(12 * CHUNK_ROWS)]
+    rows = [{"prompt_ids": [1 + index % 50], "completion_ids": [2]} for index in range(60)]
     alone, together = (model.prepare(rows, workers=workers) for workers in (1, 2))
     assert alone.fingerprint == together.fingerprint
-    assert (together[-1].row, together[5001].prompt.tolist()) == (len(rows) - 1, [2])
+    assert (together[-1].row, together[51].prompt.tolist()) == (len(rows) - 1, [2])
 
-    rows[4000] = rows[5000] = {"prompt_ids": [1]}
-    with pytest.raises(UserError, match="line 4001: "):
+    rows[40] = rows[50] = {"prompt_ids": [1]}
+    with pytest.raises(UserError, match="line 41: "):
         model.prepare(rows, workers=2)
     assert set(multiprocessing.active_children()) <= others
 

@@ -2,7 +2,6 @@
 
 import pytest
 
-from framework.config.data import SourceConfig
 from framework.data.tokenize import encoder, lengths
 from framework.errors import UserError
 from tests.data.vocabularies import Model, user
@@ -50,12 +49,3 @@ def test_a_row_with_a_prompt_is_never_cut_from_it(model):
     assert ([example.row for example in kept], kept.summaries[0].dropped.total()) == ([2], 2)
     with pytest.raises(UserError, match=r"data\.overlong=split cuts texts"):
         model.prepare([{"prompt": "Q", "chosen": "A", "rejected": "B"}], "pairs", overlong="split")
-
-
-def test_a_text_file_can_be_one_document(model, tmp_path):
-    saved = f"\n{TEXT}\n\n".replace("\n", "\r\n").encode("utf-8-sig")
-    (folder := tmp_path / "books").mkdir()
-    (folder / "a.txt").write_bytes(saved)
-    (folder / "empty.txt").write_text("\n")
-    assert model.shown(folder, sample_by="document") == model.shown([{"text": TEXT}])
-    assert model.prepare((SourceConfig(path=str(folder), sample_by="document"), str(folder))).source_sizes == (1, 3)

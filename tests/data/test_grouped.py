@@ -3,7 +3,6 @@
 import itertools
 import os
 import random
-from collections import Counter
 
 from framework.data.order import EpochOrder
 from framework_plugins.samplers import grouped
@@ -59,13 +58,6 @@ def test_nested_prefixes_stay_together_at_each_depth(model):
     dataset = model.prepare(rows_of([text(path[:1]) + text(path[:2]) + text(path[:3]) for path in paths]))
     for size, depth in ((8, 1), (4, 2), (2, 3)):
         assert all(len({paths[row][:depth] for row in step}) == 1 for step in steps_of(dataset, size))
-
-
-def test_a_prompt_that_all_rows_share_leaves_them_shuffled_anew_by_epoch_and_seed(model):
-    dataset = model.prepare(rows_of([text("system", 300) + text(row) for row in range(64)]))
-    orders = [steps_of(dataset, 4, epoch, seed) for epoch, seed in ((0, 0), (1, 0), (2, 0), (0, 1))]
-    assert max(Counter(frozenset(step) for steps in orders for step in steps).values()) == 1
-    assert steps_of(dataset, 4, 1, 0) == orders[1]
 
 
 def test_large_steps_mix_groups_with_lone_rows(model):

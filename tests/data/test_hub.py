@@ -23,9 +23,9 @@ configs:
   data_files: [{split: train, path: other-train.jsonl}]
 ---
 """
-# The clients read their settings when they are imported, so each scene is a process.
+# The clients read their settings when they are imported, so online and offline each take a process.
 SCRIPT = """
-import json, sys
+import json, os, sys, urllib.request
 from framework.config.data import DataConfig
 from framework.data.read import sources
 from framework.data.dataset import DataNeeds, prepare_data
@@ -38,6 +38,9 @@ if sys.argv[2] == "online":
     import datasets
     datasets.config.USE_PARQUET_EXPORT = False  # a second host, which the stand-in does not play
 for model, settings in scenes:
+    if not model:
+        urllib.request.urlopen(os.environ["HF_ENDPOINT"] + "/revise")
+        continue
     try:
         data = DataConfig(**settings)
         vocabulary = load_vocabulary(model, data)
@@ -47,7 +50,7 @@ for model, settings in scenes:
         print(json.dumps(str(error)))
 """
 STREAMING = """
-import dataclasses, json, sys, datasets
+import dataclasses, json, sys, datasets, huggingface_hub
 from framework.config.data import DataConfig
 from framework.data.dataset import DataNeeds, prepare_data
 from framework.data.read import sources
@@ -56,6 +59,8 @@ from framework.data.tokenize.vocabulary import load_vocabulary
 
 datasets.config.USE_PARQUET_EXPORT, sources.LARGE_ROWS = False, 1100
 for model, settings, shuffle in json.loads(sys.argv[1]):
+    if shuffle:  # marks the place among the requests
+        huggingface_hub.file_exists("acme/rows", "shuffled", repo_type="dataset")
     data = DataConfig(**settings)
     vocabulary = load_vocabulary(model, data)
     splits = prepare_data(data, vocabulary, DataNeeds("prompts", None), True, "auto")
@@ -82,13 +87,16 @@ class Hub(BaseHTTPRequestHandler):
             for name, text in files.items()
         ]
         self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        if "acme/gated" in path:
+        if path == "/revise":
+            self.server.commit, files["main-train.jsonl"] = "b" * 40, json.dumps({"prompt": "revised"})
+            self.reply(200, "")
+        elif "acme/gated" in path:
             self.reply(403, "", "GatedRepo")
         elif "datasets/acme/rows" not in path:
             self.reply(404, "", "RepoNotFound")
         elif "/resolve/" in path:
             text = files.get(path.rpartition("/")[2])
-            self.server.fetched.add(path.rpartition("/")[2])
+            self.server.fetched.append(path.rpartition("/")[2])
             self.reply(404, "", "EntryNotFound") if text is None else self.reply(200, text)
         elif "/tree/" in path or "/paths-info/" in path:
             self.reply(200, json.dumps(entries))
@@ -120,7 +128,7 @@ def server():
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         names = ("main-train", "main-test", "other-train")
         server.files = {"README.md": CARD} | {f"{name}.jsonl": json.dumps({"prompt": name}) + "\n" for name in names}
-        server.commit, server.fetched = "a" * 40, set()
+        server.commit, server.fetched = "a" * 40, []
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
@@ -148,7 +156,7 @@ def play(server, tmp_path):
 @pytest.mark.slow
 def test_a_hub_data_set_loads_follows_its_commits_and_stays_available_offline(server, model, play):
     main = {"path": "acme/rows", "subset": "main", "eval_split": "test"}
-    both, other, no_subset, no_split, no_data, no_model, gated = play(
+    both, other, no_subset, no_split, no_data, no_model, gated, revised = play(
         "online",
         (model.path, main),
         (model.path, {"path": "acme/rows", "subset": "other"}),
@@ -157,16 +165,16 @@ def test_a_hub_data_set_loads_follows_its_commits_and_stays_available_offline(se
         (model.path, {"path": "acme/misspelt"}),
         ("acme/misspelt", {}),
         ("acme/gated", {}),
+        (None, "the data set gets a new commit"),
+        (model.path, main),
     )
     assert (both, other) == ([["main-train"], ["main-test"]], [["other-train"]])
     assert "['main', 'other']" in no_subset
     assert "['train', 'test']" in no_split
     assert no_data.startswith("data.path=acme/misspelt is neither a file nor a data set")
-    assert no_model.startswith("model.path=acme/misspelt is neither a folder nor a model")
+    assert no_model.startswith("model.path: acme/misspelt is neither a folder nor a model")
     assert gated.startswith("model.path=acme/gated is gated")
-
-    server.commit, server.files["main-train.jsonl"] = "b" * 40, json.dumps({"prompt": "revised"})
-    assert play("online", (model.path, main)) == [[["revised"], ["main-test"]]]
+    assert revised == [["revised"], ["main-test"]]
 
     prepared, pinned, older, unknown, other_subset, never_seen, no_model = play(
         "offline",
@@ -192,13 +200,11 @@ def test_a_large_hub_data_set_streams_and_resumes_with_no_download(server, model
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file)
         server.files[f"train-{shard}.parquet"] = file.getvalue()
     data = {"path": "acme/rows", "shuffle_buffer_size": 200}
-    limited, in_order = play(
-        "online", (model.path, data | {"max_rows": 5}, False), (model.path, data, False), script=STREAMING
-    )
+    scenes = (model.path, data | {"max_rows": 5}, False), (model.path, data, False), (model.path, data, True)
+    limited, in_order, (first, second, resumed) = play("online", *scenes, script=STREAMING)
     assert limited == [[0, 1, 2, 3, 4]]
     assert in_order == [list(range(300)), *[list(range(300, 600))] * 2]
-    assert "train-3.parquet" not in server.fetched
-    ((first, second, resumed),) = play("online", (model.path, data, True), script=STREAMING)
+    assert "train-3.parquet" not in server.fetched[: server.fetched.index("shuffled")]
     assert second == resumed
     assert (len({*first, *second}), {number // 600 for number in first}) == (600, {0, 1, 2, 3})
     assert not list((tmp_path / "hf").rglob("*.arrow"))

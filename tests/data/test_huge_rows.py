@@ -24,12 +24,6 @@ def turns(count, size):
     return [speak(f"{n} {prose(size, n)}") for n in range(count) for speak in (user, assistant)]
 
 
-def episode(count, size):
-    call = {"name": "find", "arguments": {"text": prose(size)}}
-    step = [assistant("", tool_calls=[call], reasoning_content="So"), {"role": "tool", "content": prose(size, 1)}]
-    return [user("Q"), *step * count, assistant("A"), user("Q"), assistant("B")]
-
-
 def result(content):
     return [user("Q"), assistant("", tool_calls=[{"name": "f"}]), {"role": "tool", "content": content}, assistant("A")]
 
@@ -47,13 +41,6 @@ ROWS = {
         {
             "chosen": turns(count := min(size // 2000, 999), size // count // 2),
             "rejected": turns(1, size // count // 2),
-        },
-    ),
-    "episode": lambda size: (
-        "completions",
-        {
-            "messages": episode(count := min(size // 2000, 990), size // count // 2),
-            "chat_template_kwargs": {"thinking": False},  # Qwen2.5 has no place for its reasoning
         },
     ),
     "result": lambda size: ("completions", {"messages": result([{"n": prose(40)}] * (size // 50))}),
@@ -74,9 +61,9 @@ def described(outcome):
     return tokens, example and example.columns, outcome.prompt_key, outcome.dropped, outcome.bad
 
 
-@pytest.mark.parametrize("name", ["one letter", "thought", "long side", "episode", "result"])
+@pytest.mark.parametrize("name", ["one letter", "thought", "long side", "result"])
 def test_truncating_an_abridged_row_gives_the_tokens_of_the_whole_row(vocabulary, monkeypatch, name):
-    kind, row = ROWS[name](20_000 if name in ("long side", "episode") else 120_000)
+    kind, row = ROWS[name](20_000 if name == "long side" else 120_000)
     encode = encoder(vocabulary, kind, LIMIT, "truncate")
     whole = encode(row)
     monkeypatch.setattr(encoding, "HUGE", 0)

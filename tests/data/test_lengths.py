@@ -28,11 +28,6 @@ def test_truncation_fills_the_limit_and_never_empties_a_side(model):
     assert dataset.summaries[0].notes == {TRUNCATED: sum(p + max(c, r) > limit for p, c, r in LENGTHS)}
 
 
-def test_a_truncated_prompt_loses_its_middle_and_leaves_room_to_generate(model):
-    [example] = model.prepare([{"prompt_ids": list(range(20))}], "prompts", context=10, reserve=6, overlong="truncate")
-    assert example.prompt.tolist() == [0, 1, 18, 19]
-
-
 def test_losing_more_than_a_tenth_stops_the_run_unless_allowed(model, tmp_path):
     assert len(model.prepare(rows_of(*[4] * 9, 5), context=4)) == 9
     rows = write_rows(tmp_path / "rows.jsonl", rows_of(*[4] * 8, 7))

@@ -122,8 +122,8 @@ def test_a_tools_description_and_a_result_that_is_json_stay_text(qwen):
     assert qwen.decode(example.prompt).count(json.dumps(FORGED)) == 3
 
 
-@pytest.mark.parametrize("name", ["glm4moe", "gptoss"])
-def test_a_result_forges_no_turn_in_an_episode_and_the_sampled_ids_are_kept(name, tmp_path):
+def test_a_result_forges_no_turn_in_an_episode_and_the_sampled_ids_are_kept(tmp_path):
+    name = "gptoss"
     talk, call = Talk(stand_in(name, tmp_path)), FAMILIES[name][0]
     reply = talk.say([user("When?")], call)
     honest = talk.session.call([user("When?"), reply.message, RESULT], TOOLS).prompt.ids

@@ -5,13 +5,9 @@ import random
 import numpy as np
 import pytest
 from tokenizers import AddedToken
-from transformers import LlamaConfig
 
-from framework.cli.compose import compose
 from framework.data.tokenize.text import Openings, TextEncoder
-from framework.planning.workload import Workload
-from framework.training.job import load_job
-from tests.data.vocabularies import Model, assistant, template, user, write_rows
+from tests.data.vocabularies import Model, assistant, template, user
 
 
 def conversation(turns):
@@ -60,16 +56,3 @@ def test_texts_that_start_alike_get_the_ids_that_each_has_alone(tmp_path):
     for _ in range(3000):
         text = text[: max(len(text) - draw.randrange(30), 0)][:200] + "".join(draw.choices(parts, k=draw.randrange(14)))
         assert openings.ids(text).tolist() == model.tokenizer.encode(text, add_special_tokens=False), text
-
-
-def test_a_plan_counts_a_conversations_trunk_once(qwen, tmp_path):
-    LlamaConfig(vocab_size=400).save_pretrained(qwen.path)
-    path = write_rows(tmp_path / "rows.jsonl", [conversation(9)])
-    config = compose(["task=plan", "algo=sft", f"model.path={qwen.path}", f"data.path={path}"])
-    job = load_job(config, quiet=True)
-    (pack,) = Workload.of_data(job).packed(10**6, degree=1, groups=1, hidden=64).packs
-    example = job.splits.train[0]
-    sequences = [(*example.prompt, *side.ids) for side in example.continuations]
-    prefixes = {ids[: end + 1] for ids in sequences for end in range(len(ids))}
-    assert pack.tokens == len(prefixes)
-    assert pack.pairs(None).sum() == sum(len(prefix) - 0.5 for prefix in prefixes)

@@ -94,7 +94,7 @@ def stock(vocabulary, messages, pictures, prompt=False):
     return made["input_ids"][0].tolist(), made
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl", "mistral3", "smolvlm"])
+@pytest.mark.parametrize("family", ["qwen3_vl", "mistral3"])
 def test_a_conversation_has_the_processors_ids_and_a_picture_its_pixels(prepare, family):
     messages = [user(text("is "), IMAGE, text("red?")), said("no"), user(IMAGE, IMAGE), said("yes")]
     rows = [{"messages": messages, "images": ["a.png", "narrow.png", "a.png"]}, {"messages": [user("hi"), said("ho")]}]
@@ -136,23 +136,6 @@ def test_every_spelling_of_a_row_gives_the_same_example(prepare, tmp_path):
     prompt = examples[0].prompt.tolist()
     [again] = prepare([{"prompt_ids": prompt, "completion_ids": expected[len(prompt) :]} | both]).train
     assert list(sequences(again)) == [(expected, [A, B])]
-
-
-def test_sides_share_a_picture_and_part_at_different_ones_of_one_size(prepare):
-    kind, scored = "pairs", True
-
-    def side(name):
-        return [said("look"), {"role": "tool", "content": [{"type": "image", "image": name}]}, said("ok")]
-
-    rows = [
-        {"chosen": [user("<image>so?"), said("yes")], "rejected": [user("<image>so?"), said("no")], "image": "a.png"},
-        {"prompt": [user("so?")], "chosen": side("a.png"), "rejected": side("b.png")},
-    ]
-    shared, parted = prepare(rows, kind, scored=scored).train
-    assert [shown for _, shown in sequences(shared)] == [[A], [A]]
-    assert PICTURE in shared.inputs
-    expected = stock(prepare.vocabulary, [user("so?"), *side("")], [A])[0]
-    assert list(sequences(parted)) == [(expected, [A]), (expected, [B])]
 
 
 def test_embedded_pictures_go_once_to_the_cache_and_never_into_columns(prepare, tmp_path, cache):

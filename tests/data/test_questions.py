@@ -33,11 +33,12 @@ def test_a_blank_at_the_seam_or_turn_markers_keep_a_source_plain(model):
     assert prompts(model, [PAIR | change]) == [change["prompt"]]
 
 
-@pytest.mark.slow
-def test_the_source_decides_and_not_the_row(model):
+def test_the_source_decides_and_not_the_row(model, monkeypatch):
+    monkeypatch.setattr("framework.data.cache.preparation.CHUNK_ROWS", 2)
+    monkeypatch.setattr("framework.data.tokenize.encoder._SURVEYED_ROWS", 3)
     assert prompts(model, [SPACED, PAIR, PAIR]) == [asked(row["prompt"]) for row in (SPACED, PAIR, PAIR)]
     assert prompts(model, [PAIR, SPACED, SPACED]) == [row["prompt"] for row in (PAIR, SPACED, SPACED)]
-    late = model.prepare([PAIR] * 2600 + [SPACED] * 600, "pairs", workers=2)
+    late = model.prepare([PAIR] * 3 + [SPACED] * 12, "pairs", workers=2)
     assert model.show(late[-1])[0] == asked(SPACED["prompt"])
 
 

@@ -63,6 +63,12 @@ def functions(tmp_path):
     return lambda name: f"{tmp_path}/rows.py:{name}"
 
 
+@pytest.fixture
+def short_opening(monkeypatch):
+    for module in ("dataset", "stream"):
+        monkeypatch.setattr(f"framework.data.{module}.OPENING_ROWS", 10)
+
+
 def calls(functions):
     return len(sources.registry.load("data", functions("calls"), ""))
 
@@ -132,26 +138,24 @@ def test_weights_give_each_source_its_share_and_a_small_one_repeats(model, tmp_p
     assert len({example.row for example in batch if example.source == 0}) == counts[0]
 
 
-@pytest.mark.slow
-def test_a_late_mistake_stops_all_ranks_alike_and_the_remedy_keeps_the_digest(model, tmp_path):
-    file = write_rows(tmp_path / "rows.jsonl", [*rows_of(range(1100)), *[{"nothing": 1}] * 200, *rows_of([0])])
+def test_a_late_mistake_stops_all_ranks_alike_and_the_remedy_keeps_the_digest(model, tmp_path, short_opening):
+    file = write_rows(tmp_path / "rows.jsonl", [*rows_of(range(110)), *[{"nothing": 1}] * 20, *rows_of([0])])
     notes = []
-    for settings, message in (({}, r"line 1101: .*skip_bad_rows"), ({"skip_bad_rows": True}, r"data\.max_dropped=")):
+    for settings, message in (({}, r"line 111: .*skip_bad_rows"), ({"skip_bad_rows": True}, r"data\.max_dropped=")):
         with pytest.raises(UserError, match=message) as caught:
-            stream(model, file, 1101, shuffle=False, **settings).batch(0)
+            stream(model, file, 111, shuffle=False, **settings).batch(0)
         assert is_agreed(caught.value)
-    lenient = stream(model, file, 1101, shuffle=False, note=notes.append, skip_bad_rows=True, max_dropped=0.2)
-    assert lenient.batch(0)[-1].row == 1300
-    assert [note.splitlines()[1].split()[0] for note in notes] == ["1", "10", "100"]
+    lenient = stream(model, file, 111, shuffle=False, note=notes.append, skip_bad_rows=True, max_dropped=0.2)
+    assert lenient.batch(0)[-1].row == 130
+    assert [note.splitlines()[1].split()[0] for note in notes] == ["1", "10"]
     assert lenient.splits.fingerprint == splits_of(model, file).fingerprint
 
 
-@pytest.mark.slow
-def test_a_streams_digest_follows_its_shards_and_settings_but_not_its_place(model, tmp_path):
-    folder = shards(tmp_path / "rows", 1000, 5)
+def test_a_streams_digest_follows_its_shards_and_settings_but_not_its_place(model, tmp_path, short_opening):
+    folder = shards(tmp_path / "rows", 10, 5)
     digests = [splits_of(model, folder).fingerprint]
-    assert splits_of(model, shards(tmp_path / "moved", 1000, 5)).fingerprint == digests[0]
-    for settings in ({"overlong": "truncate"}, {"max_rows": 1002}, {"shuffle_buffer_size": 9}, {"streaming": False}):
+    assert splits_of(model, shards(tmp_path / "moved", 10, 5)).fingerprint == digests[0]
+    for settings in ({"overlong": "truncate"}, {"max_rows": 12}, {"shuffle_buffer_size": 9}, {"streaming": False}):
         digests.append(splits_of(model, folder, **settings).fingerprint)
     write_rows(tmp_path / "rows/01.jsonl", rows_of(range(2000, 2005)))
     assert len({*digests, splits_of(model, folder).fingerprint}) == 6

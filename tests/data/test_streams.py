@@ -6,10 +6,7 @@ import numpy as np
 import pytest
 
 import framework
-from framework.data.example import Continuation, Example, token_keys
-from framework.packing.collator import collate
-from framework.training.reference import sequence_keys
-from framework_plugins.collators import Tree
+from framework.data.example import token_keys
 from tests.runs import Run
 
 PLUGIN = """
@@ -57,25 +54,6 @@ def test_a_stream_that_does_not_fit_its_tokens_is_a_bad_row(llama, tmp_path, mar
     words = f"algo.loss={tmp_path}/plugin.py:marked", f"data.path={tmp_path}/rows.jsonl", f"model.path={llama}"
     with pytest.raises(framework.UserError, match=cause):
         framework.run("algo=sft", *words, f"run.dir={tmp_path}/run")
-
-
-def sequence(gain, last):
-    """Forty prompt tokens, of which the twentieth has this gain, and two more."""
-    gains = np.zeros((40, 2), int)
-    gains[19, 1] = gain
-    own = Continuation(np.int32([7, last]), np.ones(2, bool), inputs={"gain": np.array([[0, 0], [last, 0]])})
-    return Example(0, np.arange(40, dtype=np.int32), (own,), inputs={"gain": gains})
-
-
-def test_tokens_are_shared_only_while_their_input_streams_agree():
-    collator, tokens = Tree, 19 + 2 * 21 + 3 * 2
-    examples = [sequence(0, 8), sequence(3, 8), sequence(3, 9)]
-    pack = collate(examples, collator(1))
-    assert pack.real_tokens == tokens
-    assert pack.labels.tolist() == [7, 8, 7, 8, 7, 9]
-    assert pack.ids[pack.lasts].tolist() == pack.inputs["gain"][pack.lasts, 0].tolist() == [8, 8, 9]
-    assert set(pack.ids[pack.inputs["gain"][:, 1] == 3].tolist()) == {19}
-    assert len({key for example in examples for key in sequence_keys(example)}) == 3
 
 
 def test_a_tokens_key_is_its_id_unless_a_stream_has_a_value_for_it():

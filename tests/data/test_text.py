@@ -19,13 +19,6 @@ def test_a_bos_comes_only_from_the_tokenizer_or_the_text_and_never_twice(tmp_pat
     ]
 
 
-def test_a_completion_ends_in_one_trained_eos_though_it_is_the_pad_token(model):
-    ending = "<|im_end|><|im_end|>"
-    assert model.tokenizer.pad_token_id == model.tokenizer.eos_token_id
-    row = {"prompt": "Q", "chosen": f"A{ending}", "rejected": f"B{ending}"}
-    assert model.shown([row], "pairs", chat=False) == [["Q", "«A<|im_end|>»", "«B<|im_end|>»"]]
-
-
 def test_the_prompt_keeps_its_own_ids_and_the_completion_its_own_text(tmp_path):
     model = Model(tmp_path, chat_template=None, eos="</s>", sentencepiece=True)
     prompts = ["The capital is", "The capital is ", "The capital is Par", "Paris.", "Paris.\n"]

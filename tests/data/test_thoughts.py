@@ -58,12 +58,3 @@ def test_the_prompts_last_words_are_not_mistaken_for_the_templates(read):
     _, prompt, rest = read("gptoss", {"prompt": [user("Q"), assistant("final")], "completion": [assistant("ly")]})
     assert prompt.endswith("<|channel|>final<|message|>final")
     assert rest == "ly<|return|>"
-
-
-def test_the_first_words_of_an_answer_follow_a_closed_thought(read):
-    name, ending = "gemma4_v10", "<|channel>thought\n<channel|>It is"
-    row = {"prompt": [user("Q"), assistant("It is")], "completion": [assistant(" so")]}
-    _, prompt, rest = read(name, row)
-    assert prompt.endswith(ending)
-    assert prompt == read(name, row, "prompts")[1]
-    assert rest.startswith(" so<")

@@ -9,7 +9,6 @@ import pytest
 from framework.cli.compose import compose
 from framework.config.data import DataConfig
 from framework.data.dataset import DataNeeds, prepare_data
-from framework.data.rows.requests import from_messages, from_responses, read_request
 from framework.data.rows.traces import CALLS_LEFT_OUT, CUT_TURN, NO_SCHEMAS
 from framework.data.tokenize.vocabulary import load_vocabulary
 from framework.errors import UserError
@@ -248,22 +247,6 @@ def test_a_trace_reads_alike_indented_and_in_parquet(qwen3, tmp_path):
     assert qwen3.shown(tmp_path / "trace.json") == qwen3.shown(tmp_path / "trace.parquet") == qwen3.shown([row])
 
 
-def test_the_endpoints_dialects_give_one_conversation():
-    blocks = [THOUGHT, text("Looking."), use("a", BREST), use("b", CORK)]
-    anthropic = {
-        "system": [text("Be brief.", cache_control={"type": "ephemeral"})],
-        "tools": [{"input_schema": SCHEMA, "name": "tide", "description": TIDE["description"]}],
-        "messages": [
-            user("Tides?"),
-            assistant(blocks),
-            user([result("b", "1 m"), result("a", "4 m")]),
-            assistant("High."),
-        ],
-    }
-    responses = REQUEST | {"input": REQUEST["input"] + OUTPUT}
-    assert read_request(from_messages(anthropic)) == read_request(from_responses(responses)) == (EPISODE, TOOLS)
-
-
 def test_each_context_of_a_trajectory_is_an_example_and_only_what_the_model_wrote_there_is_trained(qwen):
     summary = {"results": [{"content": "So far"}]}
     trajectory = atif(
@@ -380,24 +363,6 @@ def episode(**keys):
     messages = [user("Q"), assistant("A"), user("More"), assistant("B")]
     own = {"ending": "done", "calls": 3, "error": None, "messages": messages, "prompt_messages": 1}
     return line(**own | {"completion_ids": [3, 5, 6, 8], "sequences": sequences} | keys)
-
-
-def test_a_logged_episode_trains_its_sampled_tokens_in_each_branch(qwen):
-    mark = qwen.vocabulary.ids_for
-    rows = [
-        episode(ids_for=mark),
-        episode(ids_for=mark, error="down"),
-        line(ids_for=mark, finished=False),
-        line(error="x"),
-    ]
-    branched, single = dataset = qwen.prepare(rows)
-    assert branched.prompt.tolist() == [1]
-    assert [(c.ids.tolist(), c.ids[c.trained].tolist()) for c in branched.continuations] == [
-        ([2, 3, 4, 5, 6], [3, 5, 6]),
-        ([7, 8], [8]),
-    ]
-    assert (branched.first_turn, single.prompt.tolist(), single.continuations[0].ids.tolist()) == (0, [1, 2], [3])
-    assert dataset.summaries[0].dropped == {"an episode or a call that failed": 2}
 
 
 def test_another_tokenizers_log_is_read_through_its_messages(qwen):

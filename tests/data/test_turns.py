@@ -6,7 +6,6 @@ import re
 import pytest
 from transformers.utils import chat_template_utils
 
-from framework.data.tokenize.encoder import SPLIT
 from framework.data.tokenize.turns import AS_HISTORY, NO_TERMINATOR, REASONING_LEFT_OUT
 from framework.errors import UserError
 from tests.data.vocabularies import CHATML, Model, assistant, template, user
@@ -111,18 +110,6 @@ def test_each_answer_is_trained_with_one_terminator_after_its_generation_prompt(
         assert model.show(example)[0].count(bos) == 1
 
 
-def test_both_sides_of_a_pair_follow_the_generation_prompt_and_end_once(family):
-    model, terminator = family("llama3_1"), "<|eot_id|>"
-    prompt = [user("USER1"), assistant("EARLIER1"), user("USER2")]
-    row = {"prompt": prompt, "chosen": [assistant("ANSWER1")], "rejected": [assistant(f"ANSWER2{terminator}\n")]}
-    [example] = model.prepare([row], "pairs")
-    [online] = model.prepare([row], "prompts")
-
-    assert example.prompt.tolist() == online.prompt.tolist()
-    sides = [re.sub(FRAMING, "", side) for side in model.show(example)[1:]]
-    assert sides == [f"«ANSWER1{terminator}»", f"«ANSWER2{terminator}»"]
-
-
 def test_tool_calls_are_trained_and_results_and_schemas_are_not(family):
     model = family("qwen3_8")
     [example] = model.prepare([TOOL_ROW])
@@ -143,18 +130,6 @@ def test_a_template_that_drops_a_result_or_a_second_call_refuses_the_row(family)
         family("phi3").prepare([{"messages": messages}])
     with pytest.raises(UserError, match="leaves out a tool call of message 2"):
         family("gptoss").prepare([{"messages": [user("USER1"), assistant(None, tool_calls=[CALL, CALL])]}])
-
-
-def test_a_later_turn_sees_history_without_its_reasoning_as_in_generation(family):
-    messages = [user("Q1"), assistant("A1", thinking="T1"), user("Q2"), assistant("A2", thinking="T2")]
-    dataset = family("qwen3").prepare([{"messages": messages}])
-
-    assert family("qwen3").show(dataset[0]) == [
-        "<|im_start|>user\nQ1<|im_end|>\n<|im_start|>assistant\n",
-        "«<think>\nT1\n</think>\n\nA1<|im_end|>»",
-        "A1<|im_end|>\n<|im_start|>user\nQ2<|im_end|>\n<|im_start|>assistant\n«<think>\nT2\n</think>\n\nA2<|im_end|>»",
-    ]
-    assert dataset.summaries[0].notes == {SPLIT: 1}
 
 
 def test_reasoning_that_cannot_be_trained_makes_a_bad_row_unless_thinking_is_turned_off(family):

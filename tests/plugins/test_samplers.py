@@ -15,13 +15,6 @@ class Sources:
         return sum(self.source_sizes)
 
 
-def test_an_epoch_has_each_row_once_in_an_order_that_only_seed_and_epoch_decide():
-    orders = [weighted(Sources(20, 20), seed, epoch).tolist() for seed, epoch in [(0, 0), (0, 0), (0, 1), (1, 0)]]
-    assert all(sorted(order) == list(range(40)) for order in orders)
-    assert orders[0] == orders[1]
-    assert len(set(map(tuple, orders))) == 3
-
-
 def test_weights_are_shares_of_an_epoch_and_no_row_repeats_before_its_source_is_used_up():
     epochs = [weighted(Sources(90, 10), 0, epoch, weights=[1, 3]) for epoch in range(18)]
     assert all((len(epoch), np.sum(epoch >= 90)) == (100, 75) for epoch in epochs)

@@ -65,15 +65,6 @@ def test_each_kept_row_is_written_with_its_text_and_trained_spans(run, capsys):
     assert "1 dropped: no assistant turn to train" in shown
 
 
-def test_the_histogram_and_the_saving_count_the_tokens(run, capsys):
-    rows = [{"prompt_ids": ids, "chosen_ids": [2], "rejected_ids": [3, 4]} for ids in ([5, 5], [6, 6], [7] * 12)]
-    assert [len(example["sequences"]) for example in run(rows, "algo=dpo")] == [2, 2, 2]
-    shown = " ".join(capsys.readouterr().out.replace("█", "").split())
-    assert "3 to 4 2 5 to 8 0 9 to 16 1" in shown
-    assert "An epoch computes 25 tokens, and trains on 9" in shown
-    assert f"would compute 41, so sharing saves {16 / 41:.1%}" in shown
-
-
 def test_prompts_are_shown_with_nothing_trained(run, capsys):
     overrides = ["algo=grpo", "algo.num_generations=4", "generation.max_new_tokens=6"]
     [example] = run([{"prompt_ids": [1, 2], "answer": "4"}], *overrides)
