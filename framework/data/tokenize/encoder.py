@@ -173,14 +173,15 @@ class RowEncoder:
         for row, fields in self._read(raw_rows):
             if row.form != "plain" or not row.prompt or row.shape == IMPLICIT:
                 continue
-            if _chat_columns(row, fields):
-                return True
-            # Online, a file reads as it did in SFT or DPO. A reference answer is no continuation, and says nothing.
-            sides = row.sides or [fields.peek(role) for role in ("completion", "chosen", "rejected")]
-            if sides := [side for side in sides if isinstance(side, str) and side]:
-                # A row that was written as one text has a blank where its parts meet, or marks its own turns.
-                blank = row.prompt[-1].isspace() or any(side[0].isspace() for side in sides)
-                votes += -1 if blank or marker.search(row.prompt) else 1
+            with suppress(BadRow):
+                if _chat_columns(row, fields):
+                    return True
+                # Online, a file reads as it did in SFT or DPO. A reference answer is no continuation, and says nothing.
+                sides = row.sides or [fields.peek(role) for role in ("completion", "chosen", "rejected")]
+                if sides := [side for side in sides if isinstance(side, str) and side]:
+                    # A row that was written as one text has a blank where its parts meet, or marks its own turns.
+                    blank = row.prompt[-1].isspace() or any(side[0].isspace() for side in sides)
+                    votes += -1 if blank or marker.search(row.prompt) else 1
         return votes > 0
 
     def _trace(self, raw: RawRow) -> Trace:
