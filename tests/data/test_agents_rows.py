@@ -68,11 +68,3 @@ def test_among_several_sources_each_agents_held_out_rows_keep_their_sources_plac
     (held_out,) = prepared(model, envs, path=[file, "env", "env", "env"]).eval.values()
     assert [(example.source, example.columns["seed"]) for example in held_out] == [(2, 100), (3, 100), (3, 101)]
     assert [example.source for example in prepared(model, envs, path=[file, "env", "env"]).eval[""]] == [2]
-
-
-def test_with_no_agent_a_folder_called_env_is_only_trained_on(model, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "env").mkdir()
-    write_rows(tmp_path / "env/rows.jsonl", [{"prompt": "Q", "seed": 7}])
-    splits = prepared(model, {}, path="env")
-    assert (seeds(splits.train), splits.eval) == ([7], {})

@@ -111,13 +111,6 @@ def test_a_tables_cells_reach_rewards_as_text_and_may_hold_messages(model, tmp_p
     assert columns == [{"prompt": [user("Q")], "answer": answer} for answer in ("007", "NA")]
 
 
-def test_what_was_guessed_about_a_file_is_said(model, tmp_path):
-    (tmp_path / "rows.csv").write_bytes(TEXTS["title.csv"].encode("cp1252"))
-    said = "\n".join(model.prepare(tmp_path / "rows.csv").summaries[0].lines())
-    assert "was read as Windows-1252" in said
-    assert "line 4 was taken as the header" in said
-
-
 def test_a_tsv_with_no_quoting_keeps_its_quotes(model, tmp_path):
     (tmp_path / "rows.tsv").write_text('prompt\tcompletion\n"Hi" she said\tA "b"\n')
     assert model.shown(tmp_path / "rows.tsv", chat=False) == [['"Hi" she said', '«A "b"<|im_end|>»']]

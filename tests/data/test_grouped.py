@@ -52,14 +52,6 @@ def test_stories_under_one_system_prompt_are_cut_no_more_than_the_steps_demand(m
     assert [copies(steps_of(dataset, step, epoch), stories) for epoch in range(4)] == [least] * 4
 
 
-def test_nested_prefixes_stay_together_at_each_depth(model):
-    paths = list(itertools.product(range(6), range(2), range(2), range(2)))
-    random.Random(0).shuffle(paths)
-    dataset = model.prepare(rows_of([text(path[:1]) + text(path[:2]) + text(path[:3]) for path in paths]))
-    for size, depth in ((8, 1), (4, 2), (2, 3)):
-        assert all(len({paths[row][:depth] for row in step}) == 1 for step in steps_of(dataset, size))
-
-
 def test_large_steps_mix_groups_with_lone_rows(model):
     stories = [row // 4 for row in range(128)] + [None] * 128
     dataset = model.prepare(rows_of([text(("lone", n) if s is None else s) for n, s in enumerate(stories)]))

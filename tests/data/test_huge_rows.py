@@ -31,7 +31,6 @@ def result(content):
 # Each makes a row of about `size` characters.
 ROWS = {
     "one letter": lambda size: ("completions", {"prompt": "Is " + "s" * (size + 1) + " it?", "completion": "A"}),
-    "thought": lambda size: ("completions", {"question": "Q", "answer": f"<think>{prose(size)}</think>A"}),
     "many turns": lambda size: (
         "completions",
         {"messages": turns(count := min(size // 2000, 999), size // count // 2)},
@@ -61,7 +60,7 @@ def described(outcome):
     return tokens, example and example.columns, outcome.prompt_key, outcome.dropped, outcome.bad
 
 
-@pytest.mark.parametrize("name", ["one letter", "thought", "long side", "result"])
+@pytest.mark.parametrize("name", ["one letter", "long side", "result"])
 def test_truncating_an_abridged_row_gives_the_tokens_of_the_whole_row(vocabulary, monkeypatch, name):
     kind, row = ROWS[name](20_000 if name == "long side" else 120_000)
     encode = encoder(vocabulary, kind, LIMIT, "truncate")

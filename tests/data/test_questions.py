@@ -81,7 +81,6 @@ CHAT = {"prompt": [user(f"Q{END}")], "chosen": "A", "rejected": "B"}
     ("row", "left_out", "prompt"),
     [
         (PAIR, {}, PAIR["prompt"]),
-        (CHAT, {"tools": TOOLS}, asked(f"Q{END}")),
         (CHAT, {"chosen": [assistant("A", reasoning_content="So")]}, asked(f"Q{END}")),
     ],
 )

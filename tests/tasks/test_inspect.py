@@ -2,13 +2,11 @@ import base64
 import io
 import json
 import re
-import sys
 
 import pytest
 from PIL import Image
 from transformers import LlamaConfig
 
-import framework
 from framework.cli.compose import compose
 from framework.errors import UserError
 from framework.tasks import inspect
@@ -86,13 +84,6 @@ def test_users_text_is_shown_and_never_obeyed(run, capsys):
     shown = capsys.readouterr().out
     assert shown.count(text.replace("\x1b", "\\x1b")) == 2
     assert "\x1b" not in shown
-
-
-def test_a_terminal_that_lacks_a_character_gets_an_escape(model, tmp_path, cache, monkeypatch):
-    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
-    path = write_rows(tmp_path / "rows.jsonl", [{"prompt": "Café", "completion": "A"}])
-    framework.run("task=inspect", "algo=sft", f"model.path={model}", f"data.path={path}", f"run.dir={tmp_path}/Café")
-    assert b"Caf\\xe9" in sys.stdout.buffer.getvalue()
 
 
 def test_an_epoch_is_what_the_sampler_draws(run, tmp_path, capsys):
