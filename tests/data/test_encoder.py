@@ -3,7 +3,7 @@
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from framework.data.cache.store import Block
+from framework.data.cache.store import Block, SourceSummary
 from framework.data.rows.shapes import KNOWN_COLUMNS
 from framework.data.tokenize.lengths import sequence_length
 from tests.data.stand_ins import encoder
@@ -48,6 +48,6 @@ def test_any_row_becomes_a_sound_example_or_has_a_reason(tmp_path):
             assert all(side.trained[-1] for side in example.continuations)
             assert len(example.continuations) in (1, 2)
             assert all(side.label is not None for side in example.continuations)
-            Block(tmp_path).add(example, outcome.prompt_key)
+            Block(tmp_path, SourceSummary(""), 0).add(example, outcome.prompt_key)
 
     check()

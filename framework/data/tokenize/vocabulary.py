@@ -212,7 +212,7 @@ def _json(homes: list[str], name: str, key: str) -> dict[str, Any]:
         try:
             file = find_file(home, name)
         except OSError as error:
-            raise UserError(f"{key}: {first_line(error)}; check {_HUB_REMEDY}") from error
+            raise UserError(f"{key}: {first_line(error).removeprefix('OSError: ')}; check {_HUB_REMEDY}") from error
         with _reading(home, name, key):
             if file and (found := {**json.loads(file.read_text(encoding="utf-8"))}):
                 return found
