@@ -20,9 +20,9 @@ from framework.data.tokenize.vocabulary import Vocabulary, with_score_padding
 from framework.errors import UserError
 from framework.model.adapter import TRAINED, is_tied, set_tying, stock_modules
 from framework.model.loading import unloaded_weights
-from framework.model.quantized import drop_quantization, quantization_of
 from framework.model.runner import ModelRunner
 from framework.model.source import ModelSource
+from framework.model.stored import drop_quantization, quantization_of
 from framework.model.zero3 import converting_by_full_shapes
 from framework.system.disk import share_like_folder
 from framework.system.model_files import fetch_file, split_revision

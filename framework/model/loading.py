@@ -1,7 +1,7 @@
 """Loads a stock model's weights, makes it ready for packs, and finds its parameters by name."""
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
@@ -17,16 +17,15 @@ from framework.config.model import ModelConfig
 from framework.data.tokenize.vocabulary import Vocabulary
 from framework.errors import UserError
 from framework.model import attention
-from framework.model.adapter import is_tied, set_tying
+from framework.model.adapter import head_of, is_tied, set_tying
 from framework.model.experts import group_llama4
-from framework.model.quantized import drop_quantization, plain_weights, quantization_of
 from framework.model.source import ModelSource
 from framework.model.stored import (
-    all_weights,
-    check_tie,
+    drop_quantization,
     misfit,
     other_shape,
-    read_weights,
+    plain_weights,
+    quantization_of,
     size_mismatch,
     stored_weights,
     unreadable_weights,
@@ -57,14 +56,11 @@ def load_model(
     # An export reverses the conversions of names and shapes that loading applied. Under ZeRO-3 transformers also
     # keeps those that matched no weight, and reversing them would rename weights.
     model._weight_conversions = [one for one in getattr(model, "_weight_conversions", None) or () if one.was_used()]
-    model.unloaded_weights = {}  # for an export to pass on
-    if not source.classifier:
-        stored = stored_weights(source.key, fetch_file(source.path, "config.json").parent)
-        files = {name: file for name, (file, _) in stored.items()}
-        if any(map(is_sharded, model.parameters())):
-            check_tie(source.key, source.path, model, files)
-        names = _dequantized(source, dtype, "meta") if quantization_of(source.config) else files
-        model.unloaded_weights = {name: files.get(name) for name in _unloaded(model, source, names)}
+    folder = str(fetch_file(source.path, "config.json").parent)
+    stored = () if source.classifier else plain_weights(source.key, folder, source.config, dtype, "meta")
+    model.unloaded_weights = folder, list(_unloaded(model, source, stored))  # for an export to pass on
+    if any(map(is_sharded, model.parameters())):
+        _check_tie(model, source, folder, stored)
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             # Stop bitsandbytes from repacking the weights in a scoring pass, into a form that has no backward pass.
@@ -106,12 +102,18 @@ def _pretrained(source: ModelSource, dtype: torch.dtype, quantization: dict[str,
     name, revision = split_revision(source.path)
     config = copy.deepcopy(source.config)
     drop_quantization(config)
-    loader, weights = source.model_class, {"pretrained_model_name_or_path": name, "revision": revision}
-    if quantization_of(source.config):  # an Auto class insists on a path, so the class that it stands for is called
-        loader, weights = (
-            getattr(loader, "_model_mapping", {type(config): loader})[type(config)],
-            _in_place_of_files(source, dtype),
-        )
+    loader = source.model_class
+    weights: dict[str, Any] = {"pretrained_model_name_or_path": name, "revision": revision}
+    if quantization_of(source.config):
+        loader = getattr(loader, "_model_mapping", {type(config): loader})[type(config)]  # Auto insists on a path
+        # Under ZeRO-3 rank 0 sends the values, and the others need only shapes.
+        device = "meta" if is_deepspeed_zero3_enabled() and torch.distributed.get_rank() else "cpu"
+        generation = find_file(source.path, "generation_config.json")
+        weights = {
+            "pretrained_model_name_or_path": None,
+            "state_dict": plain_weights(source.key, source.path, source.config, dtype, device),
+            "generation_config": GenerationConfig.from_pretrained(generation.parent) if generation else None,
+        }
     try:
         model, report = loader.from_pretrained(
             config=config,
@@ -141,27 +143,23 @@ def _pretrained(source: ModelSource, dtype: torch.dtype, quantization: dict[str,
     return model
 
 
+def _check_tie(model: Any, source: ModelSource, folder: str, stored: Collection[str]) -> None:
+    """transformers leaves a head untied if its files have another, but under ZeRO-3 it compares two empty tensors."""
+    head, named = head_of(model).weight, model.named_parameters(remove_duplicate=False)
+    if len(tied := [name for name, value in named if value is head and name in stored]) > 1:
+        values = stored_weights(source.key, folder, "cpu")
+        if not values[tied[0]].equal(values[tied[1]]):
+            raise UserError(
+                f"{source.key}={source.path} ties its LM head to its embeddings by its config, but stores another; set "
+                "model.config_overrides.tie_word_embeddings=false"
+            )
+
+
 def unloaded_weights(model: Any, source: ModelSource, dtype: torch.dtype) -> Iterator[dict[str, Tensor]]:
     """The stored weights that the model has no place for, one at a time: as they are, or dequantized to `dtype`."""
-    if not quantization_of(source.config):
-        return read_weights(source.key, model.unloaded_weights)
-    plain = _dequantized(source, dtype, "cpu")
-    return ({name: plain[name][...]} for name in model.unloaded_weights)
-
-
-def _dequantized(source: ModelSource, dtype: torch.dtype, device: str) -> dict[str, Any]:
-    return plain_weights(source.key, all_weights(source.key, source.path, device), source.config, dtype)
-
-
-def _in_place_of_files(source: ModelSource, dtype: torch.dtype) -> dict[str, Any]:
-    """The arguments of `from_pretrained` that stand for a quantized model's files."""
-    only_shapes = is_deepspeed_zero3_enabled() and torch.distributed.get_rank() > 0  # rank 0 sends the values
-    settings = find_file(source.path, "generation_config.json")
-    return {
-        "pretrained_model_name_or_path": None,
-        "state_dict": _dequantized(source, dtype, "meta" if only_shapes else "cpu"),
-        "generation_config": GenerationConfig.from_pretrained(settings.parent) if settings else None,
-    }
+    folder, names = model.unloaded_weights
+    stored = plain_weights(source.key, folder, source.config, dtype, "cpu") if names else {}
+    return ({name: stored[name][...]} for name in names)
 
 
 def _unloaded(model: Any, source: ModelSource, stored: Iterable[str]) -> Iterator[str]:

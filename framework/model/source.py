@@ -20,13 +20,11 @@ from framework.config.section import unknown_key
 from framework.errors import UserError, first_line
 from framework.model import attention
 from framework.model.family import Family
-from framework.model.quantized import check_quantization
-from framework.model.stored import StoredAdapter
+from framework.model.stored import StoredAdapter, check_quantization
 from framework.system.model_files import expanded, fetch_file, split_revision
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin")
 _LOADER = 2  # raise it whenever the same files come to load as another model, so that cached log-probs are not used
-_MOST_LAYERS = 1024
 
 
 @dataclass(frozen=True)
@@ -202,8 +200,6 @@ def _overridden(config: Any, overrides: Mapping[str, Any], setting: str) -> Any:
             key, value = "rope_parameters", {"rope_type" if k == "type" else k: v for k, v in value.items()}
         if key not in text and key not in values:
             raise unknown_key(f"{setting}.{key}", [*text, *values])
-        if key.endswith(("_layers", "_layer")) and isinstance(value, int) and value > _MOST_LAYERS:
-            raise UserError(f"{setting}.{key}={value} is past the limit of {_MOST_LAYERS}; remove it")
         target = text if key in text else values
         target[key] = _merged(target[key], value)
     try:

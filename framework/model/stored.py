@@ -1,20 +1,31 @@
-"""Weights and adapters as their files hold them, and the refusals of those that do not fit the model or the run."""
+"""Weights and adapters as their files hold them, and the refusals of those that do not fit the model or the run.
+
+Checkpoints in FP8 or MXFP4 are read as plain weights. transformers can dequantize these, but under ZeRO-3 it would then
+load the whole model on every rank. So it is given a state dict whose weights are each computed when it reads them.
+"""
 
 import json
 import pickle
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 from transformers.modeling_utils import load_state_dict
 
 from framework.errors import UserError, first_line
 from framework.system.model_files import at_revision, fetch_file, find_file
+
+_SCALES = "_scale_inv", "_scale"  # after the name of an FP8 weight; whatever they are called, they multiply it
+_FOR_INFERENCE = re.compile(r"[._](input|activation|k|v|kv)_scale(_ub)?$")
+_BLOCK = 128, 128
+_E2M1 = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0
 
 _PREFIX = "base_model.model."
 _WRAPPERS = re.compile(r"\.(base_layer|token_adapter|original_module)(?=\.)")
@@ -23,40 +34,22 @@ _REWRITING = ("pissa", "olora", "corda", "astra", "loftq")
 _AS_WEIGHTS = "merge it with PEFT's merge_and_unload, and give that model"
 
 
-def stored_weights(key: str, folder: Path) -> dict[str, tuple[Path, torch.Size]]:
-    """The file and the shape of each weight in a folder, in the format that transformers prefers. None is read."""
+def stored_weights(key: str, path: str, device: str) -> dict[str, Tensor]:
+    """Every tensor of a model, as for `_load`, in the format that transformers prefers. A hub model is downloaded."""
     try:
-        files = _files(folder, "model.safetensors") or _files(folder, "pytorch_model.bin")
-    except (OSError, ValueError, KeyError) as error:
-        raise unreadable_weights(key, folder, error) from error
-    return {name: (file, value.shape) for file in files for name, value in _load(key, file, "meta").items()}
-
-
-def read_weights(key: str, files: Mapping[str, Path]) -> Iterator[dict[str, Tensor]]:
-    """These weights as they are stored, one at a time."""
-    for file in sorted(set(files.values())):
-        mapped = _load(key, file, "cpu")
-        yield from ({name: mapped[name]} for name in files if files[name] == file)
-
-
-def all_weights(key: str, path: str, device: str) -> dict[str, Tensor]:
-    """Every tensor in a model's safetensors files, as for `_load`. A hub model's files are downloaded."""
-    try:
-        index = find_file(path, "model.safetensors.index.json")
-        names = json.loads(index.read_bytes())["weight_map"].values() if index else ["model.safetensors"]
-        files = [fetch_file(path, name) for name in sorted(set(names))]
+        files = _files(path, "model.safetensors") or _files(path, "pytorch_model.bin")
     except (OSError, ValueError, KeyError) as error:
         raise unreadable_weights(key, path, error) from error
     return {name: value for file in files for name, value in _load(key, file, device).items()}
 
 
-def _files(folder: Path, name: str) -> list[Path]:
+def _files(path: str, name: str) -> list[Path]:
     """The file of this name, or else the shards that its index lists."""
-    if (folder / name).is_file():
-        return [folder / name]
-    index = folder / f"{name}.index.json"
-    shards = json.loads(index.read_text(encoding="utf-8"))["weight_map"].values() if index.is_file() else ()
-    return [folder / shard for shard in sorted(set(shards))]
+    if whole := find_file(path, name):
+        return [whole]
+    index = find_file(path, f"{name}.index.json")
+    shards = json.loads(index.read_bytes())["weight_map"].values() if index else ()
+    return [fetch_file(path, shard) for shard in sorted(set(shards))]
 
 
 def _load(key: str, file: Path, device: str) -> dict[str, Tensor]:
@@ -69,26 +62,11 @@ def _load(key: str, file: Path, device: str) -> dict[str, Tensor]:
 
 def check_fit(key: str, path: str, skeleton: nn.Module) -> None:
     """Raises UserError if a weight in the folder has another size than the config gives it. Nothing is allocated."""
-    stored = stored_weights(key, Path(path))
+    stored = stored_weights(key, path, "meta") if Path(path).is_dir() else {}
     for name, parameter in skeleton.named_parameters():
         # Some families' weights are transposed as they load.
-        if name in stored and (shape := stored[name][1]).numel() != parameter.numel():
-            raise misfit(key, path, other_shape(name, shape, parameter.shape))
-
-
-def check_tie(key: str, path: str, model: Any, files: Mapping[str, Path]) -> None:
-    """Raises UserError if a model was loaded with its head tied, though its files have another.
-
-    Transformers leaves such a head untied, but under ZeRO-3 it compares two empty tensors.
-    """
-    head, named = model.get_output_embeddings().weight, model.named_parameters(remove_duplicate=False)
-    tied = {name: files[name] for name, value in named if value is head and name in files}
-    values = [value for one in read_weights(key, tied) for value in one.values()] if len(tied) > 1 else []
-    if values and not values[0].equal(values[1]):
-        raise UserError(
-            f"{key}={path} ties its LM head to its embeddings by its config, but stores another; set "
-            "model.config_overrides.tie_word_embeddings=false"
-        )
+        if name in stored and stored[name].numel() != parameter.numel():
+            raise misfit(key, path, other_shape(name, stored[name].shape, parameter.shape))
 
 
 def other_shape(name: str, stored: Sequence[int], wanted: Sequence[int]) -> str:
@@ -109,6 +87,100 @@ def misfit(key: str, path: str, found: str) -> UserError:
 
 def unreadable_weights(key: str, where: str | Path, error: Exception) -> UserError:
     return UserError(f"{key}: the weights in {where} cannot be read ({first_line(error)}); copy or download them again")
+
+
+def quantization_of(config: Any) -> dict[str, Any]:
+    """How the files of a model with this transformers config are quantized. Empty if they are not."""
+    for part in (config, config.get_text_config()):
+        if found := getattr(part, "quantization_config", None):
+            return dict(found)
+    return {}
+
+
+def drop_quantization(config: Any) -> None:
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
+
+
+def check_quantization(key: str, path: str, config: Any) -> None:
+    """Raises UserError for a checkpoint that is quantized in a format that is not read here."""
+    settings = quantization_of(config)
+    method = settings.get("quant_method")
+    fp8 = method in ("fp8", "fbgemm_fp8") or settings.get("format") == "float-quantized"
+    if settings and (settings.get("transform_config") or not (fp8 or method == "mxfp4")):
+        raise UserError(
+            f"{key}={path} is quantized by {method or 'an unnamed method'}, and only FP8 and MXFP4 are read; give the "
+            "model that it was made from, with peft=qlora if that is too large"
+        )
+
+
+@dataclass(frozen=True)
+class _Deferred:
+    """A weight that is computed when it is read, in any of the ways in which transformers' loaders read one."""
+
+    compute: Callable[[], Tensor]
+    shape: torch.Size
+    dtype: torch.dtype
+
+    def __call__(self) -> Tensor:
+        return self.compute().to(self.dtype)
+
+    def __getitem__(self, part: Any) -> Tensor:
+        return self()[part]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch.empty(self.shape, dtype=self.dtype, device="meta"), name)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _: Any, args: tuple[Any, ...], kwargs: Any = None) -> Any:
+        return function(*tree_map_only(cls, lambda weight: weight(), args), **kwargs or {})
+
+
+def plain_weights(key: str, path: str, config: Any, dtype: torch.dtype, device: str) -> dict[str, Any]:
+    """As `stored_weights`, but without scales, and with each quantized weight as one that `[...]` computes."""
+    stored, settings = stored_weights(key, path, device), quantization_of(config)
+    if not settings:
+        return stored
+    plain: dict[str, Any] = {name: value for name, value in stored.items() if not _FOR_INFERENCE.search(name)}
+    block = settings.get("weight_block_size") or _BLOCK
+    for name, value in stored.items():
+        if name.endswith("_blocks") and (scales := f"{name.removesuffix('_blocks')}_scales") in stored:
+            experts, outputs, groups, pairs = plain.pop(name).shape
+            shape, compute = (experts, groups * pairs * 2, outputs), partial(_from_mxfp4, value, plain.pop(scales))
+            plain[name.removesuffix("_blocks")] = _Deferred(compute, torch.Size(shape), dtype)
+        elif value.ndim > 1 and value.itemsize == 1 and not name.endswith((*_SCALES, "_scales")):
+            scale = next((plain.pop(name + end) for end in _SCALES if name + end in plain), None)
+            if scale is None or not value.is_floating_point():
+                raise UserError(
+                    f"{key}: {name} is stored as {value.dtype}, but not as FP8 with a scale; use another release"
+                )
+            plain[name] = _Deferred(partial(_from_fp8, key, name, value, scale, block), value.shape, dtype)
+    return plain
+
+
+def _from_fp8(key: str, name: str, value: Tensor, scale: Tensor, block: tuple[int, int]) -> Tensor:
+    """Each value times the scale of its block, which may be a row or the whole matrix. A last block may be short."""
+    scale = _power_of_two(scale) if scale.dtype == torch.uint8 else scale.float()
+    scale = scale.reshape(*scale.shape, *[1] * (value.ndim - scale.ndim))
+    for axis, stated in zip((-2, -1), block, strict=True):
+        length, count = value.shape[axis], scale.shape[axis]
+        size = stated if -(-length // stated) == count else length // count
+        if size * count < length:
+            raise UserError(f"{key}: the scales of {name} do not divide it into blocks; use another release")
+        if count > 1:
+            scale = scale.repeat_interleave(size, axis).narrow(axis, 0, length)
+    return value.float() * scale
+
+
+def _from_mxfp4(blocks: Tensor, scales: Tensor) -> Tensor:
+    """gpt-oss's [experts, outputs, groups, 16] bytes of two values each, as [experts, inputs, outputs]."""
+    table = torch.tensor([*_E2M1, *(-value for value in _E2M1)], dtype=torch.bfloat16, device=blocks.device)
+    values = table[torch.stack([blocks & 15, blocks >> 4], -1).flatten(-2).int()]  # bfloat16 holds every product
+    return values.mul_(_power_of_two(scales)[..., None]).flatten(-2).mT.contiguous()
+
+
+def _power_of_two(exponents: Tensor) -> Tensor:
+    return (exponents.float() - 127).exp2()
 
 
 @dataclass(frozen=True)

@@ -24,13 +24,10 @@ from framework.report.run_folder import RunFolder
 from framework.system.disk import writing
 from framework.system.libraries import quiet_weight_bars
 from framework.system.model_files import expanded
-from framework.system.redaction import lost_keys, may_equal
 from framework.system.terminal import say
 from framework.tasks import resume
 from framework.training.job import TrainerSpec
 from framework.training.models import load_policy
-
-_GROUPS = ("model", "peft", "data")
 
 
 def run(config: Config) -> None:
@@ -103,7 +100,7 @@ def _save(policy: ModelRunner, spec: TrainerSpec, output: Path, text: str) -> No
 
 def _spec_of(checkpoint: Checkpoint, asked: Config) -> TrainerSpec:
     """The checkpoint's model. The user may say where the model is now, and choose its dtype."""
-    saved = _saved_settings(checkpoint, asked)
+    saved = Config.from_dict({group: checkpoint.manifest["config"][group] for group in ("model", "peft", "data")})
     model = saved.model if asked.model.path == ModelConfig.path else asked.model
     revision = asked.model.revision or (saved.model.revision if model.path == saved.model.path else None)
     dtype = checkpoint.manifest["dtype"] if asked.model.dtype == "auto" else asked.model.dtype
@@ -120,16 +117,3 @@ def _spec_of(checkpoint: Checkpoint, asked: Config) -> TrainerSpec:
     note_tokens_added_by_runs(vocabulary, config.model.path)
     source = source.as_classifier() if checkpoint.manifest["classifier"] else source
     return TrainerSpec(config, source, vocabulary)
-
-
-def _saved_settings(checkpoint: Checkpoint, asked: Config) -> Config:
-    """The checkpoint's settings that shape an export. One that was stored redacted must be given again."""
-    stored, given = {group: dict(checkpoint.manifest["config"][group]) for group in _GROUPS}, asked.to_dict()
-    for key in lost_keys(stored | {"data": {}}):  # the vocabulary is stored apart
-        group, name = key.split(".")[:2]
-        value = given[group][name]
-        moved = key == "model.path" and value != ModelConfig.path
-        if not (moved or may_equal(stored[group][name], value)) or lost_keys({group: {name: value}}):
-            raise UserError(f"{checkpoint.path} holds {key} only with a part redacted; give it as the run had it")
-        stored[group][name] = value
-    return Config.from_dict(stored)

@@ -132,7 +132,6 @@ def test_a_table_of_positions_is_refused_only_past_its_end(tmp_path):
     [
         ({"hidden_size": 64}, r"embed_tokens\.weight is \[44, 32\] in its files, and \[44, 64\] by its config"),
         ({"intermediate_size": -1}, "config_overrides"),
-        ({"num_hidden_layers": 10**9}, "past the limit"),
     ],
 )
 def test_an_override_that_does_not_fit_is_refused_before_weights_load(llama, override, said):

@@ -30,7 +30,6 @@ class Decoder:
 
     layer_types: ClassVar[frozenset[str]] = frozenset({"full_attention", "sliding_attention"})
     convolutions: ClassVar[tuple[str, ...]] = ()  # the endings of the names of those that `prepare` takes care of
-    tunes_temperature = False  # whether `prepare` takes care of Llama 4's `attn_temperature_tuning`
 
     def __init__(self, config: Any) -> None:
         self.config, self.text = config, config.get_text_config()
@@ -88,11 +87,6 @@ class Decoder:
         for where, module in self.body(skeleton).named_modules():
             if isinstance(module, nn.Conv1d | nn.RNNBase) and not self.handles(where):
                 raise UserError(f"{name} mixes tokens in `{where}`, which is not handled; {_ELSEWHERE}")
-        if getattr(self.text, "attn_temperature_tuning", False) and not self.tunes_temperature:
-            raise UserError(
-                f"{name} has attn_temperature_tuning, which counts a rank's own tokens and so depends on "
-                f"the layout; {_ELSEWHERE}"
-            )
 
     def handles(self, module_name: str) -> bool:
         """Whether `prepare` takes care of this convolution."""
@@ -125,7 +119,6 @@ class Llama4(Decoder):
     """Llama 4. Most layers attend within chunks of a path, and the others scale a query by its position."""
 
     layer_types = Decoder.layer_types | {"chunked_attention"}
-    tunes_temperature = True
 
     def prepare(self, model: Any) -> None:
         for layer in modules_named(self.body(model), "TextDecoderLayer"):
