@@ -20,9 +20,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from framework.data.example import Example
 from framework.errors import UserError
 from framework.model.head import ReadOut
-from framework.parallel.forest import Forest, Segment
 from framework.parallel.mesh import Mesh
-from framework.parallel.shard import Pack, Shard, Variant
 
 if TYPE_CHECKING:
     from framework.model.runner import ModelRunner
@@ -240,9 +238,7 @@ def check_routers(policy: "ModelRunner") -> None:
 
 def _given_to_experts(policy: "ModelRunner", stream: Tensor | None) -> list[tuple[Tensor, Tensor]]:
     """The indices and weights that the experts of each layer are called with, for one short sequence."""
-    tokens, calls = torch.arange(_PROBE_TOKENS), []
-    inputs = {} if stream is None else {ROUTING: stream}
-    pack = Pack(tokens, tokens, Forest((Segment(0, len(tokens)),)), tokens[:0], tokens[:0], inputs=inputs)
+    shard, calls = policy.probe(torch.arange(_PROBE_TOKENS), inputs={} if stream is None else {ROUTING: stream}), []
 
     def note(_: nn.Module, arguments: Any, keywords: dict[str, Any]) -> None:
         given = [value for value in (*arguments, *keywords.values()) if isinstance(value, Tensor)]
@@ -252,7 +248,7 @@ def _given_to_experts(policy: "ModelRunner", stream: Tensor | None) -> list[tupl
     with policy.frozen(), ExitStack() as hooks:
         for _, experts in routed_layers(policy.source.family.body(policy.model)).values():
             hooks.enter_context(experts.register_forward_pre_hook(note, with_kwargs=True))
-        policy.read(Shard.of(pack, Variant(kernel=policy.kernel), Mesh(policy.mesh.device)), ReadOut())
+        policy.read(shard, ReadOut())
     return [(indices.cpu(), weights.float().cpu()) for indices, weights in calls]
 
 

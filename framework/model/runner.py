@@ -34,7 +34,7 @@ from framework.model.routers import ROUTING, Routers, router_sums
 from framework.model.source import ModelSource
 from framework.model.tower import ROTARY, Features, Remembered, Tower
 from framework.model.zero3 import gathered, is_sharded
-from framework.packing.collator import filler
+from framework.parallel.forest import Forest, Segment
 from framework.parallel.kernels import DEFAULT_KERNEL
 from framework.parallel.mesh import Mesh
 from framework.parallel.mixer import Mixer, PackMixer
@@ -98,10 +98,8 @@ class ModelWithHead(nn.Module):
         With no mixer, the stock model's own logits for one row, or with `repeats` its routers' loss, to compare with.
         """
         # Every stream is always given, so that what a rank runs does not depend on its own rows.
-        given: dict[str, Any] = {name: torch.zeros_like(ids) for name in input_streams(self._family)} | dict(
-            inputs or {}
-        )
-        given |= {"input_ids": ids, "use_cache": False}
+        given: dict[str, Any] = {name: torch.zeros_like(ids) for name in input_streams(self._family)}
+        given |= {**(inputs or {}), "input_ids": ids, "use_cache": False}
         if mixer is None:
             with self._seeing(given, features) as given:
                 return self._stock(given, predictors, routers=repeats is not None)
@@ -181,6 +179,12 @@ class ModelRunner:
         self.tower.decode_ahead(shard.pictures)
         return shard
 
+    def probe(self, ids: Tensor, forest: Forest | None = None, read: Tensor | None = None, **others: Any) -> Shard:
+        """Made-up tokens, whole on this rank: by default one sequence, with no targets. `others` are as in `Pack`."""
+        forest, read = forest or Forest((Segment(0, len(ids)),)), ids[:0] if read is None else read
+        pack = Pack(ids, forest.positions(torch.arange(len(ids))), forest, read, read, **others)
+        return self.shard(pack, Variant(kernel=self.kernel), Mesh(self.mesh.device))
+
     def read(self, shard: Shard, read_out: ReadOut) -> Tensor:
         """Runs a shard, and gives the whole pack's read-outs: a row for each target, in the head's columns."""
         read_out = replace(read_out, allowed=shard.allowed)
@@ -242,7 +246,7 @@ class ModelRunner:
                 return self.forward(*arguments)
 
             yield in_step
-            idle = Shard.of(filler(), Variant(kernel=self.kernel), Mesh(self.mesh.device))
+            idle = self.probe(torch.zeros(1, dtype=torch.long))
             while any(self.mesh.world.gather_objects(False)):
                 self.forward(idle.ids, idle.positions, idle.mixer, idle.predictors)
 

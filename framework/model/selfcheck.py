@@ -26,7 +26,6 @@ from framework.model.runner import ModelRunner, ModelWithHead
 from framework.model.source import ModelSource
 from framework.parallel.forest import ROOT, Forest, Segment
 from framework.parallel.mesh import Mesh, on_first
-from framework.parallel.shard import Pack, Shard, Variant
 
 # The lengths of the segments of the sequence that is compared. Most of its tokens start one.
 _PIECES = (4, 3, 1, 1, 1, 1, 1, 1, 1, 1)
@@ -123,29 +122,25 @@ def _compare_seeing(model: ModelRunner, pictures: list[Picture], given: Mapping[
     ids, read = torch.cat([own[-2:], own]), torch.linspace(0, len(own) - 1, _READ).long().unique()
     forest = Forest((Segment(0, 2), Segment(2, len(ids))))
     streams = {name: torch.from_numpy(x) for name, x in model.tower.processor.inputs(ids.numpy(), pictures).items()}
-    pack = Pack(ids, forest.positions(torch.arange(len(ids))), forest, read + 2, read)
-    pack = replace(pack, inputs=streams, pictures={picture.key: picture for picture in pictures})
-    shard = model.shard(pack, Variant(kernel=model.kernel), Mesh(device))
+    shard = model.probe(ids, forest, read + 2, inputs=streams, pictures={picture.key: picture for picture in pictures})
     with model.frozen():
         seen = {"inputs": shard.inputs, "features": shard.pictures}
         ours = model.forward(shard.ids, shard.positions, shard.mixer, shard.predictors, **seen)
         inputs = model.tower.on_device(given, device)
         with as_stock(model.model):
             stock = model.forward(inputs["input_ids"], None, None, read.to(device), inputs=inputs)
-    return _difference(ours, stock, model.dtype, bool(getattr(model.source.text_config, "num_experts_per_tok", None)))
+    return _difference(model, ours, stock)
 
 
 def check_balancing_loss(policy: ModelRunner) -> None:
     """Raises UserError unless the routers' loss of one sequence is the stock model's own."""
-    device, tokens = policy.mesh.device, torch.arange(_ROUTED_TOKENS)
-    ids = tokens % policy.source.text_config.vocab_size
-    pack = Pack(ids, tokens, Forest((Segment(0, len(ids)),)), tokens[:0], tokens[:0], lasts=[len(ids) - 1])
-    shard = Shard.of(pack, Variant(kernel=policy.kernel), Mesh(device))
+    shard = policy.probe(torch.arange(_ROUTED_TOKENS) % policy.source.text_config.vocab_size)
+    repeats = torch.ones(_ROUTED_TOKENS, device=policy.mesh.device)
     with policy.frozen(), as_stock(policy.model):
-        stock = policy.forward(shard.ids, None, None, None, repeats=shard.repeats(pack))
+        stock = policy.forward(shard.ids, None, None, None, repeats=repeats)
     if not isinstance(stock, Tensor):
         raise UserError(f"{_name(policy)} asks for the routers' loss, and its stock class has none; {TURN_OFF}")
-    sums = policy.router_sums(shard, shard.repeats(pack))
+    sums = policy.router_sums(shard, repeats)
     if not abs(float(balancing_loss(sums, sums) / stock) - 1) <= _TOLERANCE[policy.dtype]:
         raise UserError(f"{_name(policy)} defines the routers' loss in a way that is not handled; {TURN_OFF}")
 
@@ -167,19 +162,16 @@ def _check_twin(policy: ModelRunner) -> None:
 
 def _compare(policy: ModelRunner, seed: int) -> float:
     """The difference between a sequence's logits in a pack and in the model's own forward pass."""
-    config, device = policy.source.text_config, policy.mesh.device
-    forest, path = _among_strangers()
-    tokens = min(policy.model.config.get_text_config().vocab_size, config.vocab_size, 4096)
+    device, (forest, path) = policy.mesh.device, _among_strangers()
+    tokens = min(policy.model.config.get_text_config().vocab_size, policy.source.text_config.vocab_size, 4096)
     ids = torch.randint(tokens, (forest.size,), generator=torch.Generator().manual_seed(seed))
-    pack = Pack(ids, forest.positions(torch.arange(forest.size)), forest, path, path)
-    shard = Shard.of(pack, Variant(kernel=policy.kernel), Mesh(device))
-
+    shard = policy.probe(ids, forest, path)
     with policy.frozen(), _short_windows(policy.model):
         with _refusing(policy, "a pack", _REMEDY):
             ours = policy.forward(shard.ids, shard.positions, shard.mixer, shard.predictors)
         with _refusing(policy, "on text alone", _REMEDY), as_stock(policy.model):
             stock = policy.forward(ids[path][None].to(device), None, None, torch.arange(len(path), device=device))
-    return _difference(ours, stock, policy.dtype, routed=bool(getattr(config, "num_experts_per_tok", None)))
+    return _difference(policy, ours, stock)
 
 
 def _other_logits(policy: ModelRunner, difference: float, hint: str = "") -> UserError:
@@ -210,7 +202,7 @@ def _among_strangers() -> tuple[Forest, Tensor]:
     return Forest(tuple(segments)), torch.tensor(path)
 
 
-def _difference(ours: Tensor, stock: Tensor, dtype: torch.dtype, routed: bool) -> float:
+def _difference(model: ModelRunner, ours: Tensor, stock: Tensor) -> float:
     """How far apart two sets of logits are, as a share of their spread.
 
     In float32 it is the worst token's. In bfloat16 it is the mean, or the median where rounding can send a token to
@@ -219,7 +211,8 @@ def _difference(ours: Tensor, stock: Tensor, dtype: torch.dtype, routed: bool) -
     if ours.shape[1] == 1:  # a classifier's scores, which only differ from token to token
         ours, stock = ours.T, stock.T
     squares = (ours.log_softmax(1) - stock.log_softmax(1)).square().mean(1)
-    square = squares.max() if dtype == torch.float32 else squares.median() if routed else squares.mean()
+    routed = getattr(model.source.text_config, "num_experts_per_tok", None)
+    square = squares.max() if model.dtype == torch.float32 else squares.median() if routed else squares.mean()
     return float(square.sqrt() / stock.std(1).mean().clamp(min=1e-6))
 
 
