@@ -2,7 +2,7 @@
 
 - `source`, `stored`, `family`: what is known of a model before its weights load.
 - `loading`, `adapter`, `zero3`: loading the weights, LoRA on top of them, and parameters that ZeRO-3 has sharded.
-- `targets`, `experts`: where LoRA goes, and routed experts under it.
+- `experts`: routed experts, and LoRA on them.
 - `attention`: the function through which a stock model's attention reaches the pack's mixer.
 - `head`, `routers`: log-probs at the targets, and the load-balancing loss of a mixture of experts.
 - `loss_parameters`: the parameters that a loss owns, such as a value head's.

@@ -170,7 +170,7 @@ class WithPeftsTargets:
 
 def _with_pefts_targets(function, *arguments):
     former = {"target_modules": "all-linear", "exclude_modules": []}
-    with mock.patch("framework.model.targets.Targets.arguments", return_value=former):
+    with mock.patch("framework.model.adapter.Targets.arguments", return_value=former):
         return function(*arguments)
 
 
