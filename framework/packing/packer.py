@@ -43,22 +43,6 @@ class Bundle(NamedTuple):
     targets: int
 
 
-@dataclass(frozen=True)
-class Limits:
-    """What a pack may hold, and what its tokens cost."""
-
-    tokens: int
-    pairs_per_token: float  # query-key pairs that cost as much as one token's matrix products
-
-    @property
-    def targets(self) -> int:
-        return _TARGETS_PER_TOKEN * self.tokens
-
-    def cost(self, tokens: int, longest: int) -> float:
-        """The time that tokens take, in tokens: their own, and their attention along paths of at most `longest`."""
-        return tokens * (1 + min(abs(tokens), longest) / 2 / self.pairs_per_token)
-
-
 def places_by_example(units: Iterable[Unit]) -> list[tuple[int, list[int]]]:
     """Each example that the units are of, with their continuations, in the step's order."""
     places: dict[int, list[int]] = {}
@@ -74,13 +58,10 @@ class Units:
     pack. So `packed` shares nothing, and `padded` less than nothing.
     """
 
-    def __init__(
-        self, examples: Sequence[Example], whole: Sequence[bool], prompts: bool, collator: Collator, limits: Limits
-    ) -> None:
-        examples = [example.keyed() for example in examples]
-        self._examples, self._collator, self.limits = examples, collator, limits
+    def __init__(self, examples: Sequence[Example], whole: Sequence[bool], prompts: bool, packer: "Packer") -> None:
+        self._examples, self.packer = [example.keyed() for example in examples], packer
         units, trunks = list[Unit](), list[Example]()
-        for index, example in enumerate(examples):
+        for index, example in enumerate(self._examples):
             if own := list(self._units_of(index, whole[index], prompts)):
                 units += [unit for unit, _ in own]
                 trunks.append(example.part([trunk for _, trunk in own]))
@@ -98,15 +79,15 @@ class Units:
         if (first, second) not in self._shared:
             one, other = self.all[first], self.all[second]
             tokens = one.size + other.size - self.size((one, other))
-            self._shared[first, second] = tokens, self.limits.cost(tokens, min(one.longest, other.longest))
+            self._shared[first, second] = tokens, self.packer.cost(tokens, min(one.longest, other.longest))
         return self._shared[first, second]
 
-    def padded_packs(self, groups: int) -> list[Bundle] | None:
+    def padded_packs(self) -> list[Bundle] | None:
         """For a collator that pads, and None for any other: runs of units of like length, which are a pack each.
 
-        They fill as few rounds of `groups` packs as the budget allows, and cost as nearly the same as they can.
+        They fill as few rounds as the budget allows, and cost as nearly the same as they can.
         """
-        units, limits = sorted(self.all, key=lambda unit: -unit.longest), self.limits
+        units, packer = sorted(self.all, key=lambda unit: -unit.longest), self.packer
         if len(units) == 1 or self.size((units[0], units[-1])) <= units[0].size + units[-1].size:
             return None
         self._shared, self._joints = {}, []  # they go by the old order
@@ -116,8 +97,8 @@ class Units:
             found, first = [], 0
             while first < len(units):
                 width = units[first].size // len(units[first].places)
-                cost = limits.cost(width, width)
-                room = min(limits.tokens / width, most_cost / cost)
+                cost = packer.cost(width, width)
+                room = min(packer.budget / width, most_cost / cost)
                 end = max(bisect.bisect_right(rows, rows[first] + room) - 1, first + 1)
                 count = rows[end] - rows[first]
                 found.append(Bundle(first, end, count * width, count * cost, 0))
@@ -125,7 +106,8 @@ class Units:
             return found
 
         fullest = runs(math.inf)
-        slots, costs = len(fullest) + -len(fullest) % groups, range(math.ceil(max(run.cost for run in fullest)) + 1)
+        slots = len(fullest) + -len(fullest) % packer.groups
+        costs = range(math.ceil(max(run.cost for run in fullest)) + 1)
         least = bisect.bisect_left(costs, True, key=lambda cost: len(runs(cost)) <= slots)
         return [bundle for run in runs(least) for bundle in self._measured(run)]
 
@@ -137,14 +119,13 @@ class Units:
 
             a b c d e  ->  ab c d e  ->  ab cd e  ->  ab cde
         """
-        limits = self.limits
         # Each run is kept at the places of both its first and its last unit.
         runs = [self._alone(place) for place in range(len(self.all))]
         for after, tokens, saved in self._joints:
             left, right = runs[after - 1], runs[after]
             size, cost = left.size + right.size - tokens, left.cost + right.cost - saved
             targets = left.targets + right.targets
-            fits = size <= limits.tokens and targets <= limits.targets and cost - saved <= most_cost
+            fits = self.packer.has_room(size, targets) and cost - saved <= most_cost
             if fits and tokens >= _WORTH_BUNDLING * min(left.size, right.size):
                 runs[left.first] = runs[right.end - 1] = Bundle(left.first, right.end, size, cost, targets)
         found, place = list[Bundle](), 0
@@ -169,7 +150,7 @@ class Units:
             yield Unit(index, (place,), lengths[place], self._size_of(example.part((place,))), targets[place]), place
 
     def _size_of(self, *examples: Example) -> int:
-        return self._collator.size(with_prompts(examples))
+        return self.packer.collator.size(with_prompts(examples))
 
     def _joints_between(self, commons: Sequence[int]) -> Iterator[tuple[int, int, float]]:
         """Each unit that shares tokens with the one before it: its place, those tokens, and their cost.
@@ -185,7 +166,7 @@ class Units:
 
     def _alone(self, place: int) -> Bundle:
         unit = self.all[place]
-        return Bundle(place, place + 1, unit.size, self.limits.cost(unit.size, unit.longest), unit.targets)
+        return Bundle(place, place + 1, unit.size, self.packer.cost(unit.size, unit.longest), unit.targets)
 
     def _measured(self, run: Bundle) -> Iterator[Bundle]:
         """A run with its true size, which its pairs of neighbours only estimate. It is cut if it does not fit."""
@@ -195,8 +176,8 @@ class Units:
         first = run.first
         while first < run.end:
             end = run.end
-            while (size := self.size(self.all[first:end])) > self.limits.tokens and end - first > 1:
-                end = first + max((end - first) * self.limits.tokens // size, 1)
+            while (size := self.size(self.all[first:end])) > self.packer.budget and end - first > 1:
+                end = first + max((end - first) * self.packer.budget // size, 1)
             targets = sum([unit.targets for unit in self.all[first:end]])
             yield Bundle(first, end, size, run.cost * size / run.size, targets)
             first = end
@@ -218,10 +199,9 @@ class Piece:
 
 @dataclass(frozen=True)
 class PackContents:
-    """The pieces that one pack will hold, and their estimated cost."""
+    """The pieces that one pack will hold."""
 
     pieces: Sequence[Piece] = ()
-    cost: float = 0.0
 
     @property
     def examples(self) -> list[Example]:
@@ -241,7 +221,10 @@ class MicroBatch:
             Piece(examples[index].part(places), tuple((index, place) for place in places))
             for index, places in places_by_example(self.units)
         ]
-        return PackContents(pieces, self.cost)
+        return PackContents(pieces)
+
+
+Rounds = list[list[MicroBatch]]  # those of a round run at once, one in each data-parallel group
 
 
 @dataclass(frozen=True)
@@ -255,6 +238,13 @@ class Packer:
     budget: int  # tokens in a pack
     groups: int  # data-parallel
     pairs_per_token: float  # query-key pairs that cost as much as one token's matrix products
+
+    def cost(self, tokens: int, longest: int) -> float:
+        """The time that tokens take, in tokens: their own, and their attention along paths of at most `longest`."""
+        return tokens * (1 + min(abs(tokens), longest) / 2 / self.pairs_per_token)
+
+    def has_room(self, tokens: int, targets: int) -> bool:
+        return tokens <= self.budget and targets <= _TARGETS_PER_TOKEN * self.budget
 
     def packs(
         self, examples: Sequence[Example], keep_whole: bool | Sequence[bool] = False, prompts: bool = False
@@ -272,13 +262,13 @@ class Packer:
     @paused_collections()
     def micro_batches(
         self, examples: Sequence[Example], keep_whole: bool | Sequence[bool] = False, prompts: bool = False
-    ) -> list[list[MicroBatch]]:
+    ) -> Rounds:
         """The rounds of `packs`, without the examples."""
         whole = [keep_whole] * len(examples) if isinstance(keep_whole, bool) else keep_whole
-        units = Units(examples, whole, prompts, self.collator, Limits(self.budget, self.pairs_per_token))
+        units = Units(examples, whole, prompts, self)
         if not units.all:
             return []
-        if padded := units.padded_packs(self.groups):
+        if padded := units.padded_packs():
             return self._dealt([MicroBatch(units.all[run.first : run.end], run.cost) for run in padded])
         bundles = units.bundles(math.inf)
         best = self._rounds(units, bundles)
@@ -292,7 +282,7 @@ class Packer:
                     best = other
         return best
 
-    def _rounds(self, units: Units, bundles: Sequence[Bundle]) -> list[list[MicroBatch]]:
+    def _rounds(self, units: Units, bundles: Sequence[Bundle]) -> Rounds:
         """The bundles in as few rounds as `_spread` can fit them."""
         bundles = sorted(bundles, key=lambda bundle: -bundle.cost)
         tokens = sum(min(bundle.size, self.budget) for bundle in bundles)
@@ -306,7 +296,7 @@ class Packer:
             count += max(math.ceil(excess / (self.budget * self.groups)), count // 50)
         return self._dealt([MicroBatch(pack.held, pack.cost) for pack in packs])
 
-    def _dealt(self, batches: list[MicroBatch]) -> list[list[MicroBatch]]:
+    def _dealt(self, batches: list[MicroBatch]) -> Rounds:
         """The packs in rounds, each beside those that cost about as much."""
         batches = sorted(batches, key=lambda batch: -batch.cost) + [MicroBatch()] * (-len(batches) % self.groups)
         rounds = [batches[first : first + self.groups] for first in range(0, len(batches), self.groups)]
@@ -331,8 +321,8 @@ class _OpenPack:
     def take(self, bundle: Bundle) -> bool:
         """Adds the bundle, if the pack is empty or has room for it."""
         tokens, saved = self.units.shared(self.bundles[0].first, bundle.first) if self.bundles else (0, 0.0)
-        size, targets, limits = self.size + bundle.size - tokens, self.targets + bundle.targets, self.units.limits
-        if self.bundles and (size > limits.tokens or targets > limits.targets):
+        size, targets = self.size + bundle.size - tokens, self.targets + bundle.targets
+        if self.bundles and not self.units.packer.has_room(size, targets):
             return False
         self.bundles.append(bundle)
         self.size, self.cost, self.targets = size, self.cost + max(bundle.cost - saved, 0), targets
@@ -340,7 +330,7 @@ class _OpenPack:
 
     def excess(self) -> int:
         """The tokens by which the collator finds it over the budget, in spite of the estimate."""
-        return max(self.units.size(self.held) - self.units.limits.tokens, 0) if len(self.bundles) > 1 else 0
+        return max(self.units.size(self.held) - self.units.packer.budget, 0) if len(self.bundles) > 1 else 0
 
 
 def _spread(bundles: Sequence[Bundle], packs: Sequence[_OpenPack], budget: int) -> int:
@@ -368,11 +358,8 @@ def _spread(bundles: Sequence[Bundle], packs: Sequence[_OpenPack], budget: int) 
     return left_over
 
 
-def _duration(rounds: Sequence[Sequence[MicroBatch]]) -> float:
+def _duration(rounds: Rounds) -> float:
     return sum(max(batch.cost for batch in batches) for batches in rounds)
-
-
-Rounds = list[list[MicroBatch]]
 
 
 class PackingCache:
@@ -394,14 +381,10 @@ class PackingCache:
         arrays += [array for e in examples for c in e.continuations for array in (c.ids, c.trained)]
         shapes = tuple((len(e.continuations), e.first_turn) for e in examples)
         key = tuple(map(id, arrays)), shapes, tuple(whole), prompts, packer.budget
-        if (found := self._known.get(key)) is None:
-
-            def forget(_: object) -> None:
-                self._known.pop(key, None)
-
-            rounds = packer.micro_batches(examples, whole, prompts)
-            found = self._known[key] = rounds, [weakref.ref(array, forget) for array in arrays]
-        return found[0]
+        if key not in self._known:
+            watched = [weakref.ref(array, lambda _: self._known.pop(key, None)) for array in arrays]
+            self._known[key] = packer.micro_batches(examples, whole, prompts), watched
+        return self._known[key][0]
 
 
 # A rank's share of a pack, where the data asks for no more.

@@ -27,6 +27,6 @@ def test_a_lone_group_is_shared_among_idle_data_parallel_groups():
 def test_packs_that_run_at_once_cost_about_the_same():
     draw = np.random.default_rng(0)
     examples = examples_of([(int(draw.lognormal(6, 0.6)), draw.integers(20, 200, 2).tolist()) for _ in range(128)])
-    rounds = Packer(Tree(1), 4096, 4, 3000).packs(examples, keep_whole=True)
+    rounds = Packer(Tree(1), 4096, 4, 3000).micro_batches(examples, keep_whole=True)
     waited = sum(max(load.cost for load in loads) for loads in rounds)
     assert waited == pytest.approx(sum(load.cost for loads in rounds for load in loads) / 4, rel=0.03)
