@@ -262,8 +262,6 @@ def _advice(setup: Setup) -> str:
     parts = sorted(memory.parts.items(), key=lambda part: -part[1])
     largest = ", ".join(f"{name} {gib(size)}" for name, size in parts if size >= 0.05 * memory.peak)
     said = f"a rank is estimated to need {gib(memory.peak)} of its GPU's {gib(gpu)} GiB ({largest})"
-    if memory.optional > 0.05 * memory.peak:
-        return f"{said}; `model.keep_attention=false` would need {gib(memory.needed)} GiB for the same update"
     # If the run has failed although it seemed to fit, only a layout with clearly more room is worth a try.
     smaller = replace(setup.hardware, usable_share=min(USABLE_SHARE, 0.85 * memory.peak / gpu))
     if (chosen := best(layouts(replace(setup, hardware=smaller), keeping=(False,)))) is None:

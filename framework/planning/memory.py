@@ -178,6 +178,9 @@ def _training_moments(setup: Setup, zero: _ZeroMemory, attention: float) -> Iter
     pictures, tower = _tower(setup)
     kept += pictures
     yield tower
+    if own := setup.workload.own_prompts:
+        passing = own.pack_tokens(setup) / setup.degree * max(teacher.passing_width for teacher in setup.teachers)
+        yield {"activations": passing * setup.teacher_itemsize, "head": _teacher_factors(setup)}
     # The rotary tables, and in 8 bytes each the ids, the positions and the routing.
     rotary = tokens * (2 * shape.head_size * itemsize + 8 * (2 + setup.replayed_routes))
     final_norm = tokens * hidden * (itemsize if setup.fused else 4 + itemsize * shape.norms_trained)
@@ -302,7 +305,7 @@ def _generation(setup: Setup) -> tuple[float, float]:
             weight_bytes=shape.parameters * itemsize,
             gathered_bytes=shape.weight_bytes(itemsize) * (config.zero.stage == 3),
             kv_bytes=sum(layer.attends for layer in shape.layers) * shape.kv_width() * itemsize,
-            layer_bytes=max(layer.mlp_width for layer in shape.kinds) * itemsize + 4 * shape.hidden * itemsize,
+            layer_bytes=shape.passing_width * itemsize,
             vocabulary=shape.vocabulary,
             prompts=-(-prompts // ranks),
             prompt_tokens=prompt_tokens,

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -44,7 +44,7 @@ class LayerShape(NamedTuple):
     routes: int  # experts that a token is sent to; 0 in a dense layer
     attends: bool  # False in a recurrent layer
     window: int | None
-    tiled: bool = False  # no flash kernel takes its attention
+    tiled: bool  # no flash kernel takes its attention
 
 
 class TowerShape(NamedTuple):
@@ -108,15 +108,20 @@ class ModelShape:
         added_tokens: bool = False,
         freeze: Sequence[str] = (),
         sees: bool = False,
+        tiled: Sequence[str | None] = (None,),
     ) -> "ModelShape":
-        """`freeze` has the patterns of `model.freeze`. A vision tower is run and trained only if the run `sees`."""
+        """`freeze` has the patterns of `model.freeze`. A vision tower is run and trained only if the run `sees`.
+
+        `tiled` says, for each of the source's layer configs, why no flash kernel takes its attention.
+        """
         model, configs = source.skeleton(), source.layer_configs
         body, head = source.family.body(model), head_of(model)
         tied = head.weight is model.get_input_embeddings().weight
         vocabulary, hidden = head.weight.shape
         layers = max((m for m in body.modules() if isinstance(m, nn.ModuleList)), key=_count)
         _freeze(model, freeze if peft.name == "none" else ["*"])
-        shapes = tuple(_layer_shape(layer, n, configs[n % len(configs)], hidden) for n, layer in enumerate(layers))
+        each = zip(layers, itertools.cycle(configs), itertools.cycle(tiled))
+        shapes = tuple(_layer_shape(layer, n, text, hidden, bool(why)) for n, (layer, text, why) in enumerate(each))
         linear = sum(m.weight.numel() for m in body.modules() if isinstance(m, nn.Linear) and m is not head)
 
         tower = tower_parameters(model, source.family) if sees else []
@@ -147,11 +152,6 @@ class ModelShape:
             tower=TowerShape.of(model, source.family) if tower else None,
         )
 
-    def with_tiled(self, reasons: Sequence[str | None]) -> "ModelShape":
-        """`reasons` says, for each of the source's layer configs, why no flash kernel takes its attention."""
-        layers = (layer._replace(tiled=bool(why)) for layer, why in zip(self.layers, itertools.cycle(reasons)))
-        return replace(self, layers=tuple(layers))
-
     @cached_property
     def kinds(self) -> Counter[LayerShape]:
         """How many layers there are of each shape."""
@@ -174,6 +174,11 @@ class ModelShape:
     @property
     def query_width(self) -> int:
         return self.heads * self.head_size
+
+    @property
+    def passing_width(self) -> int:
+        """What a token needs while it passes through a layer without gradient."""
+        return max(layer.mlp_width for layer in self.kinds) + 4 * self.hidden
 
     def kv_width(self, ulysses_degree: int = 1) -> int:
         """The width of keys and values together. Ulysses repeats KV heads where there are fewer than ranks."""
@@ -206,7 +211,7 @@ def _attach(model: Any, source: ModelSource, peft: PeftConfig, added_tokens: boo
             get_peft_model(model, LoraConfig.from_pretrained(source.stored_adapter.folder, inference_mode=False))
 
 
-def _layer_shape(layer: nn.Module, index: int, text: Any, hidden: int) -> LayerShape:
+def _layer_shape(layer: nn.Module, index: int, text: Any, hidden: int, tiled: bool) -> LayerShape:
     """Widths come from the matrices: a projection from or to the hidden state has `size / hidden` on its other side."""
     heads = getattr(text, "num_attention_heads", 1)
     routes = next((k for name in _ROUTES if isinstance(k := getattr(text, name, None), int)), 0)
@@ -244,6 +249,7 @@ def _layer_shape(layer: nn.Module, index: int, text: Any, hidden: int) -> LayerS
         routes=routes * bool(experts),
         attends=kind in _ATTENDING,
         window=window,
+        tiled=tiled,
     )
 
 

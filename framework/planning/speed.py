@@ -69,16 +69,20 @@ def _passes_speed(setup: Setup, keeping: Collection[int]) -> Speed:
     tokens, targets = step.each("size", lambda pack: (pack.tokens, pack.targets)) / setup.degree
     kept, trained = Counter(shape.layers[number] for number in keeping), shape.trained_parameters
     forwards = 1 + setup.config.model.gradient_checkpointing + setup.scoring_passes
+    longer = further = 0.0  # what a teacher's own prompts add: passes through the layers, and packs
+    if own := setup.workload.own_prompts:
+        longer = setup.teacher_size * (own.work - 1)
+        further = setup.teacher_size * max(own.tokens * step.most_tokens / own.pack_tokens(setup) - 1, 0)
 
     # Each pass reads all weights, a mixture's idle experts too, and each pack adds to the gradients in float32.
     weights = ((forwards + 1) * shape.weight_bytes(itemsize) + (8 + 2 * itemsize) * trained) / _ON_DEVICE
     head = 2 * targets * shape.head * (3 + setup.scoring_passes + shape.head_trained) / _layer_flops(setup)
     computing, sp_bytes = weights + head + _tower_seconds(setup, forwards), np.zeros_like(tokens)
     for layer, count in shape.kinds.items():
-        seconds, sent = _layer_speed(setup, layer, tokens, forwards, kept[layer] / count)
+        seconds, sent = _layer_speed(setup, layer, tokens, forwards + longer, kept[layer] / count)
         computing, sp_bytes = computing + count * seconds, sp_bytes + count * sent
 
-    gathers = (2 + setup.scoring_passes) * shape.weight_bytes(itemsize)
+    gathers = (2 + setup.scoring_passes + further) * shape.weight_bytes(itemsize)
     zero_bytes = (1 - 1 / setup.hardware.gpus) * {2: 8 * trained, 3: gathers + 4 * trained}.get(zero.stage, 0)
     parked = setup.config.model.offload_activations * 2 * len(shape.layers) * shape.hidden * tokens * itemsize
     copied = (zero.offload_params * gathers + zero.offload_optimizer * 8 * trained) / setup.hardware.gpus

@@ -25,6 +25,7 @@ from framework.config.section import bind_options
 from framework.data.dataset import Dataset
 from framework.data.example import Continuation, Example
 from framework.data.order import RowOrder
+from framework.data.tokenize.lengths import sequence_length
 from framework.errors import UserError
 from framework.model.activations import chunk_tokens
 from framework.model.source import ModelSource
@@ -33,10 +34,12 @@ from framework.online.generation import Unsuitable
 from framework.packing.collator import PAD, Collator, with_prompts
 from framework.packing.packer import Packer, pack_budget
 from framework.parallel.forest import Forest, Segment
+from framework.parallel.mesh import Mesh, RankGroup
 from framework.planning.shape import LayerShape, ModelShape
 from framework.training.job import Job, teacher_sources
 from framework.training.kernel_choice import tiled_reasons
 from framework.training.objective import Objective
+from framework.training.teachers import TeacherPrompts, as_teacher_reads
 
 _SAMPLED_STEPS, _SAMPLED_SEQUENCES = 4, 256  # whichever is reached first
 # A large step is packed in proportion: to about this many groups, and with rows for at most this many packs each.
@@ -125,6 +128,34 @@ class Sampled(NamedTuple):
         return found
 
 
+class OwnPrompts(NamedTuple):
+    """What a teacher reads that has prompts of its own."""
+
+    tokens: float  # for each of the policy's
+    work: float  # of a pass, as a multiple of one over the policy's tokens
+    longest: int  # sequence
+
+    @classmethod
+    def of(cls, job: Job, rows: Sequence[Example]) -> "OwnPrompts | None":
+        """None if these rows give it none. Only `task=plan` calls `teacher.prompt`, as the samples are made up."""
+        if not (job.objective.teacher and job.config.teacher.named):
+            return None
+        if job.config.task.name == "plan" or not job.config.teacher.prompt:
+            with suppress(UserError):  # the function may need a real sample
+                rows = TeacherPrompts(job, RankGroup(), lambda _: None).added(rows, job.objective)
+        if not any(c.teacher_prompt for row in rows for c in row.continuations):
+            return None
+        packer = job.packer(Mesh(torch.device("cpu")))
+        theirs = [as_teacher_reads(row, c) for row in rows for c in row.continuations if c.trained.any()]
+        tokens, ours = (packer.collator.size(with_prompts(_keyed(own))) for own in (theirs, rows))
+        longest, our_longest = (max(map(sequence_length, own)) for own in (theirs, rows))
+        return cls(tokens / ours, packer.cost(tokens, longest) / packer.cost(ours, our_longest), longest)
+
+    def pack_tokens(self, setup: "Setup") -> float:
+        """Each of the policy's packs is packed anew, with room for two of the longest sequences."""
+        return max(min(self.tokens * setup.step.most_tokens, max(setup.budget, 2 * self.longest)), self.longest)
+
+
 @dataclass(frozen=True)
 class Workload:
     """Some steps of one loss, as examples. Online, every sample is taken to be as long as it may be."""
@@ -141,6 +172,7 @@ class Workload:
     sampled: Sequence[Sampled]  # for training, and for each evaluation set
     further: Sequence["Workload"]  # the losses of `algo.also`
     sees: bool = False  # pictures may come, so a vision tower is trained
+    own_prompts: OwnPrompts | None = None
     _packed: dict[tuple[int, ...], PackedStep] = field(default_factory=dict)
 
     @classmethod
@@ -149,26 +181,23 @@ class Workload:
         config, train, order = job.plays.widest, job.splits.train, job.order()
         sequences = config.train.batch_size * (config.algo.num_generations if job.objective.online else 1)
         count = min(_SAMPLED_STEPS, order.batches_per_epoch, math.ceil(_SAMPLED_SEQUENCES / sequences))
-        steps = [_keyed(order.batch(number)) for number in range(count)]
         longest = np.argsort(-(sizes := train.measure("distinct")), kind="stable")[: config.train.batch_size]
-        heaviest = _keyed(train[int(index)] for index in longest)
+        batches = [[train[int(index)] for index in longest], *(list(order.batch(n)) for n in range(count))]
         streamed, collator = bool(job.splits.streamed), job.plugin("collator", "collators", 1)
         rows = "the stream's first rows" if streamed else "the data's rows"
         description = f"{rows}, of which the largest has {train.longest:,} distinct tokens"
         sampled = Sampled.in_evaluations(job.plays, max((x.longest for x in job.splits.eval.values()), default=0))
         if job.objective.online:
             lengths = [sample_tokens or config.rollout_tokens] * config.algo.num_generations
-            heaviest, *steps = (
-                [replace(e, continuations=_continuations(lengths, n)) for n, e in enumerate(step)]
-                for step in (heaviest, *steps)
-            )
+            batches = [[replace(e, continuations=_continuations(lengths, n)) for n, e in enumerate(b)] for b in batches]
             description += f", each with {len(lengths)} samples of {lengths[0]:,}"
-            sampled.append(_rollouts(config, max(len(example.prompt) for example in heaviest), lengths))
+            sampled.append(_rollouts(config, max(len(example.prompt) for example in batches[0]), lengths))
+        (heaviest, *steps), own_prompts = map(_keyed, batches), OwnPrompts.of(job, batches[0] + batches[1])
         uneven = streamed or job.objective.online or bool(sizes.min() < sizes.max())
         live = job.objective.reference and job.reference_is_live
         further = [replace(cls.of_data(own), live_reference=own.objective.reference) for own in job.further.values()]
         given = job.objective, steps, heaviest, train.longest, description, collator
-        return cls(*given, streamed, uneven, live, sampled, further, job.trains_tower)
+        return cls(*given, streamed, uneven, live, sampled, further, job.trains_tower, own_prompts)
 
     @classmethod
     def of_length(cls, tokens: int, config: Config) -> "Workload":
@@ -337,7 +366,8 @@ class Setup:
         if workload.sampled and config.generation.name == "auto":
             with suppress(Unsuitable):
                 config = replace(config, generation=vllm_for_auto(config))
-        shape, reference = ModelShape.of(source, config.peft, added_tokens, config.model.freeze, workload.sees), None
+        tiled, reference = tiled_reasons(source, config, dtype), None
+        shape = ModelShape.of(source, config.peft, added_tokens, config.model.freeze, workload.sees, tiled)
         if any(own.live_reference for own in (workload, *workload.further)):
             if (path := config.reference.path) is not None:
                 reference = ModelShape.of(ModelSource.describe(config.model, path, "reference.path"), PeftConfig())
@@ -346,7 +376,6 @@ class Setup:
         loaded = {entry for play in plays.used for entry in registry.plugin_models(play.config).items()}
         others = sum(_parameters(path) for _, path in loaded)
         teachers = tuple(ModelShape.of(teacher, PeftConfig()) for teacher in teacher_sources(config).values())
-        shape = shape.with_tiled(tiled_reasons(source, config, dtype))
         teachers += (shape,) * bool(config.teacher.from_policy)
         return cls(config, hardware, workload, shape, reference, others, dtype.itemsize, teachers)
 
@@ -386,8 +415,12 @@ class Setup:
         """Forward passes without gradient over each step's rows: the reference's, the old policy's and a teacher's."""
         algo, objective = self.config.algo, self.workload.objective
         rescored = objective.online and (algo.steps_per_generation > 1 or objective.sample_kl)
-        taught = max((teacher.parameters / self.shape.parameters for teacher in self.taught_by), default=0)
-        return self.workload.live_reference + rescored + taught
+        return self.workload.live_reference + rescored + self.teacher_size
+
+    @property
+    def teacher_size(self) -> float:
+        """The largest teacher that this loss reads, as a multiple of the policy."""
+        return max((teacher.parameters / self.shape.parameters for teacher in self.taught_by), default=0)
 
     @cached_property
     def replayed_routes(self) -> int:

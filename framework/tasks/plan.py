@@ -67,7 +67,9 @@ def _describe(setup: Setup, found: Sequence[Layout], chosen: Layout | None) -> I
     yield f"A step has a batch of {config.train.batch_size}: {setup.workload.description}."
     for name, own in zip(config.algo.also, setup.workload.further, strict=True):
         yield f"algo.also.{name} adds a batch of {len(own.heaviest)}: {own.description}."
-    if setup.teachers:
+    if prompts := setup.workload.own_prompts:
+        yield f"A teacher's own prompts give it {prompts.tokens:.3g} times the tokens, up to {prompts.longest:,} a row."
+    elif setup.teachers:
         yield "A teacher is taken to read the policy's prompts; longer ones of its own take more time and memory."
     if routes := setup.replayed_routes:
         size = routes * np.min_scalar_type(max(layer.experts for layer in shape.kinds)).itemsize

@@ -246,6 +246,23 @@ def test_a_further_loss_needs_the_memory_that_it_would_alone_and_adds_its_time(l
     assert step_speed(both).seconds == pytest.approx(step_speed(sft).seconds + step_speed(dpo).seconds)
 
 
+def test_a_teachers_own_prompts_take_its_time_and_memory(llama, tmp_path):
+    """The policy reads 2 + 2 tokens. The teacher reads 400 + 2, which the tiny tokenizer gives a letter each."""
+    (tmp_path / "hint.py").write_text("def hint(row):\n    return row['notes']\n")
+    setups = []
+    for column, setting in ("notes", ""), ("teacher_prompt", ""), ("notes", "teacher.prompt=ROWS/hint.py:hint"):
+        row = {"prompt_ids": [5, 6], "completion_ids": [7, 8], column: "a" * 400}
+        (tmp_path / f"{column}.jsonl").write_text(json.dumps(row))
+        given = f"algo=distill_offline teacher.path={llama} data.path=ROWS/{column}.jsonl {setting}"
+        setups.append(setup_on_rows(llama, tmp_path, given))
+    plain, *prompted = setups
+    for setup in prompted:
+        assert 402 <= setup.workload.own_prompts.longest <= 402 + 10  # with the template's own
+        assert step_speed(setup).seconds > step_speed(plain).seconds
+        assert setup.workload.own_prompts.work > 402 / 4
+        assert peak_memory(setup).parts["activations"] >= 402 * 2 * 32 * 4 > peak_memory(plain).parts["activations"]
+
+
 def test_an_engine_that_only_evaluates_has_its_share_of_the_gpu(llama, tmp_path):
     settings = "algo=sft data.path=ROWS/completions.jsonl data.eval_path.own=ROWS/prompts.jsonl generation=vllm"
     settings += f" generation.gpu_memory_utilization=0.5 eval.sets.own.rewards=['{tiny.__file__}:tiny_reward']"
