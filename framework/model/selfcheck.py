@@ -6,8 +6,9 @@ the layers of the model and heads of the same size, but two heads, few experts a
 
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from framework.model.attention import as_stock, register
 from framework.model.routers import TURN_OFF, balancing_loss
 from framework.model.runner import ModelRunner, ModelWithHead
 from framework.model.source import ModelSource
+from framework.model.zero3 import gathered
 from framework.parallel.forest import ROOT, Forest, Segment
 from framework.parallel.mesh import Mesh, on_first
 
@@ -87,6 +89,19 @@ def check_pictures(model: ModelRunner, policy: ModelRunner) -> None:
             f"their spread), so it can only be trained on text; {_TO_SEE}"
         )
     tower.checked = True
+
+
+def unused_weights(policy: ModelRunner) -> set[nn.Parameter]:
+    """The tower's trained weights that no picture passes, such as LLaVA's last layer. Collective, with no engine."""
+    if (tower := policy.tower) is None or not (trained := [w for w in tower.parameters() if w.requires_grad]):
+        return set()
+    with suppress(UserError), _refusing(policy, "its tower"):  # `check_pictures` says so, if a picture ever comes
+        pictures, device = _seen(policy, tower.processor)[0], policy.mesh.device
+        with gathered(tower.to(device).parameters()), torch.enable_grad():
+            total = torch.cat([tower.encode(picture, None, device) for picture in pictures]).sum()
+            grads = torch.autograd.grad(total, trained, allow_unused=True) if total.requires_grad else ()
+        return {weight for weight, grad in zip_longest(trained, grads) if grad is None}
+    return set()
 
 
 def _seen(model: ModelRunner, processor: PictureProcessor) -> tuple[list[Picture], Mapping[str, Tensor]]:

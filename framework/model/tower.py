@@ -150,7 +150,7 @@ class Tower(nn.Module):
 
         def encode() -> list[Tensor]:
             with self._parts_unhooked(), self._stock[2].register_forward_pre_hook(_refuse_embeddings):
-                return [nothing, *(self._encode(one, pixels.get(one.key), anchor.device) for one in pictures)]
+                return [nothing, *(self.encode(one, pixels.get(one.key), anchor.device) for one in pictures)]
 
         if not anchor.requires_grad:
             with torch.no_grad():
@@ -184,7 +184,8 @@ class Tower(nn.Module):
             name: values.to(self._dtype) if values.is_floating_point() else values for name, values in moved.items()
         }
 
-    def _encode(self, picture: Picture, pixels: dict[str, Tensor] | None, device: torch.device) -> Tensor:
+    def encode(self, picture: Picture, pixels: dict[str, Tensor] | None, device: torch.device) -> Tensor:
+        """One picture's features, from weights that are whole: [its tokens, width]."""
         if self.remembered is not None and picture.key in self.remembered:
             return self.remembered[picture.key].to(device, non_blocking=True)
         get = self._stock[0].get_image_features
