@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from framework.errors import UserError
 from framework.model import compiled
 from framework.model.zero3 import is_sharded
-from framework.parallel.allowed import Allowed
 from framework.parallel.kernels.plain import float32_product
+from framework.parallel.shard import Allowed
 
 # The columns of a head's result, under the names that a loss reads them by. The last two come only with a teacher.
 COLUMNS = ("logp", "is_greedy", "entropy", "teacher_logp", "divergence")

@@ -38,8 +38,7 @@ from framework.parallel.forest import Forest, Segment
 from framework.parallel.kernels import DEFAULT_KERNEL
 from framework.parallel.mesh import Mesh
 from framework.parallel.mixer import Mixer, PackMixer
-from framework.parallel.pictures import PictureShare
-from framework.parallel.shard import Pack, Shard, Variant
+from framework.parallel.shard import Pack, PictureShare, Shard, Variant
 
 _STORED_PREFIX = "model"  # part of the checkpoint format
 

@@ -24,8 +24,7 @@ from framework.model.family import Family, both_ways
 from framework.model.zero3 import fetch_as_one, is_sharded
 from framework.parallel.forest import ROOT, Forest, Segment
 from framework.parallel.mesh import to_device
-from framework.parallel.pictures import PictureShare
-from framework.parallel.shard import Pack
+from framework.parallel.shard import Pack, PictureShare
 
 ROTARY = "rotary"  # the input stream [tokens, 3] of what M-RoPE adds to a token's position
 _REMEMBERED_BYTES = 2**31

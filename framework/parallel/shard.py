@@ -1,5 +1,9 @@
-"""A pack, one rank's share of it under an SP variant, and the way back from that rank's targets to whole sequences."""
+"""A pack, one rank's share of it under an SP variant, and the way back from that rank's targets to whole sequences.
 
+A share has the rank's tokens and targets, the pictures that it encodes, and what grammars allow at its targets.
+"""
+
+import heapq
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,17 +14,17 @@ from torch.nn.functional import pad
 
 from framework.data.example import Ids
 from framework.data.picture import PICTURE, Picture
-from framework.parallel.allowed import Allowed
-from framework.parallel.exchanges import AllGather, Direct, Exchange, Ring, Ulysses
+from framework.parallel.exchanges import AllGather, Direct, Exchange, Ring, Ulysses, trade
 from framework.parallel.forest import Forest
 from framework.parallel.kernels import DEFAULT_KERNEL
 from framework.parallel.layout import TokenLayout, adaptive_layout, contiguous, striped, unbroken, zigzag
 from framework.parallel.mesh import Mesh, RankGroup, to_device
 from framework.parallel.mixer import PackMixer
-from framework.parallel.pictures import PictureShare
 from framework.parallel.ring_flash_attn import RingFlashAttn
 
 Masks = Callable[[str, Ids], Iterable[bytes]]  # what a grammar allows in the place of each of a sample's tokens
+# Its exponential is 0. Unlike -inf, it and its square give 0 when an entropy or a gradient multiplies them by that.
+_FORBIDDEN = -1e15
 
 
 @dataclass(frozen=True)
@@ -88,6 +92,76 @@ class Pack:
     inputs: Mapping[str, Tensor] = field(default_factory=dict)  # the input streams, each [tokens, ...]
     pictures: Mapping[int, Picture] = field(default_factory=dict)  # by the keys in their stream
     constrained: Sequence[ConstrainedTargets] = ()
+
+
+@dataclass(frozen=True)
+class PictureShare:
+    """One rank's part in a pack's pictures. Each distinct picture has one encoding rank, however often it is shown."""
+
+    own: tuple[Picture, ...]  # that this rank encodes; their features are joined in this order
+    rows: Tensor  # [sent]: the row of those features for each placeholder that they fill, by its rank
+    places: Tensor  # [received]: this rank's placeholders, as indices into its tokens, by the rank that fills them
+    sent: list[int]  # to each rank
+    received: list[int]
+    group: RankGroup
+    pixels: dict[int, dict[str, Tensor]] = field(default_factory=dict)  # by key, for those that were decoded ahead
+
+    @classmethod
+    def of(
+        cls, stream: Tensor | None, pictures: Mapping[int, Picture], layout: TokenLayout, mesh: Mesh
+    ) -> "PictureShare":
+        """`stream` is the pack's `PICTURE` stream. Every rank works out the same deal, without communicating."""
+        stream = torch.zeros(0, 2, dtype=torch.long) if stream is None else stream
+        tokens = stream[:, 0].nonzero()[:, 0]
+        keys, shown = stream[tokens, 0].unique(return_inverse=True)
+        distinct, group = [pictures[key] for key in keys.tolist()], mesh.sp if len(tokens) else RankGroup()
+        # The largest first, each to the rank that has the fewest rows of features so far.
+        loads, dealt = [(0, rank) for rank in range(group.size)], torch.zeros(len(distinct), 2, dtype=torch.long)
+        own = []
+        for number in sorted(range(len(distinct)), key=lambda number: -distinct[number].tokens):
+            load, rank = loads[0]
+            heapq.heapreplace(loads, (load + distinct[number].tokens, rank))
+            dealt[number] = torch.tensor([rank, load])
+            own += [distinct[number]] * (rank == group.index)
+        (source, first_row), holder = dealt[shown].T, layout.owner[tokens]
+        given, taken = source == group.index, holder == group.index
+        rows = (first_row + stream[tokens, 1])[given][holder[given].argsort(stable=True)]
+        places = layout.local_index[tokens[taken]][source[taken].argsort(stable=True)]
+        sent, received = (ranks.bincount(minlength=group.size).tolist() for ranks in (holder[given], source[taken]))
+        return cls(tuple(own), to_device(rows, mesh.device), to_device(places, mesh.device), sent, received, group)
+
+    def deliver(self, features: Tensor) -> Tensor:
+        """From the features of this rank's pictures to those at its `places`. Collective, in backward too."""
+        given = features.index_select(0, self.rows)
+        return given if self.group.size == 1 else trade(given, self.sent, self.received, self.group)
+
+
+@dataclass(frozen=True)
+class Allowed:
+    """The tokens that grammars allow at some rows of logits. Each distinct set is held once, as a bit a token."""
+
+    sets: Tensor  # [distinct, bytes]; the first has every token
+    of_row: Tensor  # [rows], into `sets`
+
+    @classmethod
+    def of(cls, masks: Mapping[int, bytes], rows: int, device: torch.device) -> "Allowed | None":
+        """From llguidance's masks of those rows that have one. None if no row has."""
+        if not masks:
+            return None
+        numbers = {mask: number for number, mask in enumerate(dict.fromkeys(masks.values()), 1)}
+        of_row = torch.zeros(rows, dtype=torch.long)
+        of_row[list(masks)] = torch.tensor([numbers[mask] for mask in masks.values()])
+        everything = bytearray(b"\xff" * len(next(iter(numbers))))
+        sets = torch.frombuffer(everything + b"".join(numbers), dtype=torch.uint8).view(len(numbers) + 1, -1)
+        return cls(to_device(sets, device), to_device(of_row, device))
+
+    def restrict(self, logits: Tensor, rows: slice = slice(None)) -> Tensor:
+        """Takes all other tokens out of these rows' logits [rows, vocabulary], in place."""
+        own, bits = self.of_row[rows], 1 << torch.arange(8, dtype=torch.uint8, device=logits.device)
+        forbidden = (self.sets[own, :, None] & bits).flatten(1)[:, : logits.shape[1]] == 0
+        logits[:, : forbidden.shape[1]].masked_fill_(forbidden, _FORBIDDEN)
+        logits[:, forbidden.shape[1] :].masked_fill_(own[:, None] > 0, _FORBIDDEN)  # rows that only pad a head
+        return logits
 
 
 @dataclass(frozen=True)
