@@ -184,9 +184,8 @@ def _mlp(module: Any) -> _Fused | None:
     if len(widths) < 2:
         return None
     with suppress(Exception), torch.random.fork_rng(devices=[]):  # with no input, all but a projection of it fails
-        result = _bare(module.__class__)(_settings(module, True), {name: partial(project, name) for name in widths})(
-            None
-        )
+        projections = {name: partial(project, name) for name in widths}
+        result = _bare(module.__class__)(_settings(module, True), projections)(None)
         ups, (down, _, last) = tuple(name for name, given, _ in calls if given is None), calls[-1]
         if result is last and sorted([*ups, down]) == sorted(name for name, *_ in calls) == sorted(widths):
             function = _pure(module, _activation, (ups, down), [widths[name] for name in ups])

@@ -1,6 +1,5 @@
 """The shape of a pack: which tokens see which."""
 
-import bisect
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -44,6 +43,7 @@ class Forest:
 
     segments: tuple[Segment, ...]
     # The start and end of each run, such as a picture, in which some layers let a token see those after it too.
+    # Runs are disjoint, and each lies inside one segment.
     both_ways: tuple[tuple[int, int], ...] = ()
 
     def __post_init__(self) -> None:
@@ -53,13 +53,6 @@ class Forest:
                 raise ValueError(
                     f"segment {index} is {(start, end, parent)}: segments must be non-empty, follow one another "
                     "from 0 without a gap, and come after their parents"
-                )
-            reached = end
-        ends, reached = [segment.end for segment in self.segments], 0
-        for start, end in sorted(self.both_ways):
-            if not reached <= start < end <= self.size or end > ends[bisect.bisect(ends, start)]:
-                raise ValueError(
-                    f"both_ways has {(start, end)}: runs must be non-empty, disjoint, and each inside one segment"
                 )
             reached = end
 

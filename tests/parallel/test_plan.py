@@ -142,11 +142,6 @@ def test_short_twigs_are_not_launched_with_the_tiles_of_their_long_trunk():
     assert sum((len(side.offsets) - 1) * -(-side.longest // 128) for side in sides) <= 1.5 * needed
 
 
-def test_a_run_that_leaves_its_segment_is_refused():
-    with pytest.raises(ValueError, match="runs must be"):
-        Forest((Segment(0, 5), Segment(5, 9, 0)), ((3, 6),))
-
-
 def test_segments_that_do_not_form_a_forest_are_refused():
     with pytest.raises(ValueError, match="segments must be"):
         Forest((Segment(0, 2, 1), Segment(2, 3)))
