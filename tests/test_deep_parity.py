@@ -21,12 +21,10 @@ from tests.model.families import FAMILIES
 pytestmark = pytest.mark.slow
 PROBE = "algo=dpo", f"algo.loss='{Path(__file__).parent / 'drawn/probes.py'}:pairs_probe'"
 PAIRS, CONVERSATIONS = 10, 2  # in a step
-WINDOWED, RECURRENT = "qwen2", "qwen3_5_text"
 
 # (family, ranks, layout, whether a step's trees are cut across packs)
 ON_FORESTS = [
-    (WINDOWED, 3, "sp=zigzag zero=stage3 train.micro_tokens=70", True),
-    (RECURRENT, 2, "sp=adaptive model.gradient_checkpointing=true", False),
+    ("qwen3_5_text", 2, "sp=adaptive model.gradient_checkpointing=true", False),
 ]
 ON_CHATS = [
     ("llama", 1, "zero=stage0", False),

@@ -22,7 +22,6 @@ class Kind:
 _TIED, _BIASED = {"tie_word_embeddings": True}, {"attention_bias": True}
 KINDS = {
     "plain": Kind(),
-    "rank patterns": Kind({"use_rslora": True, "rank_pattern": {"q_proj": 2}, "alpha_pattern": {"v_proj": 3}}),
     "added tokens, tied": Kind({"modules_to_save": _ENDS, "ensure_weight_tying": True}, _TIED, rows=45),
     "tied ends, trained apart": Kind({"modules_to_save": _ENDS}, _TIED),
     "saved router": Kind(

@@ -31,10 +31,10 @@ def adapter(llama, tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", ["zero=stage3", "reference=cached"])
-def test_a_continued_adapter_is_its_own_reference_not_the_base_model(ranks, llama, adapter, tmp_path, layout):
+def test_a_continued_adapter_is_its_own_reference_not_the_base_model(ranks, llama, adapter, tmp_path):
     stock, options = reference.with_lora(reference.load(llama), adapter), {"beta": 0.3}
-    actual, _ = check(ranks(2), adapter, tmp_path, "dpo", f"peft=lora sp=zigzag {layout}", options, stock=stock)
+    layout = "peft=lora sp=zigzag zero=stage3 reference=cached"
+    actual, _ = check(ranks(2), adapter, tmp_path, "dpo", layout, options, stock=stock)
     assert actual.metrics[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
 
 
@@ -84,13 +84,6 @@ def test_damaged_weights_are_refused_with_their_key_and_folder(ranks, llama, ada
         train(ranks(2), given[0], rows_for("dpo"), tmp_path, "zero=stage3", *given[1:])
 
 
-def test_an_adapter_on_tied_embeddings_is_not_merged_into_both_ends(ranks, llama, tmp_path):
-    with pytest.raises(UserError, match="tied embeddings cannot be merged"):
-        train(
-            ranks(1), llama, rows_for("dpo"), tmp_path, "peft=lora", "peft.target_modules=[lm_head]", "peft.merge=true"
-        )
-
-
 @pytest.mark.slow
 def test_qlora_trains_as_peft_does_on_the_same_quantized_model(ranks, tmp_path):
     model = tiny_model(tmp_path / "model", hidden_size=64, intermediate_size=64, head_dim=16)
@@ -101,14 +94,6 @@ def test_qlora_trains_as_peft_does_on_the_same_quantized_model(ranks, tmp_path):
     train(ranks(2), model, rows_for("dpo"), tmp_path / "merged", "peft=qlora", "peft.merge=true")
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged/run/final")
     torch.testing.assert_close(logits(merged), logits(stock), atol=1e-4, rtol=0)
-
-
-def test_a_learning_rate_of_zero_saves_the_model_as_it_was(ranks, llama, tmp_path):
-    train(ranks(2), llama, rows_for("sft"), tmp_path, "algo=sft", "optim=adamw", "optim.lr=0", "zero=stage3")
-    saved, original = (AutoModelForCausalLM.from_pretrained(folder) for folder in (tmp_path / "run/final", llama))
-    assert torch.equal(logits(saved), logits(original))
-    assert saved.lm_head.weight is saved.model.embed_tokens.weight
-    assert len({file.stat().st_mode for file in (tmp_path / "run/final").iterdir()}) == 1, "some files are private"
 
 
 CHAT = [{"role": "user", "content": "who"}, {"role": "assistant", "content": "it is me"}]

@@ -79,12 +79,12 @@ class Freezing(Decoder):
 """
 
 
-@pytest.mark.parametrize(("count", "layout"), [(2, "zero=stage3"), (1, "peft=qlora")])
-def test_layers_that_a_family_freezes_stay_as_they_were(ranks, tmp_path, count, layout):
+@pytest.mark.parametrize("layout", ["zero=stage3", "peft=qlora"])
+def test_layers_that_a_family_freezes_stay_as_they_were(ranks, tmp_path, layout):
     model = tiny_model(tmp_path / "model", hidden_size=64, intermediate_size=64, head_dim=16)
     (tmp_path / "family.py").write_text(FREEZING)
     settings = f"model.family={tmp_path / 'family.py'}:Freezing", layout, CHECKPOINTED, "optim.weight_decay=0.1"
-    update = train(ranks(count), model, tiny_rows("pairs"), tmp_path, *settings)
+    update = train(ranks(1), model, tiny_rows("pairs"), tmp_path, *settings)
     for name, change in update.change.items():
         if "lora_A" not in name:
             assert bool(change.any()) != ("layers.0." in name or "embed_tokens" in name), name

@@ -15,12 +15,12 @@ from framework.errors import UserError
 from framework.model.adapter import Adapter, stock_parameters
 from framework.model.experts import group_llama4
 from framework.model.source import ModelSource
-from framework.testing import tiny_model, train
+from framework.testing import tiny_model
 from tests import reference
 from tests.model import families
 from tests.model.adapters import move
 from tests.model.test_adapters import IDS, logits
-from tests.parity import check, rows_for
+from tests.parity import check
 from tests.runs import Run, assert_identical
 
 slow = pytest.mark.slow
@@ -122,14 +122,13 @@ def test_dropout_reaches_the_experts_and_peft_still_loads_the_adapter(tmp_path):
 
 
 @pytest.mark.slow
-def test_under_zero3_the_update_and_its_merge_are_pefts(ranks, tmp_path):
-    """Ranks send their tokens to other experts, and some experts get none."""
+def test_under_zero3_an_adapter_on_experts_is_merged_as_peft_merges_it(ranks, tmp_path):
     model = build("gpt_oss", tmp_path / "model")
-    stock = reference.with_lora(reference.load(model))
-    layout = "peft=lora sp=zigzag zero=stage3 model.gradient_checkpointing=true"
-    check(ranks(2), model, tmp_path / "kept", "dpo", layout, stock=stock)
-    train(ranks(2), model, rows_for("dpo"), tmp_path / "merged", *layout.split(), "peft.merge=true")
-    torch.testing.assert_close(logits(reference.load(tmp_path / "merged/run/final")), logits(stock), atol=1e-4, rtol=0)
+    move(stock := reference.with_lora(reference.load(model)))
+    stock.save_pretrained(tmp_path / "start")
+    settings = "algo=sft", "train.steps=1", "optim.lr=0", "peft=lora", "peft.merge=true", "zero=stage3"
+    Run(tmp_path / "start", tmp_path / "run", settings).train(ranks(2))
+    torch.testing.assert_close(logits(reference.load(tmp_path / "run/final")), logits(stock), atol=1e-4, rtol=0)
 
 
 @pytest.mark.long
@@ -174,6 +173,7 @@ def _with_pefts_targets(function, *arguments):
         return function(*arguments)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_with_the_targets_that_it_began_with(ranks, tmp_path):
     model, settings = build("qwen3_moe", tmp_path / "model"), ("algo=sft", "peft=lora", "train.steps=2")
     unbroken, run = (Run(model, tmp_path / name, settings) for name in ("whole", "stopped"))

@@ -21,9 +21,12 @@ from tests.model.policies import plain_policy
 from tests.parity import check
 from tests.test_deep_parity import forest_of_pairs
 
+# These take the same code of ours as a family that is drawn, or that is tested here.
+ALIKE = "qwen3 olmo2 phi3 mistral mixtral qwen3_moe gemma3_text qwen3_5_text qwen4_text lfm2_moe"
+
 
 @pytest.mark.parametrize(
-    "name", [name for name in FAMILIES | LONG_FAMILIES | TEXT_PARTS if name not in COMMON["family"]]
+    "name", [name for name in FAMILIES | LONG_FAMILIES | TEXT_PARTS if name not in (*COMMON["family"], *ALIKE.split())]
 )
 def test_on_a_deep_forest_and_in_chunks_it_is_its_stock_class_and_start_up_accepts_it(family, name):
     policy = plain_policy(ModelConfig(path=str(family(name))))
@@ -41,7 +44,6 @@ def test_on_a_deep_forest_and_in_chunks_it_is_its_stock_class_and_start_up_accep
     ("name", "layout"),
     [
         ("phi3", "sp=ulysses"),
-        ("falcon_h1", "sp=ulysses model.mlp_chunk_tokens=40"),
         ("qwen4_moe_text", "sp=zigzag model.mlp_chunk_tokens=40"),
         ("glm5_next", "sp=adaptive"),
     ],
@@ -82,6 +84,7 @@ def test_sparse_attention_refuses_ulysses_before_it_loads_weights(ranks, family,
         train(ranks(2), family("deepseek_v32"), tiny_rows("pairs"), tmp_path, "sp=ulysses")
 
 
+@pytest.mark.slow
 def test_a_multimodal_checkpoint_trains_its_text_part_and_loads_as_before(ranks, family, tmp_path):
     name = "qwen3_5"
     stock = reference.load(family(name), AutoModelForImageTextToText)

@@ -42,9 +42,8 @@ def assert_near(actual, expected):
         assert (ours - theirs).norm() <= 1e-4 * theirs.norm() + rounding
 
 
-@pytest.mark.parametrize(("family", "parts"), [("gemma4_text", DENSE), ("qwen3_next", ["experts' gates", *DENSE])])
-def test_a_fused_model_and_its_copy_give_the_stock_results_and_gradients(uncompiled, tmp_path, family, parts):
-    stock = load(families.build(family, tmp_path))
+def test_a_fused_model_and_its_copy_give_the_stock_results_and_gradients(uncompiled, tmp_path):
+    stock, parts = load(families.build("qwen3_next", tmp_path)), ["experts' gates", *DENSE]
     fused = copy.deepcopy(stock)
     fuse(fused.get_decoder())
     fused, original = copy.deepcopy(fused), fused

@@ -98,6 +98,7 @@ def _tower_weights_of_other_modules(trainer):
     return len(borrowed & set(map(id, trainer.policy.tower.parameters())))
 
 
+@pytest.mark.slow
 def test_zero3_holds_the_towers_weights_only_while_it_runs(ranks, qwen):
     words = "zero=stage3", "zero.persistence_threshold=0", "zero.bucket_size=200"
     assert [count for _, count in ranks(2).run(_encodings, qwen, words, _tower_weights_of_other_modules)] == [0, 0]

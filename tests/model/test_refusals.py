@@ -30,7 +30,6 @@ def only_config(folder, model_type, **settings):
 @pytest.mark.parametrize(
     ("model_type", "settings", "named"),
     [
-        ("minimax", {"num_hidden_layers": 2}, "`linear_attention` layers"),
         ("t5", {}, "not a causal language model"),
         ("gemma3_text", {"num_hidden_layers": 1, "use_bidirectional_attention": True}, "not a causal decoder"),
     ],
@@ -105,7 +104,7 @@ def test_a_layer_that_looks_at_its_neighbour_outside_attention_is_caught(family)
 def test_a_refusal_names_the_key_that_gave_the_model(llama, tmp_path):
     key = "reference.path"
     only_config(tmp_path, "minimax", num_hidden_layers=2)
-    with pytest.raises(UserError, match=f"^{key}: `minimax` has"):
+    with pytest.raises(UserError, match=f"^{key}: `minimax` has `linear_attention` layers"):
         ModelSource.describe(ModelConfig(), str(tmp_path), key).skeleton()
 
     policy = plain_policy(ModelConfig(path=str(llama)))

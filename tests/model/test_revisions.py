@@ -68,6 +68,7 @@ def test_a_run_on_a_revision_is_the_run_on_a_folder_with_its_files(ranks, hub, t
         assert AutoTokenizer.from_pretrained(folder).model_max_length == 777
 
 
+@pytest.mark.slow
 def test_an_adapter_is_put_on_the_revision_that_it_names(ranks, hub, tmp_path):
     cache, old = hub
     torch.manual_seed(0)

@@ -152,6 +152,7 @@ def test_each_route_gives_what_peft_gives_or_refuses(cases, tmp_path, kind):
             assert torch.allclose(found, case.expected, atol=1e-4, rtol=0), route.__name__
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "peft"), [("added tokens, tied", "none"), ("on head and embeddings", "lora")])
 def test_under_zero3_a_run_that_does_not_move_saves_and_exports_the_same_model(ranks, cases, tmp_path, kind, peft):
     case = cases(kind)
@@ -161,6 +162,7 @@ def test_under_zero3_a_run_that_does_not_move_saves_and_exports_the_same_model(r
     export_task.run(compose(["task=export", f"run.dir='{tmp_path / 'run'}'", f"task.output='{tmp_path / 'out'}'"]))
     for saved in (tmp_path / "run/final", tmp_path / "out"):
         torch.testing.assert_close(case.of_saved(saved), case.expected, atol=1e-4, rtol=0)
+        assert len({file.stat().st_mode for file in saved.iterdir()}) == 1, "some files are private"
 
 
 @pytest.mark.parametrize("kind", ["dora", "token indices"])
@@ -183,6 +185,7 @@ def _resized(case):
     return base
 
 
+@pytest.mark.slow
 def test_a_run_that_adds_tokens_with_lora_on_the_head_has_its_own_loss_in_task_eval(ranks, tmp_path):
     model = tiny_model(tmp_path / "model", tie_word_embeddings=True)
     rows = [{"messages": [{"role": "user", "content": "who"}, {"role": "assistant", "content": "<plan>it is me"}]}]

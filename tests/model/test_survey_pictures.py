@@ -12,6 +12,7 @@ from tests.model.survey_pictures import verdict
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")  # in GLM-4V's processor
 
 
+@pytest.mark.slow
 def test_a_tree_with_pictures_is_the_stock_classes():
     assert verdict("llava_onevision") == ("exact", "one picture in a text")
 

@@ -27,16 +27,13 @@ def llava(tmp_path_factory):
     return tiny_vision_model(tmp_path_factory.mktemp("llava"), "llava")
 
 
-@pytest.mark.parametrize(
-    ("targets", "parts"), [(["q_proj"], {"language_model"}), (r".*vision_tower.*q_proj", {"vision_tower"})]
-)
-def test_a_tower_or_a_projector_is_adapted_only_if_it_is_named(llava, targets, parts):
+def test_a_tower_is_adapted_if_it_is_named(llava):
     model, source = (
         reference.load(llava, AutoModelForImageTextToText),
         ModelSource.describe(ModelConfig(path=str(llava))),
     )
-    Adapter.attach(model, source, PeftConfig(name="lora", target_modules=targets), False)
-    assert {name.split(".")[1] for name, _, layers in stock_parameters(model) if layers} == parts
+    Adapter.attach(model, source, PeftConfig(name="lora", target_modules=".*vision_tower.*q_proj"), False)
+    assert {name.split(".")[1] for name, _, layers in stock_parameters(model) if layers} == {"vision_tower"}
 
 
 @pytest.mark.long

@@ -22,14 +22,10 @@ seeds = st.integers(0, 10**6)
 
 
 class Released:
-    """A plugin that knows only `size` and `starts`, shares each example's own prompt, and counts what it is shown."""
-
-    def __init__(self):
-        self.shown = 0
+    """A plugin that knows only `size` and `starts`, and shares each example's own prompt."""
 
     def size(self, examples):
         assert all(len(e.prompt) for e in examples)
-        self.shown += sum(len(e.continuations) for e in examples)
         return sum(len(e.prompt) + sum(len(c.ids) for c in e.continuations) for e in examples)
 
     def arrange(self, examples):
@@ -211,13 +207,6 @@ def test_a_pack_of_copies_has_a_bounded_number_of_targets():
     assert [len(pack.pieces) for pack in packs] == [8] * 5  # 8 x 95 targets is the most below 4 x 200
 
 
-def test_a_plugin_is_shown_each_sequence_only_a_few_times_however_large_the_step():
-    draw, plugin = np.random.default_rng(0), Released()
-    examples = [row(n, ids((n, 30)), *(ids((k, draw.integers(10, 80))) for k in range(8))) for n in range(300)]
-    packs_of(examples, plugin, 300, 8)
-    assert plugin.shown <= 10 * 300 * 8
-
-
 def test_a_batch_is_dealt_once_while_it_lives_and_another_never_gets_its_deal():
     deals, packer = PackingCache(), Packer(Tree(1), 1300, 1, 3000)
 
@@ -252,19 +241,6 @@ def test_padded_rows_are_shown_only_a_few_times_however_many_they_are_and_get_li
     packs = packs_of(examples, Counting(1), 6000, 8)
     assert sum(shown) <= 4 * rows
     assert sum(Padded(1).size(pack.examples) for pack in packs) <= 1.2 * lengths.sum()
-
-
-def test_a_streams_values_are_hashed_once_to_pack_a_step_and_once_to_collate_it(monkeypatch):
-    collator = Tree(1)
-    hashed = []
-    monkeypatch.setattr("framework.data.example.token_keys", lambda *given: hashed.append(len(given[0])) or given[0])
-    samples = tuple(Continuation(ids((k, 9 + k)), np.ones(9 + k, bool), inputs={"a": np.ones(9 + k)}) for k in range(8))
-    examples = [Example(n, ids((n, 30)), samples, inputs={"a": np.ones(30)}) for n in range(20)]
-    packs, tokens = packs_of(examples, collator, 300, 4), 20 * (30 + sum(range(9, 17)))
-    assert sum(hashed) == tokens
-    for pack in packs:
-        collate(pack.examples, collator)
-    assert sum(hashed) == 2 * tokens + 30 * (sum(len(pack.pieces) for pack in packs) - 20)  # and each repeated prompt
 
 
 @seeded

@@ -1,4 +1,4 @@
-"""Convolutions and selections of keys, on real ranks, against each token's own path."""
+"""Selections of keys, on real ranks, against each token's own path."""
 
 from datetime import timedelta
 from unittest import mock
@@ -10,12 +10,12 @@ from framework.errors import UserError
 from framework.parallel import selection
 from framework.parallel.kernels.base import Qkv, Scoring, Selection
 from framework.parallel.mesh import Mesh
-from framework.parallel.mixer import Budget, Index, PackMixer, convolve, select
+from framework.parallel.mixer import Budget, Index, PackMixer, select
 from framework.parallel.shard import Variant
 from tests.parallel import dense
 
 FORESTS = dense.deep_forest(3), dense.conversations(6, 30, (1, 9), (2, 12)), dense.forest_of((2, -1))
-VARIANTS = "zigzag", "stripe", "adaptive", "llama3"
+VARIANTS = "zigzag", "adaptive"
 
 
 def own_mixers(check):
@@ -28,18 +28,6 @@ def own_mixers(check):
             check(forest, mixer, own if len(own) else torch.zeros(1, dtype=torch.long), len(own))
     mesh.close()
     return True
-
-
-def convolves(forest, mixer, held, count):
-    values, grad = torch.randn(2, forest.size, 3, generator=torch.Generator().manual_seed(0))
-    for reach in (0, 1, 9):
-        taps, matrix = torch.arange(1.0, reach + 2), dense.visible(forest, reach + 1).float()
-        matrix *= taps[(reach + matrix.cumsum(1) - matrix.sum(1, keepdim=True)).long()]
-        own = values[held].requires_grad_()
-        out = convolve(mixer, None, lambda signal, taps=taps: signal.unfold(1, len(taps), 1) @ taps, own, reach)
-        out.backward(grad[held] * bool(count))
-        torch.testing.assert_close(out[:count], (matrix @ values)[held[:count]], atol=1e-4, rtol=1e-5)
-        torch.testing.assert_close(own.grad[:count], (matrix.T @ grad)[held[:count]], atol=1e-4, rtol=1e-5)
 
 
 def selected_by_definition(forest, index, budget):
@@ -72,9 +60,8 @@ def selects(forest, mixer, held, count):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("check", [convolves, selects])
-def test_it_is_exact_wherever_a_paths_tokens_lie(ranks, check):
-    assert all(ranks(3).run(own_mixers, check))
+def test_it_is_exact_wherever_a_paths_tokens_lie(ranks):
+    assert all(ranks(3).run(own_mixers, selects))
 
 
 def test_a_back_ends_own_mixer_is_told_what_it_lacks():

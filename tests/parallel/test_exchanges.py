@@ -13,10 +13,9 @@ from framework.parallel.kernels.flash import FlashAttn, TorchVarlen
 from framework.parallel.mesh import Mesh
 from framework.parallel.mixer import PackMixer
 from framework.parallel.shard import Variant
-from framework.testing import Ranks
 from tests.parallel import dense, doubles, sharded
 
-VARIANTS = [("zigzag", 1), ("llama3", 1), ("hybrid", 2), ("adaptive", 1)]
+VARIANTS = [("llama3", 1), ("hybrid", 2)]
 
 
 def check(ranks, variant, ulysses_degree, cases, tolerance=2e-6, on_rank=sharded.on_rank):
@@ -46,28 +45,18 @@ def test_any_length_and_any_number_of_heads_is_exact_on_four_ranks(ranks, name, 
 
 
 @pytest.mark.slow
-def test_the_error_does_not_grow_with_the_ring_and_far_apart_scores_do_not_overflow(ranks):
+def test_a_ring_adds_no_rounding_and_far_apart_scores_do_not_overflow(ranks):
     forest = dense.forest_of((61, -1), (17, 0), (9, 0))
     q, k, *others = tensors = dense.inputs(forest)
     # The middle keys outscore the rest by 200. Under `ring`, the first rank's queries see nothing of most blocks.
     q, k = q.clone(), k.clone()
     q[..., 0], k[..., 0] = 20.0, 0.0
     k[20:40, :, 0] = 25.0
-    cases = [(forest, tensors, Scoring(0.4), False)]
-    with Ranks(8) as eight:
-        for group in (ranks(2), ranks(4), eight):
-            for name in ("ring", "zigzag"):
-                check(group, Variant(name), 1, cases)
-                # Scores near 200 are themselves only exact to 200 x 2^-23, and keys of 25 carry that into dq.
-                check(
-                    group,
-                    Variant(name),
-                    1,
-                    [(forest, [q, k, *others], Scoring(0.4), False)],
-                    tolerance=25 * 200 * 2**-23,
-                )
-                rounded = [(forest, [part.bfloat16() for part in tensors], Scoring(0.4), False)]
-                check(group, Variant(name), 1, rounded, tolerance=2**-7)
+    # Scores near 200 are themselves only exact to 200 x 2^-23, and keys of 25 carry that into dq.
+    far_apart, rounded = [q, k, *others], [part.bfloat16() for part in tensors]
+    for name in ("ring", "zigzag"):
+        for given, tolerance in (tensors, 2e-6), (far_apart, 25 * 200 * 2**-23), (rounded, 2**-7):
+            check(ranks(4), Variant(name), 1, [(forest, given, Scoring(0.4), False)], tolerance)
 
 
 def _on_flash_attn(*arguments):

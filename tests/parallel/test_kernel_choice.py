@@ -151,6 +151,7 @@ def _with_a_wrong_fused_kernel(config):
         return on_rank(config, {})
 
 
+@pytest.mark.slow
 def test_a_run_keeps_clear_of_a_rejected_kernel_in_training_scoring_and_generation(ranks, llama, tmp_path):
     settings = (*GRPO, "train.steps=2", "model.startup_check=false")
     planted, tiled = Run(llama, tmp_path / "planted", settings), Run(llama, tmp_path / "tiled", settings)

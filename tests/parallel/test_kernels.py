@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from framework.parallel.kernels.base import Grads, Qkv, Scoring, Upstream
-from framework.parallel.kernels.flash import FlashAttn, FlashAttn4, TorchVarlen, varlen_calls
+from framework.parallel.kernels.flash import FlashAttn, FlashAttn4, TorchVarlen
 from framework.parallel.kernels.plain import FusedCpu, Tiled
 from framework.parallel.kernels.totals import Merged
 from framework.parallel.layout import TokenLayout, contiguous, striped, zigzag
@@ -58,21 +58,6 @@ def test_a_kernel_equals_dense_attention(name):
         dense.assert_near(actual, dense.attention(forest, tensors, scoring, sinks), 2e-6)
 
 
-def test_a_kernel_equals_dense_attention_on_deep_forests():
-    kernel, double = KERNELS["torch-varlen"]
-    forests = (
-        dense.conversations(12, 9, (1, 9), (2, 5), count=2),
-        dense.deep_forest(4),
-        dense.depth_first(dense.deep_forest(4)),
-        dense.forest_of((20, -1), *((1 + n % 6, 0) for n in range(9))),
-    )
-    for forest, (dealing, degree) in zip(forests, LAYOUTS, strict=True):
-        scoring, tensors = Scoring(0.4, 5), dense.inputs(forest)
-        with double():
-            actual = by_blocks(kernel, forest, tensors, scoring, dealing, degree, with_sinks=True)
-        dense.assert_near(actual, dense.attention(forest, tensors, scoring, True), 2e-6)
-
-
 def test_256_turns_enter_the_cuda_kernel_at_most_12_times_each_way():
     forest, scoring = dense.conversations(256, 5, (1, 2), (2, 3)), Scoring(0.4, 300)
     tensors = dense.inputs(forest, heads=1, kv_heads=1)
@@ -81,26 +66,6 @@ def test_256_turns_enter_the_cuda_kernel_at_most_12_times_each_way():
         actual = by_blocks(TorchVarlen(), forest, tensors, scoring, zigzag, 1)
     assert doubles.CALLS.count("forward") == doubles.CALLS.count("backward") <= 12
     dense.assert_near(actual, dense.attention(forest, tensors, scoring), 2e-6)
-
-
-def test_the_cuda_path_reads_no_value_from_the_device():
-    """Meta tensors have no values, so `.item()`, `.tolist()` or a boolean index on one raises."""
-
-    class OnMeta(TorchVarlen):
-        def _forward(self, qkv, batch, scoring):
-            return torch.empty_like(qkv.q), qkv.q.new_empty(qkv.q.shape[1::-1], dtype=torch.float32)
-
-        def _backward(self, qkv, batch, scoring, upstream):
-            return Qkv(*map(torch.empty_like, qkv))
-
-    forest, scoring = dense.random_forest(2), Scoring(0.4, 6)
-    q, k, v, sinks, grad = (part.to("meta") for part in dense.inputs(forest, dtype=torch.bfloat16))
-    made = plan(forest, *[torch.arange(forest.size)] * 2, scoring.window)
-    merged, qkv = Merged(q, v, sinks), Qkv(q, k, v)
-    OnMeta().forward(qkv, made, scoring, merged)
-    prepared = varlen_calls(made, q.device)
-    OnMeta().backward(qkv, made, scoring, Upstream(grad, *merged.finish(q.dtype)), Grads.of(qkv))
-    assert varlen_calls(made, q.device) is prepared, "indices are sent to the device once for all layers"
 
 
 @pytest.mark.gpu

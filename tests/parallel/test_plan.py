@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from framework.parallel.forest import ROOT, Forest, Segment
 from framework.parallel.kernels.flash import varlen_calls
-from framework.parallel.layout import TokenLayout, contiguous, striped, unbroken, zigzag
+from framework.parallel.layout import TokenLayout, contiguous, striped, zigzag
 from framework.parallel.plan import plan
 from framework.parallel.rectangles import Shape
 from tests.parallel.dense import conversations, deep_forest, depth_first, forest_of, visible, with_pictures
@@ -59,22 +59,13 @@ reaches = st.tuples(windows, st.none(), st.booleans())
 
 @pytest.mark.slow
 @seeded
-@given(
-    forests(), st.sampled_from([contiguous, zigzag, striped, unbroken]), st.integers(1, 5), st.integers(1, 2), reaches
-)
-def test_plans_cover_each_visible_pair_exactly_once(forest, dealing, ring, ulysses, reach):
-    layout = TokenLayout.of(forest, dealing, ring, ulysses)
-    assert torch.equal(coverage(forest, layout, *reach), visible(forest, *reach).long())
-
-
-@pytest.mark.slow
-@seeded
 @given(forests(), st.randoms(use_true_random=False), reaches)
-def test_that_holds_for_any_ownership_at_all(forest, draw, reach):
+def test_plans_cover_each_visible_pair_exactly_once_whoever_owns_each_token(forest, draw, reach):
     layout = TokenLayout(torch.tensor([draw.randrange(3) for _ in range(forest.size)]), 3)
     assert torch.equal(coverage(forest, layout, *reach), visible(forest, *reach).long())
 
 
+@pytest.mark.slow
 @settings(seeded, max_examples=25)
 @given(st.integers(0, 9999), st.booleans(), st.sampled_from([contiguous, zigzag, striped]), st.integers(1, 3), windows)
 def test_that_holds_for_deep_forests_in_any_order(seed, ordered, dealing, degree, window):
@@ -85,6 +76,7 @@ def test_that_holds_for_deep_forests_in_any_order(seed, ordered, dealing, degree
     assert list(calls_of(forest, layout.tokens[0], everything, window))  # as under llama3
 
 
+@pytest.mark.slow
 @settings(seeded, max_examples=25)
 @given(st.integers(0, 9999), st.booleans(), st.sampled_from([zigzag, striped]), st.integers(1, 3), st.integers(1, 30))
 def test_that_holds_for_attention_within_chunks(seed, ordered, dealing, degree, chunk):

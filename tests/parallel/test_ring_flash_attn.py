@@ -29,7 +29,7 @@ class _OnTheDouble:
 @pytest.mark.parametrize(
     ("count", "layout"),
     [
-        (4, "sp=zigzag sp.degree=2 collator=packed zero=stage3 train.micro_tokens=30"),
+        (2, "sp=zigzag collator=packed zero=stage3 train.micro_tokens=30"),
         (2, "sp=stripe collator=padded"),
         (3, "sp=llama3 collator=packed"),
     ],

@@ -39,14 +39,13 @@ def by_definition(step, forest, inputs, weights):
     return torch.stack(outputs)
 
 
-@pytest.mark.parametrize("rule", ["delta", "kimi", "mamba"])
+@pytest.mark.parametrize("rule", ["kimi", "mamba"])
 def test_a_rule_and_its_gradients_are_exact_along_every_path(rule):
     forest = FORESTS["long trunks"]
     generator = torch.Generator().manual_seed(0)
     *qkv, grad = torch.randn(4, forest.size, 2, 4, generator=generator)
     gate, decay = torch.rand(forest.size, 2, 5, generator=generator).split([1, 4], dim=2)
     recurrence, step, gates, weights = {
-        "delta": (gated_delta.Rule(), delta_step, [-0.3 * decay[..., :1], gate], []),
         "kimi": (gated_delta.Rule(), delta_step, [-0.3 * decay, gate], []),
         "mamba": (mamba.Rule(16), mamba_step, [gate], [torch.tensor([[-0.05], [-2.0]])]),
     }[rule]

@@ -51,6 +51,7 @@ def _without_a_compiler(model):
         return _start(model)[0]
 
 
+@pytest.mark.slow
 def test_without_a_compiler_layers_stay_plain_with_a_warning_unless_the_user_insists(pretended, llama):
     said = pretended(1).observe(_without_a_compiler, llama)[0].result
     assert "warning: torch.compile fails (no C compiler)" in said

@@ -1,10 +1,12 @@
 """The tasks beside training, on the pretended device."""
 
+import pytest
 import torch
 
 from tests.runs import Run
 
 
+@pytest.mark.slow
 def test_verify_passes_in_bfloat16(watched, llama, tmp_path):
     results = Run(llama, tmp_path / "run", ("task=verify", "algo=dpo", "zero=stage1")).train(watched(1))
     assert 0 < results[0]["gradient_difference"] < 0.05
@@ -16,6 +18,7 @@ def run_alone(config):
     task_module(config).run(config)
 
 
+@pytest.mark.slow
 def test_export_and_inspect_leave_the_device_alone(pretended, llama, tmp_path):
     """They must work on a machine whose GPUs are full, and an export is what training would have saved."""
     run = Run(llama, tmp_path / "run", ("algo=sft", "train.steps=1"))

@@ -16,7 +16,7 @@ RECOMPUTING = "model.gradient_checkpointing=true model.offload_activations=true"
     ("count", "algo", "layout", "options"),
     [
         (2, "dpo", f"sp=zigzag zero=stage3 {OFFLOADING} {RECOMPUTING}", {}),
-        (2, "rollouts_probe", "sp=ulysses zero=stage2 zero.offload_optimizer=true", {}),
+        (2, "sft", "sp=ulysses zero=stage2 zero.offload_optimizer=true", {}),
         (2, "dpo", f"sp=adaptive train.micro_tokens=20 model.mlp_chunk_tokens=9 {RECOMPUTING}", {}),
     ],
 )
@@ -50,6 +50,7 @@ def test_in_bfloat16_the_loss_and_the_gradient_are_the_cpus(watched, ranks, tmp_
         assert [line[name] for line in ours.metrics] == pytest.approx([line[name] for line in cpus.metrics], rel=0.03)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_equals_an_unbroken_one(watched, llama, tmp_path):
     count = 1
     unbroken, run = (
@@ -61,6 +62,7 @@ def test_a_resumed_run_equals_an_unbroken_one(watched, llama, tmp_path):
     assert_identical(run, unbroken)
 
 
+@pytest.mark.slow
 def test_a_runs_peak_memory_is_its_tensors_on_the_device(pretended, tmp_path):
     """With one short row a step, float32 Adam holds little but weights, gradients and two moments: 16 bytes each."""
     model = tiny_model(tmp_path / "model", hidden_size=256, intermediate_size=1024)

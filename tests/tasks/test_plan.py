@@ -76,6 +76,7 @@ def test_the_state_is_18_bytes_a_parameter_of_which_each_stage_shards_more(plan)
         assert layout["fits"] == (layout["peak_bytes"] <= 72 * GIB)
 
 
+@pytest.mark.slow
 def test_lora_has_state_for_its_adapter_alone_and_is_its_own_reference(plan):
     settings = "algo=dpo reference=live task.tokens=2048 task.gpus=1"
     lora, full = (find(plan("8b", settings, peft), "zero=stage1") for peft in ("peft=lora", "peft=none"))
@@ -119,6 +120,7 @@ def test_rows_of_mixed_lengths_under_a_window_on_a_slow_network_get_adaptive():
     assert best(layouts(setup_of("Mistral-7B", True, settings))).overrides[0] == "sp=adaptive"
 
 
+@pytest.mark.slow
 def test_heads_that_no_flash_kernel_takes_are_priced_as_tiles(plan, capsys):
     flash, tiles = (
         plan(model, "algo=sft task.tokens=32768 task.gpus=1 peft=lora")["chosen"] for model in ("8b", "wide")
@@ -127,6 +129,7 @@ def test_heads_that_no_flash_kernel_takes_are_priced_as_tiles(plan, capsys):
     assert "the 32 layers that take the tiled kernel" in " ".join(capsys.readouterr().out.split())
 
 
+@pytest.mark.slow
 def test_a_mixture_has_adapters_on_all_of_its_experts_and_its_routing_takes_memory(plan, capsys):
     settings = "algo=grpo generation=vllm_server peft=lora task.tokens=1024 task.gpus=1 algo.routing_replay="
     replayed, free = (find(plan("mixtral", settings + value), "zero=stage1") for value in ("auto", "false"))
@@ -187,18 +190,15 @@ def test_a_plan_that_cannot_be_made_says_why(plan, settings, message):
 
 
 @pytest.mark.slow
-def test_the_plan_ends_with_a_command_that_trains(llama, tmp_path):
+def test_the_plan_ends_with_the_users_own_command_in_the_chosen_layout(llama, tmp_path):
     (tmp_path / "my rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in tiny_rows("pairs")))
     (tmp_path / "mine.yaml").write_text("algo: simpo\ndata: {path: my rows.jsonl}\n")
 
-    def command(*arguments):
-        done = subprocess.run([sys.executable, *arguments], cwd=tmp_path, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        return done.stdout
-
-    said = command("-m", "framework", "mine.yaml", "task=plan", "task.gpus=1", f"model.path={llama}", "run.dir=run")
-    command(*shlex.split(said.splitlines()[-1])[1:])
-    assert (tmp_path / "run/final/model.safetensors").exists()
+    own = ["-m", "framework", "mine.yaml", f"model.path={llama}", "run.dir=my run"]
+    done = subprocess.run([sys.executable, *own, "task=plan", "task.gpus=1"], cwd=tmp_path, capture_output=True)
+    assert done.returncode == 0, done.stderr
+    chosen = json.loads((tmp_path / "my run/plan.json").read_text())["chosen"]
+    assert shlex.split(done.stdout.decode().splitlines()[-1]) == ["python", *own, *chosen["overrides"]]
 
 
 def test_a_tower_is_planned_with_the_patches_that_it_makes_of_a_picture(tmp_path):
@@ -270,6 +270,7 @@ def test_an_engine_that_only_evaluates_has_its_share_of_the_gpu(llama, tmp_path)
         assert peak_memory(setup_on_rows(llama, tmp_path, f"{settings} {length}")).parts["generation"] == 40 * GIB
 
 
+@pytest.mark.slow
 def test_an_episode_is_planned_at_its_whole_length_and_not_at_one_calls(plan):
     settings = "generation=vllm_server algo=grpo algo.num_generations=2 task.tokens=40001 generation.max_new_tokens="
     episodes, samples = (
