@@ -46,6 +46,7 @@ def _files() -> Iterator[tuple[str, Iterable[Row]]]:
         problems = _fetch(f"{_GSM8K}/{split}.jsonl")
         yield f"gsm8k/{split}.jsonl", problems
         yield f"gsm8k-pairs/{split}.jsonl", conclusions(problems)
+        yield f"gsm8k-calculations/{split}.jsonl", calculations(problems)
     questions = _download("koppula/TruthfulQA/f6be04e/TruthfulQA.csv").decode("utf-8-sig")
     yield "truthfulqa/pairs.jsonl", map(_truthful, csv.DictReader(io.StringIO(questions)))
     yield "pandalm/pairs.jsonl", pandalm(_fetch("WeOpenML/PandaLM/3871806/data/testset-v1.json"))
@@ -79,6 +80,7 @@ def _nlvr(row: Row) -> Row:
     name, shapes = f"dev-{row['identifier']}-0.png", [shape for box in row["structured_rep"] for shape in box]
     image = {"bytes": _download(f"{_NLVR}/images/{row['directory']}/{name}"), "path": name}
     counts = {"yellow": sum(shape["color"].lower() == "yellow" for shape in shapes), "objects": len(shapes)}
+    counts["triangles"] = sum(shape["type"] == "triangle" for shape in shapes)
     return {"image": image, "sentence": row["sentence"], "label": row["label"]} | counts
 
 
@@ -96,6 +98,13 @@ def conclusions(problems: Iterable[Row]) -> Iterator[Row]:
         if earlier:
             prompt = f"{problem['question']}\n{re.sub('<<.*?>>', '', working)}Answer:"
             yield {"prompt": prompt, "chosen": f" {answer}", "rejected": f" {earlier[-1]}"}
+
+
+def calculations(problems: Iterable[Row]) -> Iterator[Row]:
+    """Each distinct step of the worked solutions that takes two whole numbers to a third, all below 100."""
+    steps = (re.findall(r"<<(\d\d?)([-+*/])(\d\d?)=(\d\d?)>>", problem["answer"]) for problem in problems)
+    for left, sign, right, result in dict.fromkeys(itertools.chain(*steps)):
+        yield {"question": f"What is {left} {sign} {right}?", "answer": result}
 
 
 def pandalm(comparisons: Iterable[Row]) -> Iterator[Row]:

@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
 
 import pytest
 
 from framework.testing import tiny_rows
+from tests.pages import write_examples
 
 ROOT = Path(__file__).parents[2]
 
@@ -47,6 +49,14 @@ def test_the_main_job_runs_from_a_script(installed, tmp_path, llama):
     )
     assert "last step 2" in installed("python", "train.py", f"model.path={llama}", "train.steps=2", "run.dir=run")
     assert all("reward" in step for step in steps(tmp_path / "run"))
+
+
+def test_the_manuals_own_loop_runs(installed, tmp_path, llama):
+    write_examples(ROOT / "docs/your-own-loop.md", tmp_path)
+    losses = re.findall(r"^\d+\.\d+$", installed("python", "sft.py", f"model.path={llama}", "optim.lr=1e-2"), re.M)
+    assert len(losses) == 4
+    assert float(losses[-1]) < float(losses[0])
+    assert (tmp_path / "model/model.safetensors").exists()
 
 
 def test_a_sweep_runs_a_users_file_with_the_example_plugin(installed, tmp_path, llama):
