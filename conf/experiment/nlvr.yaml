@@ -1,6 +1,6 @@
 # @package _global_
-# GRPO on a 256M vision-language model that counts the yellow shapes in a picture: a trial for two CPU cores, and not tuned.
-# It reads data/nlvr/dev.parquet. eval/reward is the accuracy on 100 held-out pictures.
+# GRPO on a 256M vision-language model that is to say whether a picture has a triangle, on two CPU cores.
+# It reads data/nlvr/dev.parquet. eval/reward is the accuracy on 40 held-out pictures.
 defaults:
   - override /algo: grpo
   - override /schedule: constant
@@ -17,7 +17,7 @@ generation:
 reward:
   functions: [exact_match]
   params:
-    exact_match: {pattern: '\d+'}
+    exact_match: {pattern: '[A-Za-z]+', ignore_case: true}
 algo:
   num_generations: 8
 optim:
