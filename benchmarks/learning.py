@@ -183,6 +183,7 @@ def _draw(results: dict[str, dict[str, list[Result]]], file: Path) -> None:
                 axes.fill_between(places, curves.min(0), curves.max(0), color=style[:2], alpha=0.12, linewidth=0)
         measure = "training reward" if algo == "grpo" else "training loss"
         by_step.set(title=LESSONS[algo].title, xlabel="step", ylabel=measure)
+        by_step.locator_params("x", integer=True)
         by_time.set(xlabel="minutes", ylabel=measure)
     panels[0, 0].legend(frameon=False)
     figure.tight_layout()
