@@ -1,1 +1,1 @@
-"""Hydra's config groups, installed as `framework.conf`."""
+"""Hydra's config groups, which a link makes `framework.conf`: in a clone as in the wheel."""

@@ -41,6 +41,11 @@ def test_every_config_file_is_there_and_none_is_at_the_top_level(installed):
     assert "slic" in installed("framework", "--help")
 
 
+def test_it_also_runs_inside_a_clone_whose_own_package_then_comes_first(installed, tmp_path):
+    subprocess.run(["git", "clone", "--quiet", ROOT, tmp_path], check=True)
+    assert "name: grpo" in installed("python", "-m", "framework", "algo=grpo", "--cfg", "job")
+
+
 def test_the_main_job_runs_from_a_script(installed, tmp_path, llama):
     (tmp_path / "train.py").write_text(
         "import framework, sys\n"
