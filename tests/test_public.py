@@ -83,4 +83,4 @@ def test_built_in_plugins_import_only_public_names(public):
 def test_the_import_contract_lets_plugins_reach_only_public_modules(public):
     contracts = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
     (contract,) = (each for each in contracts if each["name"] == "A built-in plugin imports only public modules")
-    assert {line.rpartition(" ")[2] for line in contract["ignored_imports"]} <= {*public, "framework.loss.needs"}
+    assert {line.rpartition(" ")[2] for line in contract["ignored_imports"]} <= public.keys()
