@@ -50,11 +50,9 @@ def check_online(config: Config, uses_reference: bool, uses_rewards: bool = True
             f"one of {', '.join(registry.installed('rewards'))}, or to file.py:name"
         )
     for spec in specs:
-        spec.check()
-        if config.env.episodes:
-            spec.check_for_episodes()
-            if spec.name in (ENV_REWARD, TURNS_REWARD):
-                raise UserError(f"a reward function is called `{spec.name}`, as what the agent gives is; rename it")
+        spec.check(config.env.episodes)
+        if config.env.episodes and spec.name in (ENV_REWARD, TURNS_REWARD):
+            raise UserError(f"a reward function is called `{spec.name}`, as what the agent gives is; rename it")
     Solved.of(config)
     check_hooks(config)
     if config.reference.name == "cached" and uses_reference:

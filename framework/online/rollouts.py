@@ -22,15 +22,9 @@ from framework.data.tokenize.vocabulary import Vocabulary, control_ids
 from framework.data.trie import common_length
 from framework.errors import UserError
 from framework.model.routers import ROUTING
-from framework.online.episodes.episode import (
-    Episode,
-    LiveEpisode,
-    joined_inputs,
-    mean_of_given,
-    pictures_shown,
-)
+from framework.online.episodes.episode import Episode, LiveEpisode, joined_inputs, mean_of_given, pictures_shown
 from framework.online.rewards import Rewards, SampleReward, TrainerState
-from framework.online.rewards.function import Logged, plain
+from framework.online.rewards.function import Logged, RewardInputs, RowId, plain
 from framework.system.redaction import masked
 
 ENV_REWARD = "env"  # the name of the reward that an agent returns
@@ -193,43 +187,59 @@ class EpisodeScorer:
     """Calls the reward functions on episodes. One that failed, or never called the model, is left unscored."""
 
     def __init__(self, rewards: Rewards, vocabulary: Vocabulary) -> None:
-        self._rewards, self._decode = rewards, vocabulary.tokenizer.decode
+        self.rewards, self._decode = rewards, vocabulary.tokenizer.decode
         self._control = control_ids(vocabulary.tokenizer, vocabulary.stop_ids)
-
-    def needs_main_thread(self, episodes: Sequence[LiveEpisode]) -> bool:
-        return self._rewards.needs_main_thread(any(episode.environment is not None for episode in episodes))
 
     def score(
         self, episodes: Sequence[LiveEpisode], by_agent: bool, state: TrainerState, batch: Sequence[Example]
     ) -> tuple[list[Rollout], Logged]:
-        """The rollout of each episode, and the values that reward functions logged."""
+        """The rollout of each episode, and the values that reward functions logged.
+
+        `batch` has the rows of all ranks, so that every rank's call has the same columns.
+        """
         records = dict(zip(episodes, _recorded(episodes), strict=True))
         texts = {live: self._text(record) for live, record in records.items()}
         sound = [live for live in episodes if records[live].failure is None and records[live].calls]
+        given = [self._arguments(live, records[live], texts[live], by_agent) for live in sound]
+        names = dict.fromkeys(name for own in (*given, *(row.columns for row in batch)) for name in own)
+        lists = {name: [own.get(name) for own in given] for name in names if name != "prompt"}
+        rows = [RowId(live.example.row, live.example.source_name) for live in sound]
         pictures = [pictures_of(live.example, records[live]) for live in sound]
-        scores, logged = self._rewards.score(
-            [live.example for live in sound],
-            [records[live].ids for live in sound],
-            [texts[live] for live in sound],
-            state,
-            [self._decode(records[live].before_last.tolist()) for live in sound],
-            batch,
-            [_arguments(live, records[live]) for live in sound] if by_agent else (),
-            pictures if any(pictures) or any(example.pictures for example in batch) else (),
-        )
+        shown = any(pictures) or any(example.pictures for example in batch)
+        samples = RewardInputs(rows, lists, state, has_environments(sound), pictures if shown else ())
+        scores, logged = self.rewards.score(samples)
         for callback in (callback for live in episodes for callback in live.on_scored):
             callback()
         found = dict(zip(sound, scores, strict=True))
         rollouts = []
         for live, record in records.items():
-            score = found.get(live) or self._rewards.unscored.withheld(record.failure)
+            score = found.get(live) or self.rewards.unscored.withheld(record.failure)
             parts = {role: live.role_record(record, role) for role in live.roles}
             roles = {role: Rollout(_sendable(part), self._text(part), score) for role, part in parts.items()}
             rollouts.append(Rollout(_sendable(record) if by_agent else record, texts[live], score, roles))
         return rollouts, logged
 
+    def _arguments(self, live: LiveEpisode, record: Episode, text: str, by_agent: bool) -> dict[str, Any]:
+        """One sample's value of each argument of a reward function."""
+        prompt = live.example.columns.get("prompt")
+        given = {"prompt_endings": self._decode(record.before_last.tolist()), **live.example.columns}
+        given |= {"prompts": prompt, "completions": text, "completion_ids": record.ids.tolist()}
+        if isinstance(prompt, list):
+            reply = [{"role": "assistant", "content": text}]
+            given["completions"] = record.messages[record.prompt_messages :] if record.messages else reply
+        if by_agent:
+            given |= {"messages": masked(record.messages or []), "environments": live.environment}
+            given |= {"tools": plain(record.tools)} if record.tools else {}
+        if live.transcript is not None:
+            given["prompts"], given["completions"] = map(masked, live.transcript)
+        return given
+
     def _text(self, record: Episode) -> str:
         return str(self._decode([token for token in record.last.tolist() if token not in self._control]))
+
+
+def has_environments(episodes: Sequence[LiveEpisode]) -> bool:
+    return any(episode.environment is not None for episode in episodes)
 
 
 def pictures_of(example: Example, episode: Episode) -> list[Picture]:
@@ -272,18 +282,6 @@ def with_env_rewards(groups: Sequence[RolloutGroup]) -> list[RolloutGroup]:
         return group.rescored(added) if returns or by_turn else group
 
     return list(map(with_own, groups))
-
-
-def _arguments(live: LiveEpisode, episode: Episode) -> dict[str, Any]:
-    """What reward functions get of an episode beyond a single turn's arguments, or in their place."""
-    given: dict[str, Any] = {"messages": masked(episode.messages or []), "environments": live.environment}
-    given |= {"tools": plain(episode.tools)} if episode.tools else {}
-    prompt = live.example.columns.get("prompt")
-    if live.transcript is not None:
-        return given | {"prompts": masked(live.transcript[0]), "completions": masked(live.transcript[1])}
-    if episode.messages and isinstance(prompt, list):
-        return given | {"completions": episode.messages[episode.prompt_messages :]}
-    return given
 
 
 class Undecided(UserError):

@@ -36,6 +36,7 @@ from framework.online.rollouts import (
     Rollout,
     RolloutGroup,
     Solved,
+    has_environments,
     rollout_metrics,
     sampler_goes_by_solved,
     with_env_rewards,
@@ -289,7 +290,7 @@ class RolloutWorker:
         """Plays and scores this rank's episodes, as far as that needs neither other ranks nor the main thread."""
         driver = pending.driver
         requests = driver.next_round()
-        bound = (player.scorer.needs_main_thread(own) for player, own in pending.by_player().items())
+        bound = (p.scorer.rewards.needs_main_thread(has_environments(own)) for p, own in pending.by_player().items())
         if requests == [] and not driver.abandoned and not any(bound):
             self._score(pending)
         return requests

@@ -5,14 +5,12 @@
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from framework.config.training import RewardConfig
-from framework.data.example import Example, Ids
-from framework.data.picture import Picture
-from framework.online.rewards.function import Logged, RewardInputs, RewardValue, RowId, pooled, reward_specs
+from framework.online.rewards.function import Logged, RewardInputs, RewardValue, pooled, reward_specs
 from framework.online.rewards.runner import Judges
 
 __all__ = ["TrainerState", "completion_text"]
@@ -60,49 +58,15 @@ class Rewards:
     def __init__(self, config: RewardConfig, judges: Judges) -> None:
         self._specs = reward_specs(config)
         self._functions = [judges.runner(spec, config) for spec in self._specs]
-
-    @property
-    def unscored(self) -> SampleReward:
-        return self._total([RewardValue(None)] * len(self._functions))
+        self.unscored = self._total([RewardValue(None)] * len(self._specs))
 
     def needs_main_thread(self, has_environments: bool) -> bool:
         return any(function.needs_main_thread(has_environments) for function in self._functions)
 
-    def score(
-        self,
-        examples: Sequence[Example],
-        ids: Sequence[Ids],
-        texts: Sequence[str],
-        state: TrainerState,
-        prompt_endings: Sequence[str] = (),
-        others: Iterable[Example] = (),
-        of_episodes: Sequence[Mapping[str, Any]] = (),
-        pictures: Sequence[Sequence[Picture]] = (),
-    ) -> tuple[list[SampleReward], Logged]:
-        """The reward of each sample, which is given with its example; and the values passed to `log_metric`.
-
-        `others` are the batch's rows on any rank. Their columns are given too, so all ranks' calls have the same.
-        `of_episodes` has further arguments for each sample, or other values for these. `pictures` are each sample's.
-        """
-        if not examples or not self._functions:
-            return [self.unscored] * len(examples), {}
-        prompts = [example.columns.get("prompt") for example in examples]
-        names = dict.fromkeys(name for example in (*examples, *others) for name in example.columns if name != "prompt")
-        lists: dict[str, list[Any]] = {"prompt_endings": list(prompt_endings) or [""] * len(examples)}
-        lists |= {name: [example.columns.get(name) for example in examples] for name in names}
-        lists |= {
-            "prompts": prompts,
-            "completions": [
-                [{"role": "assistant", "content": text}] if isinstance(prompt, list) else text
-                for prompt, text in zip(prompts, texts, strict=True)
-            ],
-            "completion_ids": [tokens.tolist() for tokens in ids],
-        }
-        for place, own in enumerate(of_episodes):
-            for name, value in own.items():
-                lists.setdefault(name, [None] * len(examples))[place] = value
-        rows = [RowId(example.row, example.source_name) for example in examples]
-        samples = RewardInputs(rows, lists, state, bool(of_episodes), pictures)
+    def score(self, samples: RewardInputs) -> tuple[list[SampleReward], Logged]:
+        """The reward of each sample, and the values passed to `log_metric`."""
+        if not samples.rows or not self._functions:
+            return [self.unscored] * len(samples.rows), {}
         started = [function.start(samples) for function in self._functions]
         results = [finish() for finish in started]
         scores = [self._total(values) for values in zip(*(result.samples for result in results), strict=True)]

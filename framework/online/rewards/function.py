@@ -37,34 +37,23 @@ class RewardSpec:
     fallback: float | None  # None leaves a sample that timed out unscored
     options: dict[str, Any] = field(default_factory=dict)
 
-    def check(self) -> None:
+    def check(self, episodes: bool = False) -> None:
         """Raises UserError for a wrong name or option. It builds nothing, since a reward may hold a model."""
         options = self._options(plugin := self._plugin())
         if hasattr(plugin, "check_options"):
             plugin.check_options(options)
-
-    @property
-    def is_async(self) -> bool:
-        """Whether the reward is async, as far as can be told without building it."""
-        plugin = self._plugin()
-        return inspect.iscoroutinefunction(plugin.__call__) if inspect.isclass(plugin) else is_async(plugin)
-
-    @property
-    def reads_environments(self) -> bool:
-        """Whether the reward can take `environments`, which exist only in the rank's own process."""
-        plugin, parameters = self._plugin(), self._parameters()
-        if _is_factory(plugin) and not inspect.isclass(plugin):
-            return True
-        return "environments" in parameters or any(p.kind == p.VAR_KEYWORD for p in parameters.values())
-
-    def check_for_episodes(self) -> None:
-        """Raises UserError if the reward names `environments`, but runs in a process of its own."""
-        if self.sample_timeout_seconds is not None and not self.is_async and "environments" in self._parameters():
+        apart = episodes and self.sample_timeout_seconds is not None and not self.is_async
+        if apart and "environments" in inspect.signature(_called(plugin)).parameters:
             raise UserError(
                 f"the reward `{self.name}` takes `environments`, which cannot follow it into the process that "
                 f"sample_timeout_seconds gives it; make it async, or set "
                 f"reward.params.{self.name}.sample_timeout_seconds=null"
             )
+
+    @property
+    def is_async(self) -> bool:
+        """Whether the reward is async, as far as can be told without building it."""
+        return is_async(_called(self._plugin()))
 
     def build(self) -> Callable[..., Any]:
         """The function that scores samples, with its options bound."""
@@ -84,10 +73,6 @@ class RewardSpec:
         if not callable(plugin):
             raise UserError(f"reward.functions={self.source} is a {type(plugin).__name__}; name a function or a class")
         return plugin
-
-    def _parameters(self) -> Mapping[str, inspect.Parameter]:
-        plugin = self._plugin()
-        return inspect.signature(plugin.__call__ if inspect.isclass(plugin) else plugin).parameters
 
     def _options(self, plugin: Any) -> dict[str, Any]:
         """The options, checked against the plugin's parameters."""
@@ -137,6 +122,10 @@ def is_async(function: Any) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
+def _called(plugin: Any) -> Any:
+    return plugin.__call__ if inspect.isclass(plugin) else plugin
+
+
 def _is_factory(plugin: Any) -> bool:
     """Whether calling it with the options gives the reward: so for a class, or a function that takes no samples."""
     if inspect.isclass(plugin):
@@ -178,23 +167,13 @@ class RewardInputs:
     rows: list[RowId]
     lists: dict[str, list[Any]]  # the arguments that have a value for each sample
     trainer_state: Any
-    of_episodes: bool = False  # otherwise `environments` can only be a column of the rows
+    has_environments: bool = False  # of agents, which exist only in the rank's own process
     pictures: Sequence[Sequence[Picture]] = ()  # of each sample; empty if the batch has none
-
-    @property
-    def has_environments(self) -> bool:
-        return self.of_episodes and any(each is not None for each in self.lists["environments"])
 
     def take(self, places: Sequence[int]) -> "RewardInputs":
         lists = {name: [values[place] for place in places] for name, values in self.lists.items()}
         pictures = self.pictures and [self.pictures[place] for place in places]
         return replace(self, rows=[self.rows[place] for place in places], lists=lists, pictures=pictures)
-
-    def for_another_process(self) -> "RewardInputs":
-        """These samples without their environments, which exist only in the rank's own process."""
-        if not self.has_environments:
-            return self
-        return replace(self, lists={name: own for name, own in self.lists.items() if name != "environments"})
 
     def each(self) -> list["RewardInputs"]:
         return [self.take([place]) for place in range(len(self.rows))]
@@ -248,10 +227,6 @@ class RewardValues:
         for place, value in zip(places, again.samples, strict=True):
             if self.samples[place].failure is not None:
                 self.samples[place] = value
-
-
-class BatchFault(UserError):
-    """An error that ends the run, and does not show which of the call's rows caused it."""
 
 
 class RewardCall:
@@ -308,22 +283,18 @@ class RewardCall:
 
     def _failed(self, error: BaseException) -> RewardValues:
         if isinstance(error, UserError):
-            raise BatchFault(f"the reward `{self._name}` failed on {self._samples}: {error}") from error
+            raise UserError(f"the reward `{self._name}` failed on {self._samples}: {error}") from error
         return RewardValues.failed(self._samples, f"the reward `{self._name}` raised {described(error)}")
 
     def _reward_values(self, result: Any) -> RewardValues:
-        name, samples = self._name, self._samples
+        samples = self._samples
         values = result.tolist() if hasattr(result, "tolist") else result  # a tensor leaves its device once
-        if isinstance(values, str | bytes | Mapping | set) or not isinstance(values, Iterable):
-            raise BatchFault(
-                f"the reward `{name}` gave a {type(values).__name__} for {samples}; return a list with a number for "
-                "each sample"
-            )
-        values = list(values)
-        if len(values) != len(samples.rows):
-            raise BatchFault(
-                f"the reward `{name}` gave {len(values)} values for {len(samples.rows)} samples of {samples}; return "
-                "one for each, with None for a sample that it does not score"
+        listed = isinstance(values, Iterable) and not isinstance(values, str | bytes | Mapping | set)
+        if not listed or len(values := list(values)) != len(samples.rows):
+            given = f"{len(values)} values" if listed else f"a {type(values).__name__}"
+            raise UserError(
+                f"the reward `{self._name}` gave {given} for {len(samples.rows)} samples of {samples}; return a list "
+                "with a number for each, or with None for a sample that it does not score"
             )
         found = [
             self._reward_value(value, row, {key: own[i] for key, own in self._extras.items() if i < len(own)})

@@ -14,26 +14,14 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from itertools import count
 from multiprocessing.connection import Connection, Pipe
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any
-
-from tenacity import Retrying, retry_if_result, stop_after_attempt
 
 from framework.config.training import RewardConfig
 from framework.errors import UserError
 from framework.online.event_loop import EventLoop
-from framework.online.rewards.function import (
-    BatchFault,
-    RewardCall,
-    RewardInputs,
-    RewardSpec,
-    RewardValue,
-    RewardValues,
-    is_async,
-)
-from framework.online.user_code import BACKOFF
+from framework.online.rewards.function import RewardCall, RewardInputs, RewardSpec, RewardValue, RewardValues, is_async
 from framework.system.signals import SIGNALS
 
 # Not SIGALRM: checkers such as math-verify set and cancel alarms of their own.
@@ -49,8 +37,6 @@ sys.path[:] = sys.argv[2:]
 from framework.online.rewards.runner import serve
 serve(int(sys.argv[1]))
 """
-
-_Call = asyncio.Task[RewardValues]
 
 
 class Judges:
@@ -90,7 +76,7 @@ class RewardRunner:
     def needs_main_thread(self, has_environments: bool) -> bool:
         if self._process is None:
             return not is_async(self._function)
-        return has_environments and self.spec.sample_timeout_seconds is None and self.spec.reads_environments
+        return has_environments and self.spec.sample_timeout_seconds is None
 
     def start(self, samples: RewardInputs) -> Callable[[], RewardValues]:
         """Begins to score, and gives a function that waits for the result. Only an async function starts at once."""
@@ -99,7 +85,7 @@ class RewardRunner:
         def result() -> RewardValues:
             try:
                 return self._retried(samples, finish())
-            except BatchFault as fault:
+            except UserError as fault:
                 raise self._narrowed(fault, samples) from fault.__cause__
 
         return result
@@ -110,22 +96,15 @@ class RewardRunner:
 
     def _retried(self, samples: RewardInputs, found: RewardValues) -> RewardValues:
         """`found`, with what further attempts give for the samples that failed. These share one more time limit."""
-        end, numbers = monotonic() + self._timeout, count()
-
-        def attempt() -> bool:
-            if number := next(numbers):  # the first has been made
-                calls = self._calls_for(samples, found.worth_retrying(), alone=number == self._retries)
-                for places, finish in [(own, self._begin(samples.take(own), self._timeout)) for own in calls]:
-                    if monotonic() < end or is_async(self._function):  # whose calls have all begun
-                        found.mend(places, finish())
-            return monotonic() < end and bool(found.worth_retrying())
-
-        Retrying(
-            retry=retry_if_result(bool),
-            stop=stop_after_attempt(1 + self._retries),
-            wait=BACKOFF,
-            retry_error_callback=lambda _: None,
-        )(attempt)
+        end = monotonic() + self._timeout
+        for retry in range(1, self._retries + 1):
+            if not (failed := found.worth_retrying()) or monotonic() >= end:
+                break
+            sleep(min(2**retry / 4, 30))
+            calls = self._calls_for(samples, failed, alone=retry == self._retries)
+            for places, finish in [(own, self._begin(samples.take(own), self._timeout)) for own in calls]:
+                if monotonic() < end or is_async(self._function):  # whose calls have all begun
+                    found.mend(places, finish())
         return found
 
     def _calls_for(self, samples: RewardInputs, failed: list[int], alone: bool) -> list[list[int]]:
@@ -142,13 +121,14 @@ class RewardRunner:
         return [places for places in samples.places_by_row() if samples.rows[places[0]] in rows]
 
     def _begin(self, samples: RewardInputs, seconds: float) -> Callable[[], RewardValues]:
-        if (process := self._process) is not None and (each := self.spec.sample_timeout_seconds) is not None:
-            return lambda: RewardValues.joined(
-                [process.score(one, each) or self._timed_out() for one in samples.each()]
-            )
+        process, each = self._process, self.spec.sample_timeout_seconds
+        if process is not None and each is not None:
+            singly = (process.score(one, each) or self._timed_out() for one in samples.each())
+            return lambda: RewardValues.joined(list(singly))
         if process is not None or not is_async(self._function):
             return lambda: self._run(samples, seconds)
-        future, end = self._judges.loop.submit(self._await(samples)), monotonic() + seconds
+        future = self._judges.loop.submit(self._answer(samples) if each is None else self._answer_each(samples, each))
+        end = monotonic() + seconds
 
         def finish() -> RewardValues:
             try:
@@ -162,7 +142,7 @@ class RewardRunner:
         return finish
 
     def _run(self, samples: RewardInputs, seconds: float) -> RewardValues:
-        """One call of a function that is not async. Raises BatchFault at the time limit."""
+        """One call of a function that is not async. Raises UserError at the time limit."""
         with suppress(_Overdue):
             if self._process is None or self.needs_main_thread(samples.has_environments):
                 call = self._call(samples)
@@ -170,7 +150,7 @@ class RewardRunner:
                     return call.run()
             if (values := self._process.score(samples, seconds)) is not None:
                 return values
-        raise BatchFault(
+        raise UserError(
             f"the reward `{self.spec.name}` did not finish {samples} within reward.timeout_seconds={self._timeout:g}; "
             "raise that, or set reward.sample_timeout_seconds to give up on a slow sample alone"
         )
@@ -180,52 +160,44 @@ class RewardRunner:
             self._function = self.spec.build()
         return RewardCall(self.spec.name, self._function, samples)
 
-    async def _await(self, samples: RewardInputs) -> RewardValues:
-        if (seconds := self.spec.sample_timeout_seconds) is None:
-            return await self._answer(samples)
+    async def _answer(self, samples: RewardInputs) -> RewardValues:
+        values = await self._call(samples).run_async()
+        self._judges.last_answer = monotonic()
+        return values
+
+    async def _answer_each(self, samples: RewardInputs, seconds: float) -> RewardValues:
+        """Makes a call for each sample, and gives up on those that take too long.
+
+        A call may only be waiting for its turn at a judge, so the clock starts again whenever any call is answered.
+        When it runs out, the oldest call is cancelled, since the others may be queueing behind it. While that brings
+        no answer, the number of cancelled calls doubles each time.
+        """
         calls = [asyncio.create_task(self._answer(one)) for one in samples.each()]
+        late, since, in_a_row = set[asyncio.Task[RewardValues]](), monotonic(), 0
         try:
-            late = await self._cancel_late(calls, seconds)
+            while waiting := [call for call in calls if not call.done() and call not in late]:
+                if self._judges.last_answer > since:
+                    since, in_a_row = self._judges.last_answer, 0
+                if (left := since + seconds - monotonic()) > 0:
+                    await asyncio.wait(waiting, timeout=left)
+                    continue
+                for call in waiting[: max(in_a_row, 1)]:
+                    call.cancel()
+                    late.add(call)
+                    in_a_row += 1
+                since = monotonic()
             on_time = iter(await asyncio.gather(*(call for call in calls if call not in late)))
             return RewardValues.joined([self._timed_out() if call in late else next(on_time) for call in calls])
         finally:
             for call in calls:
                 call.cancel()
 
-    async def _answer(self, samples: RewardInputs) -> RewardValues:
-        values = await self._call(samples).run_async()
-        self._judges.last_answer = monotonic()
-        return values
-
-    async def _cancel_late(self, calls: list[_Call], seconds: float) -> set[_Call]:
-        """Waits for the calls, and gives those that took too long.
-
-        A call may only be waiting for its turn at a judge, so the clock starts again whenever any call is answered.
-        When it runs out, the oldest call is cancelled, since the others may be queueing behind it. While that brings
-        no answer, the number of cancelled calls doubles each time.
-        """
-        late, since, in_a_row = set[_Call](), monotonic(), 0
-        while waiting := [call for call in calls if not call.done() and call not in late]:
-            if self._judges.last_answer > since:
-                since, in_a_row = self._judges.last_answer, 0
-            if (left := since + seconds - monotonic()) > 0:
-                await asyncio.wait(waiting, timeout=left)
-                continue
-            for call in waiting[: max(in_a_row, 1)]:
-                call.cancel()
-                late.add(call)
-                in_a_row += 1
-            since = monotonic()
-        return late
-
     def _timed_out(self) -> RewardValues:
-        spec = self.spec
-        failure = (
-            f"the reward `{spec.name}` took longer than its sample_timeout_seconds={spec.sample_timeout_seconds:g}"
-        )
-        return RewardValues([RewardValue(spec.fallback, {}, True, failure if spec.fallback is None else None)])
+        name, seconds, fallback = self.spec.name, self.spec.sample_timeout_seconds, self.spec.fallback
+        failure = f"the reward `{name}` took longer than its sample_timeout_seconds={seconds:g}"
+        return RewardValues([RewardValue(fallback, {}, True, failure if fallback is None else None)])
 
-    def _narrowed(self, fault: BatchFault, samples: RewardInputs) -> UserError:
+    def _narrowed(self, fault: UserError, samples: RewardInputs) -> UserError:
         """The error of the first row that fails alone. The run is ending, so this may take as long again."""
         rows, end = [samples.take(places) for places in samples.places_by_row()], monotonic() + self._timeout
         for row in rows if len(rows) > 1 else ():
@@ -295,8 +267,9 @@ class RewardProcess:
         """The function's values, or None after a time-out."""
         if self._process is None:
             self._start()
+        lists = {name: own for name, own in samples.lists.items() if name != "environments"}
         try:
-            return self._ask((samples.for_another_process(), seconds), seconds)
+            return self._ask((replace(samples, lists=lists) if samples.has_environments else samples, seconds), seconds)
         except _ProcessEnded as ended:
             return RewardValues.failed(samples, str(ended))
 
