@@ -1,11 +1,12 @@
 """Finds what would make an online run learn nothing, or the wrong thing.
 
 Before any weights load, the settings of the back end, the rewards and the agent are checked. On the first samples,
-`LogpCheck` makes sure that the generator runs the policy. After that, the alarms watch each batch.
+`LogpCheck` makes sure that the generator runs the policy. After that, `Alarms` watches each batch.
 """
 
 import difflib
 import importlib.util
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -24,8 +25,7 @@ from framework.errors import UserError, agreed
 from framework.model.runner import ModelRunner
 from framework.online.episodes.agents import AgentSpec
 from framework.online.episodes.chat import ChatFormat
-from framework.online.generation import Generator, Sample, Sampling, Unsuitable
-from framework.online.rewards import SampleReward
+from framework.online.generation import Generator, Sample, Unsuitable
 from framework.online.rewards.function import RowId, reward_specs
 from framework.online.rollouts import ENV_REWARD, TURNS_REWARD, RolloutGroup, Solved
 from framework.system.libraries import install_command
@@ -35,7 +35,6 @@ _OPTIONAL_METHODS = ("configure", "release", "wake", "device_bytes", "submit", "
 _OPTIONAL_VALUES = ("whole_groups", "max_logp_gap", "sampling_options", "reports_routing")
 _OPTIONAL_MEMBERS = (*_OPTIONAL_METHODS, *_OPTIONAL_VALUES, "takes_pictures", "takes_grammars", *HOOKS)
 _ENOUGH_TOKENS = 64  # over fewer, one unlucky rounding could decide a group's mean gap in log-probs
-_PROBE_TOKENS = 16
 _IDLE_STEPS = 8
 
 
@@ -165,13 +164,6 @@ class LogpCheck:
         self._compared.append(norms)
         return True
 
-    def probe(self, sampling: Sampling, by_agent: bool) -> Sampling | None:
-        """Settings for extra samples that can be compared, or None if the batch's own can be."""
-        plain = replace(sampling, temperature=self.temperature, top_p=1.0, top_k=0, min_p=0.0, constraint=None)
-        if plain == sampling and not by_agent:
-            return None
-        return replace(plain, max_new_tokens=min(sampling.max_new_tokens, _PROBE_TOKENS))
-
     def run(self, examples: Sequence[Example], groups: Sequence[Sequence[Sample]]) -> None:
         """Raises UserError if the mean gap passes the limit. Collective.
 
@@ -206,81 +198,65 @@ def _trained_norms(policy: ModelRunner) -> list[float]:
 
 
 @dataclass
-class FailureAlarm:
-    """Counts batches in which samples failed. Its warning is repeated each time that the count doubles."""
-
-    warn: Callable[[str], None]
-    batches: int = 0
-
-    def observe(self, groups: Sequence[RolloutGroup]) -> None:
-        """Raises UserError if most of a batch's samples failed. Every rank calls it with the same groups."""
-        samples = [(group.example, rollout.score.failure) for group in groups for rollout in group.rollouts]
-        if not (failed := [(example, failure) for example, failure in samples if failure is not None]):
-            return
-        example, failure = failed[0]
-        found = f"{len(failed)} of {len(samples)} samples failed"
-        cause = f"first on {RowId(example.row, example.source_name)}: {failure}"
-        if 2 * len(failed) > len(samples):
-            raise agreed(UserError(f"{found}, which is too many to go on; {cause}"))
-        self.batches += 1
-        if self.batches.bit_count() == 1:
-            self.warn(f"warning: {found}, and are neither scored nor trained on; {cause}")
-
-
-def require_calls(groups: Sequence[RolloutGroup]) -> None:
-    """Raises UserError if no episode of the first step called the model."""
-    episodes = [rollout.episode for group in groups for rollout in group.rollouts]
-    if not any(episode.calls for episode in episodes):
-        remedy = "have the agent call `llm`, or give its client `llm.base_url`"
-        if any(episode.ending == "context" for episode in episodes):
-            remedy = "their first prompts do not fit, so raise data.max_length"
-        raise UserError(
-            f"the model answered in none of the {len(episodes)} episodes of the first step, so nothing would be "
-            f"learnt; {remedy}"
-        )
-
-
-@dataclass
 class Alarms:
-    """Counts steps with no signal or with cut-off samples. A warning is repeated each time that its count doubles."""
+    """Watches batches for what keeps a run from learning. A warning is repeated each time that its count doubles."""
 
     warn: Callable[[str], None]
     episodes: bool = False  # whether an agent plays them, so that any of its limits may cut one off
-    idle: int = 0  # steps in a row
-    cut_off: int = 0  # steps in all
+    counts: Counter[str] = field(default_factory=Counter)
 
-    def observe_first(self, scores: Sequence[SampleReward]) -> None:
-        """Looks at the first step's rewards. Raises UserError if there are none, and warns of an idle function."""
+    def observe_failures(self, groups: Sequence[RolloutGroup]) -> None:
+        """Raises UserError if most of a batch's samples failed. Every rank calls it with the same groups."""
+        samples = [(group.example, rollout.score.failure) for group in groups for rollout in group.rollouts]
+        if failed := [(RowId(row.row, row.source_name), failure) for row, failure in samples if failure is not None]:
+            found, cause = f"{len(failed)} of {len(samples)} samples failed", "first on {}: {}".format(*failed[0])
+            if 2 * len(failed) > len(samples):
+                raise agreed(UserError(f"{found}, which is too many to go on; {cause}"))
+            self._count("failed", f"{found}, and are neither scored nor trained on; {cause}")
+
+    def observe_first(self, groups: Sequence[RolloutGroup], needs_rewards: bool) -> None:
+        """Raises UserError if the first step has no call of the model or no reward, and warns of an idle function."""
+        rollouts = [rollout for group in groups for rollout in group.rollouts]
+        if not any(rollout.episode.calls for rollout in rollouts):
+            remedy = "have the agent call `llm`, or give its client `llm.base_url`"
+            if any(rollout.episode.ending == "context" for rollout in rollouts):
+                remedy = "their first prompts do not fit, so raise data.max_length"
+            raise UserError(
+                f"the model answered in none of the {len(rollouts)} episodes of the first step, so nothing would be "
+                f"learnt; {remedy}"
+            )
+        scores = [rollout.score for rollout in rollouts if needs_rewards]
         names = dict.fromkeys(name for score in scores for name in score.parts)
         idle = [f"`{name}`" for name in names if all(score.parts.get(name) is None for score in scores)]
-        if not idle and all(score.reward is None for score in scores):
-            raise UserError(
-                f"nothing was scored, so nothing would be learnt: the agent returned no reward in any of the "
-                f"{len(scores)} episodes of the first step; return a number from it, or set reward.functions"
-            )
-        found = f"{' and '.join(idle)} gave None for all {len(scores)} samples of the first step"
-        remedy = "check that the rows hold the answers where it looks, such as in the `column` of its reward.params"
-        if all(score.reward is None for score in scores):
-            raise UserError(f"nothing was scored, so nothing would be learnt: {found}; {remedy}")
+        found = (
+            f"{' and '.join(idle)} gave None for all {len(scores)} samples of the first step; check that the rows hold "
+            "the answers where it looks, such as in the `column` of its reward.params"
+            if idle
+            else f"the agent returned no reward in any of the {len(scores)} episodes of the first step; return a "
+            "number from it, or set reward.functions"
+        )
+        if needs_rewards and all(score.reward is None for score in scores):
+            raise UserError(f"nothing was scored, so nothing would be learnt: {found}")
         if idle:
-            self.warn(printable(f"warning: {found}; {remedy}"))
+            self.warn(printable(f"warning: {found}"))
 
     def observe(self, step: int, has_signal: bool, clipped_ratio: float, max_new_tokens: int) -> None:
-        self.idle = 0 if has_signal else self.idle + 1
-        if self.idle >= _IDLE_STEPS and self.idle.bit_count() == 1:
-            self.warn(
-                f"warning: step {step}: no trained sample has had an advantage for {self.idle} steps in a row, so the "
-                "rewards teach nothing; read rollouts.jsonl for a broken reward, or a task too hard or too easy"
+        if has_signal:
+            del self.counts["idle"]
+        else:
+            idle = (
+                f"step {step}: no trained sample has had an advantage for {self.counts['idle'] + 1} steps in a row, so "
+                "the rewards teach nothing; read rollouts.jsonl for a broken reward, or a task too hard or too easy"
             )
+            self._count("idle", idle, _IDLE_STEPS)
         if clipped_ratio > 0.5:
-            self.cut_off += 1
-            if self.cut_off.bit_count() == 1:
-                found = (
-                    "episodes were ended by a limit, which the metrics episodes/ending/* name"
-                    if self.episodes
-                    else f"samples were cut off at generation.max_new_tokens={max_new_tokens}"
-                )
-                self.warn(
-                    f"warning: step {step}: {clipped_ratio:.0%} of the {found}; raise it, or check that the model ends "
-                    "its turns"
-                )
+            found = f"samples were cut off at generation.max_new_tokens={max_new_tokens}"
+            if self.episodes:
+                found = "episodes were ended by a limit, which the metrics episodes/ending/* name"
+            remedy = "raise it, or check that the model ends its turns"
+            self._count("cut_off", f"step {step}: {clipped_ratio:.0%} of the {found}; {remedy}")
+
+    def _count(self, kind: str, warning: str, least: int = 1) -> None:
+        self.counts[kind] += 1
+        if self.counts[kind] >= least and self.counts[kind].bit_count() == 1:
+            self.warn(f"warning: {warning}")

@@ -11,6 +11,7 @@ from concurrent.futures import Future, wait
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import chain, product, starmap
 from typing import Any, TypeVar
 
 import numpy as np
@@ -22,7 +23,7 @@ from framework.data.tokenize.vocabulary import Vocabulary
 from framework.errors import Stopped
 from framework.model.routers import replays
 from framework.model.runner import ModelRunner
-from framework.online.checks import FailureAlarm, LogpCheck, start_generator
+from framework.online.checks import Alarms, LogpCheck, start_generator
 from framework.online.episodes.agents import Agent, AgentHost, AgentSpec
 from framework.online.episodes.chat import ChatFormat
 from framework.online.episodes.driver import Driver, SampleRequest
@@ -47,19 +48,19 @@ from framework.system import signals
 from framework.system.process import in_background
 
 T = TypeVar("T")
-Shares = list[list[tuple[int, range]]]  # for each rank, (example, sample numbers)
+Shares = list[list[tuple[int, int]]]  # for each rank, the example and the number of each of its samples
 Scored = tuple[list[Rollout], Logged]
 
 # A rank whose episodes run on meets the others this often, so that no collective times out and a signal is heard.
 _MEETING_SECONDS = 1.0
-_PHASES = ("weight_sync", "generation", "rewards", "scoring")
+_PROBE_TOKENS = 16
 
 
 class Timings:
     """Seconds spent in each phase, for the `time/` metrics."""
 
-    def __init__(self) -> None:
-        self.seconds = dict.fromkeys(_PHASES, 0.0)
+    def __init__(self, *phases: str) -> None:
+        self.seconds = dict.fromkeys(phases, 0.0)
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -69,7 +70,7 @@ class Timings:
 
     def take(self) -> dict[str, float]:
         """The metrics since the last call, which start again from zero."""
-        taken, self.seconds = self.seconds, dict.fromkeys(_PHASES, 0.0)
+        taken, self.seconds = self.seconds, dict.fromkeys(self.seconds, 0.0)
         return {f"time/{name}": seconds for name, seconds in taken.items()}
 
 
@@ -109,54 +110,40 @@ class Pending:
     """A batch of rollouts that has been begun."""
 
     examples: Sequence[Example]
-    seeds: Sequence[int]
     count: int
     state: TrainerState
     players: Mapping[Example, Player]
     shares: Shares
     driver: Driver
-    check: LogpCheck | None = None  # if its log-probs are to be compared with the trainer's
     background: Future[list[SampleRequest] | None] | None = None  # gives the first round that needs all ranks
     scored: Scored | None = None  # this rank's share
     result: tuple[list[RolloutGroup], Logged] | None = None
     done_at: float | None = None  # time.perf_counter() when this rank's last reward came
 
-    def abandon(self) -> None:
-        self.driver.abandon()
-
-    def by_player(self) -> dict[Player, list[LiveEpisode]]:
-        """This rank's episodes."""
-        found: dict[Player, list[LiveEpisode]] = {}
-        for episode in self.driver.episodes:
-            found.setdefault(self.players[episode.example], []).append(episode)
-        return found
+    def grouped(self, results: Sequence[Sequence[T]]) -> list[tuple[T, ...]]:
+        """Turns a list of results for each rank into a tuple for each example."""
+        found = dict(zip(chain(*self.shares), chain(*results), strict=True))
+        return [tuple(found[i, n] for n in range(self.count)) for i in range(len(self.examples))]
 
 
+@dataclass
 class RolloutWorker:
     """Runs and rewards episodes on all ranks, and keeps the generator's weights up to date."""
 
-    def __init__(
-        self,
-        generator: Generator,
-        plays: Plays,
-        players: Players,
-        world: RankGroup,
-        check: LogpCheck | None = None,
-        routing: bool = False,
-    ) -> None:
-        self.plays, self.players = plays, players
-        self._generator, self._host, self._world = generator, players.host, world
-        self._check, self._routing = check, routing
-        self._weights_of_step: int | None = None
-        self._failures = FailureAlarm(players.host.note)
-        self.solved = cache(lambda play: Solved.of(play.config))
-        self._goes_by_solved = sampler_goes_by_solved(plays.run.config)
-        self.timings = Timings()
+    generator: Generator
+    plays: Plays
+    players: Players
+    world: RankGroup
+    check: LogpCheck | None
+    routing: bool  # whether samples come with the experts that their tokens chose
 
-    @property
-    def overlaps(self) -> bool:
-        """Whether a batch can run beside the trainer."""
-        return _overlaps(self._generator)
+    def __post_init__(self) -> None:
+        self._host, self._alarms = self.players.host, Alarms(self.players.host.note)
+        self._weights_of_step: int | None = None
+        self._goes_by_solved = sampler_goes_by_solved(self.plays.run.config)
+        self.solved = cache(lambda play: Solved.of(play.config))
+        self.overlaps = _overlaps(self.generator)  # whether a batch can run beside the trainer
+        self.timings = Timings("weight_sync", "generation", "rewards", "scoring")
 
     def sample(
         self,
@@ -167,65 +154,65 @@ class RolloutWorker:
         state: TrainerState,
         play: Play | None = None,
     ) -> tuple[list[RolloutGroup], Logged]:
-        """`count` rollouts for each example, and the values that reward functions logged. Collective.
-
-        Without a `play`, each example has that of its source.
-        """
-        return self.finish(self._begin(examples, seeds, count, sampling, state, play))
-
-    def lines(self, group: RolloutGroup, examples: Sequence[Example] | None = None) -> list[dict[str, Any]]:
-        """A group's lines for a log. `examples`, built from the group, give the advantages."""
-        return sample_lines(group, examples, self._host.vocabulary, self.plays.run.config.data.chat_template_kwargs)
+        return self.finish(self.start(examples, seeds, count, sampling, state, play))
 
     def start(
-        self, examples: Sequence[Example], seeds: Sequence[int], count: int, sampling: Sampling, state: TrainerState
+        self,
+        examples: Sequence[Example],
+        seeds: Sequence[int],
+        count: int,
+        sampling: Sampling,
+        state: TrainerState,
+        play: Play | None = None,
     ) -> Pending:
-        """Begins `sample` with the policy's present weights. Collective.
+        """Begins `count` rollouts for each example, with the policy's present weights. Collective.
 
-        The work goes on in the background if the back end `overlaps`, and is done at once otherwise. So is
-        a batch whose log-probs are compared with the policy's before that moves.
+        Without a `play`, each example has that of its source. The work goes on in the background if the back end
+        `overlaps`, unless the batch's log-probs are to be compared with the policy's before that moves.
         """
-        pending = self._begin(examples, seeds, count, sampling, state)
-        if self.overlaps and pending.check is None:
+        players = {example: self.players.of(play or self.plays.of_source(example.source)) for example in examples}
+        stale = self._weights_of_step != state.global_step
+        self._tell("update" if stale else "wake")
+        self._weights_of_step = state.global_step
+        check = self.check if stale and self.check is not None and self.check.is_due() else None
+        whole = getattr(self.generator, "whole_groups", False)
+        shares = _shares([len(example.prompt) for example in examples], count, self.world.size, whole)
+        starts = [(examples[i], seeds[i] + n) for i, n in shares[self.world.index]]
+        played = {example: (player.agent, player.limits) for example, player in players.items()}
+        driver = Driver(self._host, self.generator, starts, replace(sampling, routing=self.routing), played)
+        pending = Pending(examples, count, state, players, shares, driver)
+        if self.overlaps and check is None:
             pending.background = in_background(lambda: self._beside_the_trainer(pending))
         else:
-            self.finish(pending)
+            self.finish(pending, check)
         return pending
 
-    def finish(self, pending: Pending) -> tuple[list[RolloutGroup], Logged]:
-        """What `sample` would have given. Collective."""
-        if pending.result is not None:
-            return pending.result
-        with self.timings.phase("generation"):
-            self._play(pending)
-        if pending.check is not None:
-            self._compare(pending.check, pending)
-        with self.timings.phase("rewards"):
-            results = on_all(self._world, lambda: self._score(pending))
-        found = _regrouped(pending.shares, [rollouts for rollouts, _ in results], len(pending.examples), pending.count)
-        groups = [
-            RolloutGroup(example, own, pending.players[example].agent is not None)
-            for example, own in zip(pending.examples, found, strict=True)
-        ]
-        self._failures.observe(groups)
-        pending.result = with_env_rewards(groups), pooled([logged for _, logged in results])
+    def finish(self, pending: Pending, check: LogpCheck | None = None) -> tuple[list[RolloutGroup], Logged]:
+        """Each example's rollouts, and the values that reward functions logged. Collective."""
+        if pending.result is None:
+            self._play(pending.driver, pending.background)
+            if check is not None:
+                self._compare(check, pending)
+            with self.timings.phase("rewards"):
+                rollouts, logs = zip(*on_all(self.world, lambda: self._score(pending)), strict=True)
+            groups = [
+                RolloutGroup(example, own, pending.players[example].agent is not None)
+                for example, own in zip(pending.examples, pending.grouped(rollouts), strict=True)
+            ]
+            self._alarms.observe_failures(groups)
+            pending.result = with_env_rewards(groups), pooled(logs)
         return pending.result
 
     def rewards_of(self, given: Sequence[tuple[Example, Ids]], state: TrainerState) -> list[SampleReward]:
         """The rewards of single turns that were not drawn here, each after its example's prompt. Collective."""
-        scorers = [self.players.of(self.plays.of_source(example.source)).scorer for example, _ in given]
-        world, examples = self._world, [example for example, _ in given]
+        players = {row: self.players.of(self.plays.of_source(row.source)) for row, _ in given}
+        world, mine = self.world, starmap(_answered, given[self.world.index :: self.world.size])
+        found = on_all(world, lambda: [rollout.score for rollout in _scored(list(mine), players, state)[0]])
+        return [found[place % world.size][place // world.size] for place in range(len(given))]
 
-        def score() -> dict[int, SampleReward]:
-            found: dict[int, SampleReward] = {}
-            for scorer in dict.fromkeys(scorers):
-                places = [place for place in range(world.index, len(given), world.size) if scorers[place] is scorer]
-                rollouts, _ = scorer.score([_answered(*given[place]) for place in places], False, state, examples)
-                found |= {place: rollout.score for place, rollout in zip(places, rollouts, strict=True)}
-            return found
-
-        found = {place: own for theirs in on_all(world, score) for place, own in theirs.items()}
-        return [found[place] for place in range(len(given))]
+    def lines(self, group: RolloutGroup, examples: Sequence[Example] | None = None) -> list[dict[str, Any]]:
+        """A group's lines for a log. `examples`, built from the group, give the advantages."""
+        return sample_lines(group, examples, self._host.vocabulary, self.plays.run.config.data.chat_template_kwargs)
 
     def metrics(self, groups: Sequence[RolloutGroup]) -> dict[str, float]:
         """Those of all groups, and where they are of several sources, each one's as `sources/<name>/<metric>`."""
@@ -250,79 +237,58 @@ class RolloutWorker:
 
     def release(self) -> None:
         """Lets the generator free its memory for the trainer. Collective."""
-        if hasattr(self._generator, "release"):
-            with self.timings.phase("weight_sync"):
-                self._generator.release()
+        self._tell("release")
 
     def forget_weights(self) -> None:
         """Has the generator take the policy's weights again, whatever the step."""
         self._weights_of_step = None
 
-    def _begin(
-        self,
-        examples: Sequence[Example],
-        seeds: Sequence[int],
-        count: int,
-        sampling: Sampling,
-        state: TrainerState,
-        play: Play | None = None,
-        probing: bool = False,
-    ) -> Pending:
-        players = {example: self.players.of(play or self.plays.of_source(example.source)) for example in examples}
-        check = None
-        if self._weights_of_step != state.global_step:
+    def _tell(self, method: str) -> None:
+        """Calls one of the generator's methods for its weights and memory, if it has that."""
+        if method == "update" or hasattr(self.generator, method):
             with self.timings.phase("weight_sync"):
-                self._generator.update()
-            self._weights_of_step = state.global_step
-            check = self._check if self._check is not None and self._check.is_due() else None
-        elif hasattr(self._generator, "wake"):
-            with self.timings.phase("weight_sync"):
-                self._generator.wake()
-        whole = getattr(self._generator, "whole_groups", False)
-        shares = _shares([len(example.prompt) for example in examples], count, self._world.size, whole)
-        starts = [(examples[i], seeds[i] + n) for i, numbers in shares[self._world.index] for n in numbers]
-        played = {example: (player.agent, player.limits) for example, player in players.items()}
-        sampling = replace(sampling, routing=self._routing and not probing)
-        driver = Driver(self._host, self._generator, starts, sampling, played)
-        return Pending(examples, seeds, count, state, players, shares, driver, check)
+                getattr(self.generator, method)()
 
     def _beside_the_trainer(self, pending: Pending) -> list[SampleRequest] | None:
         """Plays and scores this rank's episodes, as far as that needs neither other ranks nor the main thread."""
         driver = pending.driver
         requests = driver.next_round()
-        bound = (p.scorer.rewards.needs_main_thread(has_environments(own)) for p, own in pending.by_player().items())
-        if requests == [] and not driver.abandoned and not any(bound):
+        bound = any(
+            player.scorer.rewards.needs_main_thread(has_environments(own))
+            for player, own in _by_player(driver.episodes, pending.players).items()
+        )
+        if requests == [] and not driver.abandoned and not bound:
             self._score(pending)
         return requests
 
-    def _play(self, pending: Pending) -> None:
+    def _play(self, driver: Driver, background: Future[list[SampleRequest] | None] | None = None) -> None:
         """Generates in rounds until no rank has calls left."""
-        driver = pending.driver
         requests: list[SampleRequest] | None = None
 
         def advance() -> tuple[int | None, int | None]:
             """How many requests this rank has for the next round, once that is known; and any signal."""
-            nonlocal requests
-            if hasattr(self._generator, "raise_fault"):
-                self._generator.raise_fault()
-            if pending.background is None:
+            nonlocal requests, background
+            if hasattr(self.generator, "raise_fault"):
+                self.generator.raise_fault()
+            if background is None:
                 requests = driver.next_round(_MEETING_SECONDS) if requests is None else requests
-            elif wait([pending.background], _MEETING_SECONDS).done:
-                requests, pending.background = pending.background.result(), None
+            elif wait([background], _MEETING_SECONDS).done:
+                requests, background = background.result(), None
             return None if requests is None else len(requests), signals.requested()
 
         try:
-            while True:
-                counts, heard = zip(*on_all(self._world, advance), strict=True)
-                if number := next(filter(None, heard), None):
-                    raise Stopped(number)
-                if set(counts) == {0}:
-                    return
-                if requests is not None and None not in counts:
-                    groups = self._generator.generate([request for request, _ in requests], driver.sampling)
-                    stop_if_signalled(self._world)  # after a signal, a generator may have left its work unfinished
-                    on_all(self._world, partial(driver.answer, requests, groups))
-                    requests = None
+            with self.timings.phase("generation"):
+                while True:
+                    counts, heard = zip(*on_all(self.world, advance), strict=True)
+                    if number := next(filter(None, heard), None):
+                        raise Stopped(number)
+                    if set(counts) == {0}:
+                        return
+                    if requests is not None and None not in counts:
+                        groups = self.generator.generate([request for request, _ in requests], driver.sampling)
+                        stop_if_signalled(self.world)  # after a signal, a generator may have left its work unfinished
+                        on_all(self.world, partial(driver.answer, requests, groups))
+                        requests = None
         except BaseException as error:
             driver.abandon()
             if isinstance(error, Stopped):  # all ranks are here, and a checkpoint comes next
@@ -331,32 +297,27 @@ class RolloutWorker:
 
     def _score(self, pending: Pending) -> Scored:
         if pending.scored is None:
-            found: dict[LiveEpisode, Rollout] = {}
-            logs = []
-            for player, own in pending.by_player().items():
-                batch = [example for example in pending.examples if pending.players[example] is player]
-                rollouts, logged = player.scorer.score(own, player.agent is not None, pending.state, batch)
-                found.update(zip(own, rollouts, strict=True))
-                logs.append(logged)
-            pending.scored = [found[episode] for episode in pending.driver.episodes], pooled(logs)
+            pending.scored = _scored(pending.driver.episodes, pending.players, pending.state)
             pending.done_at = time.perf_counter()
         return pending.scored
 
     def _compare(self, check: LogpCheck, pending: Pending) -> None:
-        """Checks the generator's log-probs on single turns: the batch's own, if those can be compared."""
-        by_agent = any(player.agent is not None for player in pending.players.values())
-        if (probe := check.probe(pending.driver.sampling, by_agent)) is not None:
+        """Checks the generator's log-probs on single turns: the batch's own if those can be compared, or short ones."""
+        driver, rows = pending.driver, pending.examples
+        plain = replace(driver.sampling, temperature=check.temperature, top_p=1.0, top_k=0, min_p=0.0, constraint=None)
+        if plain != driver.sampling or any(player.agent is not None for player in pending.players.values()):
             opening = np.array(self._host.vocabulary.tokenizer.encode("Say something."), np.int32)
-            rows = [row if len(row.prompt) else replace(row, prompt=opening) for row in pending.examples]
-            pending = self._begin(rows, pending.seeds, pending.count, probe, pending.state, self.plays.bare, True)
-            with self.timings.phase("generation"):
-                self._play(pending)
-        turns = [episode.record().branches[0] for episode in pending.driver.episodes]
+            rows = [row if len(row.prompt) else replace(row, prompt=opening) for row in rows]
+            seats = zip(pending.shares[self.world.index], driver.episodes, strict=True)
+            starts = [(rows[index], episode.seed) for (index, _), episode in seats]
+            probe = replace(plain, max_new_tokens=min(plain.max_new_tokens, _PROBE_TOKENS), routing=False)
+            played = dict.fromkeys(rows, (None, self.players.of(self.plays.bare).limits))
+            self._play(driver := Driver(self._host, self.generator, starts, probe, played))
+        turns = [episode.record().branches[0] for episode in driver.episodes]
         mine = [Sample(turn.ids[turn.trained], turn.streams.get("sampler_logp"), True) for turn in turns]
         self.release()
         with self.timings.phase("scoring"):
-            samples = _regrouped(pending.shares, self._world.gather_objects(mine), len(pending.examples), pending.count)
-            check.run(pending.examples, samples)
+            check.run(rows, pending.grouped(self.world.gather_objects(mine)))
 
 
 def sampling_of(config: Config, vocabulary: Vocabulary) -> Sampling:
@@ -422,27 +383,31 @@ def _overlaps(backend: object) -> bool:
     return hasattr(backend, "submit") and not hasattr(backend, "wake")
 
 
-def _regrouped(shares: Shares, results: Sequence[Sequence[T]], examples: int, count: int) -> list[tuple[T, ...]]:
-    """Turns a list of results for each rank into a tuple for each example."""
-    found: dict[tuple[int, int], T] = {}
-    for share, theirs in zip(shares, results, strict=True):
-        found.update(zip(((i, n) for i, numbers in share for n in numbers), theirs, strict=True))
-    return [tuple(found[i, n] for n in range(count)) for i in range(examples)]
+def _by_player(episodes: Sequence[LiveEpisode], players: Mapping[Example, Player]) -> dict[Player, list[LiveEpisode]]:
+    found: dict[Player, list[LiveEpisode]] = {}
+    for episode in episodes:
+        found.setdefault(players[episode.example], []).append(episode)
+    return found
+
+
+def _scored(episodes: Sequence[LiveEpisode], players: Mapping[Example, Player], state: TrainerState) -> Scored:
+    """The rollouts of this rank's episodes. `players` has the rows of all ranks."""
+    found: dict[LiveEpisode, Rollout] = {}
+    logs = []
+    for player, own in _by_player(episodes, players).items():
+        batch = [example for example, theirs in players.items() if theirs is player]
+        rollouts, logged = player.scorer.score(own, player.agent is not None, state, batch)
+        found.update(zip(own, rollouts, strict=True))
+        logs.append(logged)
+    return [found[episode] for episode in episodes], pooled(logs)
 
 
 def _shares(prompt_lengths: Sequence[int], count: int, ranks: int, whole: bool) -> Shares:
-    """Deals prompts to the ranks, longest first, back and forth.
-
-    A group is split only where there are ranks to spare.
-    """
+    """Deals prompts to the ranks, longest first, back and forth. A group is split only if there are ranks to spare."""
     parts = 1 if whole else min(max(ranks // max(len(prompt_lengths), 1), 1), count)
-    pieces = [
-        (index, range(part * count // parts, (part + 1) * count // parts))
-        for index in sorted(range(len(prompt_lengths)), key=lambda index: -prompt_lengths[index])
-        for part in range(parts)
-    ]
+    longest_first = sorted(range(len(prompt_lengths)), key=lambda index: -prompt_lengths[index])
     shares: Shares = [[] for _ in range(ranks)]
-    for place, piece in enumerate(pieces):
-        lap, seat = divmod(place, ranks)
-        shares[ranks - 1 - seat if lap % 2 else seat].append(piece)
-    return [sorted(share, key=lambda piece: piece[0]) for share in shares]
+    for place, (index, part) in enumerate(product(longest_first, range(parts))):
+        (lap, seat), numbers = divmod(place, ranks), range(part * count // parts, (part + 1) * count // parts)
+        shares[ranks - 1 - seat if lap % 2 else seat] += [(index, number) for number in numbers]
+    return list(map(sorted, shares))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 from statistics import fmean
 from typing import Any
 
@@ -116,8 +116,8 @@ class RewardEvaluator:
             logs.append(logged)
             if self.builder is not None:
                 worker.release()
-                built = [example for own in self.builder.build(sampled, rescore=False) for example in own]
-                sums.add(self.trainer.sums(built, self.builder.objective))
+                built, view = self.builder.build(sampled)
+                sums.add(self.trainer.sums(self.builder.scored(list(chain(*built)), view), self.builder.objective))
         if not worker.plays.sources:  # or else the next step samples, and then releases it
             worker.release()
         metrics = logged_means(pooled(logs)) | worker.metrics(groups)

@@ -15,8 +15,8 @@ again. In a longer round they do move, and a save or an evaluation first waits f
 """
 
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import chain, compress, islice
 from typing import Any, TypeVar
@@ -28,13 +28,13 @@ from framework.data.example import Continuation, Example
 from framework.data.order import RowOrder
 from framework.errors import UserError
 from framework.loss import Groups
-from framework.online.checks import Alarms, require_calls
+from framework.online.checks import Alarms
 from framework.online.episodes.episode import Episode
 from framework.online.generation import Sampling
 from framework.online.rewards import TrainerState
 from framework.online.rewards.function import RowId
 from framework.online.rollouts import RolloutGroup, logged_means
-from framework.online.worker import Pending, RolloutWorker
+from framework.online.worker import Pending, RolloutWorker, Timings
 from framework.system import signals
 from framework.system.seeds import first_seed
 from framework.training.advantages import RewardShaper, with_advantages
@@ -103,23 +103,22 @@ class ExampleBuilder:
     objective: Objective
     shaper: RewardShaper
 
-    def build(self, groups: Sequence[RolloutGroup], rescore: bool, lagged: bool = False) -> list[list[Example]]:
-        """The examples of each group. Collective.
+    def build(self, groups: Sequence[RolloutGroup]) -> tuple[list[list[Example]], View | None]:
+        """The examples of each group, which have yet to be `scored`. Collective.
 
-        Those of a `lagged` round are left to be `scored`, and get their advantages now only if these need no values.
+        Advantages that need log-probs or values wait for that, and the groups' view is then given too.
         """
         objective, parts = self.objective, [group.by_role() for group in groups]
         of_group = [[e for part in own if part.trainable for e in self._unscored(part)] for own in parts]
         examples: Sequence[Example] = list(chain(*of_group))
         if objective.teacher:
             examples = self.trainer.teachers.prompts.added(examples, objective, list(chain(*parts)))
-        if not lagged:
-            examples = self.scored(examples, rescore, self.view(groups))
-        elif not objective.value_columns:
-            examples = with_advantages(objective, *self.view(groups), examples)
-        return _split(examples, map(len, of_group))
+        view = self.shaper.view(groups), [r.score.failure is None for part in chain(*parts) for r in part.rollouts]
+        if objective.sample_kl or objective.value_columns:
+            return _split(examples, map(len, of_group)), view
+        return _split(with_advantages(objective, *view, examples), map(len, of_group)), None
 
-    def scored(self, examples: Sequence[Example], rescore: bool, view: View | None) -> Sequence[Example]:
+    def scored(self, examples: Sequence[Example], view: View | None, rescore: bool = False) -> Sequence[Example]:
         """The examples with the reference's log-probs, and with the advantages of any `view`. Collective.
 
         With `rescore` the weights will move first, so old log-probs are kept. Otherwise the training pass gives them.
@@ -129,10 +128,6 @@ class ExampleBuilder:
         if rescore or objective.sample_kl or objective.value_columns:
             examples = scorer.with_old(examples, objective)
         return examples if view is None else with_advantages(objective, *view, examples)
-
-    def view(self, groups: Sequence[RolloutGroup]) -> View:
-        rollouts = (rollout for group in groups for part in group.by_role() for rollout in part.rollouts)
-        return self.shaper.view(groups), [rollout.score.failure is None for rollout in rollouts]
 
     def _unscored(self, group: RolloutGroup) -> list[Example]:
         whole = self.objective.groups
@@ -172,7 +167,7 @@ class Round:
     batches: Sequence[Batch]  # one pass
     policy_step: int = 0  # the steps that the sampling weights had taken
     next_batch: int = 0  # the number of the first batch of prompts after its own and its refills
-    groups: View | None = None  # for advantages that wait for the values of a later policy
+    groups: View | None = None  # for advantages that wait until it is scored
 
     def to_dict(self) -> dict[str, Any]:
         """The round as a checkpoint holds it. The names of its fields and of a batch's are part of the format."""
@@ -219,7 +214,7 @@ class RoundMaker:
         return RoundInFlight(numbers, [len(batch) for batch in batches], pending)
 
     def finish(self, flight: RoundInFlight, first_step: int) -> Round:
-        """The round for the steps from `first_step` on. Under a lag, it has yet to be `scored`."""
+        """The round for the steps from `first_step` on. It has yet to be `scored`."""
         batches, logged = self._collect(flight)
         # Metrics describe what was first drawn: after refilling, rewards would no longer be the policy's own.
         metrics = [logged | self.worker.metrics(batch) for batch in batches]
@@ -230,11 +225,9 @@ class RoundMaker:
 
         groups = [group for batch in batches for group in batch]
         if first_step == 1:
-            require_calls(groups)
-        if first_step == 1 and self.builder.objective.rewards:
-            self.alarms.observe_first([rollout.score for group in groups for rollout in group.rollouts])
+            self.alarms.observe_first(groups, self.builder.objective.rewards)
         self.worker.release()
-        if lagged := self.algo.rollout_lag > 0:
+        if self.algo.rollout_lag:
             _require_logps(groups)
         if self.extra is not None:  # no signal cuts the round short from here on, so its state moves with the round
             unshaped = [flight.unshaped[group.example] for group in groups]
@@ -243,28 +236,26 @@ class RoundMaker:
             drawn = self.algo.num_generations
             metrics = [values | extra_metrics(batch, drawn) for values, batch in zip(metrics, batches, strict=True)]
         with self.worker.timings.phase("scoring"):
-            of_group = iter(self.builder.build(groups, len(batches) * self.algo.num_iterations > 1, lagged))
+            examples, waiting = self.builder.build(groups)
 
         steps, policy_step = [], flight.pending.state.global_step
-        for index, batch in enumerate(batches):
-            built = [(group, next(of_group)) for group in batch]
+        for index, built in enumerate(_split(zip(groups, examples, strict=True), flight.sizes)):
             when = {"step": first_step + index, "policy_step": policy_step}
             lines = [when | line for group, own in built for line in self.worker.lines(without_padding(group), own)]
             steps.append(Batch([example for _, own in built for example in own], metrics[index], lines))
         # Last, so that a round which a signal cuts short leaves no mark on the sampler.
         for number, own in rewards.items():
             self.order.observe(number, own)
-        waiting = self.builder.view(groups) if lagged and self.builder.objective.value_columns else None
         return Round(first_step, steps, policy_step, flight.numbers.stop + rounds * len(batches), waiting)
 
     def scored(self, current: Round) -> Round:
-        """A round that has waited, with the reference's log-probs, and with the present policy's as the old ones."""
+        """A round whose turn has come, with the reference's log-probs, and the present policy's as the old ones."""
         batches = current.batches
         with self.worker.timings.phase("scoring"):
             examples = [example for made in batches for example in made.examples]
-            scored = self.builder.scored(examples, len(batches) * self.algo.num_iterations > 1, current.groups)
+            scored = self.builder.scored(examples, current.groups, len(batches) * self.algo.num_iterations > 1)
         of_step = _split(scored, (len(made.examples) for made in batches))
-        return replace(current, batches=list(map(_with_scored, batches, of_step)))
+        return replace(current, batches=list(map(_with_scored, batches, of_step)), groups=None)
 
     def _collect(self, flight: RoundInFlight) -> tuple[StepGroups, dict[str, float]]:
         groups, logged = self.worker.finish(flight.pending)
@@ -330,7 +321,8 @@ class RolloutLoader(Loader):
         self._waiting: list[Round] = []
         # With the first step that it is for, and the maker as it was then: a save may finish it sooner.
         self._flight: tuple[RoundInFlight, int, RoundMaker] | None = None
-        self._waits = _Waits()
+        self._waits = Timings("trainer_wait", "generator_wait")  # of each for the other
+        self._idle_since: float | None = None  # of the generator
 
     def next(self, step: int, objective: Objective) -> Batch:
         builder = self.maker.builder
@@ -339,8 +331,7 @@ class RolloutLoader(Loader):
         self._worker.timings.take()  # discard the timings of an evaluation
         if self._round is None:
             self._fill(step)
-            if self._algo.rollout_lag:
-                self._waiting[0] = self.maker.scored(self._waiting[0])
+            self._waiting[0] = self.maker.scored(self._waiting[0])
         if self._flight is None:
             self._worker.release()  # an evaluation inside a round leaves the generator awake
         current = self._round or self._waiting[0]
@@ -374,11 +365,10 @@ class RolloutLoader(Loader):
             return
         (flight, first_step, maker), self._flight = self._flight, None
         # Once the policy has moved, a batch that a signal cut short could not be sampled again.
-        with nullcontext() if self._round is None else signals.postponed(), self._waits.of_trainer():
+        with nullcontext() if self._round is None else signals.postponed(), self._waits.phase("trainer_wait"):
             self._waiting.append(maker.finish(flight, first_step))
-        self._waits.generator_done(
-            flight.pending.done_at if self._waiting[-1].next_batch == flight.numbers.stop else None
-        )
+        refilled = self._waiting[-1].next_batch != flight.numbers.stop
+        self._idle_since = time.perf_counter() if refilled else flight.pending.done_at
 
     def state_dict(self) -> dict[str, Any]:
         assert self._flight is None
@@ -400,7 +390,7 @@ class RolloutLoader(Loader):
 
     def close(self) -> None:
         if self._flight is not None:
-            self._flight[0].pending.abandon()
+            self._flight[0].pending.driver.abandon()
 
     def _fill(self, step: int) -> None:
         """Samples from the present weights until there is a round for `step`, and `rollout_lag` more if the run has."""
@@ -412,8 +402,9 @@ class RolloutLoader(Loader):
                 return
             count = min(algo.steps_per_generation, left // algo.num_iterations if self._whole_passes else left)
             state = TrainerState(step - 1, self._steps, cursor / self._order.batches_per_epoch)
-            self._waits.generator_begins()
-            with self._waits.of_trainer():
+            if self._idle_since is not None:
+                self._waits.seconds["generator_wait"] += time.perf_counter() - self._idle_since
+            with self._waits.phase("trainer_wait"):
                 self._flight = self.maker.start(range(cursor, cursor + count), state), first_step, self.maker
             if self._worker.overlaps and len(self._waiting) == algo.rollout_lag > 0:
                 return
@@ -422,31 +413,3 @@ class RolloutLoader(Loader):
     def _after(self, current: Round) -> int:
         """The first step after a round's last."""
         return current.first_step + len(current.batches) * self._algo.num_iterations
-
-
-class _Waits:
-    """How long the trainer and the generator have each waited for the other."""
-
-    def __init__(self) -> None:
-        self._trainer = self._generator = 0.0
-        self._idle_since: float | None = None
-
-    @contextmanager
-    def of_trainer(self) -> Iterator[None]:
-        started = time.perf_counter()
-        yield
-        self._trainer += time.perf_counter() - started
-
-    def generator_done(self, at: float | None) -> None:
-        """The generator's work ended then, or else just now."""
-        self._idle_since = at or time.perf_counter()
-
-    def generator_begins(self) -> None:
-        if self._idle_since is not None:
-            self._generator += time.perf_counter() - self._idle_since
-
-    def take(self) -> dict[str, float]:
-        """The metrics since the last call."""
-        taken = {"time/trainer_wait": self._trainer, "time/generator_wait": self._generator}
-        self._trainer = self._generator = 0.0
-        return taken
