@@ -18,20 +18,10 @@ from framework.online.generation import Request, Sample, Sampling
 from framework.online.local.cache import Keys, Slots, States
 
 
-class Noise:
-    """One sample's random numbers. Those of its nth token depend only on the seed and on n."""
-
-    def __init__(self, seed: int) -> None:
-        self._stream = np.random.default_rng(seed)
-        self._first = 0  # the token that `_drawn` starts at
-        self._drawn: list[NDArray[np.float64]] = []
-
-    def of_tokens(self, first: int, count: int, vocabulary: int) -> NDArray[np.float32]:
-        """[count, 2, about sqrt(vocabulary)]. `first` may not fall from call to call, nor skip a token."""
-        self._drawn, self._first = self._drawn[first - self._first :], first
-        side = math.isqrt(vocabulary - 1) + 1
-        self._drawn += list(self._stream.gumbel(size=(max(count - len(self._drawn), 0), 2, side)))
-        return np.array(self._drawn[:count], np.float32)
+def gumbel_noise(seed: int, first: int, count: int, vocabulary: int) -> NDArray[np.float32]:
+    """[count, 2, about sqrt(vocabulary)], for a sample's tokens from the `first` on. They depend on nothing else."""
+    stream, side = np.random.PCG64(seed), math.isqrt(vocabulary - 1) + 1
+    return np.random.Generator(stream.advance(first * 2 * side)).gumbel(size=(count, 2, side)).astype(np.float32)
 
 
 def pick(
@@ -93,7 +83,7 @@ class Draft:
     """
 
     def __init__(self, prompt: Prompt, seed: int, limit: int, episode: int | None) -> None:
-        self.prompt, self.limit, self.episode, self.noise = prompt, limit, episode, Noise(seed)
+        self.prompt, self.limit, self.episode, self.seed = prompt, limit, episode, seed
         self.routing: NDArray[np.integer] | None = None  # if it is recorded: that of its first tokens
         self.matcher: LLMatcher | None = None  # if it has a grammar: the parser, which has read all tokens drawn
         self.tokens: list[int] = []

@@ -17,7 +17,7 @@ from framework.model.runner import Decode, ModelRunner
 from framework.model.tower import ROTARY
 from framework.online.generation import Request, Sample, Sampling, allowed_gap
 from framework.online.local.cache import Cache
-from framework.online.local.draft import Draft, Prompt, pick
+from framework.online.local.draft import Draft, Prompt, gumbel_noise, pick
 from framework.online.local.mixers import Decoding, Prefill
 from framework.parallel.allowed import Allowed
 from framework.parallel.mesh import on_all, to_device
@@ -70,11 +70,7 @@ class LocalGenerator:
         """Forgets what the old weights computed. The new ones are the policy's own tensors."""
         self._cache.clear()
 
-    def release(self) -> None:
-        self._cache.clear()
-
-    def close(self) -> None:
-        self._cache.clear()
+    release = close = update
 
     def end_episodes(self, episodes: Iterable[int]) -> None:
         self._cache.forget(episodes)
@@ -216,7 +212,7 @@ class _Scheduler:
             if allowed := Allowed.of(masks, len(batch), self._device):
                 logits = allowed.restrict(logits)
             if noise is None and self._sampling.temperature:
-                own = [draft.noise.of_tokens(len(draft.tokens), steps, logits.shape[1]) for draft in batch]
+                own = [gumbel_noise(draft.seed, len(draft.tokens), steps, logits.shape[1]) for draft in batch]
                 noise = to_device(torch.from_numpy(np.stack(own, axis=1)), self._device)
             tokens, logps = pick(logits, None if noise is None else noise[step], self._sampling, self._banned)
             drawn.append(torch.stack([tokens.double(), logps.double()], dim=1))

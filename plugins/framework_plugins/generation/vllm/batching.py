@@ -18,9 +18,9 @@ from torch import Tensor, nn
 
 from framework.online.generation import Request, Sample, Sampling
 from framework.plugin.generation import ModelRunner, pending_signal
-from framework_plugins.generation.vllm.pictures import engine_prompt
 from framework_plugins.generation.vllm.sampling import (
     distinct_seeds,
+    engine_prompt,
     for_each_seed,
     in_thread_on,
     read_sample,
@@ -60,10 +60,8 @@ class Batcher:
 
     def __init__(self, llm: Any, policy: ModelRunner, ranks: int) -> None:
         self._engine, self._policy, self._ranks = llm.llm_engine, policy, ranks
-        self._tempering = _Tempering()
-        llm.apply_model(self._tempering.attach)
-        self._names = (f"{policy.mesh.rank}-{number}" for number in itertools.count())
-        self._numbering = threading.Lock()
+        self._temperature, self._numbers = 1.0, itertools.count()
+        llm.apply_model(self._apply_temperature_in)
         self._drafts: dict[str, _Draft] = {}
         self._running: set[str] = set()  # of all ranks
         self._ordered: deque[_Order] = deque()
@@ -73,8 +71,7 @@ class Batcher:
 
     def submit(self, request: Request, sampling: Sampling) -> Future[list[Sample]]:
         """Queues a request. All that run at once must have one temperature."""
-        with self._numbering:
-            seeds = {next(self._names): seed for seed in distinct_seeds(request, sampling)}
+        seeds = {f"{self._policy.mesh.rank}-{next(self._numbers)}": seed for seed in distinct_seeds(request, sampling)}
         future: Future[list[Sample]] = Future()
         group: dict[str, Sample | None] = dict.fromkeys(seeds)
         self._drafts.update({name: _Draft(request, sampling, future, group) for name in seeds})
@@ -114,6 +111,20 @@ class Batcher:
         if self._thread is not None and self._thread.done():
             self._thread.result()
 
+    def _apply_temperature_in(self, model: nn.Module) -> None:
+        """Has a vLLM model divide its logits by the temperature, after which the engine samples at 1.
+
+        vLLM takes raw log-probs before its own temperature, and processed ones after top_k, top_p and min_p. This gives
+        what neither does: log-probs at the temperature, over the whole vocabulary.
+        """
+        from vllm.model_executor.layers.logits_processor import LogitsProcessor
+
+        def divide(_module: nn.Module, _inputs: Any, logits: Tensor | None) -> Tensor | None:
+            return logits if logits is None or self._temperature == 1 else logits.float().div_(self._temperature)
+
+        if not [part.register_forward_hook(divide) for part in model.modules() if isinstance(part, LogitsProcessor)]:
+            raise RuntimeError(f"vLLM's {type(model).__name__} has no LogitsProcessor to apply the temperature in")
+
     def _run(self, is_done: Callable[[], bool]) -> None:
         """Steps the engine until all of its ranks are done."""
         engine, alone = self._engine, self._ranks == 1
@@ -150,7 +161,7 @@ class Batcher:
         from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
         request, sampling, seeds, streamed = order
-        self._tempering.temperature = sampling.temperature or 1.0
+        self._temperature = sampling.temperature or 1.0
         prompt = engine_prompt(self._policy, request, self._engine.renderer)
         arguments = sampling_arguments(request, replace(sampling, temperature=1.0 if sampling.temperature else 0.0))
         if request.grammar:
@@ -197,26 +208,3 @@ class Batcher:
 def _emptied(queue: deque[T]) -> Iterator[T]:
     """Takes all from a queue, to which other threads may be adding."""
     return (queue.popleft() for _ in range(len(queue)))
-
-
-class _Tempering:
-    """A hook that divides a vLLM model's logits by the temperature, after which the engine samples at 1.
-
-    vLLM takes raw log-probs before its own temperature, and processed ones after top_k, top_p and min_p. This gives
-    what neither does: log-probs at the temperature, over the whole vocabulary.
-    """
-
-    def __init__(self) -> None:
-        self.temperature = 1.0
-
-    def attach(self, model: nn.Module) -> None:
-        from vllm.model_executor.layers.logits_processor import LogitsProcessor
-
-        heads = [module for module in model.modules() if isinstance(module, LogitsProcessor)]
-        if not heads:
-            raise RuntimeError(f"vLLM's {type(model).__name__} has no LogitsProcessor to apply the temperature in")
-        for head in heads:
-            head.register_forward_hook(self._divide)
-
-    def _divide(self, _module: nn.Module, _inputs: Any, logits: Tensor | None) -> Tensor | None:
-        return logits if logits is None or self.temperature == 1 else logits.float().div_(self.temperature)

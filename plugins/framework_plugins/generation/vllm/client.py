@@ -17,7 +17,6 @@ from collections.abc import Collection, Coroutine, Iterable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -30,11 +29,13 @@ from huggingface_hub import try_to_load_from_cache
 from transformers import AutoConfig
 
 from framework.errors import UserError
-from framework.online.generation import Request, Sample, Sampling, StopStrings
+from framework.online.generation import Request, Sample, Sampling
 from framework.plugin.generation import ModelRunner, base_model, network_loop, pending_signal, plain_lora, policy_config
-from framework_plugins.generation.vllm.pictures import check_expanded, content_part, folded
 from framework_plugins.generation.vllm.sampling import (
+    check_expanded,
+    content_part,
     distinct_seeds,
+    folded,
     for_each_seed,
     has_right_logps,
     is_exact,
@@ -44,6 +45,7 @@ from framework_plugins.generation.vllm.sampling import (
 )
 
 T = TypeVar("T")
+_Choice = tuple[Any, int | None]  # a sample as the server gives it, and where a stop string ends it as we see it
 
 AS_LOADED = "default"  # vLLM's label for the weights that a server started with
 INCOMPLETE = "incomplete"  # ours, while an update is under way
@@ -101,9 +103,12 @@ class Server:
                 "shows, or correct generation.url, and then run the same command again"
             ) from fault
 
+    async def label(self) -> str:
+        return str((await self.get("/weight_info"))["weight_version"])
+
     async def check_label(self, expected: str) -> None:
         """Raises ServerFault unless the server's weights still have the label that they were given."""
-        if (await self.get("/weight_info"))["weight_version"] != expected:
+        if await self.label() != expected:
             raise ServerFault(f"{self} has lost this run's weights: it restarted, or another run is using it")
 
     async def _call(self, method: str, route: str, **content: Any) -> Any:
@@ -124,7 +129,7 @@ class Server:
         with suppress(ValueError):
             return json.loads(answer)
 
-    @cached_property
+    @property
     def _access(self) -> dict[str, Any]:
         """The key and the proxy that the environment gives. A user name in the URL takes the key's place."""
         parts, key, proxies = urlsplit(self.url), os.environ.get("VLLM_API_KEY"), getproxies()
@@ -179,60 +184,42 @@ def results(futures: Collection[Future[T]], seconds: float = math.inf, until_sig
             future.cancel()
 
 
-@dataclass(frozen=True)
 class ServerInfo:
     """What a server says of itself."""
 
-    name: str  # what requests call the model
-    root: str  # what it was started from
-    revision: str | None  # of that, if it is a hub model
-    version: str  # the label of its weights
-    exact: bool  # it computes in float32
-    quantized: bool
-    logprobs_mode: str
-    prefix_cache: bool
-    routing: bool  # it reports the experts that tokens chose
-    grammars: bool  # it applies one as the trainer does
-    workers: int
-    transfer: str | None  # the back end of its weight-transfer protocol
-    lora_rank: int | None  # the largest that it takes; None if it takes no adapters
-    overrides: dict[str, Any]  # of the model's config
-    context: int
+    def __init__(self, server: Server, cards: list[Any], settings: Any, version: str, workers: int) -> None:
+        card, model = next(card for card in cards if not card.get("parent")), settings["model_config"]
+        self.server, self.version, self.workers = server, version, workers  # `version` is the label of its weights
+        self.name: str = card["id"]  # what requests call the model
+        self.root: str = card["root"]  # what it was started from
+        self.revision: str | None = model.get("revision")
+        self.context: int = card["max_model_len"]
+        self.overrides = dict(model["hf_overrides"] or {})  # of the model's config
+        self.exact, self.quantized = is_exact(model["dtype"], model["quantization"]), bool(model["quantization"])
+        self.logprobs_mode: str = model["logprobs_mode"]
+        self.prefix_cache: bool = settings.get("cache_config", {}).get("enable_prefix_caching", True)
+        self.routing: bool = settings.get("aux_output_config", {}).get("enable_return_routed_experts", False)
+        structured = settings.get("structured_outputs_config", {})
+        self.grammars = masks_as_trainer(structured) and not model.get("skip_tokenizer_init")
+        self.nccl = (settings["weight_transfer_config"] or {}).get("backend") == "nccl"
+        self.lora_rank: int | None = (settings["lora_config"] or {}).get("max_lora_rank")  # None if it takes no adapter
 
     @classmethod
     async def ask(cls, server: Server, wait_seconds: float) -> "ServerInfo":
         """Waits for a server to be up, and asks it."""
         await server.wait(wait_seconds)
         try:
-            card = next(card for card in (await server.get("/v1/models"))["data"] if not card.get("parent"))
-            settings = (await server.get("/server_info", config_format="json"))["vllm_config"]
-            model = settings["model_config"]
-            return cls(
-                name=card["id"],
-                root=card["root"],
-                revision=model.get("revision"),
-                version=(await server.get("/weight_info"))["weight_version"],
-                exact=is_exact(model["dtype"], model["quantization"]),
-                quantized=bool(model["quantization"]),
-                logprobs_mode=model["logprobs_mode"],
-                prefix_cache=settings.get("cache_config", {}).get("enable_prefix_caching", True),
-                routing=settings.get("aux_output_config", {}).get("enable_return_routed_experts", False),
-                grammars=masks_as_trainer(settings.get("structured_outputs_config", {}))
-                and not model.get("skip_tokenizer_init"),
-                workers=(await server.get("/get_world_size"))["world_size"],
-                transfer=(settings["weight_transfer_config"] or {}).get("backend"),
-                lora_rank=(settings["lora_config"] or {}).get("max_lora_rank"),
-                overrides=dict(model["hf_overrides"] or {}),
-                context=card["max_model_len"],
-            )
+            cards, info = await server.get("/v1/models"), await server.get("/server_info", config_format="json")
+            workers = (await server.get("/get_world_size"))["world_size"]
+            return cls(server, cards["data"], info["vllm_config"], await server.label(), workers)
         except (AttributeError, KeyError, StopIteration, TypeError, ValueError) as error:
             raise UserError(
                 f"{server} does not describe itself as vLLM 0.32 does ({error!r}); check generation.url and its version"
             ) from error
 
-    def check(self, server: Server, policy: ModelRunner, longest: int, logprobs_modes: Sequence[str]) -> None:
+    def check(self, policy: ModelRunner, longest: int, logprobs_modes: Sequence[str]) -> None:
         """Raises UserError if rollouts from this server would be wrong."""
-        _check_model(server, self, policy)
+        _check_model(server := self.server, self, policy)
         if self.logprobs_mode not in logprobs_modes:
             raise UserError(
                 f"{server} gives {self.logprobs_mode}, and with this run's temperature, top_p, top_k and min_p those "
@@ -305,67 +292,49 @@ class ServedModel:
     """
 
     policy: ModelRunner
-    server: Server
-    logprobs_mode: str
+    info: ServerInfo
     version: str
-    name: str  # what requests call the model; an adapter is called by its version
-    label: str  # of the server's own weights: the version, unless that is an adapter's
+    adapter: bool  # which requests call by its version, while the server's own weights keep their label
 
     async def complete(self, request: Request, sampling: Sampling) -> list[Sample]:
         """One request's samples."""
-        hint = _stop_hint(sampling)
-        choices = await self._choices(request, sampling, hint)
-        # The server may see a stop string where we see none, as when it keeps a space before the first token.
-        if any(choice.at_stop_string and choice.end is None for choice in choices):
-            choices = await self._choices(request, sampling, {})
-        await self.server.check_label(self.label)
-        right = has_right_logps(self.logprobs_mode, sampling)
-        samples = [
-            read_sample(self.policy, c.ids, c.logps if right else None, c.experts, request, sampling, c.end)
-            for c in choices
-        ]
-        return for_each_seed(samples, request)
+        try:
+            choices = await self._choices(request, sampling, _stop_hint(sampling))
+            # The server may see a stop string where we see none, as when it keeps a space before the first token.
+            if any(isinstance(own.get("stop_reason"), str) and end is None for own, end in choices):
+                choices = await self._choices(request, sampling, {})
+            await self.info.server.check_label(AS_LOADED if self.adapter else self.version)
+            return for_each_seed([self._sample(*choice, request, sampling) for choice in choices], request)
+        except (KeyError, TypeError) as error:
+            raise ServerFault(f"{self.info.server} gave an answer without token ids and log-probs") from error
 
-    async def _choices(self, request: Request, sampling: Sampling, more: dict[str, Any]) -> list["_Choice"]:
-        seeds = distinct_seeds(request, sampling)
+    async def _choices(self, request: Request, sampling: Sampling, more: dict[str, Any]) -> list[_Choice]:
+        server, seeds = self.info.server, distinct_seeds(request, sampling)
         # Sample i gets the first seed plus i.
         settings = sampling_arguments(request, sampling) | more | {"n": len(seeds), "seed": seeds[0]}
+        name = self.version if self.adapter else self.info.name
         # With the salt, even a cache outside the server, which no reset reaches, keeps versions apart.
-        body = {"model": self.name, "cache_salt": self.version, "return_token_ids": True}
+        body = {"model": name, "cache_salt": self.version, "return_token_ids": True}
         ids, pictures = folded(self.policy, request)
         if pictures:
             parts = await asyncio.to_thread(list, map(content_part, pictures))
             body |= {"token_ids": ids, "content_parts": parts, "sampling_params": settings}
-            answer = await self.server.post(_WITH_PICTURES, **body)
+            answer = await server.post(_WITH_PICTURES, **body)
             check_expanded(request, answer.get("prompt_token_ids") or ())
         else:
             body |= {"prompt": ids, "return_tokens_as_token_ids": True}
-            answer = await self.server.post("/v1/completions", **body, **settings)
-        try:
-            choices = sorted(answer["choices"], key=lambda choice: choice["index"])
-            if [choice["finish_reason"] in ("stop", "length") for choice in choices] != [True] * len(seeds):
-                raise ServerFault(f"{self.server} abandoned a request: it is stopping, or another run is using it")
-            return [_Choice.read(choice, sampling.stop) for choice in choices]
-        except (KeyError, TypeError) as error:
-            raise ServerFault(f"{self.server} gave an answer without token ids and log-probs") from error
+            answer = await server.post("/v1/completions", **body, **settings)
+        choices = sorted(answer["choices"], key=lambda choice: choice["index"])
+        if [choice["finish_reason"] in ("stop", "length") for choice in choices] != [True] * len(seeds):
+            raise ServerFault(f"{server} abandoned a request: it is stopping, or another run is using it")
+        return [(choice, sampling.stop.end(choice["token_ids"]) if sampling.stop else None) for choice in choices]
 
-
-@dataclass(frozen=True)
-class _Choice:
-    """One sample, as the server gave it."""
-
-    ids: list[int]
-    logps: list[float]
-    experts: np.ndarray | None
-    at_stop_string: bool  # as the server sees it
-    end: int | None  # where a stop string ends it, as we see it
-
-    @classmethod
-    def read(cls, choice: dict[str, Any], stop: StopStrings | None) -> "_Choice":
-        ids, given = list(choice["token_ids"]), choice["logprobs"]
+    def _sample(self, choice: Any, end: int | None, request: Request, sampling: Sampling) -> Sample:
+        ids, given = list(choice["token_ids"]), choice["logprobs"] or {}
         logps = given.get("token_logprobs") or [entry["logprob"] for entry in given["content"]]
         experts = np.load(io.BytesIO(base64.b64decode(text))) if (text := choice.get("routed_experts")) else None
-        return cls(ids, logps, experts, isinstance(choice.get("stop_reason"), str), stop.end(ids) if stop else None)
+        right = has_right_logps(self.info.logprobs_mode, sampling)
+        return read_sample(self.policy, ids, logps if right else None, experts, request, sampling, end)
 
 
 def _stop_hint(sampling: Sampling) -> dict[str, Any]:

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from framework.errors import Stopped, UserError, first_line
+from framework.errors import Stopped, UserError
 from framework.online.generation import Request, Sample, Sampling, Unsuitable
 from framework.plugin import Config, NonNegative, Positive, PositiveInt, Share, require, say
 from framework.plugin.generation import (
@@ -26,11 +26,11 @@ from framework.plugin.generation import (
     base_model,
     checkpoint_weights,
     config_folder,
-    later_bytes_per_parameter,
     on_all,
     parameter_counts,
     tokenizer_folder,
 )
+from framework.plugin.generation import later_bytes_per_parameter as estimated_later_bytes
 from framework_plugins.generation.vllm.batching import Batcher
 from framework_plugins.generation.vllm.sampling import RAW, engine_weights, is_exact, masks_as_trainer, quiet_vllm
 
@@ -58,25 +58,6 @@ _RESERVED = {
 }
 
 
-@dataclass(frozen=True)
-class EngineNeeds:
-    """The settings outside the back end's own options that bear on `generation=vllm`."""
-
-    samples: int = 1  # that a rank draws at once
-    routing: bool = False  # whether a mixture's is wanted
-    chosen: bool = True  # by the user, and not by generation=auto
-
-    @classmethod
-    def of(cls, config: Config, ranks: int) -> "EngineNeeds":
-        algo, rows, evaluation = config.algo, config.train.batch_size, config.eval
-        evaluated = (evaluation.batch_size or rows) * (evaluation.num_generations or algo.num_generations)
-        samples = math.ceil(max(rows * algo.steps_per_generation * algo.num_generations, evaluated) / ranks)
-        samples += algo.num_generations  # since ranks get whole groups
-        samples = min(samples, config.env.concurrency) if config.env.episodes else samples
-        routing = config.task.trains and algo.routing_replay is not False
-        return cls(samples, routing, config.generation.name != "auto")
-
-
 class VllmEngine:
     """The back end that shares each rank's device with a vLLM engine, which sleeps during the update.
 
@@ -97,8 +78,8 @@ class VllmEngine:
         sleep: bool | Literal["host"] = True,
         max_logp_gap: Positive | None = None,
         engine_args: dict[str, Any] | None = None,
-        later_bytes_per_parameter: NonNegative | None = None,  # configure() works it out, unless it is given
-        needs: EngineNeeds | None = None,  # and this
+        later_bytes_per_parameter: NonNegative | None = None,
+        run: Any = None,  # the run's Config, which configure() adds
     ) -> None:
         if max_model_len is not None and max_model_len < longest:
             raise UserError(
@@ -106,25 +87,27 @@ class VllmEngine:
                 "tokens; raise it, or lower data.max_length"
             )
         self._policy, self._group_size, self._sleep = policy, tensor_parallel_size, sleep
-        needs, cuda, given = needs or EngineNeeds(), policy.mesh.device.type == "cuda", engine_args or {}
+        self._chosen = run.generation.name != "auto"  # by the user
+        ranks, cuda, given = policy.mesh.world.size, policy.mesh.device.type == "cuda", engine_args or {}
         arguments = {
             "gpu_memory_utilization": gpu_memory_utilization or _USUAL_SHARE,
             "max_model_len": max_model_len or longest,
-            "max_num_seqs": min(max(needs.samples * tensor_parallel_size, _FEWEST_SEQUENCES), _MOST_SEQUENCES),
+            "max_num_seqs": min(max(_samples(run, ranks) * tensor_parallel_size, _FEWEST_SEQUENCES), _MOST_SEQUENCES),
             "tensor_parallel_size": tensor_parallel_size,
             "enable_sleep_mode": bool(sleep) and cuda,
         }
         torch.cuda.empty_cache()  # vLLM allocates from the driver, and cannot use torch's reserve
         try:
-            _check_policy(policy, needs)
+            _check_policy(policy, self._chosen)
             if cuda:
-                arguments |= self._fitting(
-                    gpu_memory_utilization, later_bytes_per_parameter or 0, arguments | given, needs
-                )
+                later = later_bytes_per_parameter
+                later = estimated_later_bytes(run, ranks, bool(sleep)) if later is None else later
+                arguments |= self._fitting(gpu_memory_utilization, later, arguments | given)
         except UserError as error:
-            raise error if needs.chosen else Unsuitable(str(error)) from None
+            raise error if self._chosen else Unsuitable(str(error)) from None
         # Of an engine's ranks only the first would get the routing, and the others' schedulers fail without it.
-        routing = needs.routing and policy.routers.refusal is None and tensor_parallel_size == 1
+        routing = run.task.trains and run.algo.routing_replay is not False
+        routing = routing and policy.routers.refusal is None and tensor_parallel_size == 1
         self._engine = start_engine(policy, arguments | given, routing)
         self._batcher = Batcher(self._engine, policy, tensor_parallel_size)
         settings = self._engine.llm_engine.vllm_config
@@ -151,11 +134,7 @@ class VllmEngine:
         if name := min(_RESERVED.keys() & (options["engine_args"] or {}).keys(), default=None):
             remedy = f"set {_RESERVED[name]} instead" if _RESERVED[name] else "remove it"
             raise UserError(f"generation.engine_args.{name} is set by the framework; {remedy}")
-        if not dist.is_initialized():
-            return options
-        ranks, later = dist.get_world_size(), options["later_bytes_per_parameter"]
-        later = later_bytes_per_parameter(config, ranks, bool(options["sleep"])) if later is None else later
-        return options | {"later_bytes_per_parameter": later, "needs": EngineNeeds.of(config, ranks)}
+        return options | {"run": config}
 
     @staticmethod
     def device_bytes(options: Mapping[str, Any], sizes: GenerationSizes) -> tuple[float, float]:
@@ -229,9 +208,7 @@ class VllmEngine:
         if reload:
             engine.llm_engine.reset_encoder_cache()
             if not engine.reset_prefix_cache():
-                raise RuntimeError(
-                    "vLLM did not clear its prefix cache, which holds keys and values of the old weights"
-                )
+                raise RuntimeError("vLLM did not clear its prefix cache, which the old weights have filled")
         self._batcher.serve()
 
     def _weights(self, sinks: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
@@ -242,9 +219,7 @@ class VllmEngine:
                 sinks[name].copy_(bucket[name].chunk(self._group_size)[part])
             yield from bucket.items()
 
-    def _fitting(
-        self, wanted: float | None, later: float, arguments: dict[str, Any], needs: EngineNeeds
-    ) -> dict[str, Any]:
+    def _fitting(self, wanted: float | None, later: float, arguments: dict[str, Any]) -> dict[str, Any]:
         """The share of each GPU that the engine will still find after an update, and its sequences. Collective."""
         policy, mesh = self._policy, self._policy.mesh
         # A lower bound where weights are quantized, on either side: then vLLM itself refuses what is too little.
@@ -263,19 +238,28 @@ class VllmEngine:
             say(f"warning: vLLM gets {share:g} of each GPU, not generation.gpu_memory_utilization={wanted:g}: {reason}")
         tokens, longest = int(cache or share * total - weights - _SPARE) // token, arguments["max_model_len"]
         kinds = getattr(policy.source.text_config, "layer_types", None) or ["full_attention"]
-        if not needs.chosen and tokens < longest * kinds.count("full_attention") / len(kinds):  # or vLLM is the judge
+        if not self._chosen and tokens < longest * kinds.count("full_attention") / len(kinds):  # or vLLM is the judge
             raise UserError(f"its cache would not hold one sequence of {longest} tokens; lower data.max_length")
         return {"gpu_memory_utilization": share, "max_num_seqs": min(sequences, max(tokens // _TOKENS_FOR_A_STATE, 8))}
 
 
-def _check_policy(policy: ModelRunner, needs: EngineNeeds) -> None:
+def _samples(run: Config, ranks: int) -> int:
+    """How many a rank draws at once."""
+    algo, rows = run.algo, run.train.batch_size
+    evaluated = (run.eval.batch_size or rows) * (run.eval.num_generations or algo.num_generations)
+    samples = math.ceil(max(rows * algo.steps_per_generation * algo.num_generations, evaluated) / ranks)
+    samples += algo.num_generations  # since ranks get whole groups
+    return min(samples, run.env.concurrency) if run.env.episodes else samples
+
+
+def _check_policy(policy: ModelRunner, chosen: bool) -> None:
     """Raises UserError if no engine could hold the policy's weights."""
     if policy.adapter is not None:
         policy.adapter.check_mergeable()
     checkpoint_weights(policy)
-    if not needs.chosen:  # a user may try vLLM's fallback to transformers' own classes
+    if not chosen:  # a user may try vLLM's fallback to transformers' own classes
         quiet_vllm()
-        with _own_environment():
+        with _own_state(policy.mesh.device):
             from vllm import ModelRegistry
 
         if (name := type(policy.model).__name__) not in ModelRegistry.get_supported_archs():
@@ -362,9 +346,12 @@ def start_engine(policy: ModelRunner, arguments: dict[str, Any], routing: bool) 
         defaults |= {"mm_processor_kwargs": dict(policy.tower.processor.overrides), "mm_device_do_normalize": False}
     if policy.mesh.device.type == "cpu":
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
-        defaults |= _cpu_defaults(policy, arguments["max_model_len"])
+        # Compiling would take minutes, and each rank would take its share of all memory.
+        sequence = _token_bytes(policy) * (arguments["max_model_len"] + _TOKENS_FOR_A_STATE)
+        defaults |= {"enforce_eager": True, "kv_cache_memory_bytes": max(2 * sequence, min(64 * sequence, 2**30))}
+        defaults |= {"worker_extension_cls": "framework_plugins.generation.vllm_cpu.ReplaceableWeights"}
 
-    with _own_environment(), _own_randomness(policy.mesh.device):
+    with _own_state(policy.mesh.device):
         from vllm import LLM
 
         try:
@@ -375,44 +362,21 @@ def start_engine(policy: ModelRunner, arguments: dict[str, Any], routing: bool) 
                     raise
             return LLM(**defaults | arguments)
         except (TypeError, ValueError) as error:  # how it reports arguments, models and memory that do not fit
-            reason = " ".join(str(error).split())[:600] or first_line(error)
+            reason, other = " ".join(str(error).split())[:600], " or algo.routing_replay=false" * routing
             raise UserError(
                 f"generation=vllm: the engine did not start ({reason}); check generation.gpu_memory_utilization, "
-                "generation.tensor_parallel_size and generation.engine_args, or use generation=local"
-                + " or algo.routing_replay=false"
-                * routing
+                f"generation.tensor_parallel_size and generation.engine_args, or use generation=local{other}"
             ) from error
 
 
-def _cpu_defaults(policy: ModelRunner, longest: int) -> dict[str, Any]:
-    """Engine arguments for a CPU, where compiling takes minutes and each rank would take its share of all memory."""
-    sequence_bytes = _token_bytes(policy) * (longest + _TOKENS_FOR_A_STATE)
-    return {
-        "enforce_eager": True,
-        "kv_cache_memory_bytes": max(2 * sequence_bytes, min(64 * sequence_bytes, 2**30)),
-        "worker_extension_cls": "framework_plugins.generation.vllm_cpu.ReplaceableWeights",
-    }
-
-
 @contextmanager
-def _own_environment() -> Iterator[None]:
-    """Restores the variables and the thread count that vLLM sets for its workers, since the trainer reads them too."""
+def _own_state(device: torch.device) -> Iterator[None]:
+    """Restores the variables and the thread count that vLLM sets for its workers, since the trainer reads them too.
+
+    It also restores the global random generators, which vLLM seeds and draws from. That would change dropout.
+    """
     before = {name: os.environ.get(name) for name in ("LOCAL_WORLD_SIZE", "LD_PRELOAD", "OMP_NUM_THREADS")}
     threads, set_threads = torch.get_num_threads(), torch.set_num_threads
-    try:
-        yield
-    finally:
-        torch.set_num_threads = set_threads
-        set_threads(threads)
-        for name, value in before.items():
-            os.environ.pop(name, None)
-            if value is not None:
-                os.environ[name] = value
-
-
-@contextmanager
-def _own_randomness(device: torch.device) -> Iterator[None]:
-    """Restores the global random generators afterwards. vLLM seeds and draws from them, which would change dropout."""
     python, numpy = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
@@ -420,3 +384,9 @@ def _own_randomness(device: torch.device) -> Iterator[None]:
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
+        torch.set_num_threads = set_threads
+        set_threads(threads)
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            if value is not None:
+                os.environ[name] = value

@@ -4,10 +4,9 @@ import asyncio
 import hashlib
 import itertools
 import shutil
-from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import urlsplit
@@ -19,24 +18,6 @@ from framework.plugin.generation import ModelRunner, allowed_gap, model_type, ne
 from framework_plugins.generation.vllm.client import ServedModel, Server, ServerFault, ServerInfo, results, start
 from framework_plugins.generation.vllm.sampling import PROCESSED, RAW
 from framework_plugins.generation.vllm.transfer import ServerWeights
-
-
-@dataclass(frozen=True)
-class RunNeeds:
-    """The settings outside the back end's own options that bear on `generation=vllm_server`."""
-
-    logprobs_modes: tuple[str, ...] = (PROCESSED,)  # the servers' modes that will do, the best first
-    group_size: int = 1
-    episodes: bool = False
-    lagged: bool = False  # the policy changes while its older weights are still sampled from
-
-    @classmethod
-    def of(cls, config: Config) -> "RunNeeds":
-        """Raises UserError if no server could give the log-probs that training needs."""
-        algo = config.algo
-        # With one step for each batch, a batch in flight is finished before the optimizer changes the weights.
-        lagged = algo.rollout_lag > 0 and algo.steps_per_generation * algo.num_iterations > 1
-        return cls(_logprobs_modes(config), algo.num_generations, config.env.episodes, lagged)
 
 
 class VllmServer:
@@ -61,36 +42,43 @@ class VllmServer:
         retries: NonNegativeInt = 2,
         max_requests: PositiveInt = 64,
         max_logp_gap: Positive | None = None,
-        needs: RunNeeds | None = None,  # configure() works it out
+        run: Any = None,  # the run's Config, which configure() adds
     ) -> None:
-        assert folder is not None, "configure() chooses it"
-        needs = needs or RunNeeds()
-        self._world, self._folder, self._retries = policy.mesh.world, Path(folder), retries
-        servers = [Server(address, timeout_seconds) for address in _addresses(url)]
+        algo, home, modes = run.algo, run.run_dir.resolve(), logprobs_modes(run)
+        self._world, self._retries = policy.mesh.world, retries
+        # A folder of this run's own, which can be emptied without a look at what else is there.
+        own = f"weights-for-servers-{hashlib.sha256(bytes(home)).hexdigest()[:8]}"
+        self._folder = Path(folder or home).expanduser().resolve() / own
+        most = 0.8 * run.run.timeout_seconds  # ranks that wait for this one must outlast it, to hear why it failed
+        servers = [Server(address, min(timeout_seconds, most)) for address in _addresses(url)]
 
         def inspect() -> list[ServerInfo]:
-            infos = results(start(ServerInfo.ask(server, wait_seconds) for server in servers), until_signal=True)
-            for server, info in zip(servers, infos, strict=True):
-                info.check(server, policy, longest, needs.logprobs_modes)
+            asking = start(ServerInfo.ask(server, min(wait_seconds, most)) for server in servers)
+            for info in (infos := results(asking, until_signal=True)):
+                info.check(policy, longest, modes)
             return infos
 
-        self._weights = ServerWeights(policy, servers, inspect, sync, self._folder, host, needs.lagged)
+        # With one step for each batch, a batch in flight is finished before the optimizer changes the weights.
+        lagged = algo.rollout_lag > 0 and algo.steps_per_generation * algo.num_iterations > 1
+        self._weights = ServerWeights(policy, servers, inspect, sync, self._folder, host, lagged)
         self._last_fault: tuple[list[ServedModel], ServerFault] | None = None
         self._clear_folder()
         self._with_retries(self._weights.connect)
-        for server, info in zip(servers, self._weights.infos, strict=True):
-            if needs.episodes and not info.prefix_cache and self._world.index == 0:
+        infos = self._weights.infos
+        for server in (info.server for info in infos if not info.prefix_cache):
+            if run.env.episodes and self._world.index == 0:
                 say(f"warning: {server} reads an episode anew at each turn; start it with `--enable-prefix-caching`")
-        self.max_logp_gap = max_logp_gap or allowed_gap(policy, all(info.exact for info in self._weights.infos))
+        self.max_logp_gap = max_logp_gap or allowed_gap(policy, all(info.exact for info in infos))
         self.whole_groups = len(servers) == 1  # otherwise a few prompts should reach them all
-        self.reports_routing = all(info.routing for info in self._weights.infos)
-        self.takes_grammars = all(info.grammars for info in self._weights.infos)
+        self.reports_routing = all(info.routing for info in infos)
+        self.takes_grammars = all(info.grammars for info in infos)
         self.takes_pictures = policy.tower is not None
-        self._placement = _Placement(len(servers), first=self._world.index)
-        # An episode holds no place between its calls.
-        self._group_places = asyncio.Semaphore(max_requests)
-        self._call_places = asyncio.Semaphore(max_requests * needs.group_size)
         self._in_flight: set[Future[list[Sample]]] = set()
+        # These are used only on the network loop. An episode holds no place between its calls.
+        self._group_places = asyncio.Semaphore(max_requests)
+        self._call_places = asyncio.Semaphore(max_requests * algo.num_generations)
+        self._turns = itertools.count(self._world.index)
+        self._homes: list[set[int]] = [set() for _ in servers]  # the episodes that stay on each server
 
     @staticmethod
     def configure(config: Config, options: dict[str, Any]) -> dict[str, Any]:
@@ -104,16 +92,8 @@ class VllmServer:
                 "generation=vllm_server: a server drops new attention sinks of `gpt_oss`, so it would not run the "
                 "policy; use generation=vllm, or peft=lora, which leaves them as they are"
             )
-        run = config.run_dir.resolve()
-        # A folder of this run's own, which can be emptied without a look at what else is there.
-        own = f"weights-for-servers-{hashlib.sha256(bytes(run)).hexdigest()[:8]}"
-        return options | {
-            "needs": RunNeeds.of(config),
-            "folder": str(Path(options["folder"] or run).expanduser().resolve() / own),
-            # Ranks that wait for this one must outlast it, to hear why it failed.
-            "timeout_seconds": min(options["timeout_seconds"], 0.8 * config.run.timeout_seconds),
-            "wait_seconds": min(options["wait_seconds"], 0.8 * config.run.timeout_seconds),
-        }
+        logprobs_modes(config)
+        return options | {"run": config}
 
     def update(self) -> None:
         self._weights.renew()
@@ -123,17 +103,16 @@ class VllmServer:
         return self._submit(request, sampling)
 
     def end_episodes(self, episodes: Sequence[int]) -> None:
-        network_loop().call(self._placement.end, tuple(episodes))
+        for home in self._homes:
+            network_loop().call(home.difference_update, tuple(episodes))
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
-        # The ranks take turns at the servers, so that each server gets as many groups as the next.
-        first = sum(self._world.gather_objects(len(requests))[: self._world.index])
         futures: dict[int, Future[list[Sample]]] = {}
 
         def ask_for_missing() -> None:
-            for turn, request in enumerate(requests, first):
-                if turn not in futures or futures[turn].cancelled() or futures[turn].exception():
-                    futures[turn] = self._submit(request, sampling, turn)
+            for place, request in enumerate(requests):
+                if place not in futures or futures[place].cancelled() or futures[place].exception():
+                    futures[place] = self._submit(request, sampling)
             results(futures.values(), until_signal=True)
 
         def attempt() -> None:
@@ -150,16 +129,14 @@ class VllmServer:
         self._weights.close()
         self._clear_folder()
 
-    def _submit(self, request: Request, sampling: Sampling, turn: int | None = None) -> Future[list[Sample]]:
-        """Starts a request under the weights that the servers hold now. `turn` chooses a group's server."""
-        future = network_loop().submit(self._complete(self._weights.served, request, sampling, turn))
+    def _submit(self, request: Request, sampling: Sampling) -> Future[list[Sample]]:
+        """Starts a request under the weights that the servers hold now."""
+        future = network_loop().submit(self._complete(self._weights.served, request, sampling))
         self._in_flight.add(future)
         future.add_done_callback(self._in_flight.discard)
         return future
 
-    async def _complete(
-        self, models: list[ServedModel] | None, request: Request, sampling: Sampling, turn: int | None
-    ) -> list[Sample]:
+    async def _complete(self, models: list[ServedModel] | None, request: Request, sampling: Sampling) -> list[Sample]:
         """A request's samples: a group's from one server, and each episode's from its own."""
         if models is None:
             raise ServerFault("the servers do not hold the policy's weights")
@@ -173,10 +150,9 @@ class VllmServer:
                 raise
 
         if not request.episodes:
-            server = self._placement.next_in_turn() if turn is None else turn % len(models)
-            return await ask(self._group_places, server, request)
+            return await ask(self._group_places, next(self._turns) % len(models), request)
         calls = [
-            asyncio.create_task(ask(self._call_places, self._placement.home(episode), replace(request, seeds=(seed,))))
+            asyncio.create_task(ask(self._call_places, self._home(episode), replace(request, seeds=(seed,))))
             for seed, episode in zip(request.seeds, request.episodes, strict=True)
         ]
         try:
@@ -184,6 +160,14 @@ class VllmServer:
         finally:
             for call in calls:
                 call.cancel()
+
+    def _home(self, episode: int) -> int:
+        """An episode's server: the one that was least busy when it first asked. Ties are settled in turn."""
+        homes = self._homes
+        if not any(episode in home for home in homes):
+            turn = next(self._turns) % len(homes)
+            min(homes[turn:] + homes[:turn], key=len).add(episode)
+        return next(server for server, home in enumerate(homes) if episode in home)
 
     def _with_retries(self, action: Callable[[], None]) -> None:
         """Runs `action`, and after a ServerFault runs it again, up to `retries` times."""
@@ -210,33 +194,8 @@ class VllmServer:
             shutil.rmtree(self._folder, ignore_errors=True)
 
 
-class _Placement:
-    """The choice of servers: groups are dealt in turn, and an episode stays on the one that was least busy.
-
-    It is used only on the network loop.
-    """
-
-    def __init__(self, servers: int, first: int) -> None:
-        self._servers, self._turns = servers, itertools.count(first)
-        self._homes: dict[int, int] = {}
-        self._load: Counter[int] = Counter()
-
-    def next_in_turn(self) -> int:
-        return next(self._turns) % self._servers
-
-    def home(self, episode: int) -> int:
-        if episode not in self._homes:
-            turn = self.next_in_turn()  # settles ties, in another way on each rank
-            home = min(range(self._servers), key=lambda server: (self._load[server], (server - turn) % self._servers))
-            self._homes[episode] = home
-            self._load[home] += 1
-        return self._homes[episode]
-
-    def end(self, episodes: Sequence[int]) -> None:
-        self._load.subtract(self._homes.pop(episode) for episode in episodes if episode in self._homes)
-
-
-def _logprobs_modes(config: Config) -> tuple[str, ...]:
+def logprobs_modes(config: Config) -> tuple[str, ...]:
+    """The servers' modes that give the log-probs that a run needs, the best first. Raises UserError if none does."""
     generation = config.generation
     unset = {"top_p": (1,), "top_k": (0, None), "min_p": (0, None)}
     truncating = [f"generation.{key}={value}" for key in unset if (value := getattr(generation, key)) not in unset[key]]
