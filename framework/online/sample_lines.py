@@ -25,7 +25,7 @@ def sample_lines(
     tokenizer it has the prompt as text or messages, with the template's `variables`.
     """
     example = group.example
-    asked = _prompt_columns(example, vocabulary.tokenizer, variables) if "prompt" in example.columns else {}
+    asked = _prompt_columns(example, variables) if "prompt" in example.columns else {}
     if group.by_agent:  # which gives the template its own messages and tools
         asked = {name: asked[name] for name in ("prompt", "chat_template_kwargs") if name in asked}
     prompt_ids = example.prompt[_logged(example.inputs, len(example.prompt))].tolist()
@@ -55,14 +55,10 @@ def sample_lines(
     ]
 
 
-def _prompt_columns(example: Example, tokenizer: Any, variables: Mapping[str, Any]) -> dict[str, Any]:
+def _prompt_columns(example: Example, variables: Mapping[str, Any]) -> dict[str, Any]:
     """A row's prompt: as messages, with what else its template read, if it went through one; and otherwise as text."""
-    if isinstance(prompt := example.columns["prompt"], str):
-        # Rewards get a lone question as text, even where it became a chat. Only the tokens' ending tells.
-        ending = tokenizer.decode(example.prompt[1:][-4:].tolist()).strip(" \n\ufffd")
-        if not tokenizer.chat_template or ending in prompt:
-            return {"prompt": prompt}
-        prompt = [{"role": "user", "content": prompt}]
+    if isinstance(prompt := example.prompt_as_read, str):
+        return {"prompt": prompt}
     columns = {name: example.columns[name] for name in TEMPLATE_COLUMNS if example.columns.get(name) not in (None, "")}
     if variables:
         own = as_structure(columns.get("chat_template_kwargs"), "chat_template_kwargs")
