@@ -39,10 +39,10 @@ from framework.online.rollouts import (
     Solved,
     has_environments,
     rollout_metrics,
+    sample_lines,
     sampler_goes_by_solved,
     with_env_rewards,
 )
-from framework.online.sample_lines import sample_lines
 from framework.parallel.mesh import RankGroup, on_all, stop_if_signalled
 from framework.system import signals
 from framework.system.process import in_background

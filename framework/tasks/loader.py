@@ -132,27 +132,18 @@ class ExampleBuilder:
     def _unscored(self, group: RolloutGroup) -> list[Example]:
         whole = self.objective.groups
         examples = [group.as_one_example(self._trained)] if whole else group.examples(self._trained)
-        for example in examples:
-            for place, branch in enumerate(example.continuations):
-                if not np.isfinite(branch.streams.get("sampler_logp", 0)).all():
-                    raise self._not_finite(example.part([place]))
+        if not all(np.isfinite(c.streams.get("sampler_logp", 0)).all() for e in examples for c in e.continuations):
+            row = RowId(group.example.row, group.example.source_name)
+            raise UserError(
+                f"the generator gave a log-prob that is not finite for {row}. If the policy has overflowed, lower "
+                "optim.lr or use a wider dtype; otherwise check how the back end computes them, and its dtype"
+            )
         return examples
 
     def _trained(self, episode: Episode) -> tuple[Continuation, ...]:
         if not (episode.truncated and self.objective.algo.mask_truncated_completions):
             return episode.branches
         return tuple(branch.untrained() for branch in episode.branches)
-
-    def _not_finite(self, sampled: Example) -> UserError:
-        """The error for a sample whose log-probs are not finite. The trainer's show whose fault that is. Collective."""
-        found = f"the generator gave a log-prob that is not finite for {RowId(sampled.row, sampled.source_name)}"
-        ((own,),) = self.trainer.passes(self.objective).logprobs([sampled])
-        if np.isfinite(own).all():
-            return UserError(
-                f"{found}, and the policy's own are finite, so the fault is in the generation back end; check how it "
-                "computes them and its dtype, or let it give logps=None"
-            )
-        return UserError(f"{found}, and so does the policy, which has overflowed; lower optim.lr, or use a wider dtype")
 
 
 StepGroups = list[list[RolloutGroup]]

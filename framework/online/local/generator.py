@@ -19,8 +19,8 @@ from framework.online.generation import Request, Sample, Sampling, allowed_gap
 from framework.online.local.cache import Cache
 from framework.online.local.draft import Draft, Prompt, gumbel_noise, pick
 from framework.online.local.mixers import Decoding, Prefill
-from framework.parallel.allowed import Allowed
 from framework.parallel.mesh import on_all, to_device
+from framework.parallel.shard import Allowed
 from framework.system import signals
 from framework.system.bounds import Positive, PositiveInt
 
