@@ -32,6 +32,7 @@ def new_tokens(turns):
     return len(FIRST) - 1 + (turns - 1) * EPISODES * len(REPLY)
 
 
+@pytest.mark.slow
 def test_ten_times_the_turns_cost_ten_times_the_prefill(family):
     name = "qwen3_5_text"
     watched, stock = Watched(family(name)), reference.load(family(name))
@@ -62,7 +63,7 @@ def wander(generator, rounds):
 
 
 # With windows, and with recurrent layers.
-@pytest.mark.parametrize(("name", "budget"), [("qwen2", 80), ("qwen3_5_text", 600)])
+@pytest.mark.parametrize(("name", "budget"), [("qwen2", 80), pytest.param("qwen3_5_text", 600, marks=pytest.mark.slow)])
 def test_any_calls_have_the_stock_log_probs_within_the_budget_and_repeat_bit_for_bit(family, name, budget):
     watched, stock = Watched(family(name), budget), reference.load(family(name))
     with mock.patch("framework.online.local.generator._HEADROOM", 8):

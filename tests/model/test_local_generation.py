@@ -9,7 +9,7 @@ import torch
 
 from framework.config.model import ModelConfig
 from framework.online.generation import Request, Sampling, StopStrings
-from framework.online.local.draft import Noise, pick
+from framework.online.local.draft import gumbel_noise, pick
 from framework.online.local.generator import LocalGenerator
 from framework.system import signals
 from framework.testing.tiny import tiny_model, tiny_tokenizer
@@ -50,6 +50,7 @@ class Watched:
 
 
 # The drawn tests decode with the other kinds of layer.
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["nemotron_h", "falcon_h1", "kimi_linear", "qwen4_moe_text"])
 def test_log_probs_are_the_stock_models_and_any_stop_token_ends_a_sample(family, name):
     generator, stock = (
@@ -91,6 +92,7 @@ def test_a_seed_gives_the_tokens_of_its_own_stream_of_gumbel_noise(llama):
             assert sample.ids.tolist() == (7 * block + within).tolist()
 
 
+@pytest.mark.slow
 def test_the_budget_holds_when_every_sample_runs_to_its_limit_and_changes_no_token(family):
     name = "qwen3_5_text"
     sampling, tight = Sampling(30, 1.0, 1.0, ()), Watched(family(name), budget=90)
@@ -173,7 +175,7 @@ def test_tokens_are_drawn_with_the_probabilities_of_transformers_processors():
     left = logits / temperature
     for processor in MinPLogitsWarper(min_p), TopKLogitsWarper(top_k or 23), TopPLogitsWarper(top_p):
         left = processor(None, left)
-    expected, noise = left.softmax(1)[0], torch.from_numpy(Noise(0).of_tokens(0, draws, 23))
+    expected, noise = left.softmax(1)[0], torch.from_numpy(gumbel_noise(0, 0, draws, 23))
     tokens, logps = pick(logits.expand(draws, -1), noise, Sampling(1, temperature, top_p, (), top_k, min_p))
     shares = tokens.bincount(minlength=23) / draws
     assert ((shares - expected).abs() <= 4 * (expected * (1 - expected) / draws).sqrt()).all()

@@ -19,7 +19,7 @@ from tests.model.policies import plain_policy
 from tests.vision_models import VISION_FAMILIES, tiny_picture, tiny_vision_model
 
 _DEFAULT = "smolvlm", "qwen3_vl", "gemma3"
-_LONG = pytest.mark.slow, pytest.mark.long
+_LONG = pytest.mark.long
 
 
 def seeing(folder, family):
@@ -45,6 +45,7 @@ def stock_logps(stock, processor, prompt, shown, sample):
     return logits.log_softmax(1).gather(1, ids[0, len(prompt) :, None])[:, 0].detach()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "family", [pytest.param(name, marks=[] if name in _DEFAULT else _LONG) for name in VISION_FAMILIES]
 )

@@ -36,6 +36,7 @@ class Counting:
 
 def logging(completions, log_metric, log_extra, **_):
     log_metric("on_main_thread", threading.current_thread() is threading.main_thread())
+    log_metric("process", os.getpid())
     log_extra("sizes", np.array([len(text) for text in completions]))
     return [0] * len(completions)
 

@@ -15,7 +15,7 @@ async def agent(row, llm):
     return float(second.ids.sum() % 5)
 
 
-def half_tied(completion_ids, **_):
+async def half_tied(completion_ids, **_):
     """Of two groups of three samples, the first ties and the second does not, whatever was drawn."""
     return [float(place == 3) for place in range(len(completion_ids))]
 

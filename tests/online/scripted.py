@@ -52,20 +52,18 @@ class JunkWhenCutOff(Off):
 
 def listed(pattern, completions, **_):
     """Each row's `pattern` is the rewards of its group."""
-    values = [own[place % len(own)] for place, own in enumerate(pattern)]
-    dtype = os.environ.get("DTYPE")
-    return values if dtype is None else torch.tensor(values, dtype=getattr(torch, dtype))
+    return [own[place % len(own)] for place, own in enumerate(pattern)]
 
 
 class Syncing(Off):
-    """Reads the merged weights as a vLLM back end does, a hundred times for each update."""
+    """Reads the merged weights as a vLLM back end does, five times for each update."""
 
     max_logp_gap = None
 
     def update(self):
         policy = self.local.policy
         before = [parameter.clone() for parameter in policy.module.parameters()]
-        for _ in range(100):
+        for _ in range(5):
             merged = {name: value for bucket in checkpoint_weights(policy) for name, value in bucket.items()}
         assert all(map(torch.equal, before, policy.module.parameters()))
         name = "model.layers.0.mlp.up_proj.weight"

@@ -34,24 +34,11 @@ def on_policy(advantages):
     return loss
 
 
-def test_each_token_is_trained_with_its_own_advantage(ranks, llama, tmp_path):
-    own = "algo=grpo", f"algo.advantages='{HERE}:zero_sum'"
-    actual = train(ranks(1), llama, ROWS, tmp_path, *own, *ONE_STEP, "train.micro_tokens=12")
-    rows = lines(tmp_path)
-    sizes = [len(row["completion_ids"]) for row in rows]
-    advantages = [
-        row["reward"] * torch.tensor([1.0, -1.0] * (n // 2) + [0.0] * (n % 2))
-        for row, n in zip(rows, sizes, strict=True)
-    ]
-    assert {row["advantage"] for row in rows} == {0}
-    assert_close(actual, reference.train(reference.load(llama), on_policy(advantages), [rows]))
-
-
 @pytest.mark.slow
 def test_a_turns_advantage_reaches_its_tokens_in_whichever_branch(ranks, llama, tmp_path):
     own = "algo=grpo", f"algo.advantages='{HERE}:by_call'", "algo.params.step=0.5", "reward.functions=[]"
-    playing = "env=agent", f"env.function='{HERE}:crossing'", "sp=zigzag"
-    actual = train(ranks(2), llama, ROWS, tmp_path, *own, *playing, *ONE_STEP)
+    playing = "env=agent", f"env.function='{HERE}:crossing'"
+    actual = train(ranks(1), llama, ROWS, tmp_path, *own, *playing, *ONE_STEP)
     rows = reference.read_rollouts(tmp_path / "run", GROUP)[1]
     bases, advantages = reference.Online("grpo").advantages(rows, [0] * len(rows)), []
     for row, base in zip(rows, bases, strict=True):

@@ -51,12 +51,14 @@ def test_the_update_is_that_of_the_other_samples_alone(ranks, llama, tmp_path, n
     assert_close(actual, reference.train(reference.load(llama), reference.Online(name, beta=0.1), [sound]))
 
 
+@pytest.mark.slow
 def test_a_loss_on_groups_compares_the_other_samples_and_counts_no_group_that_failed_whole(ranks, llama, tmp_path):
     actual = train(ranks(1), llama, ROWS, tmp_path, "algo=online_dpo", *SETTINGS)
     rows = [row for row in lines(tmp_path) if row["row"] != 2]
     assert_close(actual, reference.train(reference.load(llama), best_against_worst, [rows]))
 
 
+@pytest.mark.slow
 def test_no_part_of_its_reward_moves_a_baseline_that_is_taken_part_by_part(ranks, llama, tmp_path):
     own = "algo=grpo", "algo.advantages=gdpo", f"algo.reward_shaping=['{__file__}:brevity']"
     actual = train(ranks(1), llama, ROWS, tmp_path, *own, *SETTINGS)

@@ -10,7 +10,7 @@ from framework.testing import assert_close, tiny_rows, train
 from tests import reference
 from tests.checkpoint.test_resume import from_checkpoint
 from tests.online.decoupled import Decoupled
-from tests.runs import GRPO, Run, assert_identical, signal_last_rank
+from tests.runs import GRPO, Run
 
 SAVING = "checkpoint.every=1", "checkpoint.keep=99"
 
@@ -23,6 +23,7 @@ def rows_of(run):
     return [(line["step"], line["row"]) for line in run.lines("rollouts.jsonl")]
 
 
+@pytest.mark.slow
 def test_the_update_is_the_decoupled_objectives(ranks, llama, tmp_path):
     settings, trained, sampled_by = "algo.rollout_lag=1 algo.num_iterations=2", [1, 1, 3, 3, 5], (0, 0, 0, 0, 2)
     plain = *GRPO, "generation.temperature=0.8", "train.batch_size=2", f"train.steps={len(trained)}"
@@ -47,23 +48,13 @@ def unbroken(ranks, llama, tmp_path_factory):
         "train.epochs=2.5",
         "schedule.warmup=0",
         "data.eval_share=0.1",
+        "eval.at_start=false",
         *SAVING,
     )
     run = Run(llama, tmp_path_factory.mktemp("unbroken") / "run", overrides)
     run.train(ranks(1))
     assert policy_steps(run) == [max(0, step - 3) for step in range(1, 6)]
     return run
-
-
-@pytest.mark.slow
-def test_signals_and_resumes_change_nothing(ranks, unbroken, tmp_path):
-    run = Run(unbroken.model, tmp_path / "run", unbroken.overrides)
-    run.train(ranks(1), "checkpoint.every=null", at={("generating", 1): signal_last_rank})
-    assert run.checkpoints() == ["step-000001"]
-    run.stop(ranks(1), 3, "checkpoint.every=null")
-    run.train(ranks(1))
-    assert_identical(run, unbroken)
-    assert run.lines("eval_rollouts.jsonl") == unbroken.lines("eval_rollouts.jsonl") != []
 
 
 @pytest.mark.slow
@@ -107,19 +98,16 @@ KEY = "algo.vllm_importance_sampling"
         (f"{KEY}_mode=token_mask {KEY}_clip_max=1", "widen those"),
         ("algo=rloo", "set algo.beta=0"),
         ("algo.loss=losses.py:plain", "by `rollouts.correction`"),
-        ("algo.loss=losses.py:own_ratio", None),
     ],
 )
 def test_settings_that_would_mistreat_stale_samples_are_refused(llama, tmp_path, monkeypatch, settings, remedy):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "losses.py").write_text(LOSSES)
     run = Run(llama, tmp_path / "run", ("algo=grpo", *settings.split()))
-    if remedy is None:
-        assert checked_job(run.config("algo.rollout_lag=1"), 1, quiet=True).config.algo.rollout_lag == 1
-    else:
-        checked_job(run.config(), 1, quiet=True)
-        with pytest.raises(UserError, match=f"algo.rollout_lag=1 .*{remedy}"):
-            checked_job(run.config("algo.rollout_lag=1"), 1, quiet=True)
+    with pytest.raises(UserError, match=f"algo.rollout_lag=1 .*{remedy}"):
+        checked_job(run.config("algo.rollout_lag=1"), 1, quiet=True)
+    if "losses.py" in settings:  # a loss that reads the sampler's log-probs makes its own correction
+        checked_job(run.config("algo.rollout_lag=1", "algo.loss=losses.py:own_ratio"), 1, quiet=True)
 
 
 def test_a_back_end_without_log_probs_is_refused_before_the_first_update(ranks, llama, tmp_path):

@@ -8,7 +8,7 @@ from framework.errors import UserError
 from framework.online.local.generator import LocalGenerator
 from tests.runs import GRPO, Run, assert_identical, on_rank
 
-SHORT = (*GRPO, "train.steps=2")
+SHORT = (*GRPO, "train.steps=1")
 
 
 def _without_the_adapter(config):
@@ -23,6 +23,7 @@ def _without_the_adapter(config):
         return on_rank(config, {})
 
 
+@pytest.mark.slow
 def test_a_generator_that_drops_the_adapter_is_found_out_once_the_adapter_has_moved(ranks, llama, tmp_path):
     run = Run(llama, tmp_path / "run", (*GRPO, "train.steps=4", "peft=lora", "optim.lr=0.1", "schedule.warmup=1"))
     with pytest.raises(UserError, match="log-probs differ from the trainer's"):

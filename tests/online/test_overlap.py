@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
 from benchmarks.stand_in import StandIn, serving
@@ -80,7 +81,7 @@ def assert_sampled_by(run, server, expected):
 
 @pytest.mark.slow
 def test_a_signal_saves_at_once_with_a_batch_in_flight_and_the_run_resumes_exactly(ranks, llama, tmp_path):
-    count, settings = 2, (*EPISODES, "zero=stage3", "sp=zigzag")
+    count, settings = 2, (*EPISODES, "zero=stage3")
     unbroken, run = (Run(llama, tmp_path / name, (*LAGGED, *settings)) for name in ("unbroken", "run"))
     train(unbroken, ranks(count), "checkpoint.export_every=1", server=(server := Watched(str(llama))))
     assert_sampled_by(unbroken, server, {1: 0, 2: 0, 3: 1, 4: 2})
@@ -107,12 +108,9 @@ def test_in_longer_cycles_no_save_evaluation_or_signal_changes_a_batch_or_its_re
 
     (stop,) = train(busy, ranks(1), server=Watched(str(llama), delay=0.2), at={("updating", 2): signal_last_rank})
     assert "after step 3;" in str(stop)
-    train(busy, ranks(1))
-    assert_identical(busy, plain)
-
-    evaluated = Run(llama, tmp_path / "evaluated", overrides)
-    train(evaluated, ranks(1), "eval.every=1", "checkpoint.every=1")
-    assert evaluated.lines("rollouts.jsonl") == plain.lines("rollouts.jsonl")
+    train(busy, ranks(1), "eval.every=1", "checkpoint.every=1")
+    assert busy.lines("rollouts.jsonl") == plain.lines("rollouts.jsonl")
+    torch.testing.assert_close(busy.weights(), plain.weights(), rtol=0, atol=0)
 
 
 class Restarting(Watched):

@@ -11,6 +11,7 @@ from framework.testing.tiny import tiny_tokenizer
 from tests.runs import GRPO, Run
 
 
+@pytest.mark.slow
 def test_an_evaluation_logs_its_samples_in_training_and_on_its_own(ranks, llama, tmp_path):
     (tmp_path / "dev.jsonl").write_text("".join(json.dumps(row) + "\n" for row in tiny_rows("prompts")[:3]))
     sets = f"data.eval_path.dev='{tmp_path / 'dev.jsonl'}'", "eval.batch_size=2", "eval.num_generations=2"

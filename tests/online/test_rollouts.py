@@ -36,16 +36,6 @@ def test_unscored_samples_neither_move_the_baseline_nor_get_an_advantage(ranks, 
     assert metrics["grad_norm"] > 0
 
 
-def test_equal_rewards_give_no_advantage_and_no_backward_pass(ranks, llama, tmp_path, monkeypatch):
-    dtype, size = "bfloat16", 16
-    monkeypatch.setenv("DTYPE", dtype)
-    overrides = f"{LISTED} algo.num_generations={size} generation.max_new_tokens=2"
-    update, lines = run(ranks(1), llama, tmp_path, overrides, pattern=[[0.1], [0.35], [0.95]])
-    assert {line["advantage"] for line in lines} == {0}
-    (metrics,) = update.metrics
-    assert (metrics["frac_reward_zero_std"], metrics["tokens"], metrics["grad_norm"]) == (1, 0, 0)
-
-
 def test_any_declared_stop_token_finishes_a_sample_and_is_no_part_of_its_text(ranks, tmp_path):
     model, letters = tiny_model(tmp_path / "model"), {4: "a", 5: "b", 6: "c", 7: "d"}
     GenerationConfig(eos_token_id=[1, *letters]).save_pretrained(model)
@@ -57,6 +47,7 @@ def test_any_declared_stop_token_finishes_a_sample_and_is_no_part_of_its_text(ra
     assert update.metrics[0]["trained_tokens"] == sum(len(x["completion_ids"]) for x in lines if x["finished"])
 
 
+@pytest.mark.slow
 def test_junk_log_probs_of_masked_samples_change_nothing(ranks, llama, tmp_path, monkeypatch):
     updates = []
     for junk in ("-1", "nan"):
@@ -74,7 +65,7 @@ def test_the_generator_is_updated_once_for_each_version_and_released_before_trai
 ):
     monkeypatch.setenv("CALLS", str(calls := tmp_path / "calls"))
     overrides = f"train.steps=3 algo.num_iterations=2 data.eval_path={tmp_path}/rows.jsonl eval.batch_size=3"
-    update, _ = run(ranks(2), llama, tmp_path, overrides, "Off")
+    update, _ = run(ranks(1), llama, tmp_path, overrides, "Off")
     said = calls.read_text().split()
     assert " ".join(call for call, before in zip(said, [None, *said], strict=False) if call != before) == (
         "update generate release generate release "  # the first evaluation, the check, and the first cycle

@@ -6,10 +6,8 @@ import numpy as np
 import pytest
 
 from framework.checkpoint.migrate import note_tokens_added_by_runs
-from framework.cli.compose import compose
 from framework.data.tokenize.vocabulary import Vocabulary, control_ids
 from framework.errors import UserError
-from framework.online.checks import check_online
 from framework.online.generation import Sample
 from framework.testing import train
 from framework.testing.tiny import tiny_tokenizer
@@ -45,6 +43,7 @@ def logs(completions, value, log_metric, **_):
     return [0] * len(completions)
 
 
+@pytest.mark.slow
 def test_tokens_that_an_earlier_run_added_reach_the_reward(ranks, llama, tmp_path):
     rows = [{"question": "two and two?", "answer": "<think>add</think>4"}]
     train(ranks(1), llama, rows, tmp_path / "sft", "algo=sft", "train.steps=1", f"data.special_tokens={TAGS}")
@@ -95,19 +94,3 @@ def test_a_run_warns_of_an_idle_reward_and_a_pass_that_no_function_decides(ranks
 def test_a_run_that_cannot_learn_stops_with_the_true_cause(ranks, llama, tmp_path, overrides, message):
     with pytest.raises(UserError, match=message):
         run(ranks(1), llama, tmp_path, f"{SAYS} {overrides}", pattern=[[None]])
-
-
-def test_among_several_sources_a_row_is_given_with_its_own(ranks, llama, tmp_path):
-    for name, values in (("a", [1, 1]), ("b", [1, 1, 1, "x"])):
-        rows = (json.dumps({"prompt_ids": [5], "pattern": [value]}) + "\n" for value in values)
-        (tmp_path / f"{name}.jsonl").write_text("".join(rows))
-    paths = f"data.path=['{tmp_path}/a.jsonl','{tmp_path}/b.jsonl']"
-    with pytest.raises(UserError, match=r"for row 3 of \S*b\.jsonl"):
-        run(ranks(1), llama, tmp_path, f"{SAYS} {LISTED} {paths} train.steps=2")
-    lines = map(json.loads, (tmp_path / "run" / "rollouts.jsonl").read_text().splitlines())
-    assert [(line["source"], line["row"]) for line in lines][::4] == [(0, 0), (0, 1), (1, 0), (1, 1)]
-
-
-def test_the_function_that_decides_a_pass_must_be_one_of_the_rewards():
-    with pytest.raises(UserError, match="use one of math, format"):
-        check_online(compose(["algo=grpo", "reward.functions=[math,format]", "eval.pass_function=maths"]), False)

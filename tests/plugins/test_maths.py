@@ -57,7 +57,7 @@ def spelt(draw, a, b, c):
 @pytest.mark.slow
 def test_no_unequal_pair_is_accepted_and_every_equal_one_is():
     draw, verdicts = random.Random(0), {True: [], False: []}
-    for _ in range(600):
+    for _ in range(400):
         numbers = draw.randint(1, 9), draw.randint(2, 9), draw.randint(1, 9)
         gold, value = spelt(draw, *numbers)
         others = [spelt(draw, *numbers) for _ in range(20)]

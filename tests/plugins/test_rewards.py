@@ -2,20 +2,14 @@ import json
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from functools import partial
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
-from framework.config.training import RewardConfig
-from framework.data.example import Example
 from framework.errors import UserError
-from framework.online.event_loop import EventLoop
-from framework.online.rewards import Rewards, TrainerState
-from framework.online.rewards.runner import Judges
 from framework.testing.tiny import tiny_tokenizer
 from framework_plugins.rewards import maths
 from framework_plugins.rewards.maths import math_answer
@@ -33,36 +27,20 @@ def no_checker(monkeypatch):
 @pytest.mark.skipif(not GSM8K.exists(), reason="GSM8K is not beside the repository")
 def test_every_gold_answer_of_gsm8k_scores_one_and_a_changed_one_zero(no_checker):
     answers = [json.loads(line)["answer"] for line in GSM8K.read_text().splitlines()]
-    columns = [{"prompt": [{"role": "user", "content": "q"}], "answer": answer} for answer in answers]
-    examples = [Example(row, np.zeros(1, np.int32), columns=own) for row, own in enumerate(columns)]
     ends = [(head, int(tail.replace(",", ""))) for head, tail in (answer.split("#### ") for answer in answers)]
-    config = RewardConfig(functions=["math"])
-    with closing(EventLoop()) as loop, closing(Judges(loop)) as judges:
-        rewards = Rewards(config, judges)
-
-        def scored(texts):
-            scores, _ = rewards.score(examples, [np.zeros(1)] * len(texts), texts, TrainerState(0, 1, 0))
-            return [score.reward for score in scores]
-
-        assert scored(answers) == [1] * 1319
-        assert scored([f"{head}So it is ${number:,}." for head, number in ends]) == [1] * 1319
-        assert scored([f"{head}#### {number + 1}" for head, number in ends]) == [0] * 1319
-        assert scored([f"{head}#### {-number or 1}" for head, number in ends]) == [0] * 1319
+    scored = partial(math_answer, answer=answers)
+    assert scored(answers) == [1] * 1319
+    assert scored([f"{head}So it is ${number:,}." for head, number in ends]) == [1] * 1319
+    assert scored([f"{head}#### {number + 1}" for head, number in ends]) == [0] * 1319
+    assert scored([f"{head}#### {-number or 1}" for head, number in ends]) == [0] * 1319
 
 
-@pytest.mark.parametrize(
-    ("text", "gold", "reward"),
-    [
-        ("#### 17 or 18", "18", 0),
-        ("#### Step 1\n#### 2. Add\nthat makes 7", "7", 1),
-        ("0.00001", 1e-5, 1),
-        pytest.param("9" * 5000, "9", 0, id="endless-digits"),
-    ],
-)
-def test_numbers_are_compared_alike_with_and_without_math_verify(request, text, gold, reward):
-    assert math_answer([text], answer=[gold]) == [reward]
+def test_numbers_are_compared_alike_with_and_without_math_verify(request):
+    texts = ["#### 17 or 18", "#### Step 1\n#### 2. Add\nthat makes 7", "0.00001", "9" * 5000]
+    golds = ["18", "7", 1e-5, "9"]
+    assert math_answer(texts, answer=golds) == [0, 1, 1, 0]
     request.getfixturevalue("no_checker")
-    assert math_answer([text], answer=[gold]) == [reward]
+    assert math_answer(texts, answer=golds) == [0, 1, 1, 0]
 
 
 def test_an_expression_without_math_verify_is_an_error_and_not_a_zero(no_checker):

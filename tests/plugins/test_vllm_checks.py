@@ -18,6 +18,7 @@ from tests.model.policies import plain_policy
 
 # 3B parameters on one GPU: the trainer starts with 29 GiB, and Adam adds 23.
 THREE_BILLION = GpuMemory(total=80 * GIB, free=51 * GIB, later=23 * GIB)
+RUN = ["algo=grpo", "generation=vllm", "train.batch_size=2"]
 
 
 def test_an_engine_with_no_share_takes_what_its_samples_can_fill_and_leaves_a_tenth():
@@ -48,7 +49,7 @@ def test_the_engine_is_started_with_the_share_that_will_be_free(llama, capsys):
         mock.patch("torch.cuda.mem_get_info", return_value=(51 * GIB, 80 * GIB)),
         mock.patch.object(engine, "start_engine") as start,
     ):
-        engine.VllmEngine(policy, 50, 0.4, later_bytes_per_parameter=later)
+        engine.VllmEngine(policy, 50, 0.4, later_bytes_per_parameter=later, run=compose(RUN))
     assert start.call_args.args[1]["gpu_memory_utilization"] == 0.325
     assert start.call_args.args[1]["max_num_seqs"] == 64
     assert "not generation.gpu_memory_utilization=0.4" in capsys.readouterr().err

@@ -18,7 +18,7 @@ from framework.online.checks import configured_generator
 from framework.online.generation import Request, Sampling, StopStrings
 from framework.testing.tiny import tiny_tokenizer
 from framework_plugins.generation.vllm.client import Server, ServerFault
-from framework_plugins.generation.vllm.server import RunNeeds
+from framework_plugins.generation.vllm.server import logprobs_modes
 from tests.model.policies import plain_policy
 from tests.pretend import vllm_stand_in
 
@@ -69,6 +69,7 @@ def call(seed, episode=None):
     return Request(np.array([5, 6, 7], np.int32), (seed,), episodes=() if episode is None else (episode,))
 
 
+@pytest.mark.slow
 def test_an_episode_stays_on_its_server_and_a_new_one_goes_where_others_have_ended(connect, llama):
     first, second = servers = Held(llama), Held(llama)
     generator = connect(servers)
@@ -83,6 +84,7 @@ def test_an_episode_stays_on_its_server_and_a_new_one_goes_where_others_have_end
     assert (first.seeds(0), second.seeds(2)) == (set(), {30, 31})
 
 
+@pytest.mark.slow
 def test_max_requests_counts_groups_and_a_cancelled_request_gives_up_its_place(connect, llama):
     allowed = 2 * 3
     server = Held(llama)
@@ -149,7 +151,7 @@ def test_frozen_weights_are_sent_again_only_to_a_server_that_has_restarted(conne
     server = Listing(llama)
     generator = connect([server])
     whole = set(server.names)
-    generator._weights._policy.model.model.layers[0].requires_grad_(False)
+    generator._weights.policy.model.model.layers[0].requires_grad_(False)
     generator.update()
     assert set(server.names) == {name for name in whole if "layers.0" not in name} != whole
     server.__init__(llama)
@@ -198,5 +200,5 @@ def test_log_probs_that_would_bias_the_correction_are_refused(connect, llama, ov
 
 
 def test_a_run_takes_the_servers_whose_log_probs_are_right_for_it():
-    needs = RunNeeds.of(compose(["algo=grpo", "generation.temperature=0.6", "generation.top_k=0"]))
-    assert needs.logprobs_modes == ("processed_logprobs",)
+    config = compose(["algo=grpo", "generation.temperature=0.6", "generation.top_k=0"])
+    assert logprobs_modes(config) == ("processed_logprobs",)

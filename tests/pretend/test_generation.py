@@ -76,6 +76,7 @@ def launches_of_a_token(model):
     return counts[1] - counts[0]
 
 
+@pytest.mark.slow
 def test_local_decoding_launches_at_most_55_operators_a_layer(pretended, tmp_path):
     models = [tiny_model(tmp_path / str(layers), num_hidden_layers=layers) for layers in (2, 3)]
     two, three = (pretended(1).observe(launches_of_a_token, model)[0].result for model in models)
@@ -86,6 +87,7 @@ def decode(model, tokens):
     two_groups(on_the_device(model), tokens)
 
 
+@pytest.mark.slow
 def test_local_decoding_waits_for_the_device_once_in_eight_tokens(pretended, llama):
     few, many = (len(pretended(1).observe(decode, llama, tokens)[0].waits) for tokens in (8, 48))
     assert many - few == 5
@@ -121,7 +123,7 @@ def beside_vllm(ranks, url=None):
 
 @pytest.mark.slow
 def test_an_engine_in_the_rank_gets_each_steps_weights(watched, llama, tmp_path):
-    count, layout = 2, "generation=vllm zero=stage3 sp=zigzag peft=lora"
+    count, layout = 1, "generation=vllm zero=stage3 peft=lora"
     run = Run(llama, tmp_path / "run", (*ONLINE, "model.dtype=float32", *layout.split()))
     run.train(beside_vllm(watched(count)))
     assert max(gaps(run)) < 1e-4

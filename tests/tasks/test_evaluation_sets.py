@@ -83,9 +83,10 @@ def three_sets(folder):
 
 @pytest.mark.parametrize(
     ("count", "layout"),
-    [(1, ()), pytest.param(2, ("sp=zigzag", "zero=stage3", "peft=lora"), marks=[pytest.mark.slow, pytest.mark.long])],
+    [(1, ()), pytest.param(2, ("sp=zigzag", "zero=stage3", "peft=lora"), marks=pytest.mark.long)],
     ids=["plain", "sharded"],
 )
+@pytest.mark.slow
 def test_dpo_keeps_the_best_model_by_the_mean_accuracy_of_two_sets(ranks, llama, tmp_path, count, layout):
     common = *layout, "train.epochs=2", "optim.lr=0.05", "checkpoint.at_end=false"
     run, plain = Run(llama, tmp_path / "run", common), Run(llama, tmp_path / "plain", common)
@@ -125,6 +126,13 @@ def test_sets_are_measured_alike_without_training_and_in_any_layout(ranks, llama
     assert results[0] == pytest.approx(results[1])
     assert results[0]["eval/even/episodes/calls"] == 3
     assert not results[0].keys() & {"eval/loss", "eval/above/episodes/calls"}
+
+
+def test_task_eval_samples_under_a_loss_with_trained_parameters(ranks, llama, tmp_path):
+    run = Run(llama, tmp_path / "run", (*GRPO, "algo=ppo", "task=eval", f"reward.functions=['{HERE}:even']"))
+    (metrics,) = run.train(ranks(1))
+    firsts = [line["completion_ids"][0] for line in run.lines("eval_rollouts.jsonl")]
+    assert metrics["eval/reward"] == pytest.approx(fmean(token % 2 == 0 for token in firsts))
 
 
 @pytest.mark.slow

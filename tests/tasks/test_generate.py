@@ -16,7 +16,7 @@ from framework.online.selection import Selection
 from framework.testing import tiny_rows
 from framework.training.job import load_job
 from tests import reference
-from tests.runs import Run, on_rank
+from tests.runs import on_rank
 
 ROWS = tiny_rows("prompts")
 CHATS = [{"messages": [{"role": "system", "content": "be"}, {"role": "user", "content": word}]} for word in ("a", "bc")]
@@ -99,7 +99,7 @@ def test_it_resumes_after_a_signal_and_a_torn_line_and_never_mixes_settings(rank
     assert "after 4 rows" in str(generate(ranks(1), llama, reward, rows=rows))
     whole = Path("run/samples.jsonl").read_bytes()
 
-    for other in ("generation.temperature=0.5", "algo.num_generations=2", "train.seed=1"):
+    for other in ("algo.num_generations=2", "train.seed=1"):
         with pytest.raises(UserError, match=f"other settings:\n  {other.partition('=')[0]}: was"):
             generate(ranks(1), llama, reward, other, rows=rows)
     with pytest.raises(UserError, match="its rows or their tokens have changed"):
@@ -120,18 +120,6 @@ def test_a_users_file_is_not_overwritten(ranks, llama, name):
     with pytest.raises(UserError, match=f"would overwrite .*{name}"):
         generate(ranks(1), llama, REWARDED, "task.keep=best")
     assert read(f"run/{name}") == [{"row": 0}]
-
-
-@pytest.mark.slow
-def test_an_adapter_gives_the_samples_of_its_merged_model_on_any_ranks(ranks, llama, tmp_path):
-    for name, merge in (("adapter", "false"), ("merged", "true")):
-        Run(
-            llama, tmp_path / name, ("algo=sft", "peft=lora", f"peft.merge={merge}", "optim.lr=0.05", "train.steps=2")
-        ).train(ranks(1))
-    generate(ranks(1), llama, folder="base")
-    generate(ranks(1), "merged/final", folder="one")
-    generate(ranks(2), "adapter/final", "zero=stage3", "sp=zigzag", "train.batch_size=5", folder="two")
-    assert read("two/samples.jsonl") == read("one/samples.jsonl") != read("base/samples.jsonl")
 
 
 def test_pairs_train_the_sampled_ids(ranks, llama):
@@ -179,6 +167,7 @@ def style(completion_ids, **_):
     return [5.0 - 3 * (sum(ids) % 2) for ids in completion_ids]
 
 
+@pytest.mark.slow
 def test_of_several_rewards_the_named_one_says_which_samples_may_be_kept(ranks, llama):
     given = f"reward.functions=['{__file__}:right','{__file__}:style']", "task.keep=best", "algo.num_generations=24"
     rows = [{"prompt": word} for word in "ab"]

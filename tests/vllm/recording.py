@@ -140,7 +140,7 @@ class Server(VllmServer):
         record(next(self.answers[request.prompt.tobytes()]), [request], [group])
 
     def update(self):
-        if self._weights._sync == "nccl":
+        if self._weights.sync == "nccl":
             import tests.vllm.gloo_transfer  # noqa: F401
         super().update()
 

@@ -1,6 +1,5 @@
 """Prompts with pictures through the real back ends, against stock transformers."""
 
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -16,11 +15,10 @@ from framework.data.tokenize.vocabulary import load_vocabulary
 from framework.errors import UserError
 from framework.model.tower import Tower, tower_parameters
 from framework.online.generation import Request, Sampling
-from framework_plugins.generation.vllm.engine import VllmEngine
-from framework_plugins.generation.vllm.server import RunNeeds, VllmServer
 from tests.model.policies import plain_policy
 from tests.vision_models import VISION_FAMILIES, tiny_picture, tiny_vision_model
 from tests.vllm.runs import run, written
+from tests.vllm.test_sampling import connected, opened
 
 
 def seeing(folder, family):
@@ -94,7 +92,7 @@ def test_an_agent_whose_tool_shows_pictures_trains_the_tower_through_an_engine_t
 
 def see_in_engine(model):
     policy = policy_of(model)
-    with closing(VllmEngine(policy, 300, sleep=False)) as engine:
+    with opened(policy, 300, "generation=vllm", "generation.sleep=false") as engine:
         assert_sees_as_stock(engine, policy, model)
 
 
@@ -110,6 +108,5 @@ def test_the_engine_sees_each_picture_with_the_towers_present_weights(ranks, tmp
 def test_a_server_does_so_too(serve, tmp_path):
     model = seeing(tmp_path / "model", "idefics3")
     server, policy = serve(model, "--enable-scale-out", "--logprobs-mode", "raw_logprobs").ready(), policy_of(model)
-    options = {"folder": str(tmp_path / "weights"), "needs": RunNeeds(logprobs_modes=("raw_logprobs",))}
-    with closing(VllmServer(policy, 300, server.url, **options)) as generator:
+    with connected(server, model, tmp_path, policy) as generator:
         assert_sees_as_stock(generator, policy, model)

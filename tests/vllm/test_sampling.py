@@ -1,19 +1,22 @@
-"""What each real back end draws under each way of sampling, against stock transformers."""
+"""What each real back end draws under each way of sampling and under grammars, against stock transformers."""
 
 import time
 from contextlib import closing
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from framework.cli.compose import compose
 from framework.config.model import ModelConfig
-from framework.online.generation import Request, Sampling, StopStrings
+from framework.online.checks import configured_generator
+from framework.online.generation import Constraint, Request, Sampling, StopStrings
 from framework.testing.tiny import tiny_tokenizer
-from framework_plugins.generation.vllm.engine import VllmEngine
-from framework_plugins.generation.vllm.server import RunNeeds, VllmServer
+from tests import reference
+from tests.drawn.grammars import logps_among
 from tests.model.policies import plain_policy
 
 PROMPT = np.arange(10, 30, dtype=np.int32)
@@ -21,6 +24,8 @@ GROUP = Request(PROMPT, tuple(range(2**62, 2**62 + 12)))
 TOKENS = 24
 WARPERS = {"top_k": (5, TopKLogitsWarper), "top_p": (0.6, TopPLogitsWarper), "min_p": (0.3, MinPLogitsWarper)}
 TOKENIZER = tiny_tokenizer()
+STOP = 3  # which is not the token at which vLLM would end a grammar
+LANGUAGES = [list(map("".join, product("abcde", "x", "0123", ("", ".y")))), ["a", "ax0", "b"]]
 
 
 def text(ids):
@@ -46,15 +51,41 @@ def stop_strings(group):
     return text(group[0].ids[4:7]), ">", "never", "ever", text(group[1].ids[1:4])
 
 
+def assert_follows_grammars(generator, model, sampling):
+    """Two grammars, and a request with none, in one batch."""
+    grammars, stock = plain_policy(ModelConfig(path=str(model))).grammars, AutoModelForCausalLM.from_pretrained(model)
+    requests = [replace(GROUP, grammar=grammars.of(Constraint.choice(texts), (STOP,))) for texts in LANGUAGES]
+    generator.update()
+    *groups, free = generator.generate([*requests, GROUP], sampling)
+    assert generator.takes_grammars
+    for texts, group in zip(LANGUAGES, groups, strict=True):
+        assert len({tuple(sample.ids) for sample in group}) > 1
+        for sample in group:
+            assert (sample.ids[-1], grammars.tokenizer.decode(sample.ids[:-1]) in texts) == (STOP, True)
+            expected = logps_among(stock, PROMPT, sample.ids.tolist(), texts, sampling.temperature, STOP)
+            np.testing.assert_allclose(sample.logps, expected, atol=1e-3)
+    whole = reference.score(stock, PROMPT.tolist(), free[0].ids.tolist(), sampling.temperature)
+    np.testing.assert_allclose(free[0].logps, whole.logp.detach(), atol=1e-3)
+
+
+def opened(policy, longest, *settings):
+    return closing(configured_generator(compose(["algo=grpo", *settings]))(policy, longest))
+
+
 def draw_in_engine(model, temperature):
-    with closing(VllmEngine(plain_policy(ModelConfig(path=str(model))), 100)) as engine:
+    with opened(plain_policy(ModelConfig(path=str(model))), 100, "generation=vllm") as engine:
+        assert_follows_grammars(engine, model, Sampling(8, temperature, 0.95, (STOP,), top_k=3))
         return draw(engine, temperature)
 
 
-def connected(server, model, folder):
-    needs = RunNeeds(logprobs_modes=("raw_logprobs", "processed_logprobs"))
-    policy = plain_policy(ModelConfig(path=str(model)))
-    return closing(VllmServer(policy, 400, server.url, folder=str(folder / "weights"), needs=needs))
+def connected(server, model, folder, policy=None):
+    settings = (
+        "generation=vllm_server",
+        f"generation.url='{server.url}'",
+        f"model.path='{model}'",
+        f"run.dir='{folder}'",
+    )
+    return opened(policy or plain_policy(ModelConfig(path=str(model))), 400, *settings)
 
 
 @torch.no_grad()
@@ -97,7 +128,7 @@ def assert_drawn_as_asked(groups, model, temperature, without_logps=()):
     assert any(text(sample).endswith(">") for sample in ids["stop"])
 
 
-def test_the_engine_has_whole_log_probs_at_any_temperature_and_truncation(ranks, model):
+def test_the_engine_has_whole_log_probs_at_any_temperature_and_truncation_and_over_what_a_grammar_allows(ranks, model):
     first, second = ranks(2).run(draw_in_engine, model, 1.4)
     assert_drawn_as_asked(first, model, 1.4)
     assert [sample.ids.tolist() for sample in first["top_p"]] == [sample.ids.tolist() for sample in second["top_p"]]
@@ -109,6 +140,13 @@ def test_a_server_gives_log_probs_only_where_they_are_right(
 ):
     with connected(servers[which], model, tmp_path) as generator:
         assert_drawn_as_asked(draw(generator, temperature), model, temperature, without_logps)
+
+
+def test_a_server_takes_grammars_if_it_has_llguidance_and_a_tokenizer(servers, model, tmp_path):
+    with connected(servers[0], model, tmp_path) as generator:
+        assert_follows_grammars(generator, model, Sampling(8, 1.4, 1.0, (STOP,)))
+    with connected(servers[1], model, tmp_path) as generator:
+        assert not generator.takes_grammars
 
 
 def test_a_server_stops_working_at_a_stop_string_and_on_a_cancelled_request(servers, model, tmp_path):
