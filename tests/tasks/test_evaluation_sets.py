@@ -129,7 +129,8 @@ def test_sets_are_measured_alike_without_training_and_in_any_layout(ranks, llama
 
 
 def test_task_eval_samples_under_a_loss_with_trained_parameters(ranks, llama, tmp_path):
-    run = Run(llama, tmp_path / "run", (*GRPO, "algo=ppo", "task=eval", f"reward.functions=['{HERE}:even']"))
+    rows = f"data.path={file_of(tmp_path, 'rows', tiny_rows('prompts'))}"
+    run = Run(llama, tmp_path / "run", ("algo=ppo", "task=eval", rows, f"reward.functions=['{HERE}:even']"))
     (metrics,) = run.train(ranks(1))
     firsts = [line["completion_ids"][0] for line in run.lines("eval_rollouts.jsonl")]
     assert metrics["eval/reward"] == pytest.approx(fmean(token % 2 == 0 for token in firsts))
