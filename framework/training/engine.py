@@ -126,7 +126,7 @@ class Engine:
             zero = replace(zero, stage=0)  # nothing can be sharded, and the others would copy weights and gradients
         self._loss: LossParameters | None = getattr(policy.module, "loss", None)
         of_loss = {} if self._loss is None else self._loss.named
-        self.optimizer = build_optimizer(policy.module, optim, of_loss, critic_lr)
+        self.optimizer = build_optimizer(policy, optim, of_loss, critic_lr)
         trained = policy.module.trained_parameters() | of_loss
         # DeepSpeed is about to put its flat buffers in the place of each group's parameters.
         whole = {own: group for group in self.optimizer.param_groups if group[WHOLE] for own in group["params"]}

@@ -15,7 +15,8 @@ from framework.errors import UserError, first_line
 from framework.model.adapter import head_of
 from framework.model.loading import matching, trained_names
 from framework.model.loss_parameters import OF_LOSS
-from framework.model.runner import ModelWithHead
+from framework.model.runner import ModelRunner, ModelWithHead
+from framework.model.selfcheck import unused_weights
 from framework.model.zero3 import full_shape
 
 # Keys of a group of parameters, beside torch's own.
@@ -42,13 +43,15 @@ def state_bytes(optim: OptimConfig) -> float:
 
 
 def build_optimizer(
-    module: ModelWithHead, optim: OptimConfig, of_loss: Mapping[str, nn.Parameter], critic_lr: float | None
+    policy: ModelRunner, optim: OptimConfig, of_loss: Mapping[str, nn.Parameter], critic_lr: float | None
 ) -> torch.optim.Optimizer:
     """The optimizer for the policy's parameters and the loss's. Weight decay is for matrices, not biases and norms.
 
     With a `critic_lr`, the loss's have that rate and no decay, unless a group of `optim.groups` sets those for them.
     """
-    build, owned = configured_optimizer(optim), set(of_loss.values())
+    build, owned, module = configured_optimizer(optim), set(of_loss.values()), policy.module
+    # These get a gradient of zero, where the stock model gives them none and so leaves them as they are.
+    unused = unused_weights(policy) if optim.weight_decay or any(g.weight_decay for g in optim.groups) else set()
     chosen: dict[nn.Parameter, ParameterGroup] = {}
     for group in reversed(optim.groups):  # the first that matches wins
         named = [*trained_names(module.model), *of_loss.items()]
@@ -61,6 +64,7 @@ def build_optimizer(
         own, is_matrix = chosen.get(parameter, ParameterGroup(pattern="*")), _is_matrix(parameter)
         lr = critic_lr if parameter in owned else None
         decay = optim.weight_decay * (is_matrix and lr is None) if own.weight_decay is None else own.weight_decay
+        decay = 0.0 if parameter in unused else decay
         lr = lr if own.lr is None else own.lr
         members.setdefault((lr, decay, parameter in stepped_whole, parameter in owned, is_matrix), []).append(parameter)
     groups: list[dict[str, Any]] = [
