@@ -21,7 +21,7 @@ from framework.model.runner import ModelRunner
 from framework.online.episodes.episode import joined_inputs
 from framework.parallel.layout import TokenLayout
 from framework.parallel.mesh import Mesh
-from framework.parallel.pictures import PictureShare
+from framework.parallel.shard import PictureShare
 from framework.system.terminal import Display
 from framework.tasks.session import open_session
 from framework.training.accumulator import LossAccumulator
