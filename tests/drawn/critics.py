@@ -33,6 +33,14 @@ def with_own_modules(stock, objective, seed):
     return stock
 
 
+def give_own_rate(optimizer, stock, lr):
+    """`algo.critic_lr`: moves the loss's parameters into a group with that rate and no decay."""
+    own = set(stock.loss.parameters())
+    for group in optimizer.param_groups:
+        group["params"] = [parameter for parameter in group["params"] if parameter not in own]
+    optimizer.add_param_group({"params": list(stock.loss.parameters()), "lr": lr, "weight_decay": 0})
+
+
 def losses(**sampling):
     """What makes each objective's loss, as the judge wants it."""
     critics = {name: partial(PPO, name, **sampling, **options) for name, options in PPO_OPTIONS.items()}

@@ -111,6 +111,8 @@ DIMENSIONS = {
         "muon": f"optim=muon {_ADAM} optim.max_grad_norm=0",
         "adamw_8bit": f"optim=adamw_8bit {_ADAM} optim.max_grad_norm=0",
     },
+    # The rate of a loss's own parameters.
+    "critic": {"shared": "", "own": "algo.critic_lr={critic_lr}"},
     "dtype": {"float32": "model.dtype=float32 train.steps=2", "bfloat16": "model.dtype=bfloat16 train.steps=1"},
     "kernel": {"auto": "", "tiled": "sp.kernel=tiled"},
     "layers": {"plain": "model.fused=false", "fused": "model.fused=true"},
@@ -143,6 +145,7 @@ DIMENSIONS = {
         "two_steps": "algo.steps_per_generation=2",
         "lagged": "algo.rollout_lag=1",
         "episodes": f"algo.num_iterations=2 env=agent env.function='{_TOYS}:agent'",
+        "roles": f"algo.num_iterations=2 env=agent env.function='{_TOYS}:players'",
     },
     "decoding": {"roomy": "", "cramped": "generation.max_batch_tokens=200 generation.gather_weights=false"},
     "reading": {"prepared": "", "streamed": "data.streaming=true"},
@@ -193,6 +196,7 @@ SHRUNK = {
 
 _WITH_A_REFERENCE = {"dpo", "ipo", "kto", "pairs_probe", "grpo", "rloo", "online_dpo", "rollouts_probe", "ppo"}
 _PER_TOKEN = {"grpo", "dr_grpo", "gspo", "dapo", "ppo_by_turn", "top_entropy"}
+BY_AGENT = {"episodes", "roles"}
 _TAUGHT = {"distill", "distill_offline"}
 _NO_CLASSIFIER = {"bamba", "lfm2", "deepseek_v32", "llama4_text", "gemma4_text", "balanced_mixtral", "granite", "olmo2"}
 _NO_CLASSIFIER |= LONG_FAMILIES.keys() | set(SEEING) - {"gemma3+pictures", "qwen3_5+pictures"}
@@ -222,6 +226,7 @@ RULES = [
     ),
     lambda objective, rollouts: rollouts != "lagged" or objective in _PER_TOKEN,
     lambda objective, family: objective != "reward" or family not in _NO_CLASSIFIER,
+    lambda objective, critic: critic == "shared" or objective in ("owning", "ppo", "ppo_by_turn"),
     lambda objective, adapter: (objective, adapter) != ("reward", "lora_and_head"),
     lambda caller, rollouts: caller == "loop" or rollouts in ("none", "fresh", "two_passes"),
     lambda reading, reference, caller: reading == "prepared" or (reference != "cached" and caller == "loop"),
@@ -243,8 +248,10 @@ RULES = [
     lambda caller, objective: caller == "loop" or objective not in ("rloo", "rollouts_probe", "ppo", "ppo_by_turn"),
     lambda objective, rollouts: (objective, rollouts) != ("ppo", "two_steps"),  # which are whitened together
     lambda objective, family: (objective, family) != ("ppo_by_turn", "balanced_mixtral"),
-    lambda objective, rollouts: rollouts != "episodes" or objective != "rollouts_probe",
-    lambda family, rollouts: (family, rollouts) != ("balanced_mixtral", "episodes"),
+    lambda objective, rollouts: rollouts not in BY_AGENT or objective != "rollouts_probe",
+    lambda family, rollouts: rollouts not in BY_AGENT or family != "balanced_mixtral",
+    lambda family, rollouts: rollouts != "roles" or family not in SEEING,
+    lambda extra, teacher_prompt, rollouts: rollouts != "roles" or (extra == "none" and teacher_prompt != "function"),
     lambda family, rollouts: not family.startswith(("smolvlm", "idefics3", "mistral3")) or rollouts != "episodes",
     lambda family, teacher_prompt: teacher_prompt == "none" or family not in (*SEEING, "balanced_mixtral"),
     lambda routing, family: routing == "own" or family in _REPLAYED,
@@ -267,6 +274,7 @@ RULES = [
     lambda dtype, family: dtype == "float32" or family in _SMOOTH,
     lambda dtype, objective: dtype == "float32" or objective not in ("ppo_by_turn", "top_entropy"),
     lambda dtype, optimizer: dtype == "float32" or optimizer == "sgd",
+    lambda dtype, critic: dtype == "float32" or critic == "shared",
     lambda dtype, rollouts: dtype == "float32" or rollouts in ("none", "fresh"),
     lambda dtype, evaluation: dtype == "float32" or evaluation == "off",
     lambda dtype, callback: dtype == "float32" or callback == "none",

@@ -25,7 +25,7 @@ from framework.testing.parity import comparing_collectives, update_of
 from framework_plugins.optimizers import AdamW8bit
 from tests import reference
 from tests.drawn import additions, critics, grammars, routing, sources, streams, teaching
-from tests.drawn.dimensions import OFFLINE, SEEING, SHRUNK, count_of_ranks, words_of
+from tests.drawn.dimensions import BY_AGENT, OFFLINE, SEEING, SHRUNK, count_of_ranks, words_of
 from tests.drawn.drawing import in_another_layout
 from tests.drawn.pictures import with_pictures, with_shots, with_shots_shown
 from tests.drawn.script import take_steps
@@ -68,13 +68,13 @@ class Judge:
         additions.write_pairs(folder / "rows.jsonl.pairs.jsonl")
         stock, follower = critics.with_own_modules(_stock(case, model), case["objective"], int(case["seed"])), None
         if case["following"] != "fixed":
-            in_a_round = case["caller"] == "loop" and case["rollouts"] in ("two_passes", "two_steps", "episodes")
+            in_a_round = case["caller"] == "loop" and case["rollouts"] in ("two_passes", "two_steps", *BY_AGENT)
             held = in_a_round and case["objective"] != "distill"
             follower = teaching.Following(stock, *teaching.SYNCS[case["following"]], held)
         loss = _loss(case, lambda: follower.model if follower else reference.load(teacher))
         lr = _learning_rate(case, stock, loss, rows[:4])
         names = {"model": model, "teacher": teacher, "run": folder / "run", "seed": case["seed"], "lr": lr}
-        names |= {name: folder / f"{name}.jsonl" for name in ("rows", "held_out")}
+        names |= {name: folder / f"{name}.jsonl" for name in ("rows", "held_out")} | {"critic_lr": lr / 2}
         with mock.patch.dict(os.environ, LONGREIN_CACHE=str(folder / "cache")):
             self._train(case, names) if case["caller"] == "loop" else self._script(case, names, rows, held_out)
 
@@ -88,6 +88,9 @@ class Judge:
         frozen = reference.load(teacher) if case["reference"] == "another" else frozen
         if case["routing"] == "replayed":  # the reference routes for itself
             frozen, stock = frozen or copy.deepcopy(stock), routing.skew(stock)
+        optimizer = _optimizer(case, stock, lr)
+        if case["critic"] == "own":
+            critics.give_own_rate(optimizer, stock, names["critic_lr"])
         expected = reference.train(
             stock,
             loss,
@@ -95,11 +98,12 @@ class Judge:
             generates={1, 2} if case["rollouts"] in ("fresh", "lagged") else {1},
             eval_rows=held_out if offline and case["evaluation"] != "off" else None,
             reference=frozen,
+            optimizer=optimizer,
+            max_grad_norm={"momentum": 0.2, "adamw": 1.0}.get(case["optimizer"]),
             merge=merged,
             loss_of_step=partial(additions.loss_of_step, case),
             **({"after_step": follower.after_step} if follower else {}),
             always=[p for name, p in stock.named_parameters() if sees and p.requires_grad and _IN_TOWER.match(name)],
-            **_optimizing(case, stock, lr),
         )
         actual, expected = (_since(start, update) for update in (actual, expected))
         if case["dtype"] == "bfloat16":  # other metrics are differences and counts, which its rounding swamps
@@ -223,13 +227,14 @@ def _rows(case):
 
 def _samples(case, run, rows):
     """Each step's rollouts, with their rows' columns, and with only the fields that the reference believes."""
-    believed = "prompt_ids", "completion_ids", "sequences", "reward", "group", "tag", "sampler_logp"
+    believed = "prompt_ids", "completion_ids", "sequences", "reward", "given", "group", "tag", "sampler_logp"
     believed = believed[case["family"] in SEEING :]  # a row's own ids know their pictures
     steps = reference.read_rollouts(run, 3).values()
     steps = additions.with_tags(steps) if case["extra"] == "samples" else steps
     steps = [[sources.in_one_source(line, rows, case) for line in own] for own in steps]
+    steps = [sources.in_roles(own, rows) for own in steps] if case["rollouts"] == "roles" else steps
     batches = [[rows[line["row"]] | {name: line.get(name) for name in believed} for line in own] for own in steps]
-    return batches * 2 if case["rollouts"] in ("two_passes", "episodes") else batches
+    return batches * 2 if case["rollouts"] in ("two_passes", *BY_AGENT) else batches
 
 
 def _stock(case, model):
@@ -260,7 +265,7 @@ def _loss(case, load_teacher):
         return reference.jsd(lambda _: teacher, *options, as_taught=teaching.as_taught)
 
     name, lagged = case["objective"], case["rollouts"] == "lagged"
-    sampling = {"temperature": _TEMPERATURE, "max_new_tokens": 6 * (8 if case["rollouts"] == "episodes" else 1)}
+    sampling = {"temperature": _TEMPERATURE, "max_new_tokens": 6 * (8 if case["rollouts"] in BY_AGENT else 1)}
     online = partial(reference.Online, name, lagged=lagged, **sampling)
     loss = {
         "sft_with_prompts": lambda: partial(reference.sft, completion_only_loss=False),
@@ -292,23 +297,22 @@ def _learning_rate(case, stock, loss, rows):
     return float(f"{(0.2 if case['dtype'] == 'float32' else 30) / norm:.2g}")
 
 
-def _optimizing(case, stock, lr):
+def _optimizer(case, stock, lr):
     trained = [parameter for parameter in stock.parameters() if parameter.requires_grad]
     adam = {"lr": lr, "eps": 1e-3, "weight_decay": 0.1}
     match case["optimizer"]:
         case "sgd":
-            return {"lr": lr}
+            return torch.optim.SGD(trained, lr)
         case "momentum":
             second = {parameter for name, parameter in stock.named_parameters() if ".layers.1." in name}
             groups = [[parameter for parameter in trained if (parameter in second) == own] for own in (False, True)]
             optimizer = torch.optim.SGD([{"params": groups[0]}, {"params": groups[1], "lr": 0.3}], lr, momentum=0.9)
             linear = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.5, total_iters=1)
             optimizer.register_step_post_hook(lambda *_: linear.step())
-            return {"optimizer": optimizer, "max_grad_norm": 0.2}
+            return optimizer
         case "muon":
-            return {"optimizer": reference.Muon(stock, **adam)}
-    optimizer = torch.optim.AdamW(reference.adam_groups(trained), **adam)
-    return {"optimizer": optimizer, "max_grad_norm": 1.0 if case["optimizer"] == "adamw" else None}
+            return reference.Muon(stock, **adam)
+    return torch.optim.AdamW(reference.adam_groups(trained), **adam)
 
 
 def _adapter_weights(stock):

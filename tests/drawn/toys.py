@@ -1,4 +1,4 @@
-"""The reward and the agent of drawn runs. They are apart from the tests, so that a reward's process starts fast."""
+"""The reward and the agents of drawn runs. They are apart from the tests, so that a reward's process starts fast."""
 
 from pathlib import Path
 
@@ -16,9 +16,30 @@ async def agent(row, llm):
         return await _looking(llm, *(Path(file).read_bytes() for file in row["shots"]))
     prompt = row["tokens"]
     first = await sampled(llm, prompt)
-    other = llm.sampling.constraint and type(llm.sampling.constraint).choice(["qaxe", "qax1", "qby", "qb"])
-    await llm.generate([*prompt, *first, 9, 8], constraint=other)
+    await llm.generate([*prompt, *first, 9, 8], constraint=_another_constraint(llm))
     await llm.generate([*prompt[: len(prompt) // 2], 7, 7])
+
+
+async def players(row, llm):
+    """One role speaks twice, and the other in between, in two episodes of three. Their first calls earn a reward."""
+    asker, answerer = llm.role("asker"), llm.role("answerer")
+    first = (await asker.generate(row["tokens"])).ids.tolist()
+    asker.reward(earned(first))
+    said = [*row["tokens"], *first, 9]
+    if llm.seed % 3:
+        answer = (await answerer.generate(said)).ids.tolist()
+        answerer.reward(earned(answer))
+        said += answer
+    last = (await asker.generate([*said, 8], constraint=_another_constraint(llm))).ids.tolist()
+    return {"asker": earned(last), "answerer": -earned(last)}
+
+
+def earned(ids):
+    return sum(ids) ** 1.3 % 1 - 0.3
+
+
+def _another_constraint(llm):
+    return llm.sampling.constraint and type(llm.sampling.constraint).choice(["qaxe", "qax1", "qby", "qb"])
 
 
 async def _looking(llm, *shots):
