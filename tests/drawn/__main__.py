@@ -2,7 +2,7 @@
 
 python -m tests.drawn soak MINUTES [SEED]   draws new cases, and prints each that fails as a command, shrunk
 python -m tests.drawn NAME=VALUE...         runs one case; a dimension that is not named has its simplest value
-python -m tests.drawn array                 extends array.txt until it covers the dimensions as they are now
+python -m tests.drawn array [STEPS]         makes array.txt cover the dimensions; each further step may make it cheaper
 """
 
 import itertools
@@ -22,6 +22,7 @@ from framework.system.libraries import quiet_libraries, quiet_weight_bars
 from framework.system.process import spare_full_collections
 from tests import composing
 from tests.drawn import drawing
+from tests.drawn.covering import covering_array
 from tests.drawn.dimensions import DIMENSIONS
 from tests.shared_ranks import shared_ranks
 
@@ -51,8 +52,8 @@ def soak(failure_of, minutes, first_seed):
 
 
 def main(words):
-    if words == ["array"]:
-        cases = drawing.covering_array(drawing.stored_array())
+    if words[0] == "array":
+        cases = covering_array(drawing.stored_array(), int(words[1]) if words[1:] else 0)
         drawing.ARRAY.write_text("".join(drawing.written(case) + "\n" for case in cases))
         return 0
     spare_full_collections()

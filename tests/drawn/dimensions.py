@@ -172,6 +172,24 @@ RARE = {
 }
 LAYOUT = "mesh", "sp", "zero", "collator", "packs"
 MEMORY = "checkpointing", "mlp_chunks", "head_chunks", "offload", "buckets"
+# About how many times more CPU time a case takes with a value. The array has the costly ones as seldom as it can.
+COSTS = {
+    "family": {"deepseek_v32": 1.25, "gemma4_text": 1.4, "qwen3_vl+pictures": 1.45, "gemma3+pictures": 1.3},
+    "mesh": {"2x1": 1.3, "1x2": 1.45, "1x3": 2.0, "2x2": 2.2, "1x4": 2.3},
+    "zero": {"3": 1.45},
+    "packs": {"single_rows": 1.25},
+    "adapter": {"lora": 1.15, "lora_and_head": 1.2},
+    "reference": {"cached": 1.15, "another": 1.2},
+    "evaluation": {"on": 1.1, "sampled": 1.3},
+    "rollouts": {"fresh": 1.3, "two_passes": 1.4, "two_steps": 1.3, "lagged": 1.45, "episodes": 1.7, "roles": 1.7},
+    "reading": {"streamed": 1.1},
+    "output": {"constrained": 1.15},
+    "extra": {"samples": 1.3},
+    "also": {"dpo": 1.2},
+    "callback": {"steering": 1.1},
+    "caller": {"script": 1.4},
+    "ending": {"signal": 1.7, "kill": 2.1, "kill_in_save": 2.1},
+}
 
 # Sizes at which the code takes another path, and which tiny rows would never reach: `thresholds=shrunk`.
 SHRUNK = {

@@ -1,23 +1,23 @@
-"""Draws cases: one at random, or an array in which every pair of values meets, and the triples that matter most."""
+"""Draws cases, and says what the stored array must have: every pair of values, and the triples that matter most."""
 
 import inspect
 import itertools
+import math
 import random
-from collections import Counter
 from functools import cache
 from pathlib import Path
 
-from tests.drawn.dimensions import DIMENSIONS, LAYOUT, MEMORY, RARE, RULES
+from tests.drawn.dimensions import COSTS, DIMENSIONS, LAYOUT, MEMORY, RARE, RULES
 
 ARRAY = Path(__file__).with_name("array.txt")
 SIMPLEST = {name: next(iter(values)) for name, values in DIMENSIONS.items()}
 COMMON = {name: [value for value in values if value not in RARE.get(name, ())] for name, values in DIMENSIONS.items()}
-_COSTLY = "objective", "mesh", "zero", "packs", "dtype", "rollouts", "decoding", "evaluation", "ending"
-_RULES = [(rule, tuple(inspect.signature(rule).parameters)) for rule in RULES]
-_RULES_OF = {name: [entry for entry in _RULES if name in entry[1]] for name in DIMENSIONS}
+NAMED_RULES = [(rule, tuple(inspect.signature(rule).parameters)) for rule in RULES]
+_RULES_OF = {name: [entry for entry in NAMED_RULES if name in entry[1]] for name in DIMENSIONS}
 # The dimensions whose values are to meet.
-_SCOPES = [*itertools.combinations(DIMENSIONS, 2), *itertools.combinations((*LAYOUT, *MEMORY, "rows"), 3)]
-_SCOPES_OF = {name: [scope for scope in _SCOPES if name in scope] for name in DIMENSIONS}
+SCOPES = [*itertools.combinations(DIMENSIONS, 2), *itertools.combinations((*LAYOUT, *MEMORY, "rows"), 3)]
+# One rank shards nothing, so a stage of ZeRO has not met a value there.
+ON_SEVERAL_RANKS = {scope for scope in SCOPES if "zero" in scope and not {"mesh", "sp"} & set(scope)}
 
 
 def written(case):
@@ -68,13 +68,24 @@ def in_another_layout(case):
     return swapped if is_allowed(swapped) else other
 
 
+def cost(case):
+    return math.prod(factors.get(case[name], 1) for name, factors in COSTS.items())
+
+
+def meeting(case, scope):
+    """The values of these dimensions that meet in a case, or None."""
+    if scope in ON_SEVERAL_RANKS and case["mesh"] == "1x1":
+        return None
+    return scope, tuple(case[name] for name in scope)
+
+
 def meetings(case):
-    return {(scope, tuple(case[name] for name in scope)) for scope in _SCOPES}
+    return {meeting(case, scope) for scope in SCOPES} - {None}
 
 
-@cache
-def wanted_meetings():
-    """Each pair and triple of common values that some allowed case has."""
+def missing_meetings(cases):
+    """Each pair and triple of common values that some allowed case has, and none of these."""
+    met = set().union(*map(meetings, cases))
     tied = {name: {other for _, names in rules for other in names} for name, rules in _RULES_OF.items()}
     ruled = tuple(name for name in DIMENSIONS if tied[name])
 
@@ -82,72 +93,13 @@ def wanted_meetings():
     def is_possible(given):
         return is_allowed(dict(given)) and completed(dict(given), lambda _, name: COMMON[name], ruled) is not None
 
-    return frozenset(
+    return {
         (scope, values)
-        for scope in _SCOPES
+        for scope in SCOPES
         for values in itertools.product(*(COMMON[name] for name in scope))
-        if is_possible(tuple(item for item in zip(scope, values, strict=True) if item[0] in ruled))
-    )
-
-
-def covering_array(cases=(), tries=30):
-    """The cases that are still allowed, and then, greedily, as many more as it takes for all wanted meetings."""
-    cases, draw = [case for case in cases if is_allowed(case)], random.Random(0)
-    cases = _improved(cases)
-    missing = set(wanted_meetings()).difference(*map(meetings, cases))
-
-    def ranked(case, name):
-        scopes = [scope for scope in _SCOPES_OF[name] if all(other in case or other == name for other in scope)]
-        # Of equally good values any will do, but for those that would cost more time or prove less.
-        values = COMMON[name] if name in _COSTLY else draw.sample(COMMON[name], len(COMMON[name]))
-        return sorted(
-            values,
-            key=lambda value: -sum((scope, tuple(case.get(n, value) for n in scope)) in missing for scope in scopes),
-        )
-
-    def attempt(scope, values):
-        """A case with this meeting, or None: in some orders of the dimensions, a dead end shows only very late."""
-        left = itertools.count(5 * len(DIMENSIONS), -1)
-        order = draw.sample(list(DIMENSIONS), len(DIMENSIONS))
-        return completed(dict(zip(scope, values, strict=True)), lambda *at: ranked(*at) * (next(left) > 0), order)
-
-    while missing:
-        found = (attempt(*start) for start in draw.choices(sorted(missing), k=tries))
-        if (best := max(filter(None, found), key=lambda case: len(meetings(case) & missing), default=None)) is None:
-            continue
-        cases.append(best | {"seed": str(1 + max((int(case["seed"]) for case in cases), default=-1))})
-        missing -= meetings(best)
-    return _without_idle(cases)
-
-
-def _without_idle(cases):
-    """The cases less those whose every wanted meeting is in another."""
-    counts, kept = Counter(meeting for case in cases for meeting in meetings(case)), []
-    for case in cases:
-        own = meetings(case) & wanted_meetings()
-        kept.append(case) if any(counts[meeting] == 1 for meeting in own) else counts.subtract(own)
-    return kept
-
-
-def _improved(cases):
-    """The cases, each with one value changed at a time wherever that makes more meetings than it ends.
-
-    So a new dimension mostly rides on the cases that there are.
-    """
-    wanted, counts = wanted_meetings(), Counter(meeting for case in cases for meeting in meetings(case))
-
-    def of(case, name):
-        return {(scope, tuple(case[other] for other in scope)) for scope in _SCOPES_OF[name]} & wanted
-
-    lacking = {pair for scope, values in wanted - counts.keys() for pair in zip(scope, values, strict=True)}
-    for (name, value), case in itertools.product(sorted(lacking), cases):
-        before, after = of(case, name), of(case | {name: value}, name)
-        made, ended = sum(not counts[m] for m in after), sum(counts[m] == 1 for m in before)
-        if made > ended and _fits(case | {name: value}, name):
-            counts.subtract(before)
-            counts.update(after)
-            case[name] = value
-    return cases
+        if (scope, values) not in met
+        and is_possible(tuple(item for item in zip(scope, values, strict=True) if item[0] in ruled))
+    }
 
 
 def _fits(case, name):

@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 
 import pytest
+import yaml
 
-from framework.cli.compose import compose
 from framework.config import Config
 from framework.config.section import Role
 from tests.drawn import drawing
@@ -15,6 +15,7 @@ from tests.drawn.judge import ALWAYS, Judge
 from tests.drawn.left_out import LEFT_OUT
 
 ARRAY = drawing.stored_array()
+CONF = Path(__file__).parents[2] / "conf"
 
 
 @pytest.fixture(scope="module")
@@ -23,10 +24,10 @@ def judge(ranks, tmp_path_factory):
 
 
 def lines():
-    """All are slow but a few, in which each value still occurs."""
+    """All are slow but a few cheap ones, in which each value still occurs."""
     values, quick = {pair for case in ARRAY for pair in case.items() if pair[0] != "seed"}, []
     while values:
-        quick.append(max(ARRAY, key=lambda case: len(values & case.items())))
+        quick.append(max(ARRAY, key=lambda case: len(values & case.items()) / drawing.cost(case)))
         values -= quick[-1].items()
     for number, case in enumerate(ARRAY, 1):
         yield pytest.param(case, id=f"line-{number}", marks=() if case in quick else pytest.mark.slow)
@@ -40,23 +41,22 @@ def test_a_drawn_run_makes_the_references_update(judge, tmp_path, case):
 
 def test_the_array_has_every_pair_of_values_and_every_triple_of_layout_memory_and_rows():
     assert all(map(drawing.is_allowed, ARRAY))
-    missing = drawing.wanted_meetings().difference(*map(drawing.meetings, ARRAY))
-    assert not missing, "run `python -m tests.drawn array`"
-    met = {pair for scope, values in drawing.wanted_meetings() for pair in zip(scope, values, strict=True)}
+    assert not drawing.missing_meetings(ARRAY), "run `python -m tests.drawn array`"
+    met = {pair for case in ARRAY for pair in case.items() if pair[0] != "seed"}
     assert met == {(name, value) for name, values in drawing.COMMON.items() for value in values}
 
 
 def options(group):
-    return {file.stem for file in Path(__file__).parents[2].glob(f"conf/{group}/[!_]*.yaml")}
+    return {file.stem for file in CONF.glob(f"{group}/[!_]*.yaml")}
 
 
 def keys():
-    """Those of each group, under any of its options."""
-    for group in Config().to_dict():
-        for option in options(group) - {"custom"}:
-            needed = ["data.path=a", *["env.function=a"] * (option == "agent")]
-            own = compose([*needed, f"{group}={option}"]).to_dict()[group]
-            yield from {f"{group}.{key}" for key in own if key != "name"} - {"zero.stage"}
+    """Those of each group: the schema's, and those in the file of any option. A file may set other groups' too."""
+    for group, own in Config().to_dict().items():
+        for file in CONF.glob(f"{group}/*.yaml"):
+            values = yaml.safe_load(text := file.read_text()) or {}
+            own |= values.get(group, {}) if "@package _global_" in text else values
+        yield from {f"{group}.{key}" for key in own.keys() - {"name", "defaults"}} - {"zero.stage"}
 
 
 def test_every_setting_that_can_change_the_arithmetic_is_drawn_or_left_out_for_a_reason():
