@@ -17,8 +17,8 @@ from tests.drawn.drawing import COMMON
 _NAMES = list(COMMON)
 _UNWANTED, _FORBIDDEN = -2, -1  # the last two places in the tables of meetings
 # Prices are in the unit of `COSTS`. A meeting that reaches the highest gets a new line.
-_FIRST, _RISE, _FALL, _HIGHEST = 0.1, 0.05, 0.8, 8.0
-_LINES_TRIED, _RESTING_STEPS = 48, 3
+_FIRST, _RISE, _FALL, _HIGHEST = 0.1, 0.005, 0.9, 8.0
+_LINES_TRIED, _RESTING_STEPS, _MOST_DROPPED = 48, 3, 3
 
 
 def covering_array(cases, steps):
@@ -96,14 +96,15 @@ class _Search:
         self._change({_NAMES.index(name): self._draw.integers(len(COMMON[name]))}, step)
 
     def relax(self):
-        """Lowers all prices, and drops a line if it costs more than what it alone has."""
+        """Lowers all prices, and drops a few lines, if they cost more than what they alone have."""
         self._prices[:_UNWANTED] *= _FALL
-        met = self._met(self.lines)
-        worth = (self._prices[met] * (self.counts[met] == 1)).sum(1) - self.cost(self.lines)
-        if worth[row := worth.argmin()] < 0:
-            self.counts[met[row]] -= 1
-            self.lines, self._changed_at = np.delete(self.lines, row, 0), np.delete(self._changed_at, row)
-            del self._seeds[row]
+        for _ in range(_MOST_DROPPED):
+            met = self._met(self.lines)
+            worth = (self._prices[met] * (self.counts[met] == 1)).sum(1) - self.cost(self.lines)
+            if worth[row := worth.argmin()] < 0:
+                self.counts[met[row]] -= 1
+                self.lines, self._changed_at = np.delete(self.lines, row, 0), np.delete(self._changed_at, row)
+                del self._seeds[row]
 
     def _change(self, values, step):
         """Gives these values to the line that gains most, if any does. A rule may need one more to change with them."""

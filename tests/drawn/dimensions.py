@@ -178,7 +178,6 @@ COSTS = {
     "mesh": {"2x1": 1.3, "1x2": 1.45, "1x3": 2.0, "2x2": 2.2, "1x4": 2.3},
     "zero": {"3": 1.45},
     "packs": {"single_rows": 1.25},
-    "adapter": {"lora": 1.15, "lora_and_head": 1.2},
     "reference": {"cached": 1.15, "another": 1.2},
     "evaluation": {"on": 1.1, "sampled": 1.3},
     "rollouts": {"fresh": 1.3, "two_passes": 1.4, "two_steps": 1.3, "lagged": 1.45, "episodes": 1.7, "roles": 1.7},

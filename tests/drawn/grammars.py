@@ -12,11 +12,13 @@ _MIDDLES = ["".join(own) for size in (1, 2) for own in product("0123456789abc", 
 _OF_THE_RUN = [*map("".join, product("abcdefgh", "x", _MIDDLES, ("", ".y"))), *map("".join, product("ijkl", repeat=2))]
 _OF_A_LATER_CALL = ["qaxe", "qax1", "qby", "qb"]
 _IDS = tiny_tokenizer().get_vocab()
+_LETTERS = {token: letter for letter, token in _IDS.items()}
 
 
 def allowed_after(texts, drawn, stop=1):
     """The tokens that can follow those drawn, in a sample that is one of `texts` and then the stop token."""
-    samples = ([*map(_IDS.get, text), stop] for text in texts)
+    start = "".join(_LETTERS.get(token, "<") for token in drawn)
+    samples = ([*map(_IDS.get, text), stop] for text in texts if text.startswith(start))
     return sorted({ids[len(drawn)] for ids in samples if ids[: len(drawn)] == drawn})
 
 

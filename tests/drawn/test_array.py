@@ -27,7 +27,7 @@ def lines():
     """All are slow but a few cheap ones, in which each value still occurs."""
     values, quick = {pair for case in ARRAY for pair in case.items() if pair[0] != "seed"}, []
     while values:
-        quick.append(max(ARRAY, key=lambda case: len(values & case.items()) / drawing.cost(case)))
+        quick.append(max(ARRAY, key=lambda case: len(values & case.items()) / drawing.cost(case) ** 0.5))
         values -= quick[-1].items()
     for number, case in enumerate(ARRAY, 1):
         yield pytest.param(case, id=f"line-{number}", marks=() if case in quick else pytest.mark.slow)
