@@ -1,7 +1,6 @@
 """The command line: `main` composes a config with Hydra, and `run` hands it to a task or a launcher.
 
-- `compose`: from the command's words to the typed `Config`, with Hydra's errors reworded.
-- `user_file`: a user's own YAML file.
+- `compose`: from the command's words and a user's file to the typed `Config`, with Hydra's errors reworded.
 - `objects`: the data sets and reward functions that `framework.run` takes as Python objects.
 - `stored_runs`: the folder in which a command has begun, and the settings that `run.resume_from` brings.
 
@@ -86,11 +85,6 @@ def prepare_process(config: Config) -> bool:
     # Packs of changing size would fragment a GPU's fixed segments. vLLM's tensor parallelism shares those by IPC.
     if not os.environ.get("PYTORCH_ALLOC_CONF") and config.generation.options.get("tensor_parallel_size", 1) == 1:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
-    rank_env = RankEnv.find()
-    if rank_env is not None:
-        config.sp.degrees(rank_env.ranks)
-    elif config.launcher.nproc is not None:
-        config.sp.degrees(config.launcher.nproc * config.launcher.nodes)
     first = is_first()
     if config.task.name not in ("prepare", "cache", "report") and go_offline_without_network(config) and first:
         say("the hub does not answer, so only what is in its cache is used; task=prepare fills that")
@@ -120,32 +114,26 @@ def main() -> None:
 @contextmanager
 def exits(leave: Callable[[int], NoReturn] = sys.exit) -> Iterator[None]:
     """Turns each way of ending early into one message and an exit code."""
-    with outliving_the_terminal(), _messages(leave):
-        yield
-
-
-@contextmanager
-def _messages(leave: Callable[[int], NoReturn]) -> Iterator[None]:
-    rank_env, rank = None, 0
-    try:
-        if (rank_env := RankEnv.find()) is not None:
-            rank = rank_env.rank
-        with hydra_errors():
-            yield
-    except (UserError, RankError) as error:
-        if rank_env is not None and rank:
-            # If a lower rank has met the same mistake, its exit ends this one before the message is repeated.
-            time.sleep(5 + 2 * min(rank_env.local_rank, 8))
-        failure = Failure(str(error), isinstance(error, UserError))
-        failure.show()
-        leave(failure.code)
-    except Stopped as stop:
-        if rank:
-            leave(0)  # anything else would have rank 0 killed while it puts the job back in the queue
-        say(str(stop))
-        leave(128 + stop.signal)
-    except KeyboardInterrupt:
-        leave(130)
+    rank_env = None
+    with outliving_the_terminal():
+        try:
+            rank_env = RankEnv.find()
+            with hydra_errors():
+                yield
+        except (UserError, RankError) as error:
+            if rank_env and rank_env.rank:
+                # If a lower rank has met the same mistake, its exit ends this one before the message is repeated.
+                time.sleep(5 + 2 * min(rank_env.local_rank, 8))
+            failure = Failure(str(error), isinstance(error, UserError))
+            failure.show()
+            leave(failure.code)
+        except Stopped as stop:
+            if rank_env and rank_env.rank:
+                leave(0)  # anything else would have rank 0 killed while it puts the job back in the queue
+            say(str(stop))
+            leave(128 + stop.signal)
+        except KeyboardInterrupt:
+            leave(130)
 
 
 def _job(composed: DictConfig) -> None:

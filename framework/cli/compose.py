@@ -1,49 +1,63 @@
 """From the command line's words to the typed config.
 
-`for_hydra` rewrites the words in Hydra's grammar, Hydra composes them, `typed` checks the result, and `placed` gives it
-its folder. `hydra_errors` rewords whatever Hydra raises on the way.
+`for_hydra` rewrites the words in Hydra's grammar, with those that a user's file or a branch's run stands for. Hydra
+composes them, `typed` checks the result, and `placed` gives it its folder. `hydra_errors` rewords whatever Hydra raises
+on the way.
 """
 
 import copy
+import hashlib
 import importlib.util
+import io
 import itertools
+import os
 import re
 import traceback
 import typing
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import hydra
 import yaml
 from hydra.core.config_search_path import ConfigSearchPath
+from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.object_type import ObjectType
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import DictConfig, OmegaConf, flag_override
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
-from framework.cli.stored_runs import RunFinder, first_job, given_settings, inherited
-from framework.cli.user_file import TEXTS, literal, with_files
+from framework.checkpoint.folders import is_resolved_config
+from framework.checkpoint.migrate import upgraded_settings
+from framework.cli.stored_runs import RunFinder, inherited
 from framework.config import Config, dotted, registry
 from framework.config.data import ENV_ROWS
+from framework.config.options import file_defaults, option_file
 from framework.config.section import unknown_key
 from framework.config.training import EnvConfig
 from framework.data.read.agents import supplies_rows
 from framework.errors import UserError, first_line
 from framework.report.run_folder import RunFolder
-from framework.system.redaction import lost_keys
+from framework.system.model_files import expanded
+from framework.system.redaction import lost_keys, map_texts
 from framework.system.terminal import say
 
 CONFIG_MODULE = "framework.conf"
 _UNCHOSEN = {"run": ".", "sweep": "multirun"}  # Hydra's folders, as conf/config.yaml has them
 _APPLYING_OVERRIDES = ("hydra._internal.config_loader", "hydra.core.override_parser")
-_INTO_A_MAPPING = re.compile(r"\+?(?P<group>\w+)\.(?P<key>\w+)(\.[^=]*)?=")
+# Users' prompts, templates, stop strings, shell lines and notes, in which ${ is only text.
+_TEXTS = ("data.system_prompt", "data.chat_template", "generation.stop", "launcher.setup", "run.notes")
+_FILES = re.compile(r"\+?experiment=(.+\.ya?ml)|([^-=].*\.ya?ml)", re.IGNORECASE)
+# The groups in which another option takes over none of a stored run's keys.
+_REPLACED_WHOLE = ("task", "sp", "zero", "collator", "launcher", "logger")
+# A ${ that cannot be meant as an interpolation, in a file that was resolved when it was written.
+_LITERAL = re.compile(rf"(?<!\\)\$\{{(?!(?:oc|hydra|now|demo|{'|'.join(Config.__dataclass_fields__)})[.:]|\.)")
 
 
 def compose(overrides: Sequence[str] = ()) -> Config:
@@ -87,7 +101,7 @@ def chosen_folder(hydra: DictConfig, mode: str) -> Path | None:
 def typed(composed: DictConfig) -> Config:
     """The checked `Config` for what Hydra has composed. Interpolations are resolved, except in users' texts."""
     raw: Any = OmegaConf.to_container(composed)
-    places = (name.split(".") for name in TEXTS)
+    places = (name.split(".") for name in _TEXTS)
     texts = {(group, key): raw[group][key] for group, key in places if key in raw.get(group, ())}
     composed = copy.deepcopy(composed)
     with flag_override(composed, ["readonly", "struct"], False):
@@ -145,12 +159,11 @@ def prepare_hydra() -> None:
 
 
 def for_hydra(overrides: Sequence[str]) -> list[str]:
-    """The user's arguments in Hydra's grammar: files become options, `${` in texts is escaped, free keys get `++`.
+    """The user's arguments in Hydra's grammar. A branch gets its run's settings in front of its own.
 
-    A branch gets its run's settings in front of its own. A sweep's folder is named for the result, so a command that
-    works must always be rewritten in the same way.
+    A sweep's folder is named for the result, so a command that works must always be rewritten in the same way.
     """
-    overrides = _rewritten(with_files(overrides, config_groups))
+    overrides = list(map(_in_grammar, _with_files(overrides)))
     if not (taken := inherited_overrides(overrides)):
         return overrides
     # Flags may come before the overrides or after them, but not between them.
@@ -158,16 +171,67 @@ def for_hydra(overrides: Sequence[str]) -> list[str]:
     return [*overrides[:first], *taken, *overrides[first:]]
 
 
+def _in_grammar(override: str) -> str:
+    """One argument as Hydra needs it: with quotes, with `${` escaped in a text, and with `++` for a free-form key."""
+    key, equals, value = override.partition("=")
+    if not (key.startswith("-") or re.search(r"['\"\\{}()]", value)):  # Hydra refuses bare words that are not ASCII
+        value = re.sub(r"[^],[]+", lambda word: word[0] if word[0].isascii() else f"'{word[0].strip()}'", value)
+    if re.fullmatch(r"\w+=([\d.]+|true|false|null)", override):
+        value = f"'{value}'"  # `zero=3` is then an unknown option, and gets the list of the known ones
+    if key.lstrip("+") in _TEXTS:
+        value = _literal(value)
+    # Hydra refuses a key that the files lack, unless it is written `++algo.params.x=1`. `Config` checks these instead.
+    name = key.removeprefix("+")
+    free = name in _dict_fields() or re.match(r"(?!hydra\.)\w+\.\w+(\..*=|=\{)", name + equals + value)
+    return f"++{name}={value}" if free and equals else key + equals + value
+
+
+@cache
+def _dict_fields() -> set[str]:
+    return {
+        f"{group}.{key}"
+        for group, section in typing.get_type_hints(Config).items()
+        for key, hint in typing.get_type_hints(section).items()
+        if any(typing.get_origin(part) is dict for part in (hint, *typing.get_args(hint)))
+    }
+
+
+def _literal(text: str) -> str:
+    """The text with each `${` escaped, so that OmegaConf takes none for an interpolation."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+
+
+def _unescaped(value: Any) -> Any:
+    """Undoes OmegaConf's escaping of ${, which doubles the backslashes before it and adds one."""
+    return re.sub(r"(\\*)\1\\\$\{", r"\1${", value) if isinstance(value, str) else value
+
+
 def inherited_overrides(overrides: Sequence[str]) -> list[str]:
     """The settings that a branch takes from its run, in Hydra's grammar. A command that is no branch has none."""
     if not any(re.match(r"\+*(run\.resume_from|experiment)=", text) for text in overrides):
         return []
-    given = given_settings(overrides, _recipe)
+    given, first_job = _parsed(overrides)
     if not (given.get("run.resume_from") and given.get("run.inherit", True)) or given.get("task") == "export":
         return []
-    if (taken := inherited(given)) and _began_uninherited(first_job(overrides), given.get("hydra.sweep.dir")):
+    if (taken := inherited(given)) and _began_uninherited(first_job, given.get("hydra.sweep.dir")):
         return ["run.inherit=false"]
-    return _rewritten(taken)
+    # A stored ${ is text in any setting.
+    return [_in_grammar(word if word.partition("=")[0] in _TEXTS else _literal(word)) for word in taken]
+
+
+def _parsed(overrides: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+    """The options and keys that a command sets, itself or through its file; and the overrides of its first job."""
+    given, first_job, parser = dict[str, Any](), list[str](), OverridesParser.create()
+    for text in overrides:
+        with suppress(HydraException):  # a flag, or a mistake that Hydra is about to report
+            override = parser.parse_overrides([text])[0]
+            value = override if (swept := override.is_sweep_override()) else override.value()
+            given[override.key_or_group] = getattr(value, "text", value)
+            first = swept and next(override.sweep_string_iterator())
+            first_job.append(f"{override.get_key_element()}={first}" if first else text)
+    if isinstance(given.get("experiment"), str):
+        given = dict(_in_recipe(given["experiment"])) | given
+    return given, first_job
 
 
 def _began_uninherited(own: list[str], sweep_dir: Any) -> bool:
@@ -181,58 +245,114 @@ def _began_uninherited(own: list[str], sweep_dir: Any) -> bool:
     return False
 
 
-def _recipe(name: str) -> Any:
-    """The contents of an option of `experiment`, which may be a user's file."""
+def _in_recipe(name: str) -> Iterator[tuple[str, Any]]:
+    """The options and keys that an option of `experiment` sets. It may be a user's file."""
     with _hydra():
         path = f"experiment/{name}"
         source = next((s for s in GlobalHydra.instance().config_loader().get_sources() if s.is_config(path)), None)
-        return {} if source is None else OmegaConf.to_container(source.load_config(path).config)
+        values: Any = {} if source is None else OmegaConf.to_container(source.load_config(path).config)
+    for entry in values.pop("defaults", ()):
+        if not isinstance(entry, str):
+            yield from ((re.sub(r"^override +|/", "", group), option) for group, option in entry.items())
+        elif entry != "_self_":
+            yield from _in_recipe(entry)
+    yield from dotted({group: section for group, section in values.items() if isinstance(section, dict)}).items()
 
 
-def _rewritten(overrides: Sequence[str]) -> list[str]:
-    overrides = list(map(_in_grammar, overrides))
-    # Quoted, `zero=3` is an unknown option, and gets the list of the known ones.
-    overrides = [re.sub(r"^(\w+)=([\d.]+|true|false|null)$", r"\1='\2'", text) for text in overrides]
-    overrides = [literal(text) if text.lstrip("+").partition("=")[0] in TEXTS else text for text in overrides]
-    folders = [Path(str(files(CONFIG_MODULE))), *(at for _, at in _plugin_folders()), *_folders_in_flags(overrides)]
-    # Hydra refuses a key that the files lack, unless it is written `++algo.params.x=1`.
-    return [f"++{text.removeprefix('+')}" if _is_free(text, folders) else text for text in overrides]
+def _with_files(arguments: Sequence[str]) -> list[str]:
+    """The arguments, with `a.yaml`, `experiment=a.yaml` or `experiment=a.yaml,b.yaml` made into options of Hydra's.
 
-
-def _is_free(override: str, folders: Sequence[Path]) -> bool:
-    """Whether an override sets a free-form key, such as `algo.params.x`. The folders are laid out as `conf/` is.
-
-    A setting is free-form if its field in `Config` is a dict, or if an option file of its group gives it a mapping.
+    A user's file becomes an option of the `experiment` group, so the command line overrides it.
     """
-    if not (found := _INTO_A_MAPPING.match(override)):
-        return False
-    group, key = found["group"], found["key"]
-    if (group, key) in _dict_fields():
-        return True
-    for file in (file for folder in folders for file in (folder / group).glob("*.yaml")):
-        with suppress(OSError, ValueError, yaml.YAMLError):  # a broken file stops only the runs that choose it
-            if key in _mappings_in(file.read_text("utf-8"), group):
-                return True
-    return False
+
+    def is_file(path: str) -> bool:
+        return os.path.isfile(expanded(path))  # noqa: PTH113 (pathlib raises for text that is no path)
+
+    result, experiments = [], []
+    for before, argument in itertools.pairwise(["", *arguments]):
+        found = None if before in ("--config-name", "-cn") else _FILES.fullmatch(argument)
+        if found and "=" in (found[2] or "") and not is_file(argument):
+            found = None  # an override whose value is a file
+        if found or argument.lstrip("+").startswith("experiment="):
+            experiments.append(argument)
+        if found:
+            paths = found[1].split(",") if found[1] and not is_file(found[1]) else [found[1] or found[2]]
+            argument = "experiment=" + ",".join(_register(Path(expanded(path)), arguments) for path in paths)
+        result.append(argument)
+    if len(experiments) > 1:
+        raise UserError(f"{' and '.join(experiments)} would each set the whole run; give one of them")
+    return result
 
 
-@cache
-def _dict_fields() -> set[tuple[str, str]]:
-    return {
-        (group, key)
-        for group, section in typing.get_type_hints(Config).items()
-        for key, hint in typing.get_type_hints(section).items()
-        if any(typing.get_origin(part) is dict for part in (hint, *typing.get_args(hint)))
-    }
+def _register(file: Path, arguments: Sequence[str]) -> str:
+    """Stores a file as an option of `experiment`, and gives its name. `algo: dpo` there chooses a group's option."""
+    values, groups = _read(file), config_groups()
+    _give_way(values, dict(text.split("=", 1) for text in arguments if re.match(r"\w+=", text)))
+    defaults = values.pop("defaults", [])
+    for group, section in list(values.items()):
+        if group not in groups and group != "hydra":
+            raise UserError(f"{file}: {unknown_key(str(group), groups)}")
+        if group == "experiment":
+            raise UserError(f"{file}: list a recipe as `defaults: [{section}]`, not as `experiment`")
+        if section is None or isinstance(section, list):
+            raise UserError(f"{file}: `{group}` should be an option's name, or keys and their values")
+        if not isinstance(section, dict):
+            defaults.append({f"override /{group}": str(values.pop(group))})
+        elif (option := section.get("name")) in list(groups.get(group, ())):
+            defaults.append({f"override /{group}": option})
+            chosen = (text for text in arguments if text.startswith(f"{group}="))
+            if other := next((text for text in chosen if text != f"{group}={option}"), None):
+                raise UserError(f"{other}, but {file} has keys for {group}={option}; remove `name` there, or {other}")
+    if "_self_" not in defaults:
+        overriding = [isinstance(entry, dict) and str(next(iter(entry))).startswith("override ") for entry in defaults]
+        defaults.insert(overriding.index(True) if any(overriding) else len(defaults), "_self_")
+    digest = hashlib.sha256(str(file.resolve()).encode()).hexdigest()
+    name = f"{re.sub(r'[^A-Za-z0-9]+', '_', file.stem)}-file-{digest[:6]}"
+    ConfigStore.instance().store(name, {"defaults": defaults, **values}, group="experiment", package="_global_")
+    return name
 
 
-@cache
-def _mappings_in(text: str, group: str) -> list[str]:
-    """The keys of a group to which an option file gives a mapping."""
-    values = yaml.safe_load(text)
-    if isinstance(values, dict) and re.search(r"^#\s*@package\s+_global_\s*$", text, re.MULTILINE):
-        values = values.get(group)
-    return [key for key, value in values.items() if isinstance(value, dict)] if isinstance(values, dict) else []
+def _give_way(values: dict[Any, Any], chosen: Mapping[str, str]) -> None:
+    """Takes out of a run's config.yaml, or of any file's `task`, what belongs to an option that `chosen` replaces.
+
+    As in a branch, the new option takes over the keys that it has too, if the run had changed them.
+    """
+    stored = is_resolved_config(values)
+    defaults = dotted(Config().to_dict()) | file_defaults(dotted(values)) if stored else {}
+    for group in chosen.keys() & (values if stored else {"task"}):
+        section = values[group] if isinstance(values.get(group), dict) else {}
+        own = f"stage{section.get('stage')}" if group == "zero" else section.get("name")
+        if own in (None, chosen[group]):
+            continue
+        files = [option_file(group, option) for option in chosen[group].split(",")]  # a sweep has several
+        taken = {key for key in files[0] if group not in _REPLACED_WHOLE and all(key in file for file in files)}
+        # An algorithm's file sets keys of other groups too.
+        for key in {*(f"{group}.{name}" for name in section), *option_file(group, own), *itertools.chain(*files)}:
+            home, name = key.split(".")
+            unchanged = key in defaults and values.get(home, {}).get(name) == defaults[key]
+            if unchanged or (home == group and (key not in taken or name == "name")):
+                values.get(home, {}).pop(name, None)
+
+
+def _read(file: Path) -> dict[Any, Any]:
+    try:
+        content = file.read_bytes()  # as bytes, so that a byte-order mark says how to decode them
+        with suppress(yaml.YAMLError):  # OmegaConf knows more tags, and reports mistakes
+            if is_resolved_config(plain := yaml.safe_load(content)):
+                content = yaml.safe_dump(map_texts(upgraded_settings(plain), _escaped), sort_keys=False).encode()
+        values = OmegaConf.to_container(OmegaConf.load(io.BytesIO(content)))
+    except OSError as error:
+        raise UserError(f"{file} cannot be read ({error.strerror or error}); check its path") from error
+    except (yaml.YAMLError, RecursionError) as error:  # the second at an alias inside what it names
+        raise UserError(f"{file} is not valid YAML: {' '.join(str(error).split())[:1000]}") from error
+    if not isinstance(values, dict) or not isinstance(values.get("defaults", []), list):
+        raise UserError(f"{file} should map groups to their settings, as in `algo: dpo` or `optim: {{lr: 1e-6}}`")
+    return values
+
+
+def _escaped(text: str, keys: tuple[str, ...]) -> str:
+    """A text of a run's stored settings, spelt so that OmegaConf reads it back as it is."""
+    return _literal(text) if ".".join(keys) in _TEXTS else _LITERAL.sub(r"\\${", text)
 
 
 @contextmanager
@@ -272,19 +392,6 @@ def hydra_errors() -> Iterator[None]:
         ) from error
 
 
-def _in_grammar(override: str) -> str:
-    """The override with quotes around words that are not ASCII, which Hydra refuses without them."""
-    key, equals, value = override.partition("=")
-    if key.startswith("-") or re.search(r"['\"\\{}()]", value):
-        return override
-    return key + equals + re.sub(r"[^],[]+", lambda x: x[0] if x[0].isascii() else f"'{x[0].strip()}'", value)
-
-
-def _unescaped(value: Any) -> Any:
-    """Undoes OmegaConf's escaping of ${, which doubles the backslashes before it and adds one."""
-    return re.sub(r"(\\*)\1\\\$\{", r"\1${", value) if isinstance(value, str) else value
-
-
 def _demo(in_demo: Any, otherwise: Any, *, _root_: DictConfig) -> Any:
     """`${demo:a,b}` is `a` on the generated task and `b` on a user's data."""
     no_data = _root_.data.path is None and _root_.data.eval_path is None
@@ -309,22 +416,9 @@ class _PluginConfigs(SearchPathPlugin):
     def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
         if all(CONFIG_MODULE not in element.path for element in search_path.get_path()):  # after --config-path
             search_path.append(provider="longrein", path=f"pkg://{CONFIG_MODULE}")
-        for provider, folder in _plugin_folders():
-            search_path.append(provider=provider, path=f"file://{folder}")
-
-
-def _plugin_folders() -> Iterator[tuple[str, Path]]:
-    """The name and folder of each entry point in `framework.configs`, found without importing its package."""
-    for entry in registry.registered("configs"):
-        package, *inner = entry.module.split(".")
-        spec = importlib.util.find_spec(package)
-        for root in (spec and spec.submodule_search_locations) or ():
-            if (folder := Path(root, *inner)).is_dir():
-                yield entry.name, folder
-
-
-def _folders_in_flags(arguments: Sequence[str]) -> list[Path]:
-    """The folders of option files that the command line adds with Hydra's flags."""
-    words = [word for text in arguments for word in (text.split("=", 1) if text.startswith("-") else [text])]
-    flags = ("--config-dir", "-cd", "--config-path", "-cp")
-    return [Path(value) for flag, value in itertools.pairwise(words) if flag in flags]
+        for entry in registry.registered("configs"):  # found without importing its package
+            package, *inner = entry.module.split(".")
+            spec = importlib.util.find_spec(package)
+            for root in (spec and spec.submodule_search_locations) or ():
+                if (folder := Path(root, *inner)).is_dir():
+                    search_path.append(provider=entry.name, path=f"file://{folder}")

@@ -5,19 +5,15 @@ by comparing the settings that it has stored. A branch gets those of `run.resume
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException
-
 from framework.checkpoint.folders import MANIFEST, first_record, saved_in
 from framework.checkpoint.migrate import FORMER_DEFAULTS, completed
-from framework.cli.user_file import TEXTS, literal
 from framework.config import Config, dotted, naming_settings
 from framework.config.options import option_file, overrides_for
 from framework.config.registry import reward_names
@@ -27,7 +23,7 @@ from framework.report.samples_file import SamplesFile
 from framework.system.model_files import expanded
 from framework.system.redaction import lost_keys, may_equal, stored_settings, texts_in
 
-Recipes = Callable[[str], Mapping[str, Any]]  # the contents of an option of `experiment`, by its name
+Settings = Mapping[str, Mapping[str, Any]]
 
 # These say what one command does, and where.
 _NOT_TAKEN = re.compile(r"(task|launcher)\..*|run\.(dir|resume_from|inherit|allow_edits|sweep|notes|profile)")
@@ -45,7 +41,7 @@ class RunFinder:
     """Finds the folders of configs that have no `run.dir`. It reads each stored run once, however many jobs ask."""
 
     def __init__(self) -> None:
-        self._runs: dict[Path, _StoredRun] = {}
+        self._settings = cache(_settings_in)
 
     def folder(self, config: Config, parent: Path = Path("runs")) -> Path:
         """The folder in `parent` in which these settings have begun; or else the one that is named for them.
@@ -53,20 +49,22 @@ class RunFinder:
         Starting a run in the answer does not change the answer, so all ranks and a requeued job agree.
         """
         own = parent / config.folder_name
-        if self._run(own).settings:
+        if self._settings(own):
             return own
         ours = naming_settings(dotted(stored_settings(config.to_dict())))
         # A sweep adds a job's number to the name if another job has the same naming settings.
         pattern = re.compile(rf"({re.escape(own.name.rpartition('-')[0])}-[0-9a-f]{{10}})(-\d+)?")
         names = filter(None, (pattern.fullmatch(path.name) for path in sorted(parent.glob("*-*"))))
-        runs = {found[1]: run for found in names if (run := self._run(parent / found[0])).matches(ours)}
-        if len(runs) > 1 and any(lost_keys(run.settings) for run in runs.values()):
+        runs = {found[1]: run for found in names if _matches(run := self._settings(parent / found[0]), ours)}
+        if len(runs) > 1 and any(map(lost_keys, runs.values())):
             raise UserError(
                 f"the runs {' and '.join(runs)} in {parent} differ from this command only in what was redacted; name "
                 "one of them, or a new folder, as run.dir"
             )
         # Of several, the one that is spelt most alike: 0 is not 0.0, nor a former default today's.
-        return parent / max(runs, key=lambda name: runs[name].likeness(ours), default=own.name)
+        spelling = {(key, repr(value)) for key, value in ours.items()}
+        alike = {name: sum((key, repr(own)) in spelling for key, own in dotted(runs[name]).items()) for name in runs}
+        return parent / max(alike, key=alike.__getitem__, default=own.name)
 
     def placed(self, config: Config, chosen: Path | None = None) -> Config:
         """The config in the folder that it is to run in. `chosen` is the one that Hydra's settings name."""
@@ -75,9 +73,6 @@ class RunFinder:
         folder = unless_begun(self.folder(config), chosen)
         return config if folder == config.run_dir else replace(config, run=replace(config.run, dir=str(folder)))
 
-    def _run(self, folder: Path) -> "_StoredRun":
-        return self._runs.setdefault(folder, _StoredRun(folder))
-
 
 def unless_begun(default: Path, chosen: Path | None) -> Path:
     """`chosen`, unless there is none or a run has begun in the default folder."""
@@ -85,64 +80,28 @@ def unless_begun(default: Path, chosen: Path | None) -> Path:
     return default if chosen is None or present.begun or present.finished else chosen
 
 
-@dataclass
-class _StoredRun:
-    """A folder that may hold a run, an evaluation or samples. It is read when it is first asked about."""
-
-    path: Path
-
-    @cached_property
-    def settings(self) -> Mapping[str, Mapping[str, Any]]:
-        folder = RunFolder(self.path)
-        with suppress(UserError, OSError):  # at a samples.jsonl of the user's own, or another user's private folder
-            if progress := self.path.name.startswith("generate-") and SamplesFile(self.path).progress():
-                return dict(progress.identity["config"])
-            return identity["config"] if (identity := folder.identity()) else folder.config() or {}
-        return {}
-
-    @cached_property
-    def _naming(self) -> dict[str, Any]:
-        return naming_settings(dotted(self.settings))
-
-    def matches(self, ours: Mapping[str, Any]) -> bool:
-        """Whether a command with these naming settings began it."""
-        if not self.settings or not self._naming.keys() <= ours.keys():
-            return False
-        differing = {key for key, value in self._naming.items() if not may_equal(value, ours[key])}
-        if differing - FORMER_DEFAULTS.keys():  # as most runs do, which spares completing them
-            return False
-        today = completed(self.settings)
-        return all(key in today and today[key] == ours[key] for key in differing | (ours.keys() - self._naming.keys()))
-
-    def likeness(self, ours: Mapping[str, Any]) -> int:
-        return sum(repr(ours[key]) == repr(value) for key, value in self._naming.items())
+def _settings_in(path: Path) -> Settings:
+    """The settings of the run, the evaluation or the samples that a folder holds; empty if it holds none."""
+    with suppress(UserError, OSError):  # at a samples.jsonl of the user's own, or another user's private folder
+        if progress := path.name.startswith("generate-") and SamplesFile(path).progress():
+            return dict(progress.identity["config"])
+        return identity["config"] if (identity := RunFolder(path).identity()) else RunFolder(path).config() or {}
+    return {}
 
 
-def first_job(overrides: Sequence[str]) -> list[str]:
-    """The overrides less flags, and with the first value of each that a sweep varies."""
-    words, parser = [], OverridesParser.create()
-    for text in overrides:
-        with suppress(HydraException):
-            override = parser.parse_overrides([text])[0]
-            first = override.is_sweep_override() and next(override.sweep_string_iterator())
-            words.append(f"{override.get_key_element()}={first}" if first else text)
-    return words
-
-
-def given_settings(overrides: Sequence[str], recipes: Recipes) -> dict[str, Any]:
-    """The options and keys that a command sets, itself or through its file, with their values."""
-    given, parser = {}, OverridesParser.create()
-    for text in overrides:
-        with suppress(HydraException):  # a flag, or a mistake that Hydra is about to report
-            override = parser.parse_overrides([text])[0]
-            given[override.key_or_group] = override if override.is_sweep_override() else override.value()
-    given = {key: getattr(value, "text", value) for key, value in given.items()}
-    recipe = given.get("experiment")
-    return (dict(_in_recipe(recipe, recipes)) if isinstance(recipe, str) else {}) | given
+def _matches(stored: Settings, ours: Mapping[str, Any]) -> bool:
+    """Whether a command with the naming settings `ours` has stored these."""
+    if not stored or not (theirs := naming_settings(dotted(stored))).keys() <= ours.keys():
+        return False
+    differing = {key for key, value in theirs.items() if not may_equal(value, ours[key])}
+    if differing - FORMER_DEFAULTS.keys():  # as most runs do, which spares completing them
+        return False
+    today = completed(stored)
+    return all(key in today and today[key] == ours[key] for key in differing | (ours.keys() - theirs.keys()))
 
 
 def inherited(given: Mapping[str, Any]) -> list[str]:
-    """The overrides that repeat the first run's settings, less those that the `given` ones replace."""
+    """The overrides that repeat the first run's settings, less those that the `given` options and keys replace."""
     if (settings := _stored(given["run.resume_from"]) or _stored(given.get("run.dir"))) is None:
         return []
     settings["run"]["demo"] = settings["data"]["path"] is None
@@ -167,19 +126,7 @@ def inherited(given: Mapping[str, Any]) -> list[str]:
             return group not in ("sp", "zero") and key in option_file(group, str(given[group]))
         return not (Config.is_plugin_option(key) and changed & {f"{group}.name", f"{group}.function"})
 
-    words = (word for word in overrides_for(config, is_taken) if word.partition("=")[0] not in given)
-    # A stored ${ is text. In TEXTS it is escaped later, as a user's is.
-    return [word if word.partition("=")[0] in TEXTS else literal(word) for word in words]
-
-
-def _in_recipe(name: str, recipes: Recipes) -> Iterator[tuple[str, Any]]:
-    values = dict(recipes(name))
-    for entry in values.pop("defaults", ()):
-        if not isinstance(entry, str):
-            yield from ((re.sub(r"^override +|/", "", group), option) for group, option in entry.items())
-        elif entry != "_self_":
-            yield from _in_recipe(entry, recipes)
-    yield from dotted({group: section for group, section in values.items() if isinstance(section, dict)}).items()
+    return [word for word in overrides_for(config, is_taken) if word.partition("=")[0] not in given]
 
 
 def _stored(given: Any) -> dict[str, dict[str, Any]] | None:
