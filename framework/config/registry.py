@@ -15,7 +15,7 @@ import importlib.util
 import inspect
 import pkgutil
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from importlib.metadata import EntryPoints, entry_points
@@ -152,29 +152,18 @@ def reward_names(functions: Sequence[str]) -> dict[str, str]:
 
 
 def _listed(config: Config, hook: str) -> Iterator[tuple[str, Any]]:
-    """The config key and the value of each option that a plugin lists in `hook`."""
-    for prefix, plugin, options in _online_plugins(config):
-        names = getattr(plugin, hook, ())
-        for name in [names] if isinstance(names, str) else names:
-            parameter = inspect.signature(plugin).parameters.get(name)
-            if parameter is None:
-                raise UserError(f"{prefix}: the plugin's {hook} lists `{name}`, which is not its option; correct that")
-            yield (
-                f"{prefix}.{name}",
-                options.get(name, None if parameter.default is parameter.empty else parameter.default),
-            )
-
-
-def _online_plugins(config: Config) -> Iterator[tuple[str, Any, Mapping[str, Any]]]:
-    """The back end and each reward: the prefix of its keys, the plugin, and the options that it is given."""
-    yield "generation", load("generation", config.generation.name, "generation"), config.generation.options
+    """The config key and the value of each option that the back end or a reward lists in `hook`."""
+    plugins = {"generation": (load("generation", config.generation.name, "generation"), config.generation.options)}
     for name, entry in reward_names(config.reward.functions).items():
         options = config.reward.params.get(name, {})
-        yield (
-            f"reward.params.{name}",
-            load("rewards", options.get("function", entry), "reward.functions"),
-            options,
-        )
+        plugins[f"reward.params.{name}"] = load("rewards", options.get("function", entry), "reward.functions"), options
+    for prefix, (plugin, options) in plugins.items():
+        names = getattr(plugin, hook, ())
+        for name in [names] if isinstance(names, str) else names:
+            if (parameter := inspect.signature(plugin).parameters.get(name)) is None:
+                raise UserError(f"{prefix}: the plugin's {hook} lists `{name}`, which is not its option; correct that")
+            default = None if parameter.default is parameter.empty else parameter.default
+            yield f"{prefix}.{name}", options.get(name, default)
 
 
 def plugin_state(plugin: Any, who: str) -> dict[str, Any]:

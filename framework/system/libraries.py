@@ -12,6 +12,7 @@ import os
 import re
 import shlex
 import warnings
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from importlib.metadata import requires
 from typing import Any
@@ -40,7 +41,9 @@ def quiet_libraries() -> None:
         logging.getLogger("transformers").setLevel(logging.ERROR)  # it may have been imported already
     if os.environ.get("TORCH_CPP_LOG_LEVEL", _CPP_ERROR) == _CPP_ERROR:
         # Only there does gloo warn that a host's name does not resolve, and that it cannot be reached from other nodes.
-        os.environ["TORCH_CPP_LOG_LEVEL"] = _CPP_WARNING if _first_on_one_of_several_nodes() else _CPP_ERROR
+        rank = RankEnv.find()
+        warns = rank is not None and rank.local_rank == 0 and number("GROUP_WORLD_SIZE", 1, default=rank.nodes) > 1
+        os.environ["TORCH_CPP_LOG_LEVEL"] = _CPP_WARNING if warns else _CPP_ERROR
     warnings.filterwarnings("ignore", module=rf"({'|'.join(_LIBRARIES)}|trl)(\.|$)")
     # DeepSpeed sets its logger's level as it is imported, and logs at once; a filter outlasts that.
     for name in ("DeepSpeed", "torch.distributed.elastic.multiprocessing.api", "torch.multiprocessing.spawn"):
@@ -78,34 +81,22 @@ def quiet_prints() -> AbstractContextManager[Any]:
     return nullcontext() if os.environ.get("LONGREIN_VERBOSE") else redirect_stdout(io.StringIO())
 
 
-def _first_on_one_of_several_nodes() -> bool:
-    rank = RankEnv.find()
-    return rank is not None and rank.local_rank == 0 and number("GROUP_WORLD_SIZE", 1, default=rank.nodes) > 1
-
-
 def _is_critical(record: logging.LogRecord) -> bool:
     return record.levelno >= logging.CRITICAL
 
 
-class _NeededOnce(logging.Filter):
-    """Passes all records from `level` up, and below that the first of each needed warning."""
+@functools.cache  # a later job in this process must not add a second filter
+def _needed_or(level: int) -> Callable[[logging.LogRecord], bool]:
+    """A filter that passes all records from `level` up, and below that the first of each needed warning."""
+    shown: set[str] = set()
 
-    def __init__(self, level: int) -> None:
-        super().__init__()
-        self._level = level
-        self._shown: set[str] = set()
-
-    def filter(self, record: logging.LogRecord) -> bool:
-        if record.levelno >= self._level:
-            return True
+    def passes(record: logging.LogRecord) -> bool:
         text = str(record.msg)  # without its arguments, which may count something
-        if record.levelno < logging.WARNING or text in self._shown or not _NEEDED.search(text):
-            return False
-        self._shown.add(text)
-        return True
+        if needed := record.levelno >= logging.WARNING and text not in shown and bool(_NEEDED.search(text)):
+            shown.add(text)
+        return needed or record.levelno >= level
 
-
-_needed_or = functools.cache(_NeededOnce)  # a later job in this process must not add a second filter
+    return passes
 
 
 def install_command(extra: str) -> str:

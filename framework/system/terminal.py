@@ -6,7 +6,7 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout, suppress
 from datetime import timedelta
 from typing import Any, TextIO, TypeVar
 
@@ -110,29 +110,16 @@ class Display:
 
     def track(self, items: Iterable[T], total: int, what: str) -> Iterator[T]:
         """Yields `items`, and shows how many of `total` are done."""
-        what = printable(what)
-        if self._console.is_terminal:
-            with self._bar(MofNCompleteColumn(), TimeRemainingColumn(), transient=True) as bar:
-                yield from bar.track(items, total=total, description=what)
-            return
-        log = self._occasional_note()
-        for done, item in enumerate(items):
-            log(f"{what}: {done}/{total}")
-            yield item
+        with self._progress(what) as show:
+            for done, item in enumerate(items):
+                show(done / max(total, 1), f"{done}/{total}")
+                yield item
 
     @contextmanager
     def rows(self, what: str) -> Iterator[Callable[[float, int], None]]:
         """Progress through rows of unknown number. Gives the function to call with the share done and the rows read."""
-        what = printable(what)
-        if self._console.quiet or not self._console.is_terminal:
-            log = self._occasional_note()
-            yield lambda done, rows: log(f"{what}: {done:.0%}, {rows:,} rows")
-            return
-        # No thread redraws it: a process that forks while another thread holds a lock hands that lock to its children.
-        count = TextColumn("{task.fields[rows]:,} rows")
-        with self._bar(count, TimeRemainingColumn(), transient=True, auto_refresh=False) as bar:
-            task = bar.add_task(what, total=1, rows=0)
-            yield lambda done, rows: bar.update(task, completed=done, rows=rows, refresh=True)
+        with self._progress(what) as show:
+            yield lambda done, rows: show(done, f"{done:.0%}, {rows:,} rows")
 
     @contextmanager
     def steps(self, total: int, done: int = 0) -> Iterator[Callable[[Mapping[str, float]], None]]:
@@ -153,26 +140,30 @@ class Display:
             if not terminal:
                 self.note("  ".join([f"step {step}/{total}", *figures]))
 
-        if terminal:
-            bar.start()
-        try:
+        with bar if terminal else nullcontext():
             yield show
-        finally:
-            if terminal:
-                bar.stop()
 
-    def _bar(self, *figures: ProgressColumn, transient: bool = False, auto_refresh: bool = True) -> Progress:
-        columns = TextColumn("{task.description}", markup=False), BarColumn(20), *figures
-        return Progress(*columns, console=self._console, transient=transient, auto_refresh=auto_refresh)
-
-    def _occasional_note(self) -> Callable[[str], None]:
-        """A `note` that passes over most of its texts, so that progress does not flood a log."""
+    @contextmanager
+    def _progress(self, what: str) -> Iterator[Callable[[float, str], None]]:
+        """A bar, or in a log a line now and then. Gives the function to call with the share done, and figures."""
         logged = time.monotonic()
 
-        def note(text: str) -> None:
+        def log(_done: float, figures: str) -> None:
             nonlocal logged
             if time.monotonic() - logged > _LOG_SECONDS:
-                self.note(text)
+                self.note(f"{what}: {figures}")
                 logged = time.monotonic()
 
-        return note
+        if self._console.quiet or not self._console.is_terminal:
+            yield log
+            return
+        # No thread redraws it: a process that forks while another thread holds a lock hands that lock to its children.
+        with self._bar(
+            TextColumn("{task.fields[figures]}"), TimeRemainingColumn(), transient=True, auto_refresh=False
+        ) as bar:
+            task = bar.add_task(printable(what), total=1, figures="")
+            yield lambda done, figures: bar.update(task, completed=done, figures=figures, refresh=True)
+
+    def _bar(self, *figures: ProgressColumn, **options: Any) -> Progress:
+        name = TextColumn("{task.description}", markup=False)
+        return Progress(name, BarColumn(20), *figures, console=self._console, **options)
