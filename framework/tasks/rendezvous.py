@@ -13,7 +13,7 @@ import socket
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -71,7 +71,7 @@ def one_node(ranks: int, port: int) -> dict[str, object]:
         "MASTER_ADDR": LOOPBACK,
         "MASTER_PORT": port,
         "TORCHELASTIC_USE_AGENT_STORE": True,
-        **_gloo_on_loopback(LOOPBACK),
+        _INTERFACE: os.environ.get(_INTERFACE) or ("lo0" if sys.platform == "darwin" else "lo"),
     }
 
 
@@ -86,18 +86,16 @@ def joined(config: Config, rank_env: RankEnv, folder: Path) -> Iterator[None]:
     # vLLM, DeepSpeed and rewards all take LOCAL_RANK for the index of their GPU, and a task may see only its own.
     gpus = torch.cuda.device_count()
     index = rank_env.local_rank % gpus if gpus else rank_env.local_rank
-    with (
-        nullcontext() if rank_env.starter == "torchrun" else _as_rank(config, rank_env, folder),
-        environment({"LOCAL_RANK": index}),
-    ):
+    with ExitStack() as stack:
+        values = {} if rank_env.starter == "torchrun" else _as_rank(config, rank_env, folder, stack)
+        stack.enter_context(environment(values | {"LOCAL_RANK": index}))
         yield
 
 
-@contextmanager
-def _as_rank(config: Config, rank_env: RankEnv, folder: Path) -> Iterator[None]:
-    """Gives a task of srun or submitit the variables that torchrun would have set, but for LOCAL_RANK.
+def _as_rank(config: Config, rank_env: RankEnv, folder: Path, stack: ExitStack) -> dict[str, object]:
+    """The variables that torchrun would have set for a task of srun or submitit, but for LOCAL_RANK.
 
-    Rank 0 hosts the store, and leaves its address in `folder`.
+    Rank 0 hosts the store until `stack` closes, and leaves its address in `folder`.
     """
     wanted = config.launcher.nproc
     if wanted is not None and wanted * rank_env.nodes != rank_env.ranks:
@@ -106,25 +104,24 @@ def _as_rank(config: Config, rank_env: RankEnv, folder: Path) -> Iterator[None]:
             f"{rank_env.nodes} nodes, and each task is one rank; ask for {wanted} tasks per node, or remove "
             "launcher.nproc"
         )
-    values: dict[str, object] = {
+    address_file = folder / "-".join([".rendezvous", *filter(None, map(os.environ.get, _ATTEMPT))])
+    if rank_env.rank == 0:
+        address = _own_address(config, rank_env)
+        port = stack.enter_context(hosted_store(address))
+        with writing(address_file):
+            folder.mkdir(parents=True, exist_ok=True)
+            replace_text(address_file, json.dumps([address, port]))
+        stack.callback(address_file.unlink, missing_ok=True)
+    else:
+        address, port = _wait_for(address_file, config.run.timeout_seconds)
+    return {
         "RANK": rank_env.rank,
         "WORLD_SIZE": rank_env.ranks,
         "LOCAL_WORLD_SIZE": rank_env.ranks // rank_env.nodes,
+        "MASTER_ADDR": address,
+        "MASTER_PORT": port,
         "TORCHELASTIC_USE_AGENT_STORE": True,  # so that rank 0 does not open a second store
     }
-    address_file = folder / "-".join([".rendezvous", *filter(None, map(os.environ.get, _ATTEMPT))])
-    with ExitStack() as stack:
-        if rank_env.rank == 0:
-            address = _own_address(config, rank_env)
-            port = stack.enter_context(hosted_store(address))
-            with writing(address_file):
-                address_file.parent.mkdir(parents=True, exist_ok=True)
-                replace_text(address_file, json.dumps([address, port]))
-            stack.callback(address_file.unlink, missing_ok=True)
-        else:
-            address, port = _wait_for(address_file, config.run.timeout_seconds)
-        with environment(values | _gloo_on_loopback(address) | {"MASTER_ADDR": address, "MASTER_PORT": port}):
-            yield
 
 
 def _own_address(config: Config, rank_env: RankEnv) -> str:
@@ -231,13 +228,6 @@ def _interface(address: str) -> str | None:
         if address in own and _is_loopback(own[0]) == _is_loopback(address):
             return name
     return None
-
-
-def _gloo_on_loopback(address: str) -> dict[str, str]:
-    """The variable that keeps gloo on loopback if the ranks meet there; otherwise none."""
-    if not _is_loopback(address):
-        return {}
-    return {_INTERFACE: os.environ.get(_INTERFACE) or ("lo0" if sys.platform == "darwin" else "lo")}
 
 
 def _is_loopback(address: str) -> bool:

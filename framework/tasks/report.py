@@ -8,8 +8,7 @@ from pathlib import Path
 from framework.checkpoint.folders import head
 from framework.config import Config
 from framework.errors import UserError
-from framework.report.html.comparison import comparison_page
-from framework.report.html.pages import Run, run_page
+from framework.report.html.pages import Run, comparison_page, run_page
 from framework.system.disk import replace_text
 from framework.system.model_files import expanded
 from framework.system.terminal import say

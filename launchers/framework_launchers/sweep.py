@@ -14,7 +14,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -45,36 +45,6 @@ _REPORT_SECONDS = 60
 _SUBMITIT_REQUEUE = 144  # the exit code on which submitit's local executor starts a job again
 
 
-class Sweeps(Callback):
-    """The Hydra callback that names a sweep's folder and puts Longrein's launcher in front of the chosen one.
-
-    `conf/config.yaml` lists it. A callback does this because `hydra/launcher=` must stay the user's to choose.
-    """
-
-    def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
-        chosen = chosen_folder(config.hydra, "sweep")
-        with flag_override(config.hydra, ["readonly", "struct"], False):
-            if config.hydra.sweep.dir == "multirun":  # no clock in the name: each rank, and each rerun, finds the same
-                digest = hashlib.sha256("\n".join(sorted(config.hydra.overrides.task)).encode()).hexdigest()
-                config.hydra.sweep.dir = f"multirun/sweep-{digest[:10]}"
-                config.hydra.overrides.hydra.append(f"hydra.sweep.dir={config.hydra.sweep.dir}")
-            self.sweep = Sweep(copy.deepcopy(config), chosen)
-            del config.hydra["launcher"]
-            config.hydra.launcher = {"_target_": _LAUNCHER}
-            # A sweeper saves the whole command as multirun.yaml, keys and all, so it gets a folder that nobody keeps.
-            OmegaConf.resolve(config.hydra.sweeper)
-            config.hydra.sweep.dir = self.sweep.scratch.name
-
-    def on_job_end(self, config: DictConfig, job_return: JobReturn, **_: Any) -> None:
-        job_return.cfg = job_return.hydra_cfg = job_return.overrides = None  # a queued job's result is a file
-
-    def on_multirun_end(self, config: DictConfig, **_: Any) -> None:
-        self.sweep.end()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {}  # callbacks are sent along with each job
-
-
 @dataclass
 class Trial:
     """One job of a sweep. It has no `config` if its overrides did not compose."""
@@ -82,40 +52,58 @@ class Trial:
     overrides: Sequence[str]
     config: Config | None = None
     settings: dict[str, Any] = field(default_factory=dict)  # its hydra.launcher
-    outcome: Any = None  # its metrics, or a Failure
+    metrics: Mapping[str, float] = field(default_factory=dict)  # their last values
+    failure: Failure | None = None
 
     @property
     def value(self) -> float:
         """The last value of `run.metric`, which the sweeper is given; NaN if the job failed or has none."""
-        if self.config is None or not isinstance(self.outcome, Mapping):
-            return math.nan
-        name = self.config.run.metric
-        return self.outcome.get(name, self.outcome.get(f"eval/{name}", math.nan))
+        name = self.config.run.metric if self.config else ""
+        return self.metrics.get(name, self.metrics.get(f"eval/{name}", math.nan))
 
     @property
-    def figures(self) -> str:
+    def summary(self) -> str:
         """The last values of the measure by which the sweep's report compares jobs, in training and held out."""
         from framework.report.metrics_log import MetricNames
 
-        if self.config is None or not isinstance(self.outcome, Mapping):
-            return ""
+        if self.failure or self.config is None:
+            return "failed"
         names = MetricNames.of(self.config.to_dict())
-        measure = names.measure(self.outcome)
-        found = {name: value for name, value in self.outcome.items() if names.split(name)[0] == measure}
-        return "  ".join(f"{name} {found[name]:.4g}" for name in sorted(found, key=lambda name: name != measure))
+        measure = names.measure(self.metrics)
+        found = [name for name in self.metrics if names.split(name)[0] == measure]
+        found.sort(key=lambda name: name != measure)
+        return "  ".join(f"{name} {self.metrics[name]:.4g}" for name in found) or "done"
 
 
-class Sweep:
-    """All the jobs of one command, and their outcomes. `config` still names the launcher that the user chose."""
+class Sweeps(Callback):
+    """The Hydra callback that holds a command's jobs, and puts Longrein's launcher in front of the chosen one.
 
-    def __init__(self, config: DictConfig, home: Path | None = None) -> None:
-        """`home` is where the user wants the jobs that have no run.dir."""
-        self._home, self.scratch = home, tempfile.TemporaryDirectory(prefix="longrein-")
-        self._config, self._runner, self._trials = config, JobRunner(), list[Trial]()
-        self._folder = Path(config.hydra.sweep.dir)
-        sweeper = config.hydra.sweeper
+    `conf/config.yaml` lists it. A callback does this because `hydra/launcher=` must stay the user's to choose.
+    """
+
+    def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
+        self._home = chosen_folder(config.hydra, "sweep")  # where the user wants the jobs that have no run.dir
+        self._scratch = tempfile.TemporaryDirectory(prefix="longrein-")
+        self._runner, self._trials, sweeper = JobRunner(), list[Trial](), config.hydra.sweeper
+        with flag_override(config.hydra, ["readonly", "struct"], False):
+            if config.hydra.sweep.dir == "multirun":  # no clock in the name: each rank, and each rerun, finds the same
+                digest = hashlib.sha256("\n".join(sorted(config.hydra.overrides.task)).encode()).hexdigest()
+                config.hydra.sweep.dir = f"multirun/sweep-{digest[:10]}"
+                config.hydra.overrides.hydra.append(f"hydra.sweep.dir={config.hydra.sweep.dir}")
+            self._config, self._folder = copy.deepcopy(config), Path(config.hydra.sweep.dir)  # with the chosen launcher
+            del config.hydra["launcher"]
+            config.hydra.launcher = {"_target_": _LAUNCHER}
+            # A sweeper saves the whole command as multirun.yaml, keys and all, so it gets a folder that nobody keeps.
+            OmegaConf.resolve(sweeper)
+            config.hydra.sweep.dir = self._scratch.name
         self._in_one_batch = sweeper._target_.endswith("BasicSweeper") and sweeper.max_batch_size is None
         self._reports, self._reported = [self._folder], time.monotonic()
+
+    def on_job_end(self, config: DictConfig, job_return: JobReturn, **_: Any) -> None:
+        job_return.cfg = job_return.hydra_cfg = job_return.overrides = None  # a queued job's result is a file
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}  # callbacks are sent along with each job
 
     def setup(self, hydra_context: Any) -> None:
         """Builds the chosen launcher, with a `JobRunner` as its task function."""
@@ -124,7 +112,7 @@ class Sweep:
 
     def launch(self, job_overrides: Sequence[Sequence[str]]) -> list[JobReturn]:
         """Runs a batch of jobs to their ends. Hydra is told that each completed, or it would stop the sweep."""
-        Path(self.scratch.name, "multirun.yaml").unlink(missing_ok=True)
+        Path(self._scratch.name, "multirun.yaml").unlink(missing_ok=True)
         quiet_libraries()
         batch = {n: self._composed(overrides, n) for n, overrides in enumerate(job_overrides, len(self._trials))}
         self._trials += batch.values()
@@ -142,7 +130,7 @@ class Sweep:
 
             refuse_unread(list(configs.values()))
         for number in batch.keys() - configs.keys():
-            self._settle(number, batch[number].outcome)
+            self._settle(number, batch[number].failure)
 
         target = self._config.hydra.launcher._target_
         if target.endswith("BasicLauncher"):
@@ -161,21 +149,21 @@ class Sweep:
             for trial in batch.values()
         ]
 
-    def end(self) -> None:
+    def on_multirun_end(self, config: DictConfig, **_: Any) -> None:
         """Prints a summary, and exits with an error's code if any job has failed."""
-        with self.scratch, writing(self._folder):
-            if is_first():  # the sweeper's own results
-                self._folder.mkdir(parents=True, exist_ok=True)
-                for file in filter(Path.is_file, Path(self.scratch.name).iterdir()):
-                    shutil.copy(file, self._folder)
-        failures = [trial.outcome for trial in self._trials if isinstance(trial.outcome, Failure)]
+        with cli.exits(), self._scratch, writing(self._folder):  # Hydra would only warn of an error, and exit with 0
+            if not is_first():
+                return
+            self._folder.mkdir(parents=True, exist_ok=True)
+            for file in filter(Path.is_file, Path(self._scratch.name).iterdir()):  # the sweeper's own results
+                shutil.copy(file, self._folder)
+        failures = [trial.failure for trial in self._trials if trial.failure]
         if self._is_sweep:
-            lines = [f"{len(self._trials) - len(failures)} of {len(self._trials)} jobs finished"]
-            for number, (trial, label) in enumerate(zip(self._trials, self._labels(), strict=True)):
-                said = "failed" if isinstance(trial.outcome, Failure) else "done"
-                lines.append(f"  job {number}: {label}: {trial.figures or said}")
-            _tell("\n".join([*lines, f"report: {self._reports[-1] / 'report.html'}"]))
-        if failures and is_first():
+            say(f"{len(self._trials) - len(failures)} of {len(self._trials)} jobs finished")
+            for number, (label, trial) in enumerate(self._labelled()):
+                say(f"  job {number}: {label}: {trial.summary}")
+            say(f"report: {self._reports[-1] / 'report.html'}")
+        if failures:
             sys.exit(min(failure.code for failure in failures))
 
     @property
@@ -193,7 +181,7 @@ class Sweep:
                 settings: Any = OmegaConf.to_container(composed.hydra.launcher, resolve=True)
                 return Trial(overrides, typed(composed), settings)
         except UserError as error:
-            return Trial(overrides, outcome=Failure(str(error), mistake=True))
+            return Trial(overrides, failure=Failure(str(error), mistake=True))
 
     def _give_folders(self, batch: Mapping[int, Trial]) -> None:
         """Gives each job its own `run.dir`. One that several have, or may yet have, becomes their parent folder."""
@@ -252,36 +240,33 @@ class Sweep:
                 say(f"finished {configs[number].run_dir}")
 
     def _settle(self, number: int, outcome: Any) -> None:
-        """Records a job's outcome, and shows it if it is a failure."""
-        self._trials[number].outcome = outcome
-        if isinstance(outcome, Failure) and is_first():
-            replace(outcome, text=f"job {number}: " * self._is_sweep + outcome.text).show()
+        """Records a job's metrics, or records and shows its Failure."""
+        if isinstance(outcome, Failure):
+            self._trials[number].failure = outcome
+            _tell(f"error: {f'job {number}: ' * self._is_sweep}{outcome.text}")
+        elif isinstance(outcome, Mapping):
+            self._trials[number].metrics = outcome
         if time.monotonic() - self._reported > _REPORT_SECONDS:  # so that a sweep that is cut short has a report
             self._report()
 
     def _report(self) -> None:
         self._reported = time.monotonic()
         if self._is_sweep and is_first():
-            from framework.report.html.comparison import write_sweep_report
-            from framework.report.html.pages import Run
+            from framework.report.html.pages import Run, comparison_page, write_report
 
-            entries = [
-                Run.of_job(label, trial.config, trial.outcome.text if isinstance(trial.outcome, Failure) else None)
-                for trial, label in zip(self._trials, self._labels(), strict=True)
-            ]
+            runs = [Run.of_job(label, trial.config, trial.failure) for label, trial in self._labelled()]
             for folder in self._reports:
-                write_sweep_report(folder, self._folder.name, entries)
+                write_report(folder, comparison_page(self._folder.name, runs))
 
-    def _labels(self) -> list[str]:
-        """For each job, the overrides that not all jobs have."""
+    def _labelled(self) -> Iterator[tuple[str, Trial]]:
+        """Each job, under the overrides that not all jobs have."""
         from framework.report.model_card import shared_override
 
         common = set.intersection(*(set(trial.overrides) for trial in self._trials))
-        labels = []
         for trial in self._trials:
             settings = (trial.config or Config()).to_dict()
-            labels.append(" ".join(shared_override(text, settings) for text in trial.overrides if text not in common))
-        return [re.sub(r"\\(\W)", r"\1", label) for label in labels]  # without Hydra's escapes
+            label = " ".join(shared_override(text, settings) for text in trial.overrides if text not in common)
+            yield re.sub(r"\\(\W)", r"\1", label), trial  # without Hydra's escapes
 
 
 @dataclass

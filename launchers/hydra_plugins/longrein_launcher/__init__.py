@@ -13,12 +13,12 @@ from hydra.plugins.launcher import Launcher
 
 
 class LongreinLauncher(Launcher):
-    """Hands the sweeper's jobs to the sweep of the `Sweeps` callback, which is what selects this launcher."""
+    """Hands the sweeper's jobs to the `Sweeps` callback, which is what selects this launcher."""
 
     def setup(self, *, hydra_context: Any, task_function: Any, config: Any) -> None:
         from framework_launchers.sweep import Sweeps
 
-        self._sweep = next(each.sweep for each in hydra_context.callbacks.callbacks if isinstance(each, Sweeps))
+        self._sweep = next(each for each in hydra_context.callbacks.callbacks if isinstance(each, Sweeps))
         self._sweep.setup(hydra_context)
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
