@@ -15,7 +15,7 @@ import importlib.util
 import inspect
 import pkgutil
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from importlib.metadata import EntryPoints, entry_points
@@ -26,7 +26,7 @@ from typing import Any
 import numpy as np
 
 from framework.config import Config
-from framework.errors import UserError, first_line
+from framework.errors import UserError, first_line, users_code
 
 HOOKS = ("model_options", "memory_options")
 _FILE_PREFIX = "_framework_file_"
@@ -64,7 +64,8 @@ def load(kind: str, name: str, key: str) -> Any:
         return _load_registered(kind, name, key)
     if not where.endswith(".py") and all(part.isidentifier() for part in where.split(".")):
         remedy = "give a registered name, file.py:name or package.module:name"
-        return _imported(lambda: pkgutil.resolve_name(name), f"{key}={name}", remedy)
+        with users_code(f"{key}={name} cannot be imported", remedy):
+            return pkgutil.resolve_name(name)
     module = _import_file(Path(where).expanduser().resolve(), f"{key}={name}")
     if not hasattr(module, attribute):
         raise UserError(f"{key}={name}: {where} defines no `{attribute}`; check the name after the colon")
@@ -80,15 +81,6 @@ def forget_edited_files() -> None:
                 del sys.modules[name]
 
 
-def _imported(load: Callable[[], Any], what: str, remedy: str) -> Any:
-    try:
-        return load()
-    except UserError:
-        raise
-    except Exception as error:  # importing runs the user's code
-        raise UserError(f"{what} cannot be imported ({first_line(error)}); {remedy}") from error
-
-
 def _load_registered(kind: str, name: str, key: str) -> Any:
     found = {entry.value: entry for entry in registered(kind).select(name=name)}
     if not found:
@@ -99,7 +91,8 @@ def _load_registered(kind: str, name: str, key: str) -> Any:
     if len(found) > 1:
         raise UserError(f"{key}={name} is registered twice, as {' and '.join(sorted(found))}; uninstall one of them")
     (entry,) = found.values()
-    return _imported(entry.load, f"{key}={name}: the plugin {entry.value}", "repair or reinstall it")
+    with users_code(f"{key}={name}: the plugin {entry.value} cannot be imported", "repair or reinstall it"):
+        return entry.load()
 
 
 def _import_file(path: Path, setting: str) -> ModuleType:

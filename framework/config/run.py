@@ -3,10 +3,9 @@
 import errno
 import math
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from annotated_types import Le
 from pydantic import AfterValidator
@@ -144,8 +143,6 @@ class LauncherConfig:
     def __post_init__(self) -> None:
         if not re.fullmatch(r"(\d{1,9}-)?\d{1,9}(:\d{1,9}){0,2}", str(self.time)) or not self.minutes:
             raise UserError(f"launcher.time={self.time} is not a time limit; give minutes, or [days-]hours:mm:ss")
-        keys = "partition", "account", "memory", "sbatch"
-        check_sbatch_values({key: getattr(self, key) for key in keys}, "launcher")
 
     @property
     def minutes(self) -> int:
@@ -166,15 +163,3 @@ def _check_path(key: str, text: str | None) -> None:
         if not isinstance(error, OSError) or error.errno in (errno.ENAMETOOLONG, errno.ELOOP):
             reason = getattr(error, "strerror", error)
             raise UserError(f"{key}={text[:200]!r} cannot be a path ({reason}); give another") from None
-
-
-def check_sbatch_values(values: Mapping[str, Any], key: str) -> None:
-    """Raises UserError for a name or value that would not stay within its #SBATCH line of a batch script."""
-    for name, value in values.items():
-        if isinstance(value, Mapping):
-            check_sbatch_values(value, f"{key}.{name}")
-        elif re.search("[\x00-\x08\x0a-\x1f\x7f]", f"{name}{value}"):
-            raise UserError(
-                f"{key}.{repr(name)[1:-1]}={value!r} holds a line break or a control character, which a line of a "
-                "batch script cannot; remove it"
-            )

@@ -29,20 +29,10 @@ if TYPE_CHECKING:  # task=report imports no torch
 _THUMBNAILS = 16  # at most, for a step
 _BULKY = ("prompt", "prompt_ids", "completion_ids", "sequences", "prompt_messages", "ids_for", *TEMPLATE_COLUMNS)
 _PROMPT_TOKENS = 256
-_WITH_REWARDS = ("reward", "pass@1", "pass@k", "completions/mean_length", "episodes/calls", "kl", "entropy")
 ACCURACIES = ("rewards/accuracies", "accuracy")
-
-_WITH_A_LOSS = (
-    "loss",
-    *ACCURACIES,
-    "rewards/margins",
-    "margin",
-    "mean_token_accuracy",
-    "teacher_kl",
-    "reward",
-    "pass@1",
-    "pass@k",
-)
+_SCORES = ("reward", "pass@1", "pass@k")
+_WITH_REWARDS = (*_SCORES, "completions/mean_length", "episodes/calls", "kl", "entropy")
+_WITH_A_LOSS = ("loss", *ACCURACIES, "rewards/margins", "margin", "mean_token_accuracy", "teacher_kl", *_SCORES)
 _MOST = 6
 
 
@@ -76,7 +66,8 @@ class MetricNames:
     def leading(self, logged: Collection[str]) -> list[str]:
         """The few metrics to show first, without `eval/`. The most telling comes first."""
         metrics = {self.split(name)[0] for name in logged}
-        listed = _WITH_REWARDS if self._learns_from_rewards(logged) else _WITH_A_LOSS
+        only_watched = self.has_teacher or ("loss" in metrics and "reward" not in logged)
+        listed = _WITH_REWARDS if "reward" in metrics and not only_watched else _WITH_A_LOSS
         usual = (widest_pass(metrics) if name == "pass@k" else name for name in listed)
         wanted = dict.fromkeys((*(self.split(name)[0] for name in self.chosen), *usual, "grad_norm"))
         return [name for name in wanted if name in metrics][:_MOST]
@@ -102,12 +93,6 @@ class MetricNames:
 
         rows = [[f"  {name}", *(cell(name, own) for own in sets)] for name in self.leading(metrics)]
         return [[heading, *(set_label(own, several=len(sets) > 1) for own in sets)], *rows]
-
-    def _learns_from_rewards(self, logged: Collection[str]) -> bool:
-        """Whether rewards are what is trained on, and not only watched beside a loss."""
-        metrics = {self.split(name)[0] for name in logged}
-        beside_a_loss = "loss" in metrics and "reward" not in logged
-        return "reward" in metrics and not (self.has_teacher or beside_a_loss)
 
 
 def widest_pass(metrics: Collection[str]) -> str:

@@ -151,15 +151,10 @@ class RunFolder:
         path = self.path / name
         folders.refuse_foreign(filter(folders.is_foreign, [path]))
         self._create()
-        try:
-            with replaced(path) as partial:
-                with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
-                    yield file
-                folders.record(name, partial)
-        except OSError as error:
-            raise UserError(
-                f"{path} cannot be written ({error.strerror}); make room, or set another run.dir"
-            ) from error
+        with writing(path), replaced(path) as partial:
+            with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
+                yield file
+            folders.record(name, partial)
 
     def append(self, name: str, lines: Iterable[Mapping[str, Any]]) -> None:
         if self.writes and (text := "".join(json_line(line) for line in lines)):

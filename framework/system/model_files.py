@@ -35,25 +35,18 @@ def fetch_file(model: str, name: str) -> Path:
             raise FileNotFoundError(f"{model} has no {name}")
         return folder / name
 
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import (
-        GatedRepoError,
-        HFValidationError,
-        RemoteEntryNotFoundError,
-        RepositoryNotFoundError,
-        RevisionNotFoundError,
-    )
+    from huggingface_hub import errors, hf_hub_download
 
     repository, revision = split_revision(model)
     try:
         return Path(hf_hub_download(repository, name, revision=revision))
-    except RevisionNotFoundError as error:
+    except errors.RevisionNotFoundError as error:
         raise OSError(f"{repository} has no revision {revision}") from error
-    except RemoteEntryNotFoundError as error:
+    except errors.RemoteEntryNotFoundError as error:
         raise FileNotFoundError(f"{model} has no {name}") from error
-    except GatedRepoError:  # a kind of the next, but this model exists
+    except errors.GatedRepoError:  # a kind of the next, but this model exists
         raise
-    except (RepositoryNotFoundError, HFValidationError) as error:
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise OSError(f"{model} is neither a folder nor a model that you can read on the hub") from error
 
 

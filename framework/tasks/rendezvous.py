@@ -126,8 +126,10 @@ def _as_rank(config: Config, rank_env: RankEnv, folder: Path, stack: ExitStack) 
 
 def _own_address(config: Config, rank_env: RankEnv) -> str:
     """The address that rank 0 gives the others. torch would try one that does not resolve for minutes."""
-    given = config.launcher.address or os.environ.get("MASTER_ADDR")
-    address = given or (LOOPBACK if rank_env.nodes == 1 else _node_address())
+    address = config.launcher.address or os.environ.get("MASTER_ADDR") or (LOOPBACK if rank_env.nodes == 1 else None)
+    if address is None:
+        node = ask("scontrol", "show", "node", os.environ.get("SLURMD_NODENAME") or socket.gethostname())
+        address = found[1] if (found := re.search(r"\bNodeAddr=(\S+)", node or "")) else socket.gethostname()
     try:
         socket.getaddrinfo(address, None)
     except (OSError, ValueError) as error:
@@ -136,13 +138,6 @@ def _own_address(config: Config, rank_env: RankEnv) -> str:
             "IP address, with no port"
         ) from None
     return address
-
-
-def _node_address() -> str:
-    """The address at which the other nodes reach this one."""
-    name = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
-    found = re.search(r"\bNodeAddr=(\S+)", ask("scontrol", "show", "node", name) or "")
-    return found[1] if found else socket.gethostname()
 
 
 def _wait_for(address_file: Path, seconds: float) -> tuple[str, int]:

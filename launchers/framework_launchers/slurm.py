@@ -7,6 +7,7 @@ gives up on all jobs when one dies, and without SLURM's accounting waits for eve
 import dataclasses
 import getpass
 import os
+import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -19,7 +20,6 @@ from hydra_plugins.hydra_submitit_launcher.config import BaseQueueConf
 from submitit.core.utils import FailedJobError, FailedSubmissionError
 
 from framework.config import Config
-from framework.config.run import check_sbatch_values
 from framework.errors import UserError
 from framework.report.rank_log import Failure
 from framework.system.process import ask
@@ -76,7 +76,9 @@ def submit(launcher: Any, settings: Mapping[str, Any], jobs: Mapping[int, Sequen
     }
     retries = {key: named.pop(key) for key in ["slurm_max_num_timeout"] if key in named}
     if cluster == "slurm":
-        _check_directives(settings)
+        # Only `setup` and `teardown` are meant to be shell lines.
+        directives = {key: value for key, value in settings.items() if key not in ("setup", "teardown")}
+        _check_directives(directives | {"submitit_folder": Path(settings["submitit_folder"]).absolute()})
         if ask("sbatch", "--version") is None:
             raise UserError("sbatch does not run on this machine; submit from a login node, or use launcher=torchrun")
         cpus = settings["cpus_per_task"]  # srun does not inherit it from sbatch
@@ -121,11 +123,16 @@ def _has_gpus(partition: str | None) -> bool:
     return any("gpu" in resources for name, _, resources in rows if partition or name.endswith("*"))
 
 
-def _check_directives(settings: Mapping[str, Any]) -> None:
-    """Checks all that submitit writes into #SBATCH lines. Only `setup` and `teardown` are meant to be shell lines."""
-    directives = {key: value for key, value in settings.items() if key not in ("setup", "teardown")}
-    directives["submitit_folder"] = str(Path(settings["submitit_folder"]).absolute())
-    check_sbatch_values(directives, "hydra.launcher")
+def _check_directives(values: Mapping[str, Any]) -> None:
+    """Raises UserError for a name or value that would not stay within its #SBATCH line of the batch script."""
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            _check_directives(value)
+        elif re.search("[\x00-\x08\x0a-\x1f\x7f]", directive := f"{name}={value}"):
+            raise UserError(
+                f"the launcher's {directive!r} holds a line break or a control character, which a line of a batch "
+                "script cannot; remove it"
+            )
 
 
 def _log_of(job: Any, task: int = 0) -> Any:
