@@ -45,13 +45,10 @@ def test_a_branch_is_its_runs_command_and_then_its_own():
     assert compose(own) == compose([*FIRST.split(), *own])
 
 
-@pytest.mark.parametrize(
-    ("change", "left_behind"), [("algo=dapo", ("algo=",)), ("reward.functions=[length]", ("reward",))]
-)
-def test_a_branch_leaves_behind_what_its_own_settings_replace(change, left_behind):
+def test_a_branch_leaves_behind_what_its_own_settings_replace():
     saved(FIRST)
-    own = ["run.resume_from=first", change]
-    assert compose(own) == compose([*less(*left_behind), *own])
+    own = ["run.resume_from=first", "algo=dapo", "reward.functions=[length]"]
+    assert compose(own) == compose([*less("algo=", "reward"), *own])
 
 
 def test_a_branch_with_other_rewards_keeps_the_options_of_those_that_a_set_has():
@@ -67,6 +64,7 @@ def test_a_file_may_name_the_run_and_its_keys_win_over_the_runs():
     assert compose(["a.yaml"]) == compose([*less("algo="), "algo=dapo", "peft.r=4", "run.resume_from=first"])
 
 
+@pytest.mark.slow
 def test_a_stopped_sft_run_goes_on_as_sft_on_its_own_rows_in_each_job_of_a_sweep(ranks, llama, tmp_path):
     first = Run(llama, tmp_path / "first", ("algo=sft", "train.steps=2"))
     first.stop(ranks(1), 1)

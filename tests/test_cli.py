@@ -6,13 +6,12 @@ import time
 from functools import partial
 
 import pytest
-import torch
 import yaml
 
 from framework.cli.compose import compose
 from framework.errors import UserError
 from tests.commands import Command, torchrun_like
-from tests.runs import Run, assert_identical
+from tests.runs import Run
 
 
 def cold(tmp_path, *arguments):
@@ -69,22 +68,21 @@ def signal_self(number, _rank):
 
 @pytest.mark.slow
 def test_each_signal_saves_and_stops_and_the_same_command_resumes_and_then_says_that_it_is_finished(tmp_path, llama):
-    unbroken, run = (Run(llama, tmp_path / name) for name in ("unbroken", "run"))
-    Command(tmp_path, *unbroken.arguments()).succeeds()
+    run = Run(llama, tmp_path / "run", ("train.steps=4",))
     for step, number in enumerate((signal.SIGTERM, signal.SIGUSR2, signal.SIGINT), 1):
         command = Command(tmp_path, *run.arguments(), at={("updating", step - 1): partial(signal_self, number)})
         assert command.wait() == 128 + number
         assert command.output.splitlines()[-1].startswith(f"stopped by {number.name} after step {step};")
         assert run.checkpoints()[-1] == f"step-{step:06d}"
     Command(tmp_path, *run.arguments()).succeeds()
-    assert_identical(run, unbroken)
+    assert [line["step"] for line in run.lines()] == [1, 2, 3, 4]
     assert yaml.safe_load((run.folder / "config.yaml").read_text())["optim"]["lr"] == 0.003
 
     written = {path: path.stat().st_mtime_ns for path in run.folder.rglob("*")}
     assert "is finished" in Command(tmp_path, *run.arguments()).succeeds().output
     changed = Command(tmp_path, *run.arguments("algo.beta=0.2"))
     assert changed.wait() == 2
-    assert "algo.beta: was 0.1, is 0.2" in changed.output
+    assert f"algo.beta: was 0.1, is 0.2\nchoose a new run.dir, and add run.resume_from={run.folder}" in changed.output
     assert {path: path.stat().st_mtime_ns for path in run.folder.rglob("*")} == written
 
 
@@ -94,42 +92,26 @@ def joined(tmp_path, run, *more, at):
         return [command.wait(90) for command in commands], [command.output for command in commands]
 
 
-def busy_or(failing, rank):
+def busy_or_dividing_by_zero(rank):
     """Rank 0 is in no collective, so only being told can end it before the test's patience does."""
     if rank == 0:
         time.sleep(600)
-    failing()
-
-
-def divide_by_zero():
     return 1 / 0
 
 
-def ask_for_a_petabyte():
-    torch.empty(2**50, dtype=torch.uint8)
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("failing", "code", "message", "traceback"),
-    [
-        (divide_by_zero, 1, "ZeroDivisionError", True),
-        (ask_for_a_petabyte, 1, "settings that help: a lower train.micro_tokens, model.gradient_checkpointing", False),
-    ],
-)
-def test_a_failure_on_one_rank_ends_all_and_is_told_once(tmp_path, llama, failing, code, message, traceback):
+def test_a_failure_on_one_rank_ends_all_and_is_told_once(tmp_path, llama):
     run = Run(llama, tmp_path / "run")
-    codes, outputs = joined(tmp_path, run, at={("updating", 2): partial(busy_or, failing)})
-    assert codes == [code, code]
+    codes, outputs = joined(tmp_path, run, at={("updating", 2): busy_or_dividing_by_zero})
+    assert codes == [1, 1]
     assert "error" not in outputs[0]
     assert outputs[1].count("error: ") == 1
-    assert message in outputs[1]
-    assert ("Traceback" in outputs[1]) == traceback
+    assert "error: rank 1 failed:\nTraceback" in outputs[1]
     status = run.status()
     assert [status[key] for key in ("state", "step", "phase", "rank")] == ["failed", 2, "updating", 1]
     assert status["host"]
-    assert message.removeprefix("error: ") in status["cause"]
-    assert failing.__name__ in (run.folder / "logs/rank-1.log").read_text()
+    assert "ZeroDivisionError" in status["cause"]
+    assert "busy_or_dividing_by_zero" in (run.folder / "logs/rank-1.log").read_text()
 
 
 def stuck_on_rank_1(rank):

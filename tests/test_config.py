@@ -42,7 +42,7 @@ def test_what_keeps_the_demo_short_does_not_reach_a_users_data():
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        (["+train.step=1"], "train.step is not a known key; did you mean train.steps?"),
+        (["reward.parms.math.column=a"], "reward.parms is not a known key; did you mean reward.params?"),
         (["+trian.steps=1"], "trian is not a known key; did you mean train?"),
         (["zero=3"], "zero=3 is not an option; use one of stage0, stage1, stage2, stage3"),
         (["sp.degree=2"], "sp.degree=2 needs a variant"),

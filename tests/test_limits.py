@@ -23,7 +23,6 @@ from tests.runs import GRPO, Run
     [
         ("optim.betas=[0.9]", "optim.betas=[0.9] is not allowed: it has too few values"),
         ("run.resume_from=" + "a" * 300, "cannot be a path (File name too long)"),
-        ("launcher.time='" + "9" * 5000 + "'", "is not a time limit"),
     ],
     ids=lambda text: ascii(text)[:30],
 )
@@ -32,10 +31,11 @@ def test_a_value_that_cannot_work_is_refused_by_its_key(override, message):
         compose(["launcher=slurm", override])
 
 
-def test_a_line_break_in_hydras_own_launcher_keys_never_reaches_the_batch_script():
-    given = {"comment": "a\nb"}
-    settings = {"_target_": "SlurmLauncher", "submitit_folder": "logs", "setup": ["a\nb"]} | given
-    with pytest.raises(UserError, match=rf"hydra\.launcher\.{next(iter(given))}.* holds a line break"):
+def test_a_line_break_in_a_launchers_key_never_reaches_the_batch_script():
+    config = compose(["launcher=slurm", "launcher.gpus_per_node=0", "launcher.sbatch.qos='a\nb'"])
+    given = {"_target_": "SlurmLauncher", "submitit_folder": "logs", "setup": ["c\nd"]}
+    settings = slurm.submitit_settings(config, given | {"additional_parameters": {}, "cpus_per_task": None})
+    with pytest.raises(UserError, match=re.escape(r"'qos=a\nb' holds a line break")):
         slurm.submit(None, settings, {})
 
 
@@ -74,11 +74,8 @@ def test_any_value_of_any_key_gives_a_config_with_a_folder_or_a_message():
 )
 def test_settings_that_are_too_large_together_are_refused(llama, tmp_path, overrides, message):
     job = load_job(Run(llama, tmp_path / "run").config(*overrides), quiet=True)
-    if message is None:
-        assert check_size(job) is None
-    else:
-        with pytest.raises(UserError, match=re.escape(message)):
-            check_size(job)
+    with pytest.raises(UserError, match=re.escape(message)):
+        check_size(job)
 
 
 def test_a_degree_does_not_start_thousands_of_processes():

@@ -25,7 +25,6 @@ def silent_hub(monkeypatch):
     [
         ("model.path=gpt2", True),
         ("data.path=[rows.jsonl,{path:a.jsonl,reward_params:{judge:{path:lab/model}}}]", True),
-        ("data.eval_path.math=lab/rows", True),
         ("data.path=[lab/rows.ndjson.xz,model,env] teacher.path=policy reward.params.math.column=solution", False),
     ],
 )

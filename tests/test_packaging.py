@@ -56,13 +56,10 @@ def imported():
     return {canonical(providers.get(top, [top])[0]) for top in tops - ours.keys() - sys.stdlib_module_names}
 
 
-def test_all_that_is_imported_is_declared(imported):
+def test_all_that_is_imported_is_declared_and_all_that_is_declared_is_imported(imported):
     project = PROJECT["project"]
     extras = [line for extra, lines in project["optional-dependencies"].items() if extra != "dev" for line in lines]
     assert imported - set(map(canonical, [*project["dependencies"], *extras])) == set()
-
-
-def test_all_that_is_declared_is_imported(imported):
     for_users = {"trl"}  # the manual offers its rewards
     assert set(map(canonical, PROJECT["project"]["dependencies"])) - imported - for_users == set()
 

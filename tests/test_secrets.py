@@ -62,6 +62,7 @@ def test_a_plugins_error_that_quotes_its_options_does_not_give_them_away(ranks, 
     assert "UNGUESSED" not in page
 
 
+@pytest.mark.slow
 def test_a_sweep_over_a_plugins_text_labels_its_jobs_by_the_options_name(tmp_path):
     swept = "reward.params.judge.odd=UNGUESSED0,UNGUESSED1", "reward.params.judge.scale=0.5,2", "train.batch_size=0"
     assert Command(tmp_path, "-m", *swept).wait() == 2

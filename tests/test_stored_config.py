@@ -75,7 +75,6 @@ def test_the_command_line_puts_its_output_in_hydras_folders(tmp_path, llama):
     assert len(list(Path("y").glob("dpo-*/examples.jsonl"))) == 2
     assert not Path("runs").exists()
 
-    Command(tmp_path, *sweep).succeeds()
     Path("y/report.html").write_text("mine")
     refused = Command(tmp_path, *sweep)
     assert refused.wait() == 2

@@ -27,6 +27,7 @@ def lose_a_year(rank):
         time.monotonic = lambda: real() + 3e7
 
 
+@pytest.mark.slow
 def test_by_default_time_alone_brings_a_checkpoint_when_any_rank_finds_it_due(ranks, llama, tmp_path):
     run = Run(llama, tmp_path / "run", ("checkpoint.at_end=false", "checkpoint.keep=9"))
     try:

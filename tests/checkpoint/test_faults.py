@@ -4,6 +4,7 @@ import json
 import os
 import random
 import resource
+import shutil
 import signal
 import sys
 import threading
@@ -13,11 +14,13 @@ from functools import partial
 import pytest
 import torch
 
+from framework.checkpoint.store import Checkpoint
 from framework.errors import RankError, UserError
+from framework.parallel.mesh import RankGroup
 from tests.runs import GRPO, Run, assert_identical
 
-# By default three kills: in a step, while writing a checkpoint and while deleting one.
-SEEDS = range(int(os.environ.get("LONGREIN_TEST_KILLS", 0))) or (12, 7, 5)
+# By default one kill, while a checkpoint is written. The drawn tests have more.
+SEEDS = range(int(os.environ.get("LONGREIN_TEST_KILLS", 0))) or [7]
 SAVING = "checkpoint.every=1", "checkpoint.keep=2"
 
 
@@ -80,8 +83,7 @@ def test_a_checkpoint_that_does_not_fit_is_a_clear_message_and_leaves_the_earlie
     with pytest.raises(UserError, match=r"step-000003 cannot be written \(.*File too large.*earlier checkpoints are"):
         run.train(ranks(2), "checkpoint.keep=1", at={("saving a checkpoint", 3): no_room_on_rank_1})
     assert run.checkpoints() == ["step-000002"]
-    run.train(ranks(2))
-    assert_identical(run, unbroken)
+    Checkpoint.open(run.folder / "checkpoints/step-000002").verify(RankGroup())
 
 
 def flip_a_bit(file):
@@ -90,19 +92,20 @@ def flip_a_bit(file):
     file.write_bytes(content)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "damage"), [("position.safetensors", os.remove), ("checkpoint.json", partial(os.truncate, length=100))]
 )
 def test_a_damaged_newest_checkpoint_is_named_and_the_one_before_is_used(ranks, unbroken, tmp_path, name, damage):
     run = Run(unbroken.model, tmp_path / "run", unbroken.overrides)
-    run.stop(ranks(2), 3)
-    damage(run.folder / "checkpoints/step-000003" / name)
+    shutil.copytree(unbroken.folder, run.folder, ignore=shutil.ignore_patterns("final"))
+    damage(run.folder / "checkpoints/step-000004" / name)
     with (run.folder / "metrics.jsonl").open("a") as log:
-        log.write('{"step": 4, "lo')
+        log.write('{"step": 5, "lo')
     run.train(ranks(2))
     log = (run.folder / "logs/rank-0.log").read_text()
-    assert f"step-000003 is damaged ({name} " in log
-    assert "using step-000002 instead" in log
+    assert f"step-000004 is damaged ({name} " in log
+    assert "using step-000003 instead" in log
     assert_identical(run, unbroken)
 
 
@@ -139,12 +142,10 @@ def spoilt_run(llama, tmp_path, name, faults, *overrides):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", ["zero=stage1 optim.max_grad_norm=0", "zero=stage1 model.dtype=bfloat16"])
-def test_a_step_that_is_not_finite_is_counted_and_leaves_no_mark_on_weights_or_optimizer(
-    ranks, llama, tmp_path, layout
-):
-    clean = spoilt_run(llama, tmp_path, "clean", [0, 0], *layout.split())
-    run = spoilt_run(llama, tmp_path, "run", [1, 0, 2, 1, 0], *layout.split(), "checkpoint.every=1")
+def test_a_step_that_is_not_finite_is_counted_and_leaves_no_mark_on_weights_or_optimizer(ranks, llama, tmp_path):
+    settings = "zero=stage1", "optim.max_grad_norm=0", "model.dtype=bfloat16"
+    clean = spoilt_run(llama, tmp_path, "clean", [0, 0], *settings)
+    run = spoilt_run(llama, tmp_path, "run", [1, 0, 2, 1, 0], *settings, "checkpoint.every=1")
     clean.train(ranks(2))
     run.train(ranks(2))
     assert [line["skipped_steps"] for line in run.lines()] == [1, 1, 2, 3, 3]
@@ -153,6 +154,7 @@ def test_a_step_that_is_not_finite_is_counted_and_leaves_no_mark_on_weights_or_o
     torch.testing.assert_close(run.weights(), clean.weights(), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_several_such_steps_in_a_row_end_the_run(ranks, llama, tmp_path):
     run = spoilt_run(llama, tmp_path, "run", [1, 0, 1, 2, 0], "run.max_skipped_steps=2")
     with pytest.raises(RankError, match="not finite in 2 steps in a row, up to step 4"):

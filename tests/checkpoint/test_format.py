@@ -37,6 +37,7 @@ def copy(tmp_path, monkeypatch):
     return Run(Path("model"), Path("run"), SETTINGS)
 
 
+@pytest.mark.slow
 def test_a_run_of_format_1_resumes_with_its_optimizer_state_and_rollouts(ranks, copy):
     assert Checkpoint.open(Path("run/checkpoints/step-000003")).manifest["format"] == 1
     copy.train(ranks(1))

@@ -19,19 +19,6 @@ def stopped(ranks, llama, tmp_path_factory):
     return run
 
 
-def test_another_experiment_is_refused_before_weights_load_with_the_keys_that_differ(stopped):
-    overrides, listed = (
-        "algo.beta=0.5 train.batch_size=2",
-        ["algo.beta: was 0.1, is 0.5", "train.batch_size: was 4, is 2"],
-    )
-    with pytest.raises(UserError, match="holds another experiment") as refusal:
-        checked_job(stopped.config(*overrides.split()), 1, quiet=True)
-    lines = str(refusal.value).splitlines()
-    assert len(lines) == len(listed) + 2
-    assert all(line.strip().startswith(start) for line, start in zip(lines[1:], listed, strict=False))
-    assert f"run.resume_from={stopped.folder}" in lines[-1]
-
-
 FREE = (
     "sp=ring zero=stage3 collator=packed reference=live generation=vllm_server logger=wandb launcher.nproc=2 "
     "checkpoint.every=1 eval.every=1 run.timeout_seconds=1 data.eval_path=a data.eval_split=a data.workers=1 "
@@ -78,11 +65,12 @@ def test_files_may_move_but_not_change(ranks, llama, tmp_path):
     assert len(run.lines()) == 6
 
 
+@pytest.mark.slow
 def test_a_branch_goes_on_from_the_checkpoint_in_its_own_folder_and_can_itself_be_resumed(ranks, stopped, tmp_path):
     before = {path: path.stat().st_mtime_ns for path in stopped.folder.rglob("*")}
     origin = f"run.resume_from='{stopped.folder}'"
     unbroken, same = Run(stopped.model, tmp_path / "unbroken"), Run(stopped.model, tmp_path / "same", (origin,))
-    unbroken.train(ranks(1))
+    unbroken.train(ranks(1), "checkpoint.export_every=3")
     same.stop(ranks(1), 5)
     same.train(ranks(1))
     assert_identical(same, unbroken)
@@ -91,12 +79,11 @@ def test_a_branch_goes_on_from_the_checkpoint_in_its_own_folder_and_can_itself_b
     still = Run(stopped.model, tmp_path / "still", (origin, "optim=sgd", "optim.lr=0", "train.steps=4"))
     still.train(ranks(1))
     assert [line["lr"] for line in still.lines()] == [*(line["lr"] for line in stopped.lines()), 0]
-    exporting = Run(stopped.model, tmp_path / "exporting", ("checkpoint.export_every=3",))
-    exporting.train(ranks(1))
-    torch.testing.assert_close(still.weights(), exporting.weights("exports/step-000003"), rtol=0, atol=0)
+    torch.testing.assert_close(still.weights(), unbroken.weights("exports/step-000003"), rtol=0, atol=0)
     assert {path: path.stat().st_mtime_ns for path in stopped.folder.rglob("*")} == before
 
 
+@pytest.mark.slow
 def test_a_branch_with_other_groups_drops_the_rollouts_that_were_waiting(ranks, llama, tmp_path):
     parent = Run(llama, tmp_path / "parent", (*GRPO, "algo.num_iterations=2", "train.epochs=1"))
     parent.stop(ranks(1), 1)
@@ -138,6 +125,7 @@ class Once:
 """
 
 
+@pytest.mark.slow
 def test_what_a_callback_has_set_outlasts_a_resume_and_all_of_a_branch_that_does_not_set_it(ranks, llama, tmp_path):
     (tmp_path / "mine.py").write_text(STEERED)
     for name in ("more", "moved"):

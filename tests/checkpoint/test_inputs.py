@@ -95,6 +95,7 @@ def test_a_final_folder_without_a_whole_model_is_not_finished(ranks, llama, tmp_
         (run.folder / "final/model.safetensors").unlink()
 
 
+@pytest.mark.slow
 def test_an_edited_loss_is_refused_on_a_resume_and_on_a_repeat_until_edits_are_allowed(ranks, llama, tmp_path):
     run, refusal = own_run(llama, tmp_path), rf"{tmp_path}/mine.py: has been edited \(run.allow_edits=true"
     run.stop(ranks(1), 1)
@@ -109,24 +110,29 @@ def test_an_edited_loss_is_refused_on_a_resume_and_on_a_repeat_until_edits_are_a
         earlier_result(run.config())
 
 
-def test_a_file_that_a_users_file_imports_is_watched_too(tmp_path):
-    line = "from parts import inner"
+def test_each_file_of_a_users_code_is_watched_with_those_that_it_imports(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "parts").mkdir()
     (tmp_path / "parts/inner.py").write_text("import helper")
-    (tmp_path / "helper.py").write_text("a = 1")
-    (tmp_path / "mine.py").write_text(f"import json\n{line}")
-    config = compose([f"reward.functions=['{tmp_path}/mine.py:f']"])
-    before = Identity.of_config(config)
-    (tmp_path / "helper.py").write_text("a = 2")
-    assert list(Identity.of_config(config).changes_from(before)) == [f"{tmp_path}/helper.py"]
+    (tmp_path / "mine.py").write_text("import json\nfrom parts import inner")
+    files = [tmp_path / name for name in ("edited_module.py", "helper.py", "tools.py")]
+    rewards, tools = f"reward.functions=['{tmp_path}/mine.py:f']", f"env.tools=['{tmp_path}/tools.py:f']"
+    config = compose([rewards, "algo.loss=edited_module:f", "env=tools", tools])
+
+    def identity(text):
+        for file in files:
+            file.write_text(text)
+        return Identity.of_config(config)
+
+    before = identity("a = 1")
+    assert sorted(identity("a = 2").changes_from(before)) == list(map(str, files))
 
 
 @pytest.mark.parametrize(
     ("cell", "edited"),
     [
         ("def size(text): return len(text) % 5", True),
-        ("\n\nscore = lambda completions, **_: [sign * size(c) for c in completions]", False),
-        ("score(['a']); unrelated = 3", False),
+        ("\n\nscore = lambda completions, **_: [sign * size(c) for c in completions]; score(['a']); other = 3", False),
     ],
 )
 def test_what_a_notebook_defines_anew_is_an_edit_and_what_it_only_runs_again_is_not(monkeypatch, cell, edited):
@@ -147,29 +153,12 @@ def test_a_second_run_in_one_process_loads_a_file_as_it_is_now(tmp_path):
         assert registry.load("rewards", f"{tmp_path}/mine.py:value", "key") == value
 
 
-@pytest.mark.parametrize("setting", ["algo.loss=edited_module:f", "env=tools env.tools=[{}:f]"])
-def test_each_file_of_a_users_code_is_watched(tmp_path, monkeypatch, setting):
-    file = tmp_path / "edited_module.py"
-    file.write_text("a = 1")
-    monkeypatch.syspath_prepend(tmp_path)
-    config = compose(setting.format(file).split())
-    before = Identity.of_config(config)
-    file.write_text("a = 2")
-    assert list(Identity.of_config(config).changes_from(before)) == [str(file)]
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "changes"),
-    [
-        ("", "+sampler.reverse=false +algo.scale=1", {}),
-        ("", "+sampler.other=null", {"sampler.other": "was not set, is null"}),
-    ],
-)
-def test_a_key_that_one_side_lacks_is_compared_with_its_default(tmp_path, old, new, changes):
+def test_a_key_that_one_side_lacks_is_compared_with_its_default(tmp_path):
     (tmp_path / "mine.py").write_text(LOSS)
-    own = "algo=sft", f"algo.loss='{tmp_path}/mine.py:loss'", f"sampler.name='{tmp_path}/mine.py:order'"
-    before, after = (Identity.of_config(compose([*own, *more.split()])) for more in (old, new))
-    assert after.changes_from(before) == changes
+    own = ["algo=sft", f"algo.loss='{tmp_path}/mine.py:loss'", f"sampler.name='{tmp_path}/mine.py:order'"]
+    more = ["+sampler.reverse=false", "+algo.scale=1", "+sampler.other=null"]
+    before, after = Identity.of_config(compose(own)), Identity.of_config(compose(own + more))
+    assert after.changes_from(before) == {"sampler.other": "was not set, is null"}
 
 
 def chat_run(llama, home, template):
@@ -185,6 +174,7 @@ def exported_template(run, *overrides):
     return (output / "chat_template.jinja").read_text()
 
 
+@pytest.mark.slow
 def test_a_text_that_looks_like_a_secret_is_rerun_and_exported_as_it_is(ranks, llama, tmp_path):
     run = chat_run(llama, tmp_path, TEMPLATE)
     run.stop(ranks(1), 1)

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 
 from framework.cli.compose import compose
 from framework.config.run import CheckpointConfig
@@ -41,18 +42,11 @@ def test_a_folder_with_a_users_config_and_evaluation_rows_is_refused_and_left_as
     assert contents(run.folder) == mine
 
 
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [
-        ("metrics.jsonl", '{"step": 1, "loss": 2.0}\n'),
-        ("status.json", '{"state": "mine"}'),
-        ("best/model.safetensors", "mine"),
-        ("checkpoints/step-000001/model.pt", "mine"),
-    ],
-)
-def test_each_name_that_training_writes_is_refused_if_it_is_a_users(tmp_path, name, text):
-    put(tmp_path, {".id": "0123", ".lock": "", name: text})  # as a failed start leaves it
-    with pytest.raises(UserError, match=f"would overwrite .*{name.split('/')[0]}"):
+def test_each_name_that_training_writes_is_refused_if_it_is_a_users(tmp_path):
+    put(tmp_path, {".id": "0123", ".lock": ""})  # as a failed start leaves it
+    put(tmp_path, {"status.json": '{"state": "mine"}', "metrics.jsonl": '{"step": 1, "loss": 2.0}\n'})
+    put(tmp_path, {"best/model.safetensors": "mine", "checkpoints/step-000001/model.pt": "mine"})
+    with pytest.raises(UserError, match=r"overwrite .*/status\.json, .*/metrics\.jsonl, .*/best, .*/step-000001;"):
         RunFolder(tmp_path).check_own(SAVING)
 
 
@@ -65,6 +59,7 @@ def test_a_copy_of_a_runs_config_and_a_link_to_a_users_file_are_the_users(tmp_pa
             RunFolder(folder).check_own(SAVING)
 
 
+@pytest.mark.slow
 def test_what_a_user_has_added_to_a_run_outlasts_its_resume(ranks, llama, tmp_path):
     latest_is_best = "checkpoint.best_metric=step", "checkpoint.best_mode=max"
     run = Run(llama, tmp_path / "run", ("checkpoint.every=1", "checkpoint.keep=1", *latest_is_best))
@@ -112,10 +107,8 @@ def test_a_tasks_file_replaces_its_earlier_self_but_no_users_file(tmp_path):
 LINES = [b'{"step": %d, "loss": 0.5}' % step for step in (1, 2, 3, 4)]
 
 
-@pytest.mark.parametrize(
-    "damaged", [b"\r\n".join([*LINES, b""]), b"\n".join([LINES[0], b"\0" * 99 + LINES[1], *LINES[2:], b""])]
-)
-def test_a_damaged_log_keeps_every_whole_line(tmp_path, damaged):
+def test_a_damaged_log_keeps_every_whole_line(tmp_path):
+    damaged = LINES[0] + b"\r\n" + b"\0" * 99 + b"\n".join([*LINES[1:], b""])
     folder = RunFolder(shutil.copytree(RELEASED, tmp_path / "run"))
     (folder.path / "metrics.jsonl").write_bytes(damaged)
     folder.check_own(SAVING)
@@ -142,7 +135,11 @@ def test_a_folder_that_is_deleted_under_a_run_is_named_as_the_cause(ranks, llama
 
 
 def test_following_the_advice_on_memory_keeps_the_folder():
-    given = ["run.dir='runs/lr=1 b'"]
-    config = compose(["data.path=a", *given])
-    (setting,) = shlex.split(Failure.of(MemoryError(), config, 0).text.partition(", add ")[2].partition(";")[0])
+    config = compose(["data.path=a", "run.dir='runs/lr=1 b'"])
+    with pytest.raises(RuntimeError) as raised:
+        torch.empty(2**50, dtype=torch.uint8)
+    advice, _, going_on = Failure.of(raised.value, config, 0).text.partition(", add ")
+    assert "settings that help: a lower train.micro_tokens, sp=zigzag" in advice
+    assert "Traceback" not in advice
+    (setting,) = shlex.split(going_on.partition(";")[0])
     assert compose(["data.path=a", "zero=stage3", setting]).run_dir == config.run_dir

@@ -19,14 +19,12 @@ def from_checkpoint(source, step, folder):
 
 
 @pytest.mark.slow
-def test_a_run_resumed_from_any_step_of_three_epochs_is_the_unbroken_run(ranks, llama, tmp_path):
-    count, overrides, steps = 1, (*CYCLES, "train.batch_size=6", "algo.steps_per_generation=2"), 6
-    unbroken = Run(llama, tmp_path / "unbroken", overrides)
-    unbroken.train(ranks(count), "checkpoint.every=1", "checkpoint.keep=99")
-    assert len(unbroken.lines()) == steps
-    for step in range(1, steps + 1):
+def test_a_run_resumed_from_any_step_of_a_cycle_or_from_its_last_is_the_unbroken_run(ranks, llama, tmp_path):
+    unbroken = Run(llama, tmp_path / "unbroken", (*CYCLES, "train.batch_size=6", "train.steps=5"))
+    unbroken.train(ranks(1), "checkpoint.every=1", "checkpoint.keep=99")
+    for step in range(1, 6):
         run = from_checkpoint(unbroken, step, tmp_path / str(step))
-        run.train(ranks(count))
+        run.train(ranks(1))
         assert f"resuming after step {step}," in (run.folder / "logs/rank-0.log").read_text()
         assert_identical(run, unbroken)
 
@@ -34,14 +32,14 @@ def test_a_run_resumed_from_any_step_of_three_epochs_is_the_unbroken_run(ranks, 
 @pytest.mark.slow
 def test_a_signal_to_one_rank_in_the_second_epoch_saves_a_run_that_resumes_exactly(ranks, llama, tmp_path):
     overrides = (
-        *GRPO,
+        "algo=sft",
         *DROPOUT,
         "zero=stage3",
         "model.dtype=bfloat16",
         "zero.offload_optimizer=true",
         "zero.offload_params=true",
     )
-    unbroken, run = (Run(llama, tmp_path / name, (*overrides, "train.steps=5")) for name in ("unbroken", "run"))
+    unbroken, run = (Run(llama, tmp_path / name, (*overrides, "train.steps=4")) for name in ("unbroken", "run"))
     unbroken.train(ranks(2))
     run.stop(ranks(2), 3)
     assert run.checkpoints() == ["step-000003"]
@@ -51,6 +49,7 @@ def test_a_signal_to_one_rank_in_the_second_epoch_saves_a_run_that_resumes_exact
     assert run.status()["state"] == "finished"
 
 
+@pytest.mark.slow
 def test_rollouts_and_evaluations_that_a_signal_cuts_short_leave_no_trace(ranks, llama, tmp_path):
     overrides = (*GRPO, "train.steps=3", "data.eval_share=0.3", "eval.every=2")
     unbroken, run = (Run(llama, tmp_path / name, overrides) for name in ("unbroken", "run"))

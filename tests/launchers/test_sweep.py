@@ -39,26 +39,26 @@ def note_what_the_sweeper_gets(file):
 @pytest.mark.slow
 def test_each_job_has_its_folder_and_returns_its_metric_and_a_failure_loses_no_other(llama, tmp_path):
     run = Run(llama, tmp_path / "runs", ("train.steps=2", "run.metric=rewards/margins"))
-    arguments = "-m", *run.arguments("algo.beta=-1,0.1,0.5"), "hydra.sweeper.max_batch_size=2"
+    arguments = "-m", *run.arguments("algo.beta=-1,0.5"), "hydra.sweeper.max_batch_size=1"
     before = partial(note_what_the_sweeper_gets, tmp_path / "values.json")
     command = Command(tmp_path, *arguments, before=before)
     assert command.wait() == 2, command.output
     assert command.output.count("error: ") == 1
     assert "error: job 0: algo.beta=-1" in command.output
-    assert "2 of 3 jobs finished" in command.output
+    assert "1 of 2 jobs finished" in command.output
 
     failed, *values = json.loads((tmp_path / "values.json").read_text())
-    jobs = [Run(llama, path.parent) for path in run.folder.glob("*/final")]
+    (job,) = (Run(llama, path.parent) for path in run.folder.glob("*/final"))
     assert math.isnan(failed)
-    assert sorted(values) == sorted(job.lines()[-1]["rewards/margins"] for job in jobs)
-    assert len({job.status()["pid"] for job in jobs}) == 2
+    assert values == [job.lines()[-1]["rewards/margins"]]
+    assert job.status()["pid"] != command.process.pid
     page = (run.folder / "report.html").read_text()
     assert page.count("<table>") == 1
-    assert all(f"algo.beta={beta}" in page for beta in (-1, 0.1, 0.5))
+    assert all(f"algo.beta={beta}" in page for beta in (-1, 0.5))
 
     again = Command(tmp_path, *arguments, before=before)
     assert again.wait() == 2
-    assert again.output.count("is finished") == 2
+    assert again.output.count("is finished") == 1
     assert json.loads((tmp_path / "values.json").read_text())[1:] == values
 
 
@@ -118,6 +118,12 @@ def test_the_keys_of_the_launcher_become_those_of_submitit(monkeypatch):
 
 
 def test_the_summary_gives_a_jobs_measure_and_not_a_policy_gradients_loss():
-    settings, said = [], "reward 0.5  eval/reward 0.25"
     last = {"eval/reward": 0.25, "eval/pass@1": 0.125, "loss": 1e-7, "reward": 0.5}
-    assert Trial([], compose(["algo=grpo", *settings]), outcome=last).figures == said
+    assert Trial([], compose(["algo=grpo"]), metrics=last).summary == "reward 0.5  eval/reward 0.25"
+
+
+def test_a_failed_job_is_no_success_where_the_sweeps_folder_cannot_be_written(tmp_path):
+    (tmp_path / "multirun").touch()
+    command = Command(tmp_path, "-m", "train.batch_size=0")
+    assert command.wait() == 2, command.output
+    assert "cannot be written" in command.output

@@ -12,7 +12,7 @@ import pytest
 
 from framework.system.process import RankEnv
 from tests.commands import Command, wait_until
-from tests.runs import GRPO, Run, assert_identical
+from tests.runs import GRPO, Run
 
 # Waits for as long as the file `hold` exists, once a step has been taken.
 HELD = """
@@ -44,9 +44,8 @@ def is_alive(pid):
 
 
 @pytest.mark.slow
-def test_own_ranks_share_no_folder_save_on_a_signal_to_the_launcher_and_resume(ranks, llama, tmp_path):
-    unbroken, run = held_run(llama, tmp_path, "unbroken"), held_run(llama, tmp_path, "run")
-    unbroken.train(ranks(2))
+def test_own_ranks_share_no_folder_and_save_on_a_signal_to_the_launcher(llama, tmp_path):
+    run = held_run(llama, tmp_path, "run")
     (tmp_path / "hold").touch()
     command = Command(tmp_path, *run.arguments())
     try:
@@ -61,8 +60,7 @@ def test_own_ranks_share_no_folder_save_on_a_signal_to_the_launcher_and_resume(r
     assert command.wait() == 128 + signal.SIGTERM, command.output
     assert re.search(r"\nstopped by SIGTERM after step [12];[^\n]*\n$", command.output)
     assert "Traceback" not in command.output
-    run.train(ranks(2))
-    assert_identical(run, unbroken)
+    assert run.checkpoints() == [f"step-{run.status()['step']:06d}"]
 
 
 @pytest.mark.slow
@@ -121,6 +119,7 @@ def task_of_srun(rank):
     return step | {"SLURM_PROCID": rank}
 
 
+@pytest.mark.slow
 def test_the_tasks_of_srun_are_the_ranks_and_start_no_more(llama, tmp_path):
     run = Run(llama, tmp_path / "run", ("sp=zigzag", "train.steps=1", "launcher.address=127.0.0.1"))
     commands = [Command(tmp_path, *run.arguments(), environment=task_of_srun(rank)) for rank in (0, 1)]

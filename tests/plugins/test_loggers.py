@@ -89,6 +89,7 @@ def test_wandb_gets_config_metrics_and_rollouts_in_one_run_across_a_resume(fresh
         assert TOKEN.encode() not in path.read_bytes(), path
 
 
+@pytest.mark.slow
 def test_wandb_loses_the_steps_that_a_crash_lost(fresh, llama, tmp_path):
     run = Run(llama, tmp_path / "run", ("logger=wandb", "train.steps=4", "checkpoint.every=2"))
     run.stop(fresh, 3)
@@ -128,21 +129,23 @@ def test_a_project_or_tag_that_wandb_refuses_is_refused_before_training(llama, t
         checked_job(Run(llama, tmp_path / "run").config("logger=wandb", setting), 1, quiet=True)
 
 
+@pytest.mark.slow
 def test_when_wandb_is_down_the_run_is_logged_offline(fresh, llama, tmp_path):
     run = Run(llama, tmp_path / "run", ("logger=wandb", "logger.mode=online", "train.steps=2"))
     run.train(fresh)
     assert [row["loss"] for row in history(records(run))] == [line["loss"] for line in run.lines()]
 
 
+@pytest.mark.slow
 def test_tensorboard_shows_each_step_once_after_steps_were_lost(ranks, llama, tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    run = Run(llama, tmp_path / "run", ("logger=tensorboard", "checkpoint.every=2"))
+    run = Run(llama, tmp_path / "run", ("logger=tensorboard", "train.steps=4", "checkpoint.every=2"))
     run.stop(ranks(1), 3)
     shutil.rmtree(run.folder / "checkpoints/step-000003")
     run.train(ranks(1))
     events = EventAccumulator(str(run.folder / "tensorboard")).Reload().Scalars("loss")
-    assert [event.step for event in events] == [1, 2, 3, 4, 5, 6]
+    assert [event.step for event in events] == [1, 2, 3, 4]
     assert [event.value for event in events] == pytest.approx([line["loss"] for line in run.lines()])
 
 

@@ -8,9 +8,9 @@ import pytest
 
 import framework
 from framework.errors import UserError
-from framework.report.html.comparison import by_seed, columns, figures, mean_curves, write_sweep_report
-from framework.report.html.pages import Run, write_run_report
+from framework.report.html.pages import Run, by_seed, columns, comparison_page, figures, mean_curves, write_run_report
 from framework.report.metrics_log import MetricNames
+from framework.report.rank_log import Failure
 from tests.report.test_pages import MARKUP, Page, written
 
 STORED = Path(__file__).parents[1] / "checkpoint"  # runs of earlier releases, stopped, and some with no settings
@@ -50,6 +50,7 @@ def test_the_task_compares_folders_and_replaces_only_its_own_page(tmp_path, monk
         framework.run("task=report", "task.runs=[runs,rnus]")
 
 
+@pytest.mark.slow
 def test_runs_of_earlier_releases_are_reported_without_torch(tmp_path):
     code = f"""if True:
         import sys, framework
@@ -63,7 +64,8 @@ def test_runs_of_earlier_releases_are_reported_without_torch(tmp_path):
 
 def test_a_sweep_has_its_jobs_curves_and_why_any_failed(tmp_path):
     jobs = [Run.of_job("", written(tmp_path / str(n), [2.0, 0.125 * n], f"optim.lr={n}")[0], None) for n in (1, 3)]
-    write_sweep_report(tmp_path, "sweep", [*jobs, Run.of_job(f"label{MARKUP}", None, f"cause{MARKUP}")])
+    jobs.append(Run.of_job(f"label{MARKUP}", None, Failure(f"cause{MARKUP}")))
+    (tmp_path / "report.html").write_text(comparison_page("sweep", jobs))
     page = Page(tmp_path)
     assert (page.charts, page.constants, page.tags.count("g")) == (["loss"], ["step_seconds"], 2)
     assert page.best == ["0.125", "best"]

@@ -62,20 +62,14 @@ def test_the_verdict(verdict, training, evaluations):
     assert diagnosed(training, *evaluations).verdict == verdict
 
 
-@pytest.mark.parametrize(
-    ("changed", "findings"),
-    [
-        ({}, []),
-        ({"frac_failed": FLAT, "frac_unscored": FLAT}, ["failed"]),
-        ({"entropy": [1] + [5] * 19}, ["blow_up"]),
-        ({"rewards/format/mean": [1] * 20, "rewards/format/std": [0] * 20}, ["constant_reward"]),
-        ({"rewards/chosen": DOWN, "rewards/rejected": DOWN}, ["both_fall"]),
-    ],
-)
-def test_only_the_findings_that_apply_are_made(changed, findings):
+def test_only_the_findings_that_apply_are_made():
     healthy = dict.fromkeys(("reward", "entropy", "grad_norm", "frac_reward_zero_std", "completions/mean_length"), FLAT)
     healthy |= dict.fromkeys(("frac_failed", "frac_unscored", "skipped_steps", "completions/clipped_ratio"), [0] * 20)
-    assert list(diagnosed(healthy | changed).findings) == findings
+    assert diagnosed(healthy).findings == {}
+    sick = {"frac_failed": FLAT, "frac_unscored": FLAT, "entropy": [1] + [5] * 19}
+    sick |= {"rewards/format/mean": [1] * 20, "rewards/format/std": [0] * 20}
+    sick |= {"rewards/chosen": DOWN, "rewards/rejected": DOWN}
+    assert list(diagnosed(healthy | sick).findings) == ["failed", "constant_reward", "blow_up", "both_fall"]
 
 
 def test_the_advice_names_only_settings_that_exist():

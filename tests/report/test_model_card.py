@@ -2,7 +2,6 @@ import re
 import shlex
 from dataclasses import replace
 
-import pytest
 from huggingface_hub import ModelCard
 
 from framework.cli.compose import compose
@@ -10,15 +9,10 @@ from framework.config.options import overrides_for
 from tests.runs import Run
 
 
-@pytest.mark.parametrize(
-    "command",
-    [
-        "algo=sft data.path=[a.jsonl,{path:b,subset:main}] sampler=weighted_tokens sampler.weights=[3,1] optim=muon",
-        r"""data.path=a data.system_prompt='Say,"${it}"\\' data.chat_template_kwargs.style='a=[b]'""",
-    ],
-)
-def test_the_command_of_a_config_composes_to_that_config(command):
-    config = compose(command.split())
+def test_the_command_of_a_config_composes_to_that_config():
+    words = "algo=sft data.path=[a.jsonl,{path:b,subset:main}] sampler=weighted_tokens sampler.weights=[3,1] optim=muon"
+    texts = r"""data.system_prompt='Say,"${it}"\\'""", "data.chat_template_kwargs.style='a=[b]'"
+    config = compose([*words.split(), *texts])
     again = compose(overrides_for(config))
     assert replace(again, run=config.run, checkpoint=config.checkpoint) == config
 
