@@ -94,11 +94,11 @@ def run_rank(config: Config, job: Job | None = None, report: Callable[[Failure],
     # Data is prepared before the ranks connect, so however long that takes, no collective times out.
     job = job or checked_job(config, ranks, quiet=rank != 0)
     if dist.is_initialized():  # by a script's trainer, or by the script itself
-        with _reworded(config):
+        with _reworded(config, rank):
             return run_connected(job, local_device())
     store = join(config)
     try:
-        with _shared_fate(store, config, rank, report) if ranks > 1 else _reworded(config):
+        with _shared_fate(store, config, rank, report) if ranks > 1 else _reworded(config, rank):
             return run_connected(job, connect(config, store))
     finally:
         if dist.is_initialized():
@@ -210,11 +210,11 @@ def _shared_fate(store: dist.Store, config: Config, rank: int, report: Callable[
 
 
 @contextmanager
-def _reworded(config: Config) -> Iterator[None]:
+def _reworded(config: Config, rank: int) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise Failure.of(error, config, 0).error() from error
+        raise Failure.of(error, config, rank).error() from error
 
 
 def _timeout(config: Config) -> timedelta:
