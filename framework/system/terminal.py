@@ -158,9 +158,8 @@ class Display:
             yield log
             return
         # No thread redraws it: a process that forks while another thread holds a lock hands that lock to its children.
-        with self._bar(
-            TextColumn("{task.fields[figures]}"), TimeRemainingColumn(), transient=True, auto_refresh=False
-        ) as bar:
+        columns = TextColumn("{task.fields[figures]}"), TimeRemainingColumn()
+        with self._bar(*columns, transient=True, auto_refresh=False) as bar:
             task = bar.add_task(printable(what), total=1, figures="")
             yield lambda done, figures: bar.update(task, completed=done, figures=figures, refresh=True)
 
