@@ -94,7 +94,8 @@ def flip_a_bit(file):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "damage"), [("position.safetensors", os.remove), ("checkpoint.json", partial(os.truncate, length=100))]
+    ("name", "damage"),
+    [("tensors-00001-000.safetensors", os.remove), ("checkpoint.json", partial(os.truncate, length=100))],
 )
 def test_a_damaged_newest_checkpoint_is_named_and_the_one_before_is_used(ranks, unbroken, tmp_path, name, damage):
     run = Run(unbroken.model, tmp_path / "run", unbroken.overrides)
