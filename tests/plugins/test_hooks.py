@@ -93,8 +93,8 @@ def test_a_mapping_in_their_option_file_takes_any_key():
     options = compose([*ONLINE, *given]).generation.options
     assert (options["extra"], options["knobs"]) == ({"x": {"y": 1}, "z": 2}, {"a": 3, "b": 4})
     assert compose(["generation=vllm", "generation.engine_args.x=1"]).generation.options["engine_args"] == {"x": 1}
-    with pytest.raises(UserError, match="is not a known key"):
-        compose([*ONLINE, "generation.extar.x=1"])
+    with pytest.raises(UserError, match=r"generation\.extar is not a known key; did you mean generation\.extra"):
+        configured_generator(compose([*ONLINE, "generation.extar.x=1"]))
 
 
 def test_a_misspelt_optional_member_of_a_back_end_is_warned_of_once(capsys):
