@@ -1,1 +1,0 @@
-from framework.parallel.shard import Allowed as Allowed
