@@ -168,6 +168,25 @@ def test_a_run_on_text_leaves_the_tower_out_and_a_script_can_go_on_from_it_with_
     assert not any(torch.equal(start[name], trained[name]) for name in start if "visual" in name and "weight" in name)
 
 
+def _decayed(model, stage, folder):
+    words = "optim=adamw", "optim.lr=0.1", "optim.weight_decay=0.5", f"zero=stage{stage}"
+    with framework.Trainer(f"model.path={model}", *words) as trainer:
+        trainer.forward_backward([pair(0)], "simpo")
+        trainer.optim_step()
+        trainer.export(folder)
+
+
+@pytest.mark.parametrize(("count", "stage"), [(1, 0), pytest.param(2, 3, marks=pytest.mark.slow)])
+def test_weight_decay_leaves_what_no_picture_passes_as_the_stock_model_does(ranks, tmp_path, count, stage):
+    """LLaVA reads its tower's last layer but one, so the last has no gradient."""
+    model = tiny_vision_model(tmp_path / "model", "llava")
+    ranks(count).run(_decayed, model, stage, tmp_path / "trained")
+    start, trained = (load_file(folder / "model.safetensors") for folder in (model, tmp_path / "trained"))
+    same = {name: start[name].equal(trained[name]) for name in start if start[name].ndim > 1}
+    assert any(same.values())
+    assert same == {name: "encoder.layers.1." in name for name in same}
+
+
 @pytest.mark.slow
 def test_verify_passes_on_rows_with_and_without_pictures(ranks, tmp_path):
     model, rows = tiny_vision_model(tmp_path / "model", "gemma3"), [pair(0), pair(1), pair(2) | {"images": []}]
