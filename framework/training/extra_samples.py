@@ -17,7 +17,6 @@ from framework.config import registry
 from framework.config.section import unknown_key
 from framework.data.example import Continuation, Example, Logps, token_keys, trained_spans
 from framework.data.rows.shapes import TEMPLATE_COLUMNS
-from framework.data.tokenize.text import TextEncoder
 from framework.data.trie import common_length
 from framework.errors import UserError, first_line
 from framework.online.episodes.episode import Episode, Turn, joined_inputs, pictures_shown
@@ -44,7 +43,7 @@ class ExtraSamples:
         # Its rows have our own names for their columns, and say by their shape whether they are chats.
         data = replace(trainer.config.data, columns={}, chat=trainer.config.data.chat and "by_shape")
         self._reader = RowReader(replace(trainer.spec, config=replace(trainer.config, data=data)), note)
-        self._trainer, self._text = trainer, TextEncoder(trainer.spec.vocabulary)
+        self._trainer = trainer
         self.state_dict()  # a state that cannot be saved is refused now
 
     def added_to(self, groups: Sequence[RolloutGroup], state: TrainerState) -> list[RolloutGroup]:
@@ -97,13 +96,6 @@ class ExtraSamples:
         except Exception as error:  # it is the user's code
             raise UserError(f"{where} failed: {first_line(error)}") from error
 
-    def _as_read(self, row: Example) -> Example:
-        """The row with its prompt as messages, if that is text which has been through the chat template."""
-        text = row.columns.get("prompt")
-        if isinstance(text, str) and self._trainer.config.data.chat and self._text.opening(text) != row.prompt.tolist():
-            return replace(row, columns={**row.columns, "prompt": [{"role": "user", "content": text}]})
-        return row
-
     def _as_rollout(self, group: RolloutGroup, sample: Mapping[str, Any]) -> Rollout:
         for name in sample.keys() - set(_FIELDS):
             raise unknown_key(name, _FIELDS)
@@ -114,10 +106,7 @@ class ExtraSamples:
             raise UserError(f"a sample's reward is {reward!r}; give a finite number, or leave it to reward.functions")
         if reward is None and group.by_agent and self._needs_rewards:
             raise UserError("an episode cannot be rewarded again without its agent; give each sample its `reward`")
-        has_ids = "sequences" in sample or "completion_ids" in sample  # and then the prompt's text is not needed
-        (read,) = self._reader.for_logprobs(
-            [_as_row(group.example if has_ids else self._as_read(group.example), sample)]
-        )
+        (read,) = self._reader.for_logprobs([_as_row(group.example, sample)])
         shared, branches = _branches(group, read)
         counts = [int(branch.trained.sum()) for branch in branches]
         # Without log-probs, a sample is trained as if the policy had drawn it.
@@ -201,8 +190,8 @@ def _as_row(prompt: Example, sample: Mapping[str, Any]) -> Example | dict[str, A
         return replace(prompt, continuations=(Continuation(ids, np.ones(ids.shape, bool)),))
     if "completion" not in sample or prompt.columns.get("prompt") is None:
         raise UserError("give each sample its `completion_ids`; or its `completion`, if the row's prompt is text")
-    row = {name: prompt.columns[name] for name in ("prompt", *TEMPLATE_COLUMNS) if name in prompt.columns}
-    text = sample["completion"]
+    row = {name: prompt.columns[name] for name in TEMPLATE_COLUMNS if name in prompt.columns}
+    row["prompt"], text = prompt.prompt_as_read, sample["completion"]
     chat = isinstance(row["prompt"], list) and isinstance(text, str)
     row["completion"] = [{"role": "assistant", "content": text}] if chat else text
     return row | ({"images": pictures_shown(prompt)} if prompt.pictures else {})

@@ -80,7 +80,9 @@ class RowReader:
             if isinstance(raw, Example):
                 own = self._own_copy(index, raw)
                 if needs.keeps_row and own.prompt_form is None:  # a teacher's prompt is to be read as this one was
-                    form = encoders[0].form_of_ids(own.prompt.tolist(), own.columns.get("prompt"))
+                    first = (c.ids[: c.trained.argmax()] for c in own.continuations if c.trained.any())
+                    ids = [*own.prompt.tolist(), *next(first, own.prompt[:0]).tolist()]  # all before the first answer
+                    form = encoders[0].form_of_ids(ids, own.columns.get("prompt"))
                     own = replace(own, prompt_form=form)
                 examples.append(own)
                 continue

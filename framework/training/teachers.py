@@ -159,7 +159,8 @@ class TeacherPrompts:
             try:
                 said = self._function(row=dict(row), sample=attempt, others=others) if self._function else row[COLUMN]
                 if said is not None and (key := repr((said, row.get("tools")))) not in tokenized:
-                    tokenized[key] = self._tokenized(said, row, replace(contexts[0], pictures=example.pictures))
+                    ours = replace(contexts[0], pictures=example.pictures, prompt_form=example.prompt_form)
+                    tokenized[key] = self._tokenized(said, row, ours)
                 yield place, None if said is None else _in_each(tokenized[key], contexts)
             except Exception as error:  # it is the user's code, or the user's text
                 cause = error if isinstance(error, BadRow | UserError) else first_line(error)
@@ -170,7 +171,8 @@ class TeacherPrompts:
         """A teacher's prompt, read as the policy's own was, which is `ours`."""
         if not isinstance(said, str | list) or not said:
             raise BadRow(f"the teacher's prompt is {said!r:.60}; give text, messages, or None to leave the sample out")
-        if isinstance(said, str) and not self._is_chat(row.get("prompt"), ours):
+        is_chat = ours.prompt_form != "plain" or isinstance(row.get("prompt"), list)  # as an agent's may be
+        if isinstance(said, str) and not (is_chat and self._vocabulary.tokenizer.chat_template):
             return Example(ours.row, np.array(self._text.opening(said), np.int32))
         shown, album = pictures_shown(ours), Album(self._vocabulary.pictures, known=ours.pictures)
         given = [{"role": "user", "content": said}] if isinstance(said, str) else said
@@ -184,15 +186,6 @@ class TeacherPrompts:
         ids = np.array(self._text.single_bos(self._text.ids(self._turns.prompt(chat, set()))), np.int32)
         new = {key: picture for key, picture in album.pictures.items() if key not in ours.pictures}
         return Example(ours.row, ids, inputs=album.inputs(ids, chat.prompt), pictures=new)
-
-    def _is_chat(self, written: Any, ours: Example) -> bool:
-        """Whether the policy's prompt has been through the chat template, which a row's text does not say."""
-        if not isinstance(written, str) or ours.pictures:
-            return bool(self._vocabulary.tokenizer.chat_template)
-        if self._config.data.chat is False or not self._vocabulary.tokenizer.chat_template:
-            return False
-        plain = np.array(self._text.opening(written)[:-1], np.int32)  # its last token may merge with the answer's
-        return common_length(plain, ours.prompt) < len(plain) or not self._control.isdisjoint(ours.prompt[1:].tolist())
 
     def _with(self, entry: _Entry, prompts: list[Example] | None, objective: Objective) -> list[Continuation]:
         """A sample's sequences with these prompts, or else with no trained token."""
