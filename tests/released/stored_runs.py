@@ -39,6 +39,10 @@ RUNS = {
     (2, "sft"): (2, 1, f"optim=muon zero=stage2 data.path=chats.jsonl {_SHARED}"),
     (2, "simpo"): (1, 2, f"peft=lora peft.r=2 data.eval_share=0.2 {_PAIRS}"),
     (2, "kto"): (1, 2, f"optim=adamw_8bit {_PAIRS}"),
+    # With a value head, and a round that waits for its advantages.
+    (3, "ppo"): (1, 2, f"algo.rollout_lag=1 train.steps=4 {_REWARD} {_PROMPTS}"),
+    (3, "dpo"): (2, 2, f"sp=zigzag zero=stage3 reference.sync_every=1 reference.mix=0.5 {_PAIRS}"),
+    (3, "sft"): (1, 2, f"data.path=chats.jsonl data.streaming=true train.steps=4 {_SHARED}"),
 }
 
 
