@@ -55,7 +55,7 @@ def main() -> None:
 
     trials = list(product(range(given.seeds), given.only, TRAINERS))
     with ProcessPoolExecutor(given.jobs, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        started = [pool.submit(_trial, *trial, given.data, given.output) for trial in trials]
+        started = [pool.submit(_trial, seed, algo, name, given.data, given.output) for seed, algo, name in trials]
         results: dict[str, dict[str, list[Result]]] = {algo: {name: [] for name in TRAINERS} for algo in given.only}
         for (_, algo, trainer), future in zip(trials, started, strict=True):
             results[algo][trainer].append(future.result())
@@ -125,12 +125,13 @@ def _with_trl(algo: str, start: str, rows: list[Row], seed: int, run: Path) -> t
             seconds.append(time.perf_counter() - self.began)
 
     sampling = {"num_generations": SAMPLES, "max_completion_length": NEW_TOKENS, "shuffle_dataset": False}
-    kind, config, own = {
+    trainers: dict[str, tuple[Any, Any, dict[str, Any]]] = {
         "sft": (trl.SFTTrainer, trl.SFTConfig, {"max_length": None, "padding_free": True}),
         "dpo": (trl.DPOTrainer, trl.DPOConfig, {}),
         "reward": (trl.RewardTrainer, trl.RewardConfig, {}),
         "grpo": (trl.GRPOTrainer, trl.GRPOConfig, {"loss_type": "grpo", **sampling}),
-    }[algo]
+    }
+    kind, config, own = trainers[algo]
     settings = config(
         output_dir=str(run),
         seed=seed,

@@ -143,7 +143,7 @@ def keys_page():
 
 def source(module):
     path = PACKAGES[module.partition(".")[0]].joinpath(*module.split("."))
-    return (path / "__init__.py" if path.is_dir() else path.with_suffix(".py")).read_text()
+    return (file if (file := path.with_suffix(".py")).exists() else path / "__init__.py").read_text()
 
 
 def definition(module, name):

@@ -1,10 +1,10 @@
 import json
 from pathlib import Path
 
-import framework.conf
 import pyarrow.parquet
 import pytest
 
+import framework.conf
 from framework.cli.compose import compose
 from framework.errors import UserError
 from framework.online.checks import check_online
@@ -38,12 +38,12 @@ def test_the_recipe_on_documents_passes_the_checks_on_rows_of_its_shape(tmp_path
 def test_the_recipe_on_shapes_holds_out_other_pictures_than_it_trains_on(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("data/nlvr").mkdir(parents=True)
-    rows = [{"image": {"bytes": tiny_picture(n % 103)}, "yellow": n % 103} for n in range(110)]
+    rows = [{"image": {"bytes": tiny_picture(n % 66)}, "triangles": n % 3} for n in range(70)]  # 22 pictures have none
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), "data/nlvr/dev.parquet")
     job = load_job(compose(["experiment=nlvr", f"model.path={tiny_vision_model(Path('model'), 'smolvlm')}"]), True)
     check_job(job)
     trained, held = ({key for e in own for key in e.pictures} for own in (job.splits.train, *job.splits.eval.values()))
-    assert (len(trained), len(held), trained & held) == (3, 100, set())
+    assert (len(trained), len(held), trained & held) == (4, 40, set())
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
