@@ -181,6 +181,7 @@ COSTS = {
     "reference": {"cached": 1.15, "another": 1.2},
     "evaluation": {"on": 1.1, "sampled": 1.3},
     "rollouts": {"fresh": 1.3, "two_passes": 1.4, "two_steps": 1.3, "lagged": 1.45, "episodes": 1.7, "roles": 1.7},
+    "decoding": {"cramped": 1.4},
     "reading": {"streamed": 1.1},
     "output": {"constrained": 1.15},
     "extra": {"samples": 1.3},

@@ -227,7 +227,7 @@ def _rows(case):
 
 def _samples(case, run, rows):
     """Each step's rollouts, with their rows' columns, and with only the fields that the reference believes."""
-    believed = "prompt_ids", "completion_ids", "sequences", "reward", "given", "group", "tag", "sampler_logp"
+    believed = "prompt_ids", "completion_ids", "sequences", "reward", "given", "role", "group", "tag", "sampler_logp"
     believed = believed[case["family"] in SEEING :]  # a row's own ids know their pictures
     steps = reference.read_rollouts(run, 3).values()
     steps = additions.with_tags(steps) if case["extra"] == "samples" else steps

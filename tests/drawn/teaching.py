@@ -36,6 +36,11 @@ def as_taught(row):
         hint = row["hint"] + _text(answer)[:2]
     else:
         hint = row.get("teacher_prompt", "").removesuffix(_text(row["prompt_ids"]))
+    if "teacher_prompt" in row and row.get("role") == "answerer":  # that prompt replaces all before its first answer
+        (own,), start = row["sequences"], len(row["prompt_ids"])
+        gap = own["trained"][0][0] - start
+        trained = [[edge - gap for edge in span] for span in own["trained"]]
+        row = row | {"sequences": [{"ids": own["ids"][:start] + own["ids"][start + gap :], "trained": trained}]}
     ids = [_IDS[letter] for letter in hint]
     sequences = [
         {"ids": ids + own["ids"], "trained": [[edge + len(ids) for edge in span] for span in own["trained"]]}
