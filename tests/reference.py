@@ -533,13 +533,13 @@ def train(
 ):
     """One update for each batch. `generates` holds the steps before which the sampling policy is renewed.
 
-    The parameters in `always` have a gradient of zero in a step that does not use them, as a tower has.
+    The parameters in `always`, once used, have a gradient of zero in a step that does not use them, as a tower has.
     """
     start = copy.deepcopy(model).requires_grad_(False)
     reference = reference.requires_grad_(False) if reference else start
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = optimizer or torch.optim.SGD(trained, lr=lr)
-    metrics = []
+    metrics, used = [], set()
     for step, rows in enumerate(batches, 1):
         if isinstance(own := getattr(loss, "loss", loss), Online) and (generates is None or step in generates):
             own.old = copy.deepcopy(model).requires_grad_(False)
@@ -547,7 +547,8 @@ def train(
         optimizer.zero_grad()
         value, logged = loss_of_step(step, optimizer, loss)(model, reference, rows)
         value.backward()
-        for parameter in always:
+        used |= {parameter for parameter in always if parameter.grad is not None}
+        for parameter in used:
             parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
         for parameter in own.still(model, step) if hasattr(own, "still") else ():
             parameter.grad = None
