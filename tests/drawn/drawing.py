@@ -16,6 +16,7 @@ NAMED_RULES = [(rule, tuple(inspect.signature(rule).parameters)) for rule in RUL
 _RULES_OF = {name: [entry for entry in NAMED_RULES if name in entry[1]] for name in DIMENSIONS}
 # The dimensions whose values are to meet.
 SCOPES = [*itertools.combinations(DIMENSIONS, 2), *itertools.combinations((*LAYOUT, *MEMORY, "rows"), 3)]
+SCOPES += [("zero", "adapter", "reference")]  # an adapter's reference is the policy's own sharded weights
 # One rank shards nothing, so a stage of ZeRO has not met a value there.
 ON_SEVERAL_RANKS = {scope for scope in SCOPES if "zero" in scope and not {"mesh", "sp"} & set(scope)}
 
