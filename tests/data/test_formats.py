@@ -43,7 +43,10 @@ def text(value, **keys):
     ("case", "kind", "trained"),
     [
         ("swift_calls", "completions", [[f"Let me look.\n{called('Brest')}\n{called('Cork')}", "High, and low."]]),
+        ("anthropic", "completions", [[f"Looking.\n{called('Brest')}", "It is high."]]),
         ("bare_list", "completions", [["Four."], ["Two."]]),
+        ("openai_dpo", "completions", [["Four."]]),
+        ("swift_dpo", "pairs", [["Four.", "Five."]]),
     ],
 )
 def test_a_file_of_another_framework_needs_no_settings(qwen, case, kind, trained):
@@ -268,6 +271,11 @@ def test_a_question_is_not_trained_without_what_it_asks_about(model):
     )
     passage = {"question": "Q", "answer": "A", "context": "C"}
     assert "Q\n\nC" in model.shown([passage], columns={"instruction": "question"})[0][0]
+
+
+def test_an_answer_to_an_empty_message_makes_a_bad_row(model):
+    with pytest.raises(UserError, match="line 1: the prompt is empty"):
+        model.prepare([{"messages": [user(" "), assistant("A")]}])
 
 
 def test_a_system_column_that_differs_from_the_system_message_makes_a_bad_row(model):

@@ -49,6 +49,7 @@ def test_a_file_for_sft_may_mix_shapes_and_needs_no_settings(model):
     [
         ({"chosen": "It is blue", "rejected": "It is black"}, ["It is", f"« blue{END}»", f"« black{END}»"]),
         (WHOLE | {"prompt": "Q"}, [ASKED, A, B]),
+        (WHOLE | {"rejected": WHOLE["chosen"]}, [ASKED, A, A]),
     ],
 )
 def test_a_pair_needs_no_settings_and_serves_as_two_labelled_sides(model, row, expected):
@@ -66,6 +67,20 @@ def test_a_conversations_label_judges_its_last_answer(model):
 def test_sft_never_trains_on_what_is_labelled_undesirable(model):
     dataset = model.prepare([{"prompt": "Q", "completion": "A", "label": label} for label in (False, False, True)])
     assert [example.row for example in dataset] == [2]
+
+
+def test_a_prompt_keeps_the_rows_other_columns_as_json_has_them(model):
+    extras = [{"answer": "007", "meta": {"a": None}}, {"answer": 7, "meta": [1.5, "2024-01-05"]}]
+    plain = model.prepare([{"prompt": "Q", **extra} for extra in extras], "prompts")
+    assert [example.columns for example in plain] == [{"prompt": "Q", **extra} for extra in extras]
+
+    [asked] = model.prepare([{"Question": "Q", "Answer": "A"}], "prompts")
+    assert model.show(asked) == [ASKED]
+    assert asked.columns == {"prompt": "Q", "Answer": "A", "answer": "A"}
+    [chat] = model.prepare([{"question": "Q", "answer": "A"}], "prompts", chat=True)
+    assert chat.columns == {"prompt": [user("Q")], "answer": "A"}
+    [answered] = model.prepare([{"messages": WHOLE["chosen"]}], "prompts")
+    assert answered.columns == {"prompt": [user("Q")], "messages": WHOLE["chosen"]}
 
 
 def test_instructions_stay_plain_for_a_model_with_no_template(tmp_path):
@@ -108,10 +123,22 @@ def test_empty_and_identical_sides_are_kept_and_reported(model):
     assert dataset.summaries[0].first[IDENTICAL].endswith("line 3")
 
 
-def test_tokenized_rows_lose_their_padding_and_nothing_is_added(model):
-    [example] = model.prepare([{"input_ids": [9, 1, 2, 9], "attention_mask": [0, 1, 1, 0]}])
-    [side] = example.continuations
-    assert (example.prompt.tolist(), side.ids.tolist(), side.trained.tolist()) == ([1], [2], [True])
+@pytest.mark.parametrize(
+    ("kind", "row", "prompt", "sides"),
+    [
+        (
+            "completions",
+            {"input_ids": [1, 2, 3, 4, 5], "labels": [-100, 2, -100, 4, -100]},
+            [1],
+            [([2, 3, 4], [1, 0, 1])],
+        ),
+        ("completions", {"input_ids": [9, 1, 2, 9], "attention_mask": [0, 1, 1, 0]}, [1], [([2], [1])]),
+    ],
+)
+def test_tokenized_rows_are_taken_as_they_are(model, kind, row, prompt, sides):
+    [example] = model.prepare([row], kind)
+    assert example.prompt.tolist() == prompt
+    assert [(side.ids.tolist(), side.trained.tolist()) for side in example.continuations] == sides
 
 
 @pytest.mark.parametrize(

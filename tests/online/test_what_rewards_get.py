@@ -94,3 +94,15 @@ def test_a_run_warns_of_an_idle_reward_and_a_pass_that_no_function_decides(ranks
 def test_a_run_that_cannot_learn_stops_with_the_true_cause(ranks, llama, tmp_path, overrides, message):
     with pytest.raises(UserError, match=message):
         run(ranks(1), llama, tmp_path, f"{SAYS} {overrides}", pattern=[[None]])
+
+
+@pytest.mark.slow
+def test_among_several_sources_a_row_is_given_with_its_own(ranks, llama, tmp_path):
+    for name, values in (("a", [1, 1]), ("b", [1, 1, 1, "x"])):
+        rows = (json.dumps({"prompt_ids": [5], "pattern": [value]}) + "\n" for value in values)
+        (tmp_path / f"{name}.jsonl").write_text("".join(rows))
+    paths = f"data.path=['{tmp_path}/a.jsonl','{tmp_path}/b.jsonl']"
+    with pytest.raises(UserError, match=r"for row 3 of \S*b\.jsonl"):
+        run(ranks(1), llama, tmp_path, f"{SAYS} {LISTED} {paths} train.steps=2")
+    lines = map(json.loads, (tmp_path / "run" / "rollouts.jsonl").read_text().splitlines())
+    assert [(line["source"], line["row"]) for line in lines][::4] == [(0, 0), (0, 1), (1, 0), (1, 1)]

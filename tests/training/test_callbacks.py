@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from framework.config.registry import plugin_state
 from framework.errors import UserError
 from framework.tasks.rank import checked_job
 from tests.data.vocabularies import write_rows
@@ -113,3 +114,9 @@ def test_solved_prompts_are_passed_over_and_the_run_resumes_exactly(ranks, llama
     run.stop(ranks(1), 5)
     run.train(ranks(1))
     assert_identical(run, unbroken)
+
+
+def test_a_state_that_would_come_back_changed_is_refused():
+    plugin = type("Plugin", (), {"state_dict": lambda _: {"seen": {1: 2}}, "load_state_dict": None})()
+    with pytest.raises(UserError, match="the key 1"):
+        plugin_state(plugin, "the sampler")

@@ -378,3 +378,23 @@ def test_the_manuals_grpo_makes_the_same_updates_alone_and_on_two_ranks(
     start = load_file(llama / "model.safetensors")
     ours, theirs = (load_file(tmp_path / name / "model/model.safetensors") for name in ("ranks", "alone"))
     assert_close(*(Update([], {name: own[name] - start[name] for name in start}) for own in (ours, theirs)))
+
+
+def _mixing(model, folder, words):
+    with opened(model, *words) as trainer:
+        for _ in range(2):
+            trainer.forward_backward(DEMOS[:4])
+            trainer.sample(PROMPTS[:1], max_new_tokens=2)
+            trainer.forward_backward(PAIRS[2:], loss="dpo", weight=0.5, beta=0.3)  # the reference loads here
+            trainer.optim_step()
+        trainer.export(folder / "final")
+
+
+@pytest.mark.slow
+def test_two_losses_add_up_each_over_its_own_rows(ranks, llama, tmp_path):
+    def both(policy, start, _):
+        demos, pairs = reference.sft(policy, start, DEMOS[:4]), reference.dpo(policy, start, PAIRS[2:], beta=0.3)
+        return demos[0] + 0.5 * pairs[0], {}
+
+    ranks(2).run(_mixing, llama, tmp_path, SHARDED)
+    assert_close(update(llama, tmp_path), Update([], reference.train(reference.load(llama), both, [None] * 2).change))
