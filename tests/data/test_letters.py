@@ -9,6 +9,7 @@ from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 from framework.config.data import DataConfig
 from framework.data.tokenize.vocabulary import load_vocabulary
+from framework.online.episodes import EpisodeOver
 from tests.data.stand_ins import encoder, stand_in
 from tests.data.test_every_template import RESULT, TOOLS, calling
 from tests.data.vocabularies import CHATML, Model, assistant, every_template, template, user
@@ -155,7 +156,7 @@ def test_a_huge_result_is_refused_after_about_the_limits_worth_of_it(qwen, monke
     talk, sizes = Talk(qwen.vocabulary), []
     messages = [user("When?"), talk.say([user("When?")], JSON_CALL).message]
     monkeypatch.setattr("framework.data.tokenize.text._check_characters", lambda text: sizes.append(len(text)))
-    with pytest.raises(ValueError, match="prompt is too long"):
+    with pytest.raises(EpisodeOver, match="prompt is too long"):
         talk.session.call([*messages, RESULT | {"content": "A line of a log.\n" * 100_000}], TOOLS, None, 1000)
     assert sum(sizes) < 10_000
     blank = [*messages, RESULT | {"content": "The answer is yes. " * 100}]
