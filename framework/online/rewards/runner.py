@@ -14,14 +14,18 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from itertools import count
 from multiprocessing.connection import Connection, Pipe
-from time import monotonic, sleep
+from time import monotonic
 from typing import Any
+
+from tenacity import Retrying, retry_if_result, stop_after_attempt
 
 from framework.config.training import RewardConfig
 from framework.errors import UserError
 from framework.online.event_loop import EventLoop
 from framework.online.rewards.function import RewardCall, RewardInputs, RewardSpec, RewardValue, RewardValues, is_async
+from framework.online.user_code import BACKOFF
 from framework.system.signals import SIGNALS
 
 # Not SIGALRM: checkers such as math-verify set and cancel alarms of their own.
@@ -96,15 +100,22 @@ class RewardRunner:
 
     def _retried(self, samples: RewardInputs, found: RewardValues) -> RewardValues:
         """`found`, with what further attempts give for the samples that failed. These share one more time limit."""
-        end = monotonic() + self._timeout
-        for retry in range(1, self._retries + 1):
-            if not (failed := found.worth_retrying()) or monotonic() >= end:
-                break
-            sleep(min(2**retry / 4, 30))
-            calls = self._calls_for(samples, failed, alone=retry == self._retries)
-            for places, finish in [(own, self._begin(samples.take(own), self._timeout)) for own in calls]:
-                if monotonic() < end or is_async(self._function):  # whose calls have all begun
-                    found.mend(places, finish())
+        end, numbers = monotonic() + self._timeout, count()
+
+        def attempt() -> bool:
+            if number := next(numbers):  # the first has been made
+                calls = self._calls_for(samples, found.worth_retrying(), alone=number == self._retries)
+                for places, finish in [(own, self._begin(samples.take(own), self._timeout)) for own in calls]:
+                    if monotonic() < end or is_async(self._function):  # whose calls have all begun
+                        found.mend(places, finish())
+            return monotonic() < end and bool(found.worth_retrying())
+
+        Retrying(
+            retry=retry_if_result(bool),
+            stop=stop_after_attempt(1 + self._retries),
+            wait=BACKOFF,
+            retry_error_callback=lambda _: None,
+        )(attempt)
         return found
 
     def _calls_for(self, samples: RewardInputs, failed: list[int], alone: bool) -> list[list[int]]:
